@@ -1,0 +1,218 @@
+/* Statuses, operations, contexts, workers and peers: what every other part builds on.
+ *
+ * A call that starts an operation takes a `weft_op *` last:
+ *   NULL       The call blocks, and returns WEFT_OK or an error.
+ *   otherwise  WEFT_PENDING says that the op will end later, exactly once. Any other result says
+ *              that it has ended already: the op holds the results, and no callback follows.
+ *
+ * A verb has a short form, and a general form, `_with`, which takes a struct of arguments. Such a
+ * struct begins with its own size, so that it can grow. Zero is the default of every field. The
+ * struct itself is read only during the call; what it points to is used until the op ends.
+ *
+ * Objects may be closed in any order, and closing NULL does nothing. */
+#ifndef WEFT_CORE_H
+#define WEFT_CORE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define WEFT_VERSION_MAJOR 0
+#define WEFT_VERSION_MINOR 1
+#define WEFT_VERSION_PATCH 0
+
+#ifdef __cplusplus
+#define WEFT_API extern "C" __attribute__((visibility("default")))
+#else
+#define WEFT_API extern __attribute__((visibility("default")))
+#endif
+#define WEFT_CHECKED __attribute__((warn_unused_result))
+
+/* In C, a pointer to a filled-in argument struct: WEFT_ARGS(weft_send_args, .tag = 7). */
+#define WEFT_ARGS(type, ...) (&(type){.size = sizeof(type), __VA_ARGS__})
+
+typedef struct weft_context weft_context;
+typedef struct weft_worker weft_worker;
+typedef struct weft_peer weft_peer;
+typedef struct weft_op weft_op;
+
+typedef enum weft_status {
+    WEFT_OK = 0,
+    WEFT_PENDING = 1,
+    WEFT_AGAIN = -1,           /* nothing was done; make progress and ask again */
+    WEFT_ERR_INVALID = -2,     /* a bad argument or setting */
+    WEFT_ERR_NO_MEMORY = -3,   /* an allocation failed */
+    WEFT_ERR_SYSTEM = -4,      /* the system refused something else */
+    WEFT_ERR_UNSUPPORTED = -5, /* valid, but not possible here */
+    WEFT_ERR_TRUNCATED = -6,   /* the buffer holds the start of a longer message */
+    WEFT_ERR_CANCELLED = -7,
+    WEFT_ERR_TIMEOUT = -8,
+    WEFT_ERR_CLOSED = -9,       /* this side closed the worker, peer, listener or team */
+    WEFT_ERR_PEER_CLOSED = -10, /* the peer said goodbye */
+    WEFT_ERR_PEER_LOST = -11,   /* the peer died, fell silent or broke the protocol */
+    WEFT_ERR_UNREACHABLE = -12, /* no connection could be made */
+    WEFT_ERR_DENIED = -13,      /* a wrong key or secret, or access that a region does not give */
+    WEFT_ERR_REJECTED = -14,    /* a listener's owner said no */
+    WEFT_ERR_VERSION = -15,     /* the other side speaks another version of a format */
+    WEFT_ERR_LIMIT = -16,       /* the receiver is full of messages that nothing matches */
+    WEFT_ERR_MISMATCH = -17     /* the members of a team disagree */
+} weft_status;
+
+/* The library's version, as "major.minor.patch". */
+WEFT_API const char *weft_version(void);
+/* A few words for a status, such as "peer lost". */
+WEFT_API const char *weft_status_name(weft_status status);
+/* The sentence for the last error that a call returned to this thread. Never NULL. */
+WEFT_API const char *weft_last_error(void);
+
+/* ---- Operations ---- */
+
+/* Runs inside a progress or wait call, with no lock held. It may post operations, and free or
+ * reuse the op. It should not block. */
+typedef void (*weft_callback)(weft_op *op);
+
+/* The caller owns the op, and keeps it in place from the post until it ends. The first three
+ * fields are the caller's and keep their values, so an op can be posted again as it is. */
+struct weft_op {
+    weft_callback callback; /* or NULL, to use weft_test() or weft_wait() */
+    void *user;
+    uint64_t timeout_ns; /* the deadline, counted from each post; 0 for none */
+
+    weft_status status;
+    /* What a receive got, on WEFT_OK and on WEFT_ERR_TRUNCATED. */
+    uint32_t flags;    /* WEFT_HAS_DATA */
+    weft_peer *source; /* lent: see weft_peer_retain() */
+    uint64_t tag;
+    uint64_t length; /* as sent, even when truncated */
+    uint64_t data;   /* the immediate data, or 0 */
+
+    uint64_t internal[48];
+};
+
+/* Flags of operations. Each argument struct lists the ones that it takes. */
+enum {
+    WEFT_NOW = 1 << 0,       /* finish inside the call or return WEFT_AGAIN; needs no op */
+    WEFT_HAS_DATA = 1 << 1,  /* 64 bits of immediate data go along */
+    WEFT_DELIVERED = 1 << 2, /* end only when the peer's worker has it */
+    WEFT_MATCHED = 1 << 3,   /* end only when a receive has taken it */
+    WEFT_PARTIAL = 1 << 4    /* a stream receive ends as soon as it has any bytes */
+};
+
+/* The op's status, without making progress. Any thread may ask. */
+WEFT_API WEFT_CHECKED weft_status weft_test(const weft_op *op);
+/* Makes progress until an op without a callback has ended: spins, then yields, then sleeps. */
+WEFT_API WEFT_CHECKED weft_status weft_wait(weft_op *op);
+/* Asks a pending op to end with WEFT_ERR_CANCELLED. It still ends exactly once, and may succeed: a
+ * matched receive runs on unless it has a deadline. A cancelled send may have been received. */
+WEFT_API void weft_cancel(weft_op *op);
+/* The sentence of an op that failed, kept in the op until it is posted again. Otherwise "". */
+WEFT_API const char *weft_op_error(const weft_op *op);
+
+/* ---- Contexts: settings, devices and one service thread. Any thread may use a context. ---- */
+
+typedef struct weft_context_args {
+    size_t size;
+    uint64_t flags; /* none yet */
+    /* "NAME=value" strings ending with NULL, such as "WEFT_TRANSPORTS=tcp". They go before the
+     * environment, which goes before the file. */
+    const char *const *settings;
+    const char *settings_file; /* an ini file; by default the one that WEFT_CONFIG names, if any */
+} weft_context_args;
+
+/* `args` may be NULL. */
+WEFT_API WEFT_CHECKED weft_status weft_context_open(const weft_context_args *args,
+                                                    weft_context **context);
+/* Workers and regions that are still open keep working. */
+WEFT_API void weft_context_close(weft_context *context);
+
+typedef enum weft_fact_kind {
+    WEFT_FACT_TRANSPORT,
+    WEFT_FACT_INTERFACE,
+    WEFT_FACT_SETTING
+} weft_fact_kind;
+
+typedef struct weft_fact {
+    weft_fact_kind kind;
+    int active; /* a usable transport, an advertised address, a setting that is not its default */
+    const char *name;
+    const char *value; /* never a secret */
+    const char *note;  /* why it is not usable, or what the setting does */
+} weft_fact;
+
+/* Calls `visit` for each transport, interface and setting. The fact lasts for that call. */
+WEFT_API WEFT_CHECKED weft_status weft_context_describe(
+    weft_context *context, void (*visit)(void *user, const weft_fact *fact), void *user);
+
+/* ---- Workers: an identity, and the progress of its operations. Workers share no lock. ---- */
+
+enum {
+    WEFT_LOCKED = 1 << 16,         /* any thread may use it; otherwise one at a time */
+    WEFT_PROGRESS_THREAD = 1 << 17 /* locked, and a thread of its own makes progress */
+};
+
+typedef struct weft_worker_args {
+    size_t size;
+    uint64_t flags; /* WEFT_LOCKED, WEFT_PROGRESS_THREAD */
+} weft_worker_args;
+
+/* All that is needed to reach a worker. It holds a secret: share it only with its peers. */
+typedef struct weft_address {
+    uint8_t bytes[64];
+} weft_address;
+
+#define WEFT_FOREVER UINT64_MAX
+
+/* `args` may be NULL. */
+WEFT_API WEFT_CHECKED weft_status weft_worker_open(weft_context *context,
+                                                   const weft_worker_args *args,
+                                                   weft_worker **worker);
+/* Ends pending ops with WEFT_ERR_CLOSED and runs their callbacks, says goodbye to every peer, and
+ * lingers for at most WEFT_LINGER until the data of completed sends is safe. */
+WEFT_API void weft_worker_close(weft_worker *worker);
+WEFT_API WEFT_CHECKED weft_status weft_worker_address(const weft_worker *worker,
+                                                      weft_address *address);
+/* The context that the worker was opened on, lent for as long as the worker is open. */
+WEFT_API weft_context *weft_worker_context(const weft_worker *worker);
+
+/* Does what can be done now and runs callbacks. It never sleeps, and callbacks may call it.
+ * Returns 0 if nothing happened, more if something did, and WEFT_ERR_INVALID for NULL. */
+WEFT_API int weft_progress(weft_worker *worker);
+/* Makes progress until something happens or weft_worker_wake() is called (WEFT_OK), or until the
+ * time is over (WEFT_ERR_TIMEOUT). */
+WEFT_API WEFT_CHECKED weft_status weft_worker_wait(weft_worker *worker, uint64_t timeout_ns);
+
+/* For event loops: a descriptor to poll for reading, which the worker owns. */
+WEFT_API int weft_worker_fd(const weft_worker *worker);
+/* Call it last before each sleep on the descriptor. WEFT_OK: the descriptor becomes readable when
+ * there is work, deadlines included. WEFT_AGAIN: there is work now, so make progress first. */
+WEFT_API WEFT_CHECKED weft_status weft_worker_arm(weft_worker *worker);
+/* Ends the current or the next weft_worker_wait() or sleep on the descriptor. From any thread. */
+WEFT_API void weft_worker_wake(weft_worker *worker);
+
+/* ---- Peers: another worker, as one worker sees it. Used under that worker's rules. ---- */
+
+/* A counted handle on the worker at this address, which may be the worker's own. The same address,
+ * and contact from it, give the same peer. The connection is made at first use. */
+WEFT_API WEFT_CHECKED weft_status weft_peer_open(weft_worker *worker, const void *address,
+                                                 size_t size, weft_peer **peer);
+/* Takes one more handle. The source of a message is only lent: it is valid until its worker
+ * closes, weft_peer_close() is called on it, or its last handle is released. */
+WEFT_API weft_peer *weft_peer_retain(weft_peer *peer);
+/* Gives a handle back. The connection stays, since the other side may still need it. */
+WEFT_API void weft_peer_release(weft_peer *peer);
+/* Says goodbye, ends the peer's pending ops with WEFT_ERR_CLOSED and drops its unmatched messages.
+ * Completed sends still arrive. Handles stay valid until they are released. */
+WEFT_API void weft_peer_close(weft_peer *peer);
+/* Connects, and ends when the peer does, with the cause as its status: the close callback. */
+WEFT_API WEFT_CHECKED weft_status weft_peer_watch(weft_peer *peer, weft_op *op);
+
+typedef struct weft_peer_info {
+    size_t size;
+    weft_status status;    /* WEFT_OK, WEFT_PENDING until connected, or why it ended */
+    uint64_t identity;     /* the same in every process that knows this worker */
+    const char *transport; /* "self", "shm" or "tcp"; "" until connected */
+} weft_peer_info;
+
+/* Set `info->size` first. */
+WEFT_API WEFT_CHECKED weft_status weft_peer_query(weft_peer *peer, weft_peer_info *info);
+
+#endif

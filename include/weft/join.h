@@ -1,0 +1,19 @@
+/* Joining the other ranks of a job. */
+#ifndef WEFT_JOIN_H
+#define WEFT_JOIN_H
+
+#include <weft/team.h>
+
+typedef struct weft_join_args {
+    size_t size;
+    uint64_t flags;                   /* of the worker: WEFT_LOCKED, WEFT_PROGRESS_THREAD */
+    const weft_context_args *context; /* NULL for the defaults */
+} weft_join_args;
+
+/* Opens a context and a worker, finds the other ranks, and makes the team of them all. A process
+ * that no launcher started, and that has no WEFT_MEET, is a team of one. `args` may be NULL. */
+WEFT_API WEFT_CHECKED weft_status weft_join(const weft_join_args *args, weft_team **world);
+/* Closes what weft_join() opened. It is no barrier. */
+WEFT_API void weft_leave(weft_team *world);
+
+#endif

@@ -1,0 +1,43 @@
+/* Settings, as one context holds them. They do not change after settings_load(). */
+#pragma once
+
+#include <weft/core.h>
+
+#include "base/common.h"
+
+enum { TRANSPORT_SHM = 1 << 0, TRANSPORT_TCP = 1 << 1 };
+
+enum shm_copy { SHM_COPY_AUTO, SHM_COPY_DIRECT, SHM_COPY_PIPELINE };
+
+struct port_range {
+    uint16_t first, last; /* both 0 for any port */
+};
+
+/* Strings are NULL when unset. */
+struct settings {
+    uint64_t transports;    /* WEFT_TRANSPORTS, default all; "self" is accepted and always on */
+    bool transports_named;  /* so one that cannot work is an error, not a fallback */
+    char *interfaces;       /* WEFT_INTERFACES: names or patterns with commas, best first */
+    struct port_range port; /* WEFT_PORT: "7000" or "7000-7099" */
+    char *advertise;        /* WEFT_ADVERTISE: "host" or "host:port" to put in addresses */
+    char *key;              /* WEFT_KEY: 16 or more characters; a secret */
+    int log;                /* WEFT_LOG: enum log_level, default warn */
+    bool cma;               /* WEFT_CMA, default on */
+    int shm_copy;           /* WEFT_SHM_COPY: enum shm_copy, default auto */
+    uint64_t budget;        /* WEFT_BUDGET: bytes of unmatched messages, default 64M, least 1M */
+    uint64_t keepalive_ns;  /* WEFT_KEEPALIVE, default 30 s, least 1 s */
+    uint64_t connect_ns;    /* WEFT_CONNECT_TIMEOUT, default 30 s */
+    uint64_t linger_ns;     /* WEFT_LINGER, default 10 s */
+    uint64_t join_ns;       /* WEFT_JOIN_TIMEOUT, default 120 s */
+    int rank, size;         /* WEFT_RANK, WEFT_SIZE; -1 when unset */
+    char *meet;             /* WEFT_MEET */
+    char *tuning;           /* WEFT_TUNING: a file that overrides the table of collectives */
+    char *config;           /* WEFT_CONFIG: the ini file */
+};
+
+/* `given` and `file` are those of weft_context_args. Sets the log level. Leaves nothing to free
+ * after an error. */
+weft_status settings_load(struct settings *settings, const char *const *given, const char *file);
+void settings_free(struct settings *settings);
+void settings_describe(const struct settings *settings,
+                       void (*visit)(void *user, const weft_fact *fact), void *user);

@@ -1,0 +1,74 @@
+/* What the layers above the protocols, teams above all, may ask of a worker. The functions here
+ * need the worker held, by worker_enter() of proto/worker.h, unless they say otherwise. */
+#pragma once
+
+#include "base/settings.h"
+#include "proto/op.h"
+
+struct net;
+
+/* Messages of teams have a lane of their own, with its own matching and budget. These are the
+ * public calls of the same names on that lane, with these differences: the arguments are trusted,
+ * the op is required unless the flag is WEFT_NOW, and callbacks and handlers run with the worker
+ * held. They too run only in progress, never inside a post or a cancel. */
+weft_status team_lane_send(weft_peer *to, const weft_send_args *args, weft_op *op);
+weft_status team_lane_recv(weft_worker *worker, const weft_recv_args *args, weft_op *op);
+weft_status team_lane_probe(weft_worker *worker, const weft_recv_args *args,
+                            weft_envelope *envelope, weft_message **claim);
+
+/* The public calls of these names, for a held worker, and with callbacks as above. */
+weft_status message_recv(weft_message *message, const weft_buffer *buffer, weft_op *op);
+void message_release(weft_message *message);
+void op_cancel(weft_op *op);
+weft_status peer_open(weft_worker *worker, const weft_address *address, weft_peer **peer);
+void peer_release(weft_peer *peer);
+weft_status peer_watch(weft_peer *peer, weft_op *op);
+
+/* From now on sentences call the peer "rank N". */
+void peer_set_rank(weft_peer *peer, int rank);
+/* Wakes a connected peer's worker if it sleeps. */
+void peer_nudge(weft_peer *peer);
+/* Gets the descriptor that a local peer gave to context_offer() under this token, with no progress
+ * needed there. Connects first if need be. On WEFT_OK the caller owns `*fd`. */
+weft_status peer_fetch(weft_peer *peer, uint64_t token, int *fd, weft_op *op);
+/* These need no worker. The descriptor stays the caller's. WEFT_ERR_UNSUPPORTED in a simulation. */
+weft_status context_offer(weft_context *context, uint64_t token, int fd);
+void context_withdraw(weft_context *context, uint64_t token);
+const struct settings *context_settings(const weft_context *context);
+
+/* Work that no frame announces, such as flags in shared memory. While it is in the list, each
+ * progress polls it. It may remove itself, and no other. */
+struct poller {
+    struct list node;
+    unsigned (*poll)(struct poller *poller); /* 0 if nothing happened */
+    /* Before a sleep. False if there is work; otherwise someone must peer_nudge() us for it. */
+    bool (*arm)(struct poller *poller);
+};
+
+void worker_add_poller(weft_worker *worker, struct poller *poller);
+
+/* State of an upper layer that lives as long as the worker. */
+struct attachment {
+    /* Once, as the worker closes, before its peers end. Every pending op must end. */
+    void (*close)(struct attachment *attachment);
+    /* Last, when the worker's memory goes. */
+    void (*free)(struct attachment *attachment);
+};
+
+enum attachment_kind { ATTACH_TEAMS, ATTACH_LISTENERS, ATTACH_RMA, ATTACH_HANDLERS, ATTACH_KINDS };
+
+/* An object that outlives weft_worker_close() keeps the worker's memory by these. */
+void worker_retain(weft_worker *worker);
+void worker_release(weft_worker *worker); /* takes effect in worker_leave() */
+
+uint64_t worker_now(weft_worker *worker);
+/* The timer fires in progress. It must not be running. */
+void worker_start_timer(weft_worker *worker, struct timer *timer, uint64_t delay,
+                        void (*fire)(struct timer *timer));
+void worker_stop_timer(weft_worker *worker, struct timer *timer);
+
+/* For simulations: a context with settings and no service thread, and a worker on a given net,
+ * which it will close. These need no worker held. */
+weft_status context_open_simulated(const char *const *settings, weft_context **context);
+weft_status worker_open_on(weft_context *context, struct net *net, uint64_t flags,
+                           weft_worker **worker);

@@ -1,0 +1,101 @@
+/* All that protocols know of transports. A link moves ordered, reliable frames to one peer. A net
+ * is one worker's set of links, with its clock and its way to sleep.
+ * Only the worker's owner calls these, wake() and sleep() aside. The sink is called only from
+ * poll(); it may send and dial, but it may not close a link or poll. */
+#pragma once
+
+#include <stdatomic.h>
+#include <weft/core.h>
+
+#include "base/common.h"
+
+struct endpoint;
+struct event;
+struct link;
+struct net;
+
+enum { LINK_MIN_FRAME = 16 << 10, BOARD_CELLS = 16 };
+
+/* Words that both ends of a link with direct access can reach: one board for each direction. */
+struct board {
+    APART _Atomic uint64_t generation;
+    struct board_cell {
+        APART _Atomic uint64_t claims;
+        _Atomic uint64_t pushed;
+    } cells[BOARD_CELLS];
+};
+
+struct link_ops {
+    const char *name;
+    /* Room for a frame of 1 to `max_frame` bytes, 8-byte aligned, or NULL while the link is full.
+     * A commit of the same size follows at once. From then on the frame needs no further call. */
+    void *(*reserve)(struct link *link, size_t size);
+    void (*commit)(struct link *link, size_t size);
+    /* Sends the start of these bytes as part of body `id`, in order with frames, and returns how
+     * many it took: 0 while the link is full. They may arrive in smaller pieces. */
+    size_t (*send_body)(struct link *link, uint64_t id, uint64_t offset, const void *bytes,
+                        size_t size);
+    /* Copies from or to the peer's memory, all of it or false. Only for links with boards. */
+    bool (*read)(struct link *link, void *to, uint64_t from, size_t size);
+    bool (*write)(struct link *link, uint64_t to, const void *from, size_t size);
+    /* Whether the peer is known to be dead, asked without a poll. Only for links with boards. */
+    bool (*gone)(struct link *link);
+    /* Frees the link. What was committed still arrives; then the peer's link ends, with
+     * WEFT_ERR_PEER_CLOSED after a goodbye and WEFT_ERR_PEER_LOST otherwise. */
+    void (*close)(struct link *link, bool goodbye);
+};
+
+struct link {
+    const struct link_ops *ops;
+    void *owner;        /* the sink's, set in linked() */
+    uint32_t max_frame; /* at least LINK_MIN_FRAME, and the same at both ends */
+    bool local;         /* the peer can map our segments */
+    bool trusted;       /* it proved that it knows the address's secret or the job's key */
+    /* For what we send and for what we receive; both NULL if there is no direct access. */
+    struct board *board_out, *board_in;
+    uint64_t identity;
+    const char *where; /* for sentences: "pid 412" or "10.0.0.2:4100" */
+};
+
+struct net_sink {
+    /* A link, dialled or accepted. There is at most one for each identity until it is closed.
+     * Returning false refuses it, and the net closes it. */
+    bool (*linked)(void *owner, struct link *link);
+    void (*unreachable)(void *owner, uint64_t identity, weft_status status, const char *why);
+    /* The bytes are 8-byte aligned and last for the call. The peer could still change them. */
+    void (*frame)(struct link *link, const void *bytes, size_t size);
+    /* Where a piece of a body may land directly, or NULL. Asked anew in each poll. */
+    void *(*place)(struct link *link, uint64_t id, uint64_t offset, size_t size);
+    /* A piece of a body. `bytes` is what place() gave if it landed there. */
+    void (*body)(struct link *link, uint64_t id, uint64_t offset, const void *bytes, size_t size);
+    /* Once, after the last frame. The owner closes the link after this poll. */
+    void (*ended)(struct link *link, weft_status status, const char *why);
+    /* An event of the service thread that is not about a link. It lasts for the call. */
+    void (*event)(void *owner, struct event *event);
+};
+
+struct net_ops {
+    /* Ends in linked() or unreachable(), unless it fails here. */
+    weft_status (*dial)(struct net *net, const weft_address *address);
+    /* A bounded amount of work. Returns 0 if there was none. */
+    unsigned (*poll)(struct net *net);
+    uint64_t (*now)(struct net *net);
+    /* False if there is work. Otherwise `fd` becomes readable, and sleep() returns, once there is
+     * any, or a link that refused a frame has room, or the deadline has come, or after wake(). */
+    bool (*arm)(struct net *net, uint64_t deadline);
+    void (*sleep)(struct net *net);
+    void (*wake)(struct net *net);
+    /* After all links are closed. Waits until their data is safe, or until the deadline. */
+    void (*close)(struct net *net, uint64_t deadline);
+};
+
+struct net {
+    const struct net_ops *ops;
+    const struct net_sink *sink; /* this and `owner` are set by the owner before the first poll */
+    void *owner;
+    weft_address address;
+    struct endpoint *endpoint; /* NULL in a simulation */
+    int fd;
+    bool crowded;   /* known peers and we are more than the cores that we share */
+    bool simulated; /* only sleep() lets time pass, so spinning is useless */
+};

@@ -1,0 +1,42 @@
+/* Noise_NNpsk0_25519_ChaChaPoly_SHA256, on bytes alone: no socket, no clock, no allocation.
+ *
+ *     -> psk, e        noise_write() at the initiator, noise_read() at the responder
+ *     <- e, ee         the other way round
+ *
+ * Later messages go through the same two calls. The first message can be replayed, so a responder
+ * trusts the initiator only after it has read a later one. */
+#pragma once
+
+#include <weft/core.h>
+
+#include "base/common.h"
+
+enum { NOISE_KEY = 32, NOISE_TAG = 16, NOISE_OVERHEAD_MAX = NOISE_KEY + NOISE_TAG };
+
+struct noise_cipher {
+    uint8_t key[NOISE_KEY];
+    uint64_t nonce;
+};
+
+struct noise {
+    bool initiator;
+    unsigned messages; /* of the handshake, so far: 0, 1 or 2 */
+    uint8_t chain[NOISE_KEY], hash[NOISE_KEY];
+    uint8_t secret[NOISE_KEY], remote[NOISE_KEY]; /* the ephemeral keys */
+    struct noise_cipher mix, out, in;
+};
+
+/* Sets libsodium up. Call it before the rest, as often as is convenient. */
+weft_status noise_setup(void);
+void noise_start(struct noise *noise, bool initiator, const uint8_t psk[NOISE_KEY],
+                 const void *prologue, size_t prologue_size);
+/* `message` has room for `size` + NOISE_OVERHEAD_MAX. Returns its length, or 0 on failure. */
+size_t noise_write(struct noise *noise, const void *payload, size_t size, uint8_t *message);
+/* `payload` has room for `size`. False if the message is not authentic. */
+bool noise_read(struct noise *noise, const uint8_t *message, size_t size, void *payload,
+                size_t *payload_size);
+void noise_wipe(struct noise *noise);
+
+/* The job's key, hashed: `text` if it is not NULL, or else the user's key file, which is made on
+ * first use. */
+weft_status job_key_load(const char *text, uint8_t key[NOISE_KEY]);

@@ -1,0 +1,95 @@
+/* A context's service thread. It listens, dials, shakes hands, hands out segments and watches
+ * local peers, so none of that waits for a worker's progress. A worker is an endpoint to it, and
+ * hears from it through a queue of events. Any thread may call these functions. */
+#pragma once
+
+#include <sched.h>
+#include <stdatomic.h>
+#include <sys/types.h>
+#include <weft/core.h>
+
+#include "base/settings.h"
+
+struct service;
+struct endpoint;
+
+/* An authenticated socket. The service owns it and its descriptors until endpoint_hang_up(). */
+struct connection {
+    uint64_t identity;
+    int socket;     /* nonblocking; no byte beyond the handshake has been read from it */
+    bool local;     /* a Unix socket that goes with shared memory; otherwise TCP */
+    bool dialled;   /* by this side */
+    bool trusted;   /* the peer knew the address's secret or the job's key */
+    bool same_host; /* the same running kernel, whatever the transport and the namespaces */
+    cpu_set_t cpus; /* where the peer's worker could run when it was opened */
+    char where[64]; /* "pid 412" or "10.0.0.2:4100" */
+    /* Of local connections. The worker may fd_close() the two segments once it has mapped them. */
+    int pair_fd; /* a fresh segment of `pair_size` bytes, the same at both ends */
+    int bell_fd; /* the peer's */
+    pid_t pid;   /* from the kernel; 0 if the peer is outside our PID namespace */
+    int pidfd;   /* or -1 */
+    void *link;  /* the worker's */
+};
+
+enum event_kind {
+    EVENT_CONNECTED,   /* connection: dialled or accepted; one for an identity until hung up */
+    EVENT_UNREACHABLE, /* identity, status, why: a dial failed, and there is no connection */
+    EVENT_GONE,        /* connection: a local peer hung up or died */
+    EVENT_FETCHED,     /* id; fd, or status and why */
+};
+
+struct event {
+    enum event_kind kind;
+    struct connection *connection;
+    uint64_t identity;
+    uint64_t id;
+    int fd; /* event_free() closes it, unless the receiver has set it to -1 */
+    weft_status status;
+    const char *why; /* a cause, to follow "cannot reach rank 2: " */
+};
+
+struct endpoint_args {
+    int bell_fd; /* given to each local peer; -1 if shared memory cannot be used */
+    uint64_t pair_size;
+    /* After it queues an event, the service sets `*attention` and adds to the eventfd. */
+    _Atomic bool *attention;
+    int wake_fd;
+    /* Runs on the service thread, with no lock of the service held, after endpoint_request_tick()
+     * and again at the time that it returns, unless that is NEVER. */
+    uint64_t (*tick)(void *user, uint64_t now);
+    void *user;
+};
+
+/* The settings outlive the service. */
+weft_status service_open(const struct settings *settings, struct service **service);
+/* After all its endpoints are closed. */
+void service_close(struct service *service);
+/* The facts of WEFT_FACT_TRANSPORT and WEFT_FACT_INTERFACE. */
+void service_describe(struct service *service, void (*visit)(void *user, const weft_fact *fact),
+                      void *user);
+/* Local peers that know the context's secret can fetch this descriptor by its token, until it is
+ * withdrawn. The descriptor stays the caller's. */
+weft_status service_offer(struct service *service, uint64_t token, int fd);
+void service_withdraw(struct service *service, uint64_t token);
+
+weft_status endpoint_open(struct service *service, const struct endpoint_args *args,
+                          struct endpoint **endpoint, weft_address *address);
+/* Ends its dials and refuses new connections, as closed. Queued events can still be taken. */
+void endpoint_stop(struct endpoint *endpoint);
+/* Hangs up what is left. No tick runs or starts after it. */
+void endpoint_close(struct endpoint *endpoint);
+/* Ends in EVENT_CONNECTED or EVENT_UNREACHABLE. Does nothing if a dial or a connection to that
+ * identity exists, since its event is on the way. */
+weft_status endpoint_dial(struct endpoint *endpoint, const weft_address *address);
+/* Asks a local peer's service thread for what it offers under `token`. Ends in EVENT_FETCHED with
+ * this `id`; the status is WEFT_ERR_DENIED if there is no such token. */
+weft_status endpoint_fetch(struct endpoint *endpoint, uint64_t identity, uint64_t token,
+                           uint64_t id);
+/* The oldest event, or NULL. */
+struct event *endpoint_next_event(struct endpoint *endpoint);
+void event_free(struct event *event);
+/* Frees the identity for a new connection, and drops queued events about this one. */
+void endpoint_forget(struct endpoint *endpoint, struct connection *connection);
+/* Forgets it, if that is still to do, closes its descriptors and frees it. A tick may call this. */
+void endpoint_hang_up(struct endpoint *endpoint, struct connection *connection);
+void endpoint_request_tick(struct endpoint *endpoint);
