@@ -1,4 +1,9 @@
-/* Teams, and the collectives that their members call together, in the same order. */
+/* Teams, and the collectives that their members call together, in the same order.
+ *
+ * Any number of collectives may be in flight on a team. A team fails as a whole: when a member is
+ * lost, when members disagree about a call, or when one cancels a call or lets it expire. From then
+ * on its calls give that first cause, and the survivors can go on by weft_team_shrink().
+ * A team is used under its worker's rules. */
 #ifndef WEFT_TEAM_H
 #define WEFT_TEAM_H
 
@@ -6,6 +11,9 @@
 
 typedef struct weft_team weft_team;
 
+/* ---- Teams ---- */
+
+/* Both give WEFT_ERR_INVALID for NULL. */
 WEFT_API int weft_rank(const weft_team *team);
 WEFT_API int weft_size(const weft_team *team);
 /* Lent for as long as the team is open. */
@@ -15,13 +23,158 @@ WEFT_API weft_peer *weft_team_peer(weft_team *team, int rank);
 /* The rank of a peer, or -1 if it is no member. */
 WEFT_API int weft_team_rank_of(weft_team *team, const weft_peer *peer);
 
-/* The collectives' short forms are not marked WEFT_CHECKED: a lost member fails the whole team, so
- * a program may check a later call alone. */
+/* The caller's allgather: `size` bytes from each member, those of rank r to `all + r * size`. It is
+ * called with the same arguments for as long as it returns WEFT_PENDING, with no lock held and
+ * never inside itself. If the op ends early, a last call with NULL buffers tells it to let go. */
+typedef weft_status (*weft_exchange)(void *user, const void *mine, void *all, size_t size);
+
+typedef struct weft_team_args {
+    size_t size;
+    uint64_t flags; /* none yet */
+    /* Teams of the same members in the same order are told apart by this, and then by the order in
+     * which each member makes them. */
+    uint64_t id;
+    int members;
+    /* One of the two: every member's address, by rank; or an allgather and this member's rank. */
+    const weft_address *addresses;
+    weft_exchange allgather;
+    void *user;
+    int rank;
+} weft_team_args;
+
+/* Makes a team of workers. `*team` is set when the op ends well. From addresses it ends at once. */
+WEFT_API WEFT_CHECKED weft_status weft_team_open(weft_worker *worker, const weft_team_args *args,
+                                                 weft_team **team, weft_op *op);
+/* The team of the listed ranks, in that order. Only they call it, and it sends nothing. */
+WEFT_API WEFT_CHECKED weft_status weft_team_select(weft_team *parent, const int *ranks, int count,
+                                                   uint64_t id, weft_team **team);
+/* The same members, with a sequence of collectives of their own. It sends nothing. */
+WEFT_API WEFT_CHECKED weft_status weft_team_duplicate(weft_team *parent, weft_team **team);
+/* A collective: one team for each colour, ordered by key and then by rank. A member with a
+ * negative colour gets NULL. */
+WEFT_API WEFT_CHECKED weft_status weft_team_split(weft_team *parent, int colour, int key,
+                                                  weft_team **team, weft_op *op);
+/* Every survivor calls it, and all get the same team of survivors, in their old order. It fails the
+ * parent if nothing else has. A member that dies meanwhile may be in the new team, which then fails
+ * and can be shrunk in turn. Members that are only silent are left out by a majority alone. */
+WEFT_API WEFT_CHECKED weft_status weft_team_shrink(weft_team *parent, weft_team **team,
+                                                   weft_op *op);
+/* Ends the team's pending ops with WEFT_ERR_CLOSED. It is no barrier: collectives that this member
+ * has finished still succeed at the others. Teams made from this one stay open. */
+WEFT_API void weft_team_close(weft_team *team);
+
+/* ---- Collectives: the short forms ----
+ *
+ * They are not marked WEFT_CHECKED: a failure stays with the team, so a program may check a later
+ * call alone. Where a buffer holds a block for each member, `count` is that of one block. Buffers
+ * may coincide as described at WEFT_IN_PLACE, and must not overlap otherwise. */
+
 WEFT_API weft_status weft_barrier(weft_team *team, weft_op *op);
 WEFT_API weft_status weft_broadcast(weft_team *team, void *buffer, uint64_t count, weft_type type,
                                     int root, weft_op *op);
-/* `in` may equal `out`. */
+WEFT_API weft_status weft_reduce(weft_team *team, const void *in, void *out, uint64_t count,
+                                 weft_type type, weft_reduction reduction, int root, weft_op *op);
 WEFT_API weft_status weft_allreduce(weft_team *team, const void *in, void *out, uint64_t count,
                                     weft_type type, weft_reduction reduction, weft_op *op);
+WEFT_API weft_status weft_gather(weft_team *team, const void *in, void *out, uint64_t count,
+                                 weft_type type, int root, weft_op *op);
+WEFT_API weft_status weft_scatter(weft_team *team, const void *in, void *out, uint64_t count,
+                                  weft_type type, int root, weft_op *op);
+WEFT_API weft_status weft_allgather(weft_team *team, const void *in, void *out, uint64_t count,
+                                    weft_type type, weft_op *op);
+WEFT_API weft_status weft_alltoall(weft_team *team, const void *in, void *out, uint64_t count,
+                                   weft_type type, weft_op *op);
+WEFT_API weft_status weft_reduce_scatter(weft_team *team, const void *in, void *out, uint64_t count,
+                                         weft_type type, weft_reduction reduction, weft_op *op);
+
+/* ---- Collectives: the general form ---- */
+
+/* "Blocks" is a buffer with a block for each member. "Listed" blocks have their own counts. */
+typedef enum weft_collective_kind {
+    WEFT_BARRIER = 1,
+    WEFT_FAN_IN,          /* the root ends after all have called */
+    WEFT_FAN_OUT,         /* all end after the root has called */
+    WEFT_BROADCAST,       /* `out` is the buffer, at the root too */
+    WEFT_REDUCE,          /* `out` at the root */
+    WEFT_ALLREDUCE,       /* every member gets the same bits */
+    WEFT_GATHER,          /* `out` is blocks, at the root */
+    WEFT_GATHERV,         /* `out` is listed, at the root; each member sends `count` */
+    WEFT_SCATTER,         /* `in` is blocks, at the root */
+    WEFT_SCATTERV,        /* `in` is listed, at the root; each member gets `count` */
+    WEFT_ALLGATHER,       /* `out` is blocks */
+    WEFT_ALLGATHERV,      /* `out` is listed */
+    WEFT_ALLTOALL,        /* both are blocks */
+    WEFT_ALLTOALLV,       /* both are listed */
+    WEFT_REDUCE_SCATTER,  /* `in` is blocks */
+    WEFT_REDUCE_SCATTERV, /* `in` is listed, with no offsets */
+    WEFT_SCAN,            /* rank r gets the reduction over ranks 0 to r */
+    WEFT_EXCLUSIVE_SCAN   /* over ranks 0 to r - 1; rank 0's `out` is left alone */
+} weft_collective_kind;
+
+enum {
+    /* The input is in `out`, and `in` is not used. For gathers it is this member's own block. For
+     * reduce-scatter `out` holds all blocks, and the result replaces this member's. For all-to-all
+     * the list of `out` serves both. The root of a scatter keeps its block in `in`, and needs no
+     * `out`. Off the root, the flag is ignored. `in == out` means the same as the flag. */
+    WEFT_IN_PLACE = 1 << 20,
+    /* Offsets are in bytes, not elements. Over a NULL buffer they are then addresses. */
+    WEFT_BYTE_OFFSETS = 1 << 21
+};
+
+typedef struct weft_blocks {
+    const uint64_t *counts; /* one for each member */
+    const int64_t *offsets; /* NULL if each block follows the one before */
+} weft_blocks;
+
+/* The caller's own reduction: out[i] = left[i] op right[i]. `out` may be either input. It must be
+ * associative and commutative, may run inside any call on the worker, and must not call Weft. */
+typedef struct weft_reducer {
+    void (*reduce)(void *user, void *out, const void *left, const void *right, uint64_t count);
+    void *user;
+    uint64_t element_size;
+} weft_reducer;
+
+/* The ranks `first`, `first + stride` and so on, `count` of them. Only they call. Calls on a subset
+ * are outside the team's sequence: they match in order among those of the same subset and tag. */
+typedef struct weft_subset {
+    int first, stride, count;
+    uint64_t tag;
+} weft_subset;
+
+typedef struct weft_collective_args {
+    size_t size;
+    uint64_t flags; /* WEFT_IN_PLACE, WEFT_BYTE_OFFSETS */
+    weft_collective_kind kind;
+    int root; /* a rank of the team, on a subset too */
+    const void *in;
+    void *out;
+    uint64_t count;
+    weft_type type;
+    weft_reduction reduction;
+    weft_reducer reducer; /* with a function, it stands for both type and reduction */
+    weft_blocks in_blocks, out_blocks;
+    weft_subset subset;    /* a count of 0 means the whole team */
+    const char *algorithm; /* the same on all members; NULL for the table's choice */
+    weft_memory memory;
+    void *stream; /* a device stream to order the collective on; NULL for host memory */
+} weft_collective_args;
+
+WEFT_API WEFT_CHECKED weft_status weft_collective_with(weft_team *team,
+                                                       const weft_collective_args *args,
+                                                       weft_op *op);
+
+/* The name of a kind's algorithm number `index`, from 0, or NULL after the last. */
+WEFT_API const char *weft_collective_algorithm(weft_collective_kind kind, int index);
+
+/* A persistent collective: checked and planned once, then started many times, one at a time. */
+typedef struct weft_collective weft_collective;
+
+/* It sends nothing and takes no place in the team's sequence. Lists are copied. */
+WEFT_API WEFT_CHECKED weft_status weft_collective_prepare(weft_team *team,
+                                                          const weft_collective_args *args,
+                                                          weft_collective **collective);
+WEFT_API WEFT_CHECKED weft_status weft_collective_start(weft_collective *collective, weft_op *op);
+/* A start that is still pending runs on. */
+WEFT_API void weft_collective_free(weft_collective *collective);
 
 #endif

@@ -1,0 +1,13 @@
+/* What the layer above may ask of teams. None of it needs the worker held. */
+#pragma once
+
+#include <weft/team.h>
+
+/* The team of a whole job. It sends nothing, copies the addresses, and makes sentences call its
+ * members "rank N". Close it with weft_team_close(). */
+weft_status team_open_world(weft_worker *worker, int rank, int size, const weft_address *addresses,
+                            weft_team **world);
+
+/* One pointer of the maker's, NULL at first. Teams made from this one do not inherit it. */
+void team_set_owner(weft_team *team, void *owner);
+void *team_owner(const weft_team *team);
