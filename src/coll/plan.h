@@ -1,0 +1,204 @@
+/* Plans: what one rank does in one collective, as a pure function of its rank, the members, their
+ * placement and the call. Nothing here touches a worker or a clock.
+ *
+ * A call is cut into fragments, each with a plan of its own, so that neither a plan nor its scratch
+ * grows with the count. Fragments share no bytes. Fragment f runs in lane f % PLAN_LANES; a lane
+ * runs its fragments one after another, and the lanes run side by side, each with its own scratch.
+ *
+ * A step may start when the steps that it waits for have ended. A send pairs with the peer's
+ * receive of the same tag, which includes the lane. A later fragment of the lane uses the same tags
+ * again, and relies on messages matching in the order sent. Plans do not deadlock even if a send
+ * ends only when it is matched. Empty calls exchange their (empty) messages too, and in the kinds
+ * without a root no rank ends before it has heard, through others, from every member. */
+#pragma once
+
+#include "mem/reduce.h"
+
+enum coll_kind {
+    COLL_BARRIER,
+    COLL_FANIN,
+    COLL_FANOUT,
+    COLL_BROADCAST,
+    COLL_REDUCE,
+    COLL_ALLREDUCE,
+    COLL_GATHER,
+    COLL_GATHERV,
+    COLL_SCATTER,
+    COLL_SCATTERV,
+    COLL_ALLGATHER,
+    COLL_ALLGATHERV,
+    COLL_ALLTOALL,
+    COLL_ALLTOALLV,
+    COLL_REDUCE_SCATTER,
+    COLL_REDUCE_SCATTERV,
+    COLL_SCAN, /* inclusive */
+    COLL_KINDS
+};
+
+/* Such as "reduce_scatter". */
+const char *coll_kind_name(enum coll_kind kind);
+
+/* One block for each member, in elements. Without displacements the blocks are packed in order. */
+struct coll_blocks {
+    const uint64_t *counts, *displacements;
+};
+
+/* A call whose arguments were checked, without its buffers. Broadcast uses only `out`.
+ *
+ *   kind             count           in_blocks   out_blocks   in place, the input is
+ *   (all)reduce,scan all                                      out (reduce: at the root only)
+ *   (all)gather      of each member                           its own block of out (root only)
+ *   gatherv          own, not root's             at the root  the same
+ *   allgatherv                                   yes          the same
+ *   scatter          of each member                           in; the root's block stays there
+ *   scatterv         own, not root's at the root              the same
+ *   alltoall         of each pair                             out
+ *   alltoallv                        yes         yes          out, laid out by out_blocks
+ *   reduce_scatter   of each member                           out; the result is in its own block
+ *   reduce_scatterv                  yes                      the same
+ *
+ * In place, a plan never names the other buffer. A member that is not the root ignores `in_place`,
+ * except in reduce, where it then reads `out` and leaves it unchanged. */
+struct coll_call {
+    enum coll_kind kind;
+    bool in_place;
+    int root;      /* an index among the members */
+    uint32_t size; /* of an element in bytes: reducer->size where there is one; 0 without data */
+    uint64_t count;
+    struct coll_blocks in_blocks, out_blocks;
+    const struct reducer *reducer; /* NULL in the kinds that do not reduce */
+};
+
+/* ---- Who takes part, and where they are ---- */
+
+/* Member i is the team's rank `first + i * stride`, looked up in `map` if there is one. A whole
+ * team is {size, rank, 0, 1, NULL}, and an active set has another start and stride. */
+struct ranks {
+    int size, me; /* `me` is an index */
+    int first, stride;
+    const int32_t *map;
+};
+
+static inline int ranks_at(const struct ranks *ranks, int index) {
+    int at = ranks->first + index * ranks->stride;
+    return ranks->map ? ranks->map[at] : at;
+}
+
+/* A team's ranks in groups, which are numbered in the order of their lowest ranks. */
+struct grouping {
+    int count;
+    bool even;        /* all are of one size */
+    int32_t *of;      /* by rank: its group */
+    int32_t *members; /* the ranks, group after group, each in rising order */
+    int32_t *start;   /* by group, and one more: where it begins in `members` */
+};
+
+/* The same on all members of a team. Packages depend on how ranks are bound, so they never shape a
+ * reduction whose order matters. */
+struct placement {
+    struct grouping hosts, packages;
+};
+
+/* Ranks with equal `hosts[rank]` share a host. `packages` may be NULL, or holds what
+ * placement_own_package() gave each rank. It takes at most 24 bytes a member. */
+weft_status placement_init(struct placement *placement, int size, const uint64_t *hosts,
+                           const int32_t *packages);
+void placement_free(struct placement *placement);
+/* The package that this thread is bound within, or -1. hwloc is loaded only on a machine with
+ * several packages, for a thread that is bound. */
+int32_t placement_own_package(void);
+
+/* ---- Algorithms ---- */
+
+enum algorithm {
+    ALGO_LINEAR,
+    ALGO_KNOMIAL,
+    ALGO_RECURSIVE,
+    ALGO_SCATTER_REDUCE,
+    ALGO_RING,
+    ALGO_DOUBLE_TREE,
+    ALGO_SCATTER_ALLGATHER,
+    ALGO_BRUCK,
+    ALGO_PAIRWISE,
+    ALGO_NEIGHBOUR,
+    ALGO_ONE_SIDED,
+    ALGO_HYBRID,
+    ALGO_LEADERS,
+    ALGO_RAILS,
+    ALGO_COUNT
+};
+
+struct plan_choice {
+    enum algorithm algorithm;
+    int radix;         /* 2 or more; 0 for the algorithm's default */
+    uint64_t fragment; /* in bytes; 0 for the default */
+};
+
+/* All that a plan depends on. */
+struct plan_spec {
+    struct coll_call call;
+    struct ranks ranks;
+    const struct placement *placement; /* NULL for a subset, or when it is not known */
+    struct plan_choice choice;         /* from select_plan() */
+};
+
+/* ---- Plans ---- */
+
+enum { PLAN_LANES = 4, PLAN_TAG_BITS = 24, PLAN_SCRATCH_ALIGN = 64 };
+
+enum plan_space { PLAN_IN, PLAN_OUT, PLAN_SCRATCH, PLAN_SPACES };
+
+struct plan_ref {
+    uint64_t offset; /* in bytes */
+    enum plan_space space;
+};
+
+enum plan_step_kind {
+    /* The executor's. A receive of any other length than its own means that counts differ. */
+    PLAN_SEND,    /* `length` bytes at `a`, to `peer` */
+    PLAN_RECEIVE, /* `length` bytes into `to`, from `peer` */
+    PLAN_EXPOSE,  /* let peers read `length` bytes at `a` until the plan ends; 8-byte key to `to` */
+    PLAN_GET,     /* `length` bytes into `to`, from offset `value` of `peer`'s key, found at `a` */
+    /* Those of plan_step_run(). */
+    PLAN_COPY,   /* `length` bytes from `a`; an empty one only joins dependencies */
+    PLAN_REDUCE, /* `length` wide elements: to = a op b */
+    PLAN_WIDEN,  /* `length` elements from `a` */
+    PLAN_FINISH, /* `length` elements from `a`, which sum up `value` members */
+    PLAN_STAMP,  /* the 8 bytes of `value` into `to` */
+    PLAN_EXPECT  /* the 8 bytes at `a` are `value`, or else `peer` gave another count */
+};
+
+struct plan_step {
+    enum plan_step_kind kind;
+    int32_t peer; /* a rank of the team, not an index; never the rank itself */
+    uint32_t tag;
+    uint32_t waits; /* for how many steps, all of them earlier ones */
+    /* Those that wait for this one are plan->next[next_first] and on, in rising order. */
+    uint32_t next_first, next_count;
+    uint64_t length, value;
+    struct plan_ref to, a, b;
+};
+
+/* Running a plan does not change it, so many calls may share one. It points to nothing else. */
+struct plan {
+    struct plan_step *steps;
+    uint32_t *next;
+    uint32_t step_count, next_count;
+    uint64_t scratch; /* bytes, to be aligned to PLAN_SCRATCH_ALIGN */
+};
+
+/* 1 or more. Members may differ, in alltoallv. */
+uint64_t plan_fragments(const struct plan_spec *spec);
+/* Fails only for lack of memory, and then leaves nothing to free. */
+weft_status plan_build(struct plan *plan, const struct plan_spec *spec, uint64_t fragment);
+/* Harmless on a zeroed plan, and leaves one. */
+void plan_free(struct plan *plan);
+
+/* A base may be NULL, with addresses as displacements. */
+static inline void *plan_address(void *const bases[PLAN_SPACES], struct plan_ref ref) {
+    return (void *)((uintptr_t)bases[ref.space] + ref.offset); // NOLINT(performance-no-int-to-ptr)
+}
+
+/* Does a step from PLAN_COPY on. False only for a PLAN_EXPECT that does not hold. */
+bool plan_step_run(const struct plan_step *step, void *const bases[PLAN_SPACES],
+                   const struct reducer *reducer);

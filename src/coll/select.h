@@ -1,0 +1,27 @@
+/* The table that chooses an algorithm from the collective, its size, the number of ranks and their
+ * placement. The first row that matches, and whose algorithm can do the call, wins. Members with
+ * equal tables and equal calls choose alike. */
+#pragma once
+
+#include "coll/plan.h"
+
+struct selection;
+
+/* The built-in rows, behind those of the file at `path` unless that is NULL. An error names the
+ * line. */
+weft_status selection_load(const char *path, struct selection **selection);
+/* The same from text in the file's format. `origin` is what errors call it. */
+weft_status selection_parse(const char *text, const char *origin, struct selection **selection);
+void selection_free(struct selection *selection);
+/* Of the rows' meaning, not their spelling. Members compare it. */
+uint64_t selection_hash(const struct selection *selection);
+
+/* Sets spec->choice from the rest of the spec. Every call has a row. Algorithms that need RMA are
+ * passed over unless `one_sided`, on which the members must agree. */
+void select_plan(const struct selection *selection, struct plan_spec *spec, bool one_sided);
+
+/* Such as "double_tree". */
+const char *algorithm_name(enum algorithm algorithm);
+/* Whether there is such an algorithm for this kind, and whether spec->choice can do this call. */
+bool algorithm_serves(enum algorithm algorithm, enum coll_kind kind);
+bool algorithm_fits(const struct plan_spec *spec);
