@@ -8,6 +8,7 @@
 #include <weft/core.h>
 
 #include "base/common.h"
+#include "transport/ip.h"
 
 enum { ADDRESS_MAGIC = 0xd7, ADDRESS_VERSION = 1, ADDRESS_IDENTITY_AT = 8 };
 
@@ -26,3 +27,21 @@ uint64_t address_host(const weft_address *address);
 uint64_t address_transports(const weft_address *address);
 /* A valid address with no secret and no IP address, for a simulation. It offers no transport. */
 weft_address address_simulated(uint64_t identity, uint32_t host);
+
+enum { ADDRESS_SECRET = 16, ADDRESS_IPS = 8, ADDRESS_HOST_MASK = 0xffffff };
+
+/* An address taken apart. Each IP address has the port. */
+struct address_parts {
+    uint64_t transports, identity;
+    uint32_t host;
+    uint16_t port;
+    uint8_t secret[ADDRESS_SECRET];
+    size_t ip_count;
+    union ip ips[ADDRESS_IPS];
+};
+
+/* Adds the next best IP address. False if it is there already, or if there is no room for it. */
+bool address_add_ip(struct address_parts *parts, const union ip *ip);
+weft_address address_pack(const struct address_parts *parts);
+/* Of an address that has passed address_check(). The two families come out in turns. */
+struct address_parts address_unpack(const weft_address *address);
