@@ -12,6 +12,7 @@
 #include "base/common.h"
 
 enum { NOISE_KEY = 32, NOISE_TAG = 16, NOISE_OVERHEAD_MAX = NOISE_KEY + NOISE_TAG };
+enum { NOISE_MESSAGE_MAX = 65535 }; /* the specification's limit, overhead included */
 
 struct noise_cipher {
     uint8_t key[NOISE_KEY];
@@ -30,9 +31,10 @@ struct noise {
 weft_status noise_setup(void);
 void noise_start(struct noise *noise, bool initiator, const uint8_t psk[NOISE_KEY],
                  const void *prologue, size_t prologue_size);
-/* `message` has room for `size` + NOISE_OVERHEAD_MAX. Returns its length, or 0 on failure. */
+/* `message` has room for `size` + NOISE_OVERHEAD_MAX. Returns its length, or 0 on failure.
+ * Here and in noise_read(), the two buffers do not overlap. */
 size_t noise_write(struct noise *noise, const void *payload, size_t size, uint8_t *message);
-/* `payload` has room for `size`. False if the message is not authentic. */
+/* `payload` has room for `size`. False, with the state unchanged, if it is not authentic. */
 bool noise_read(struct noise *noise, const uint8_t *message, size_t size, void *payload,
                 size_t *payload_size);
 void noise_wipe(struct noise *noise);
