@@ -1,0 +1,611 @@
+/* The table of settings, and how their text is gathered, parsed and shown. Parsing, `weft info`
+ * and docs/settings.md all come from the table. No message quotes text that could be a secret. */
+#include "base/settings.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <ini.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/log.h"
+
+#define PREFIX "WEFT_"
+#define SPACES " \t\r\n\v\f"
+
+enum { PREFIX_LENGTH = sizeof PREFIX - 1, NAME_ROOM = 48, TEXT_ROOM = 256, STRAYS_MAX = 16 };
+
+enum type { STRING, SECRET, SWITCH, CHOICE, SET, NUMBER, QUANTITY, PORTS };
+
+/* A word and what it stands for. A list ends with a NULL name, and may go on, to a second NULL,
+ * with spellings that are accepted but never shown. */
+struct word {
+    const char *name;
+    uint64_t value;
+};
+
+struct setting {
+    const char *name;
+    enum type type;
+    size_t offset;
+    const char *fallback; /* the default, as it is shown; NULL for unset */
+    const char *help;
+    const struct word *words; /* the choices, or the units from the smallest up */
+    uint64_t least;
+};
+
+// clang-format off
+static const struct word transports[] = {
+    {"shm", TRANSPORT_SHM}, {"tcp", TRANSPORT_TCP}, {"self", 0}, {0},
+    {"all", TRANSPORT_SHM | TRANSPORT_TCP}, {0}};
+static const struct word levels[] = {
+    {"off", LOG_OFF}, {"warn", LOG_WARN}, {"info", LOG_INFO}, {"debug", LOG_DEBUG}, {0},
+    {"warning", LOG_WARN}, {0}};
+static const struct word switches[] = {
+    {"on", 1}, {"off", 0}, {0},
+    {"yes", 1}, {"no", 0}, {"true", 1}, {"false", 0}, {"1", 1}, {"0", 0}, {"y", 1}, {"n", 0}, {0}};
+static const struct word copies[] = {
+    {"auto", SHM_COPY_AUTO}, {"direct", SHM_COPY_DIRECT}, {"pipeline", SHM_COPY_PIPELINE}, {0},
+    {0}};
+static const struct word sizes[] = {
+    {"B", 1}, {"K", KIB}, {"M", MIB}, {"G", KIB * MIB}, {"T", MIB * MIB}, {0},
+    {"", 1}, {"KB", KIB}, {"MB", MIB}, {"GB", KIB * MIB}, {"TB", MIB * MIB},
+    {"KiB", KIB}, {"MiB", MIB}, {"GiB", KIB * MIB}, {"TiB", MIB * MIB}, {0}};
+static const struct word times[] = {
+    {"ns", 1}, {"us", MICROSECOND}, {"ms", MILLISECOND}, {"s", SECOND}, {"min", 60 * SECOND},
+    {"h", 3600 * SECOND}, {0},
+    {"", SECOND}, {"sec", SECOND}, {"m", 60 * SECOND}, {0}};
+
+#define FIELD(member) offsetof(struct settings, member)
+
+static const struct setting table[] = {
+    {"WEFT_TRANSPORTS", SET, FIELD(transports), "shm,tcp",
+     "The paths that data may take; self is always on", transports, 0},
+    {"WEFT_INTERFACES", STRING, FIELD(interfaces), NULL,
+     "The network interfaces to advertise, best first: names or patterns with commas", NULL, 0},
+    {"WEFT_PORT", PORTS, FIELD(port), NULL,
+     "Where each context listens, if not on any free port", NULL, 0},
+    {"WEFT_ADVERTISE", STRING, FIELD(advertise), NULL,
+     "The host or host:port to put in addresses, behind a firewall or NAT", NULL, 0},
+    {"WEFT_KEY", SECRET, FIELD(key), NULL,
+     "The job's key, in place of the user's key file", NULL, 16},
+    {"WEFT_LOG", CHOICE, FIELD(log), "warn",
+     "What is written to standard error", levels, 0},
+    {"WEFT_CMA", SWITCH, FIELD(cma), "on",
+     "Whether local peers may copy straight from and to this process's memory", switches, 0},
+    {"WEFT_SHM_COPY", CHOICE, FIELD(shm_copy), "auto",
+     "How large messages are copied between local peers; auto measures both ways", copies, 0},
+    {"WEFT_BUDGET", QUANTITY, FIELD(budget), "64M",
+     "The memory for unmatched messages, after which senders wait", sizes, MIB},
+    {"WEFT_KEEPALIVE", QUANTITY, FIELD(keepalive_ns), "30s",
+     "How long a remote host may be silent before its peers count as lost", times, SECOND},
+    {"WEFT_CONNECT_TIMEOUT", QUANTITY, FIELD(connect_ns), "30s",
+     "How long making a connection may take", times, MILLISECOND},
+    {"WEFT_LINGER", QUANTITY, FIELD(linger_ns), "10s",
+     "How long closing a worker waits for the data of completed sends to be safe", times, 0},
+    {"WEFT_JOIN_TIMEOUT", QUANTITY, FIELD(join_ns), "2min",
+     "How long weft_join() waits for the other ranks", times, MILLISECOND},
+    {"WEFT_RANK", NUMBER, FIELD(rank), NULL,
+     "This process's rank, when joining by WEFT_MEET", NULL, 0},
+    {"WEFT_SIZE", NUMBER, FIELD(size), NULL,
+     "The number of ranks, when joining by WEFT_MEET", NULL, 1},
+    {"WEFT_MEET", STRING, FIELD(meet), NULL,
+     "Where rank 0 listens for the others: host:port or [IPv6]:port", NULL, 0},
+    {"WEFT_TUNING", STRING, FIELD(tuning), NULL,
+     "A file that overrides the choice of algorithms for collectives", NULL, 0},
+    {"WEFT_CONFIG", STRING, FIELD(config), NULL,
+     "An ini file of settings", NULL, 0},
+};
+// clang-format on
+
+enum { SETTING_COUNT = COUNT_OF(table) };
+
+/* ---- Text ---- */
+
+struct slice {
+    const char *start;
+    size_t length;
+};
+
+static struct slice slice_trim(const char *start, size_t length) {
+    for (; length && strchr(SPACES, *start); length--)
+        start++;
+    while (length && strchr(SPACES, start[length - 1]))
+        length--;
+    return (struct slice){start, length};
+}
+
+static bool slice_is(struct slice slice, const char *word) {
+    return strlen(word) == slice.length && !strncasecmp(slice.start, word, slice.length);
+}
+
+static PRINTF_LIKE(2, 3) void append(char text[TEXT_ROOM], const char *format, ...) {
+    size_t used = strlen(text);
+    va_list args;
+    va_start(args, format);
+    (void)vsnprintf(text + used, TEXT_ROOM - used, format, args);
+    va_end(args);
+}
+
+/* ---- Values ---- */
+
+static bool parse_word(const struct word *word, struct slice text, uint64_t *value) {
+    for (int ends = 0; ends < 2; word++) {
+        if (!word->name) {
+            ends++;
+        } else if (slice_is(text, word->name)) {
+            *value = word->value;
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool parse_set(const struct word *words, const char *text, uint64_t *set) {
+    bool any = false;
+    *set = 0;
+    while (*(text += strspn(text, "," SPACES))) {
+        struct slice name = {text, strcspn(text, "," SPACES)};
+        uint64_t member;
+        if (!parse_word(words, name, &member))
+            return false;
+        *set |= member;
+        text += name.length;
+        any = true;
+    }
+    return any;
+}
+
+/* Reads digits and the spaces around them. */
+static bool parse_digits(const char **text, uint64_t most, uint64_t *value) {
+    char *end;
+    *text += strspn(*text, SPACES);
+    if (!isdigit((unsigned char)**text))
+        return false;
+    errno = 0;
+    *value = strtoull(*text, &end, 10);
+    *text = end + strspn(end, SPACES);
+    return !errno && *value <= most;
+}
+
+/* By hand, since strtod() would follow the program's locale. */
+static bool parse_quantity(const struct word *units, const char *text, uint64_t *value) {
+    uint64_t whole;
+    uint64_t unit;
+    unsigned __int128 fraction = 0;
+    uint64_t scale = 1;
+    if (!parse_digits(&text, UINT64_MAX, &whole))
+        return false;
+    if (*text == '.')
+        for (text++; isdigit((unsigned char)*text) && scale < UINT64_MAX / 10; text++, scale *= 10)
+            fraction = fraction * 10 + (unsigned)(*text - '0');
+    return parse_word(units, slice_trim(text, strlen(text)), &unit) &&
+           !__builtin_mul_overflow(whole, unit, value) &&
+           !__builtin_add_overflow(*value, (uint64_t)(fraction * unit / scale), value);
+}
+
+static bool parse_ports(const char *text, struct port_range *range) {
+    uint64_t first;
+    if (!parse_digits(&text, UINT16_MAX, &first))
+        return false;
+    uint64_t last = first;
+    if (*text == '-') {
+        text++;
+        if (!parse_digits(&text, UINT16_MAX, &last) || !first)
+            return false;
+    }
+    *range = (struct port_range){(uint16_t)first, (uint16_t)last};
+    return !*text && first <= last;
+}
+
+/* A string's field takes the text itself, which must therefore be allocated. */
+static bool parse(const struct setting *setting, char *text, void *field) {
+    const char *rest = text;
+    uint64_t value = 0;
+    bool good = false;
+    switch (setting->type) {
+    case STRING:
+    case SECRET:
+        good = strlen(text) >= setting->least;
+        *(char **)field = good ? text : NULL;
+        break;
+    case SWITCH:
+        good = parse_word(setting->words, slice_trim(text, strlen(text)), &value);
+        *(bool *)field = value;
+        break;
+    case CHOICE:
+        good = parse_word(setting->words, slice_trim(text, strlen(text)), &value);
+        *(int *)field = (int)value;
+        break;
+    case SET:
+        good = parse_set(setting->words, text, field);
+        break;
+    case NUMBER:
+        good = parse_digits(&rest, INT_MAX, &value) && !*rest && value >= setting->least;
+        *(int *)field = (int)value;
+        break;
+    case QUANTITY:
+        good = parse_quantity(setting->words, text, &value) && value >= setting->least;
+        *(uint64_t *)field = value;
+        break;
+    case PORTS:
+        good = parse_ports(text, field);
+        break;
+    }
+    return good;
+}
+
+static bool holds_text(const struct setting *setting) {
+    return setting->type == STRING || setting->type == SECRET;
+}
+
+static void show_quantity(const struct word *units, uint64_t value, char text[TEXT_ROOM]) {
+    while (units[1].name && value % units[1].value == 0)
+        units++;
+    append(text, "%" PRIu64 "%s", value / units->value, value ? units->name : "");
+}
+
+static void show_word(const struct word *word, uint64_t value, char text[TEXT_ROOM]) {
+    while (word[1].name && word->value != value)
+        word++;
+    append(text, "%s", word->name);
+}
+
+/* Returns `text` or the field's own string, and "" when unset. */
+static const char *show(const struct setting *setting, const void *field, char text[TEXT_ROOM]) {
+    const struct port_range *ports = field;
+    switch (setting->type) {
+    case STRING:
+        return *(char *const *)field ? *(char *const *)field : "";
+    case SECRET:
+        return *(char *const *)field ? "(hidden)" : "";
+    case SWITCH:
+        show_word(setting->words, *(const bool *)field, text);
+        break;
+    case CHOICE:
+        show_word(setting->words, (uint64_t)(*(const int *)field), text);
+        break;
+    case SET:
+        for (const struct word *word = setting->words; word->name; word++)
+            if (word->value ? word->value & *(const uint64_t *)field : !*text)
+                append(text, "%s%s", *text ? "," : "", word->name);
+        break;
+    case NUMBER:
+        if (*(const int *)field >= 0)
+            append(text, "%d", *(const int *)field);
+        break;
+    case QUANTITY:
+        show_quantity(setting->words, *(const uint64_t *)field, text);
+        break;
+    case PORTS:
+        if (ports->first)
+            append(text, "%u", ports->first);
+        if (ports->last > ports->first)
+            append(text, "-%u", ports->last);
+        break;
+    }
+    return text;
+}
+
+/* Appends what the setting takes, as the object of "use". */
+static void show_valid(const struct setting *setting, char text[TEXT_ROOM]) {
+    if (setting->type == SECRET)
+        append(text, "%" PRIu64 " or more characters", setting->least);
+    if (setting->type == NUMBER)
+        append(text, "a whole number from %" PRIu64 " up", setting->least);
+    if (setting->type == PORTS)
+        append(text, "a port such as 7000 or a range such as 7000-7099");
+    if (setting->type == SET)
+        append(text, "a list of ");
+    if (setting->type == QUANTITY)
+        append(text, "a %s in ", setting->words == times ? "time" : "size");
+    for (const struct word *word = setting->words; word && word->name; word++)
+        append(text, "%s%s",
+               word == setting->words ? ""
+               : word[1].name         ? ", "
+                                      : " or ",
+               word->name);
+    if (setting->type == QUANTITY && setting->least) {
+        append(text, ", at least ");
+        show_quantity(setting->words, setting->least, text);
+    }
+}
+
+/* ---- Names ---- */
+
+enum source { FROM_CALLER, FROM_ENVIRONMENT, FROM_FILE };
+
+struct origin {
+    enum source source;
+    int line;
+};
+
+/* The winning text of each setting, and the names that are none. The latter wait until WEFT_LOG,
+ * which may silence their warnings, is known. */
+struct loader {
+    char *texts[SETTING_COUNT];
+    struct origin origins[SETTING_COUNT];
+    struct stray {
+        char name[NAME_ROOM];
+        struct origin origin;
+    } strays[STRAYS_MAX];
+    size_t stray_count;
+    bool out_of_memory;
+    const char *path;
+    FILE *file;
+    int line;
+    int unreadable_line; /* too long, or not text */
+    int line_max;
+};
+
+static const char *without_prefix(const char *name) {
+    return strncasecmp(name, PREFIX, PREFIX_LENGTH) ? name : name + PREFIX_LENGTH;
+}
+
+/* The prefix is optional. Returns SETTING_COUNT if there is none. */
+static size_t find(const char *name) {
+    size_t index = 0;
+    while (index < SETTING_COUNT &&
+           strcasecmp(without_prefix(name), without_prefix(table[index].name)) != 0)
+        index++;
+    return index;
+}
+
+/* The number of letters to insert, delete or change. */
+static size_t distance(const char *typed, const char *real) {
+    size_t row[NAME_ROOM];
+    size_t length = strlen(real);
+    for (size_t i = 0; i <= length; i++)
+        row[i] = i;
+    for (; *typed; typed++) {
+        size_t diagonal = row[0]++;
+        for (size_t i = 1; i <= length; i++) {
+            size_t changed = diagonal + (toupper((unsigned char)*typed) != real[i - 1]);
+            diagonal = row[i];
+            row[i] = min_u64(changed, min_u64(row[i], row[i - 1]) + 1);
+        }
+    }
+    return row[length];
+}
+
+/* A name that holds the other, such as TIMEOUT or LOG_LEVEL, counts as near. */
+static const char *nearest(const char *name, size_t *best) {
+    const char *found = table[0].name;
+    const char *typed = without_prefix(name);
+    *best = SIZE_MAX;
+    for (size_t i = 0; i < SETTING_COUNT; i++) {
+        const char *real = without_prefix(table[i].name);
+        size_t edits = distance(typed, real);
+        if (strcasestr(real, typed) || !strncasecmp(typed, real, strlen(real)))
+            edits = min_u64(edits, 3);
+        if (edits < *best) {
+            *best = edits;
+            found = table[i].name;
+        }
+    }
+    return found;
+}
+
+static void show_origin(const struct loader *loader, struct origin origin, char text[TEXT_ROOM]) {
+    if (origin.source == FROM_FILE)
+        append(text, "line %d of %s", origin.line, loader->path);
+    else
+        append(text, origin.source == FROM_CALLER ? "the program's settings" : "the environment");
+}
+
+/* Programs open many contexts, and one warning for a name is enough. */
+static bool first_warning(const char *name) {
+    static _Atomic uint64_t warned[64];
+    uint64_t hash = 1;
+    for (; *name; name++)
+        hash = hash_u64(hash + (unsigned char)*name) | 1;
+    for (size_t i = 0; i < COUNT_OF(warned); i++) {
+        uint64_t seen = 0;
+        if (atomic_compare_exchange_strong(&warned[i], &seen, hash))
+            return true;
+        if (seen == hash)
+            break;
+    }
+    return false;
+}
+
+static void warn_of_strays(const struct loader *loader) {
+    for (size_t i = 0; i < loader->stray_count && log_enabled(LOG_WARN); i++) {
+        const struct stray *stray = &loader->strays[i];
+        char where[TEXT_ROOM] = "";
+        size_t edits;
+        const char *real = nearest(stray->name, &edits);
+        /* What looks like no name of ours may be a key on a line of its own. */
+        bool quotable = edits <= 3 || without_prefix(stray->name) != stray->name;
+        show_origin(loader, stray->origin, where);
+        if (first_warning(stray->name))
+            log_line(LOG_WARN, "%s in %s is no setting and is ignored; the nearest is %s",
+                     quotable ? stray->name : "a name", where, real);
+    }
+}
+
+/* ---- Sources, from the strongest down: the first text of a setting wins ---- */
+
+static void offer(struct loader *loader, struct slice typed, const char *text,
+                  struct origin origin) {
+    char name[NAME_ROOM];
+    (void)snprintf(name, sizeof name, "%.*s", (int)typed.length, typed.start);
+    size_t index = find(name);
+    if (index == SETTING_COUNT) {
+        name[strcspn(name, ":" SPACES)] = '\0'; /* a value may follow */
+        if (loader->stray_count < STRAYS_MAX) {
+            memcpy(loader->strays[loader->stray_count].name, name, sizeof name);
+            loader->strays[loader->stray_count++].origin = origin;
+        }
+        return;
+    }
+    struct slice value = slice_trim(text, strlen(text));
+    if (!value.length || (loader->texts[index] && loader->origins[index].source < origin.source))
+        return;
+    if (table[index].type == SECRET)
+        value = (struct slice){text, strlen(text)};
+    free(loader->texts[index]); /* within one source, the last one wins */
+    loader->texts[index] = strndup(value.start, value.length);
+    loader->origins[index] = origin;
+    loader->out_of_memory |= !loader->texts[index];
+}
+
+static bool offer_pair(struct loader *loader, const char *pair, enum source source) {
+    const char *equals = strchr(pair, '=');
+    if (equals)
+        offer(loader, slice_trim(pair, (size_t)(equals - pair)), equals + 1,
+              (struct origin){source, 0});
+    return equals;
+}
+
+static int offer_line(void *user, const char *section, const char *name, const char *value) {
+    struct loader *loader = user;
+    if ((!*section || !strcasecmp(section, "weft")) && find(name) != find("CONFIG"))
+        offer(loader, slice_trim(name, strlen(name)), value,
+              (struct origin){FROM_FILE, loader->line});
+    return 1;
+}
+
+/* Counts lines for inih. It drops indents, which inih would take for a continued value, and stops
+ * at a line that inih would silently cut short. */
+static char *read_line(char *line, int room, void *user) {
+    struct loader *loader = user;
+    int length = 0;
+    int byte = getc(loader->file);
+    if (byte == EOF)
+        return NULL;
+    loader->line++;
+    loader->line_max = room - 1;
+    for (; byte != EOF && byte != '\n'; byte = getc(loader->file)) {
+        if (!length && byte && strchr(SPACES "\xef\xbb\xbf", byte))
+            continue;
+        if (length && (*line == '#' || *line == ';'))
+            continue;
+        if (!byte || length == loader->line_max) {
+            loader->unreadable_line = loader->line;
+            return NULL;
+        }
+        line[length++] = (char)byte;
+    }
+    line[length] = '\0';
+    return line;
+}
+
+static weft_status read_file(struct loader *loader) {
+    loader->file = fopen(loader->path, "re");
+    int bad_line = loader->file ? ini_parse_stream(read_line, loader, offer_line, loader) : 0;
+    bool failed = !loader->file || ferror(loader->file);
+    if (failed)
+        error_write_errno("cannot read the settings file %s", loader->path);
+    if (loader->file)
+        (void)fclose(loader->file);
+    if (failed)
+        return WEFT_ERR_INVALID;
+    if (bad_line)
+        return error_set(WEFT_ERR_INVALID, "line %d of %s is not of the form NAME = value",
+                         bad_line, loader->path);
+    if (loader->unreadable_line)
+        return error_set(WEFT_ERR_INVALID,
+                         "line %d of %s is not UTF-8 text of at most %d bytes; give a longer "
+                         "value in the environment",
+                         loader->unreadable_line, loader->path, loader->line_max);
+    return WEFT_OK;
+}
+
+static weft_status gather(struct loader *loader, const char *const *given, const char *file) {
+    for (size_t i = 0; given && given[i]; i++)
+        if (!offer_pair(loader, given[i], FROM_CALLER))
+            return error_set(WEFT_ERR_INVALID,
+                             "settings[%zu] has no \"=\"; write it as \"WEFT_NAME=value\"", i);
+    if (file)
+        offer(loader, slice_trim("CONFIG", strlen("CONFIG")), file,
+              (struct origin){FROM_CALLER, 0});
+    for (char **entry = environ; entry && *entry; entry++)
+        if (without_prefix(*entry) != *entry)
+            offer_pair(loader, *entry, FROM_ENVIRONMENT);
+    loader->path = loader->texts[find("CONFIG")];
+    weft_status status = loader->path ? read_file(loader) : WEFT_OK;
+    return loader->out_of_memory ? error_no_memory("the settings") : status;
+}
+
+static weft_status refuse(const struct loader *loader, size_t index) {
+    const struct setting *setting = &table[index];
+    char where[TEXT_ROOM] = "";
+    char valid[TEXT_ROOM] = "";
+    show_origin(loader, loader->origins[index], where);
+    show_valid(setting, valid);
+    if (setting->type == SECRET)
+        return error_set(WEFT_ERR_INVALID, "%s in %s is too short; use %s", setting->name, where,
+                         valid);
+    /* After a lost line break, a second setting follows, and it may be the key. */
+    const char *text = loader->texts[index];
+    return error_set(WEFT_ERR_INVALID, "%s in %s cannot be \"%.*s\"; use %s", setting->name, where,
+                     (int)min_u64(strcspn(text, "=\r\n"), NAME_ROOM), text, valid);
+}
+
+static weft_status apply(struct loader *loader, struct settings *settings) {
+    settings->transports_named = loader->texts[find("TRANSPORTS")] &&
+                                 strcasecmp(loader->texts[find("TRANSPORTS")], "all") != 0;
+    for (size_t i = 0; i < SETTING_COUNT; i++) {
+        char *text = loader->texts[i] ? loader->texts[i] : (char *)table[i].fallback;
+        if (text && !parse(&table[i], text, (char *)settings + table[i].offset))
+            return refuse(loader, i);
+        if (holds_text(&table[i]))
+            loader->texts[i] = NULL;
+    }
+    log_set_level((enum log_level)settings->log);
+    return WEFT_OK;
+}
+
+weft_status settings_load(struct settings *settings, const char *const *given, const char *file) {
+    struct loader loader = {0};
+    *settings = (struct settings){.rank = -1, .size = -1};
+    weft_status status = gather(&loader, given, file);
+    if (status == WEFT_OK)
+        status = apply(&loader, settings);
+    warn_of_strays(&loader);
+    for (size_t i = 0; i < SETTING_COUNT; i++)
+        free(loader.texts[i]);
+    if (status != WEFT_OK)
+        settings_free(settings);
+    return status;
+}
+
+void settings_free(struct settings *settings) {
+    if (settings->key)
+        explicit_bzero(settings->key, strlen(settings->key));
+    for (size_t i = 0; i < SETTING_COUNT; i++) {
+        if (holds_text(&table[i])) {
+            char **field = (char **)((char *)settings + table[i].offset);
+            free(*field);
+            *field = NULL;
+        }
+    }
+}
+
+void settings_describe(const struct settings *settings,
+                       void (*visit)(void *user, const weft_fact *fact), void *user) {
+    for (const struct setting *setting = table; setting < table + SETTING_COUNT; setting++) {
+        char room[TEXT_ROOM] = "";
+        char note[TEXT_ROOM] = "";
+        const char *value = show(setting, (const char *)settings + setting->offset, room);
+        append(note, "%s%s", setting->help, setting->type == STRING ? "" : ". Use ");
+        show_valid(setting, note);
+        visit(user, &(weft_fact){
+                        .kind = WEFT_FACT_SETTING,
+                        .active = strcmp(value, setting->fallback ? setting->fallback : "") != 0,
+                        .name = setting->name,
+                        .value = value,
+                        .note = note,
+                    });
+    }
+}
