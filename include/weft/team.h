@@ -107,15 +107,16 @@ typedef enum weft_collective_kind {
     WEFT_ALLTOALLV,       /* both are listed */
     WEFT_REDUCE_SCATTER,  /* `in` is blocks */
     WEFT_REDUCE_SCATTERV, /* `in` is listed, with no offsets */
-    WEFT_SCAN,            /* rank r gets the reduction over ranks 0 to r */
-    WEFT_EXCLUSIVE_SCAN   /* over ranks 0 to r - 1; rank 0's `out` is left alone */
+    WEFT_SCAN             /* rank r gets the reduction over ranks 0 to r */
 } weft_collective_kind;
 
 enum {
     /* The input is in `out`, and `in` is not used. For gathers it is this member's own block. For
      * reduce-scatter `out` holds all blocks, and the result replaces this member's. For all-to-all
      * the list of `out` serves both. The root of a scatter keeps its block in `in`, and needs no
-     * `out`. Off the root, the flag is ignored. `in == out` means the same as the flag. */
+     * `out`. Off the root the flag is ignored, but a reduce reads `out` and leaves it unchanged.
+     * It is implied when one buffer is this member's own block of the other, and, in the kinds
+     * without lists, when `in == out`. */
     WEFT_IN_PLACE = 1 << 20,
     /* Offsets are in bytes, not elements. Over a NULL buffer they are then addresses. */
     WEFT_BYTE_OFFSETS = 1 << 21
@@ -126,10 +127,11 @@ typedef struct weft_blocks {
     const int64_t *offsets; /* NULL if each block follows the one before */
 } weft_blocks;
 
-/* The caller's own reduction: out[i] = left[i] op right[i]. `out` may be either input. It must be
- * associative and commutative, may run inside any call on the worker, and must not call Weft. */
+/* The caller's own reduction: out[i] = left[i] op right[i], where `out` may be either input. It
+ * must be associative; operands stay in rank order. It may run inside any call on the worker, and
+ * must not call Weft. */
 typedef struct weft_reducer {
-    void (*reduce)(void *user, void *out, const void *left, const void *right, uint64_t count);
+    void (*reduce)(void *out, const void *left, const void *right, size_t count, void *user);
     void *user;
     uint64_t element_size;
 } weft_reducer;

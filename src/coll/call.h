@@ -1,0 +1,98 @@
+/* One collective at one member: checked and planned once, then started any number of times, by the
+ * caller if it is persistent and otherwise by later calls of the same shape. A driver does the
+ * work. Everything here needs the worker held. */
+#pragma once
+
+#include "coll/members.h"
+#include "coll/run.h"
+
+struct call;
+
+struct driver {
+    /* Each start is followed by one call_end(), which may come inside start() or stop(). */
+    void (*start)(struct call *call);
+    /* The call has failed: end it as soon as no peer can touch its buffers. It may end no other. */
+    void (*stop)(struct call *call);
+    /* Lists up to `room` ranks that the call waits for at this very moment, and returns how many.
+     * While a call stalls, the team asks these members for their signatures, and fails if one has
+     * died, left or closed the team. So a driver needs no watch and no timer of its own. */
+    int (*awaited)(struct call *call, int *ranks, int room);
+    /* Frees `driver_state` when the call is freed. May be NULL. */
+    void (*forget)(struct call *call);
+};
+
+/* Runs `call->spec` as messages. Another driver may hand a call over inside its start() or later,
+ * by calling this start(), and must then pass stop() and awaited() on. */
+extern const struct driver plan_driver;
+
+enum call_stage { CALL_IDLE, CALL_RUNNING, CALL_STOPPING, CALL_STOPPED };
+
+struct call {
+    struct list node; /* in team->calls or team->idle */
+    weft_team *team;
+    const struct driver *driver;
+    void *driver_state;    /* the driver's, NULL at first; it stays from start to start */
+    struct plan_spec spec; /* arguments and members; lists that do not reduce are in bytes */
+    uint64_t signature;    /* equal at members that agree about the call */
+    bool whole;            /* in the team's sequence; otherwise on a subset */
+    bool forced;           /* the caller named the algorithm */
+
+    /* Of this start. In place, only the buffer that plan.h names is valid. */
+    void *in, *out;
+    struct op *op;
+    uint64_t number; /* in the team's sequence; on a subset, where the sequence stood */
+    uint64_t tag;    /* of its messages, without the step's bits */
+    enum call_stage stage;
+    weft_status withdrawn; /* WEFT_OK, or why its own op ends early */
+    bool moved;            /* since the last tick; a driver sets it to put off being asked */
+    unsigned stalled;      /* for how many ticks */
+    int finished_rank;     /* a member that says that it is through with this call, or -1 */
+    weft_status finished_how;
+
+    /* How later calls are recognised, and their buffers checked. */
+    weft_collective_args shape;
+    uint64_t own_offset; /* of this member's block, in bytes */
+    uint64_t channel;    /* of a subset */
+    bool needs_in, needs_out, persistent;
+    uint64_t *lists;
+    struct reducer reducer;
+    uint64_t kept_bytes;
+
+    struct run run; /* free for the driver's use: see run.h */
+};
+
+/* weft_collective_with() for arguments of our own size. `bits` is 0 or OP_INTERNAL. For traffic
+ * outside the sequence, use the subset of all ranks with a tag from CHANNEL_PRIVATE up. */
+weft_status call_post(weft_team *team, const weft_collective_args *args, weft_op *op,
+                      unsigned bits);
+#define CHANNEL_PRIVATE 0xfffffffffffff000U
+
+/* The driver is through: the call has succeeded, unless stop() was called. Do not touch it again.
+ */
+void call_end(struct call *call);
+
+/* Each of these fails the team from this call on and tells the members. They call stop() for this
+ * call and later ones, perhaps before returning: so the call may be gone afterwards. */
+COLD PRINTF_LIKE(3, 4) void call_fail(struct call *call, weft_status status, const char *format,
+                                      ...);
+/* `rank` gave this call another signature. */
+COLD void call_disagrees(struct call *call, int rank, uint64_t signature);
+/* The signatures agree, but `rank` has another count for a block: it sent `theirs` bytes. */
+COLD void call_miscounted(struct call *call, int rank, uint64_t theirs, uint64_t ours);
+/* Traffic with `rank` ended with this error. stop() follows a little later, once that member's
+ * last words have been read. */
+COLD void call_lost(struct call *call, int rank, weft_status status, const char *sentence);
+
+/* ---- Between the files that make, keep and fail calls ---- */
+
+/* Checks the arguments and plans. The buffers are bound too. */
+weft_status call_make(weft_team *team, const weft_collective_args *args, struct call **call);
+/* Whether a call that was made for other arguments can do these. */
+bool call_fits(const struct call *call, const weft_collective_args *args);
+weft_status call_bind(struct call *call, const weft_collective_args *args);
+void call_free(struct call *call);
+
+weft_status call_start(struct call *call, weft_op *op, unsigned bits);
+void call_stop(struct call *call);
+/* Ends the op of a call that has stopped. */
+void call_report(struct call *call);
