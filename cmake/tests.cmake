@@ -1,0 +1,79 @@
+# One target for each program under tests/AREA, built into tests/AREA of the build folder:
+#   test_NAME.c      target AREA_test_NAME, a quick suite
+#   slow_NAME.c      target AREA_slow_NAME, a slow suite
+#   programs/NAME.c  target AREA_NAME, for the area's suites to start
+# Other files of an area are linked into its suites, and those of support and sim into all suites.
+pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+
+add_library(test_base INTERFACE)
+target_include_directories(test_base INTERFACE src tests ${LOADED_INCLUDE_DIRS})
+target_compile_definitions(test_base INTERFACE BUILD_DIR="${PROJECT_BINARY_DIR}"
+                           SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_link_libraries(test_base INTERFACE weft_static PkgConfig::CMOCKA PkgConfig::JANSSON
+                      ${system_libraries})
+
+add_custom_target(quick_tests)
+add_custom_target(slow_tests)
+
+# A library of the files in these folders that are not suites. It may have none.
+function(add_helpers target)
+    list(TRANSFORM ARGN REPLACE "(.+)" "tests/\\1/*.c")
+    file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+    list(FILTER sources EXCLUDE REGEX "/(test|slow)_[^/]*$")
+    if(sources)
+        add_library(${target} STATIC EXCLUDE_FROM_ALL ${sources})
+        set_target_properties(${target} PROPERTIES ARCHIVE_OUTPUT_DIRECTORY tests)
+    else()
+        add_library(${target} INTERFACE)
+    endif()
+endfunction()
+
+function(add_test_program target source folder)
+    cmake_path(GET source STEM name)
+    add_executable(${target} EXCLUDE_FROM_ALL ${source})
+    target_link_libraries(${target} PRIVATE ${ARGN} test_support)
+    set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY ${folder})
+endfunction()
+
+function(add_area area)
+    add_helpers(${area}_helpers ${area})
+    get_target_property(type ${area}_helpers TYPE)
+    if(type STREQUAL STATIC_LIBRARY)
+        target_link_libraries(${area}_helpers PRIVATE test_support)
+    endif()
+
+    file(GLOB sources CONFIGURE_DEPENDS tests/${area}/programs/*.c)
+    set(programs "")
+    foreach(source ${sources})
+        cmake_path(GET source STEM name)
+        add_test_program(${area}_${name} ${source} tests/${area}/programs ${area}_helpers)
+        list(APPEND programs ${area}_${name})
+    endforeach()
+
+    file(GLOB sources CONFIGURE_DEPENDS tests/${area}/test_*.c tests/${area}/slow_*.c)
+    foreach(source ${sources})
+        cmake_path(GET source STEM name)
+        add_test_program(${area}_${name} ${source} tests/${area} ${area}_helpers)
+        if(programs)
+            add_dependencies(${area}_${name} ${programs})
+        endif()
+        if(name MATCHES "^slow_")
+            set(pace slow)
+        else()
+            set(pace quick)
+        endif()
+        add_dependencies(${pace}_tests ${area}_${name})
+        add_test(NAME ${area}/${name} COMMAND ${area}_${name})
+        # Each test has a watchdog of its own. This limit is for the suite, should that fail.
+        set_tests_properties(${area}/${name} PROPERTIES LABELS ${pace} TIMEOUT 900)
+    endforeach()
+endfunction()
+
+add_helpers(test_support support sim)
+target_link_libraries(test_support PUBLIC test_base)
+
+file(GLOB areas CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/tests tests/*)
+list(REMOVE_ITEM areas support sim)
+foreach(area ${areas})
+    add_area(${area})
+endforeach()

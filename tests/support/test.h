@@ -1,0 +1,113 @@
+/* What every suite includes: cmocka's checks, and a way to define tests.
+ *
+ *     TEST(send_to_dead_peer_fails) { ... }
+ *
+ * A suite needs no main() and no list. `SUITE [PATTERN]` runs the tests whose names match.
+ *
+ * Each test runs in a process of its own, under a watchdog, so it may change its environment, its
+ * namespaces or its limits without undoing that. A check may fail in any thread or child of it.
+ * It starts with no WEFT_ variable but WEFT_LOG, in an empty folder that is also its HOME, TMPDIR
+ * and XDG folders. That folder, and every process still running, is removed after the test.
+ *
+ * BUILD_DIR and SOURCE_DIR are string literals: BUILD_DIR "/bin/weft". */
+#pragma once
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+#include <weft/core.h>
+
+#include "base/common.h"
+
+/* Built with a sanitizer: slower, and with more memory and threads. */
+#if defined(__has_feature)
+#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
+#define SANITIZED 1
+#endif
+#endif
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define SANITIZED 1
+#endif
+#ifndef SANITIZED
+#define SANITIZED 0
+#endif
+
+#define TEST(name)                                                                                 \
+    static void name(void);                                                                        \
+    __attribute__((constructor)) static void add_##name(void) {                                    \
+        test_add(#name, name, NULL);                                                               \
+    }                                                                                              \
+    static void name(void)
+
+/* One test for each string of the array `variants`, named "name/string": see test_variant(). */
+#define TEST_EACH(name, variants)                                                                  \
+    static void name(void);                                                                        \
+    __attribute__((constructor)) static void add_##name(void) {                                    \
+        for (size_t i = 0; i < COUNT_OF(variants); i++)                                            \
+            test_add(#name, name, (variants)[i]);                                                  \
+    }                                                                                              \
+    static void name(void)
+
+void test_add(const char *name, void (*body)(void), const char *variant);
+const char *test_variant(void);
+/* The test's own folder. */
+const char *test_folder(void);
+/* Restarts the watchdog, which begins at 60 s. Sanitizers get three times as long. */
+void test_allow_seconds(unsigned seconds);
+/* Both end the test, from any of its ranks. */
+_Noreturn void test_skip(const char *reason, ...) PRINTF_LIKE(1, 2);
+_Noreturn void test_fail_at(const char *file, int line, const char *format, ...) PRINTF_LIKE(3, 4);
+#define test_fail(...) test_fail_at(__FILE__, __LINE__, __VA_ARGS__)
+
+/* These show the status's name and weft_last_error(), or the whole text, when they fail. */
+#define assert_status(call, expected) check_status(call, expected, #call, __FILE__, __LINE__)
+#define assert_ok(call) check_status(call, WEFT_OK, #call, __FILE__, __LINE__)
+#define assert_contains(text, part) check_contains(text, part, __FILE__, __LINE__)
+void check_status(int got, int expected, const char *call, const char *file, int line);
+void check_contains(const char *text, const char *part, const char *file, int line);
+
+#ifdef __clang_analyzer__
+/* cmocka does not declare that a failed check ends the test. */
+#undef assert_true
+#undef assert_false
+#undef assert_non_null
+#undef assert_int_equal
+#undef assert_status
+#undef assert_ok
+#define assert_true(value) ((value) ? (void)0 : __builtin_abort())
+#define assert_false(value) assert_true(!(value))
+#define assert_non_null(pointer) assert_true((pointer) != NULL)
+#define assert_int_equal(a, b) assert_true((uint64_t)(a) == (uint64_t)(b))
+#define assert_status(call, expected) assert_int_equal(call, expected)
+#define assert_ok(call) assert_int_equal(call, WEFT_OK)
+#endif
+
+/* ---- Data ---- */
+
+/* Random numbers, one sequence for each thread. It starts from test_seed(), and a failed test
+ * prints that. Ranks get different sequences. */
+uint64_t random_u64(void);
+uint64_t random_below(uint64_t bound);
+void random_seed(uint64_t seed);
+/* TEST_SEED from the environment, or else 1. */
+uint64_t test_seed(void);
+
+/* Bytes that depend on the seed and on their offset. A prefix of a pattern is that pattern. */
+void pattern_fill(void *buffer, size_t size, uint64_t seed);
+/* The offset of the first byte that is not the pattern's, or `size`. */
+size_t pattern_mismatch(const void *buffer, size_t size, uint64_t seed);
+#define assert_pattern(buffer, size, seed) check_pattern(buffer, size, seed, __FILE__, __LINE__)
+void check_pattern(const void *buffer, size_t size, uint64_t seed, const char *file, int line);
+
+/* Zeroed memory that lasts to the end of the test. The second kind is shared with later forks. */
+void *test_alloc(size_t size) __attribute__((returns_nonnull));
+void *test_alloc_shared(size_t size) __attribute__((returns_nonnull));
+/* A string that lasts to the end of the test. */
+char *test_format(const char *format, ...) PRINTF_LIKE(1, 2) __attribute__((returns_nonnull));
+
+void sleep_ms(unsigned milliseconds);
+/* From a monotonic clock. */
+double now_seconds(void);
