@@ -1,13 +1,8 @@
 /* The handshake against a published vector, and against messages that are not authentic. */
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stddef.h>
-#include <stdint.h>
-
-#include <cmocka.h>
 #include <sodium.h>
 #include <string.h>
 
+#include "support/test.h"
 #include "transport/noise.h"
 
 enum { ROOM = 128 };
@@ -65,8 +60,7 @@ static bool hears(struct noise *noise, struct bytes message) {
     return noise_read(noise, message.at, message.size, payload.at, &payload.size);
 }
 
-static void messages_equal_the_published_vector(void **state) {
-    (void)state;
+TEST(messages_equal_the_published_vector) {
     struct noise side[2];
     start_both(side);
     for (int i = 0; i < 2; i++)
@@ -85,8 +79,7 @@ static void messages_equal_the_published_vector(void **state) {
         assert_memory_equal(side[i].hash, from_hex(final_hash).at, NOISE_KEY);
 }
 
-static void another_key_or_prologue_is_refused(void **state) {
-    (void)state;
+TEST(another_key_or_prologue_is_refused) {
     struct noise side[2];
     start_both(side);
     struct bytes first = say(&side[0]);
@@ -96,8 +89,7 @@ static void another_key_or_prologue_is_refused(void **state) {
     assert_false(hears(&side[1], first));
 }
 
-static void changed_short_and_repeated_messages_are_refused(void **state) {
-    (void)state;
+TEST(changed_short_and_repeated_messages_are_refused) {
     struct noise side[2];
     start_both(side);
     for (int turn = 0; turn < 4; turn++) {
@@ -116,8 +108,7 @@ static void changed_short_and_repeated_messages_are_refused(void **state) {
     }
 }
 
-static void nothing_is_written_out_of_turn_or_with_the_last_nonce(void **state) {
-    (void)state;
+TEST(nothing_is_written_out_of_turn_or_with_the_last_nonce) {
     struct noise side[2];
     uint8_t message[ROOM];
     start_both(side);
@@ -128,14 +119,4 @@ static void nothing_is_written_out_of_turn_or_with_the_last_nonce(void **state) 
     assert_int_equal(noise_write(&side[0], NULL, 0, message), NOISE_TAG);
     side[0].out.nonce = UINT64_MAX;
     assert_int_equal(noise_write(&side[0], NULL, 0, message), 0);
-}
-
-int main(void) {
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(messages_equal_the_published_vector),
-        cmocka_unit_test(another_key_or_prologue_is_refused),
-        cmocka_unit_test(changed_short_and_repeated_messages_are_refused),
-        cmocka_unit_test(nothing_is_written_out_of_turn_or_with_the_last_nonce),
-    };
-    return cmocka_run_group_tests(tests, NULL, NULL);
 }

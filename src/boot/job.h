@@ -1,0 +1,60 @@
+/* Finding the other ranks of a job. Each way to do so is an allgather of cards that also tells
+ * a process its rank and the job's size. None of it needs a worker. */
+#pragma once
+
+#include "base/settings.h"
+
+enum { CARD_VERSION = 1 }; /* launchers hold a card under a key that has this in it */
+
+/* What each rank tells all the others. It travels as it is. */
+struct card {
+    weft_address address;
+    int32_t package; /* from placement_own_package() */
+};
+
+_Static_assert(sizeof(struct card) == 68, "a card has no padding");
+
+struct job {
+    const struct settings *settings;
+    struct card mine;
+    uint64_t deadline;
+    /* The results. */
+    int rank, size;
+    struct card *cards;
+};
+
+struct way {
+    const char *name;
+    /* Whether the process was started like this. */
+    bool (*applies)(const struct settings *settings);
+    /* Calls job_place(), and fills in the others' cards. */
+    weft_status (*gather)(struct job *job);
+};
+
+extern const struct way way_settings, way_torchrun, way_pmix, way_pmi, way_variables;
+
+/* Takes the first way that applies, or else makes a job of one. On WEFT_OK the caller frees
+ * `job->cards`. */
+weft_status job_find(const struct settings *settings, const struct card *mine, struct job *job);
+
+/* ---- For the ways ---- */
+
+/* Checks the two numbers, whose sources the names give, and makes room for the cards. */
+weft_status job_place(struct job *job, const char *rank_name, long rank, const char *size_name,
+                      long size);
+/* The same, from two variables of the environment. */
+weft_status job_place_by(struct job *job, const char *rank_name, const char *size_name);
+/* The timeout, naming each rank whose card is still all zeros. */
+weft_status job_name_missing(const struct job *job);
+/* The error for a rank that passed a launcher's barrier without leaving a card. */
+weft_status job_no_card(int rank);
+bool job_has(const struct job *job, int rank);
+
+/* A variable of the environment; NULL if it is unset or empty. */
+const char *variable(const char *name);
+/* One that must hold a number from 0 to `most`. */
+weft_status variable_number(const char *name, long most, long *number);
+/* poll() for one descriptor, or for none if it is negative. False once the deadline has come. */
+bool await_fd(int fd, short events, uint64_t deadline);
+/* The time left, as poll() takes it. */
+int milliseconds_until(uint64_t deadline);

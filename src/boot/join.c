@@ -1,0 +1,72 @@
+/* weft_join() and weft_leave(). The world team remembers its context, as its owner. */
+#include <stdlib.h>
+#include <weft/join.h>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "boot/job.h"
+#include "coll/team.h"
+#include "proto/upper.h"
+
+static weft_status team_from_cards(weft_worker *worker, const struct job *job, weft_team **world) {
+    weft_address *addresses = malloc((size_t)job->size * sizeof *addresses);
+    if (!addresses)
+        return error_no_memory("the ranks' addresses");
+    for (int rank = 0; rank < job->size; rank++)
+        addresses[rank] = job->cards[rank].address;
+    weft_status status = team_open_world(worker, job->rank, job->size, addresses, world);
+    free(addresses);
+    return status;
+}
+
+static weft_status world_open(weft_context *context, weft_worker *worker, weft_team **world) {
+    struct card mine = {.package = -1};
+    struct job job;
+    weft_status status = weft_worker_address(worker, &mine.address);
+    if (status == WEFT_OK)
+        status = job_find(context_settings(context), &mine, &job);
+    if (status != WEFT_OK)
+        return status;
+    status = team_from_cards(worker, &job, world);
+    free(job.cards);
+    if (status == WEFT_OK)
+        team_set_owner(*world, context);
+    return status;
+}
+
+weft_status weft_join(const weft_join_args *args, weft_team **world) {
+    if (!world)
+        return error_null("weft_join", "place for the team");
+    *world = NULL;
+    weft_join_args given;
+    weft_context *context = NULL;
+    weft_worker *worker = NULL;
+    weft_status status =
+        args_read("weft_join", &given, sizeof given, args, WEFT_LOCKED | WEFT_PROGRESS_THREAD);
+    if (status == WEFT_OK)
+        status = weft_context_open(given.context, &context);
+    if (status == WEFT_OK)
+        status =
+            weft_worker_open(context, WEFT_ARGS(weft_worker_args, .flags = given.flags), &worker);
+    if (status == WEFT_OK)
+        status = world_open(context, worker, world);
+    if (status != WEFT_OK) {
+        weft_worker_close(worker);
+        weft_context_close(context);
+    }
+    return status;
+}
+
+void weft_leave(weft_team *world) {
+    if (!world)
+        return;
+    weft_context *context = team_owner(world);
+    weft_worker *worker = weft_team_worker(world);
+    weft_team_close(world);
+    if (!context) {
+        log_line(LOG_WARN, "weft_leave: this team is not from weft_join, so its worker stays open");
+        return;
+    }
+    weft_worker_close(worker);
+    weft_context_close(context);
+}

@@ -1,0 +1,169 @@
+/* The ways that lead to a meeting: Weft's own settings, torchrun, and launchers that give a process
+ * no more than its rank. */
+#include "boot/meet.h"
+
+#include <sodium.h>
+#include <stdio.h>
+#include <strings.h>
+
+#include "base/error.h"
+#include "base/fd.h"
+
+/* In a cluster that starts along with the job, a name can appear a little late. */
+#define NAME_PATIENCE (10 * SECOND)
+#define NAME_PAUSE (250 * MILLISECOND)
+
+int meet_socket(int family) {
+    fd_begin();
+    int fd = fd_end(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    /* For the host: a launcher may hold the port for it, and the last meeting's connections linger.
+     * For a guest: it may be dealt the very port that the host is about to bind. */
+    if (fd >= 0)
+        (void)setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    return fd;
+}
+
+static weft_status meeting_resolve(struct meeting *meeting, const char *host, uint16_t port) {
+    meeting->ip_count = MEET_IPS_MAX;
+    if (ip_resolve(host, port, true, meeting->ips, &meeting->ip_count) == WEFT_OK)
+        return WEFT_OK;
+    meeting->named = strcasecmp(host, "localhost") != 0;
+    uint64_t deadline = min_u64(meeting->job->deadline, clock_now() + NAME_PATIENCE);
+    for (;;) {
+        meeting->ip_count = MEET_IPS_MAX;
+        weft_status status = ip_resolve(host, port, false, meeting->ips, &meeting->ip_count);
+        if (status == WEFT_OK)
+            return WEFT_OK;
+        if (clock_now() + NAME_PAUSE >= deadline)
+            return error_set(status, "cannot meet at %s: %s", meeting->place, weft_last_error());
+        await_fd(-1, 0, clock_now() + NAME_PAUSE);
+    }
+}
+
+static weft_status meet_at(struct job *job, const char *host, uint16_t port) {
+    if (job->size == 1)
+        return WEFT_OK;
+    struct meeting meeting = {.job = job};
+    (void)snprintf(meeting.place, sizeof meeting.place, strchr(host, ':') ? "[%s]:%u" : "%s:%u",
+                   host, port);
+    weft_status status = job_key_load(job->settings->key, meeting.key);
+    if (status == WEFT_OK)
+        status = meeting_resolve(&meeting, host, port);
+    if (status == WEFT_OK)
+        status = job->rank == 0 ? meet_as_host(&meeting) : meet_as_guest(&meeting);
+    sodium_memzero(meeting.key, sizeof meeting.key);
+    return status;
+}
+
+/* `advice` ends the sentence that says that WEFT_MEET is needed. */
+static weft_status meet_by_setting(struct job *job, const char *advice) {
+    const char *text = job->settings->meet;
+    if (!text && job->size == 1)
+        return WEFT_OK;
+    if (!text)
+        return error_set(WEFT_ERR_INVALID,
+                         "this is rank %d of %d, but nothing says where the others are; set "
+                         "WEFT_MEET=host:port to a free port on the host of rank 0%s",
+                         job->rank, job->size, advice);
+    char host[IP_HOST_MAX];
+    int port;
+    weft_status status = ip_split("WEFT_MEET", text, host, &port);
+    if (status != WEFT_OK)
+        return status;
+    if (port <= 0)
+        return error_set(WEFT_ERR_INVALID,
+                         "WEFT_MEET is \"%s\", which names no port; write host:port or [IPv6]:port",
+                         text);
+    return meet_at(job, host, (uint16_t)port);
+}
+
+/* ---- WEFT_RANK, WEFT_SIZE and WEFT_MEET ---- */
+
+static bool settings_apply(const struct settings *settings) {
+    return settings->rank >= 0 || settings->size >= 0;
+}
+
+static weft_status settings_gather(struct job *job) {
+    const struct settings *settings = job->settings;
+    if (settings->rank < 0 || settings->size < 0)
+        return error_set(WEFT_ERR_INVALID,
+                         "%s is not set; set all of WEFT_RANK, WEFT_SIZE and WEFT_MEET, or none to "
+                         "run alone",
+                         settings->rank < 0 ? "WEFT_RANK" : "WEFT_SIZE");
+    weft_status status = job_place(job, "WEFT_RANK", settings->rank, "WEFT_SIZE", settings->size);
+    return status == WEFT_OK ? meet_by_setting(job, "") : status;
+}
+
+const struct way way_settings = {"WEFT_MEET", settings_apply, settings_gather};
+
+/* ---- torchrun ---- */
+
+static bool torchrun_applies(const struct settings *settings) {
+    (void)settings;
+    return variable("TORCHELASTIC_RUN_ID") && variable("RANK");
+}
+
+/* PyTorch's store has MASTER_PORT, and the ports next to it often serve other jobs. This one keeps
+ * its last four digits, and lies below the range from which the kernel deals ports. */
+static uint16_t port_beside(long master_port) {
+    long port = 10000 + master_port % 10000;
+    return (uint16_t)(port == master_port ? port + 10000 : port);
+}
+
+/* A restart is simply a new meeting: torchrun has ended all the old ranks by then. Its count of
+ * restarts is kept by each node for itself, so the ranks cannot be asked to agree on it. */
+static weft_status torchrun_gather(struct job *job) {
+    weft_status status = job_place_by(job, "RANK", "WORLD_SIZE");
+    if (status != WEFT_OK)
+        return status;
+    const char *master = variable("MASTER_ADDR");
+    if (job->settings->meet || !master)
+        return meet_by_setting(job, ", or set MASTER_ADDR and MASTER_PORT");
+    char host[IP_HOST_MAX];
+    int ignored;
+    long port;
+    status = ip_split("MASTER_ADDR", master, host, &ignored);
+    if (status == WEFT_OK)
+        status = variable_number("MASTER_PORT", UINT16_MAX, &port);
+    return status == WEFT_OK ? meet_at(job, host, port_beside(port)) : status;
+}
+
+const struct way way_torchrun = {"torchrun's variables", torchrun_applies, torchrun_gather};
+
+/* ---- A rank and a size, and no service to go with them ---- */
+
+static const struct numbering {
+    const char *rank, *size, *advice;
+} numberings[] = {
+    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", ", or pass mpirun's PMIX_ variables on"},
+    {"PMI_RANK", "PMI_SIZE", ", or use a launcher that sets PMI_FD"},
+    /* Not SLURM_NTASKS, which a batch script has too although it runs only once. */
+    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ", or give srun --mpi=pmi2 or --mpi=pmix"},
+};
+
+static const struct numbering *numbering_find(void) {
+    for (size_t i = 0; i < COUNT_OF(numberings); i++)
+        if (variable(numberings[i].rank) && variable(numberings[i].size))
+            return &numberings[i];
+    return NULL;
+}
+
+/* Scripts and cluster operators set torchrun's variables without torchrun. */
+static bool torch_variables_set(void) {
+    return variable("RANK") && variable("WORLD_SIZE");
+}
+
+static bool variables_apply(const struct settings *settings) {
+    (void)settings;
+    return torch_variables_set() || numbering_find();
+}
+
+static weft_status variables_gather(struct job *job) {
+    const struct numbering *numbering = numbering_find();
+    if (torch_variables_set() || !numbering)
+        return torchrun_gather(job);
+    weft_status status = job_place_by(job, numbering->rank, numbering->size);
+    return status == WEFT_OK ? meet_by_setting(job, numbering->advice) : status;
+}
+
+const struct way way_variables = {"a launcher's variables", variables_apply, variables_gather};
