@@ -1,0 +1,294 @@
+/* The acceptor's side of a handshake, from accept() to the verdict. An arrival costs one descriptor
+ * and a few kilobytes, for a bounded time, and there is a bounded number of them. */
+#include "transport/service_state.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+
+#include "base/fd.h"
+#include "base/log.h"
+
+#define PATIENCE (10 * SECOND)
+#define TIME_TO_SPEAK (100 * MILLISECOND)
+#define RETHINK_MIN (200 * MICROSECOND)
+#define RETHINK_MAX (100 * MILLISECOND)
+
+enum { STRANGERS_MAX = 256, GUESTS_MAX = 4096 };
+
+struct arrival {
+    struct door *door;
+    struct lobby *lobby;
+    struct list node;
+    struct watch watch;
+    struct timer timer;
+    uint64_t since;
+    union ip from;
+    enum way way;    /* 0 until the opening is in */
+    uint64_t target; /* the identity that it asked for */
+    struct handshake handshake;
+    struct greeting hello;
+};
+
+static struct loop *loop_of(const struct arrival *arrival) {
+    return &arrival->door->service->loop;
+}
+
+static struct arrival *oldest(const struct lobby *lobby) {
+    return CONTAINER_OF(lobby->arrivals.next, struct arrival, node);
+}
+
+static void leave_lobby(struct arrival *arrival) {
+    if (!arrival->lobby)
+        return;
+    list_remove(&arrival->node);
+    arrival->lobby->count--;
+    arrival->lobby = NULL;
+}
+
+static void drop(struct arrival *arrival) {
+    leave_lobby(arrival);
+    loop_unwatch(loop_of(arrival), &arrival->watch);
+    loop_cancel(loop_of(arrival), &arrival->timer);
+    handshake_end(&arrival->handshake);
+    free(arrival);
+}
+
+/* In the clear, so a dialler takes it only as the word of this one address. */
+static void refuse(struct arrival *arrival, enum answer answer) {
+    handshake_send_refusal(arrival->handshake.socket, answer);
+    drop(arrival);
+}
+
+static void decline(struct arrival *arrival, enum answer answer) {
+    (void)handshake_send_greeting(&arrival->handshake, &(struct greeting){.answer = answer}, NULL,
+                                  0);
+    drop(arrival);
+}
+
+static void enter_lobby(struct arrival *arrival, struct lobby *lobby) {
+    leave_lobby(arrival);
+    if (lobby->count >= lobby->limit)
+        refuse(oldest(lobby), ANSWER_BUSY);
+    list_append(&lobby->arrivals, &arrival->node);
+    lobby->count++;
+    arrival->lobby = lobby;
+}
+
+static struct endpoint *open_target(const struct arrival *arrival) {
+    struct endpoint *endpoint = map_get(&arrival->door->service->endpoints, arrival->target);
+    return endpoint && !endpoint->stopped ? endpoint : NULL;
+}
+
+/* Makes it a connection of the endpoint, in place of any dial to the same worker. */
+static void admit(struct arrival *arrival, struct endpoint *endpoint, struct greeting *verdict) {
+    struct handshake *handshake = &arrival->handshake;
+    loop_unwatch(loop_of(arrival), &arrival->watch);
+    int socket = endpoint_admit(endpoint, &(struct admission){.handshake = handshake,
+                                                              .pair_fd = &handshake->fds[1],
+                                                              .peer = &arrival->hello,
+                                                              .ip = &arrival->from,
+                                                              .trusted = true});
+    if (socket < 0) {
+        service_short_of(endpoint->service, errno);
+        refuse(arrival, ANSWER_NO_FDS);
+        return;
+    }
+    struct dial *dial = map_get(&endpoint->dialling, address_identity(&arrival->hello.address));
+    if (dial)
+        dial_drop(dial);
+    /* The event is queued, but the worker needs our lock to take it: no frame can go first. */
+    handshake->socket = socket;
+    if (!handshake_send_greeting(handshake, verdict, NULL, 0))
+        shutdown(socket, SHUT_RDWR);
+    handshake->socket = -1;
+    drop(arrival);
+}
+
+static void judge(struct timer *timer) {
+    struct arrival *arrival = CONTAINER_OF(timer, struct arrival, timer);
+    struct endpoint *endpoint = open_target(arrival);
+    uint64_t identity = address_identity(&arrival->hello.address);
+    if (!endpoint) {
+        decline(arrival, ANSWER_CLOSED);
+        return;
+    }
+    const struct dial *dial = map_get(&endpoint->dialling, identity);
+    bool crossed = dial && dial_committed(dial);
+    if (handshake_hung_up(&arrival->handshake)) {
+        drop(arrival);
+    } else if (map_get(&endpoint->connected, identity) ||
+               (crossed && endpoint->identity <= identity)) {
+        decline(arrival, ANSWER_DUPLICATE);
+    } else if (crossed) {
+        /* Theirs wins, but only their verdict on ours proves that no frame is on its way there. */
+        uint64_t waited = clock_now() - arrival->since;
+        loop_after(loop_of(arrival), timer, min_u64(RETHINK_MIN + waited / 8, RETHINK_MAX), judge);
+    } else {
+        struct greeting verdict = {.answer = ANSWER_YES};
+        endpoint_introduce(endpoint, &verdict, true);
+        admit(arrival, endpoint, &verdict);
+    }
+}
+
+static void serve_fetch(struct arrival *arrival) {
+    int fd = service_offered(arrival->door->service, arrival->hello.token);
+    if (fd < 0)
+        decline(arrival, ANSWER_NO_TOKEN);
+    else if (handshake_send_greeting(&arrival->handshake, &(struct greeting){.answer = ANSWER_YES},
+                                     &fd, 1))
+        drop(arrival);
+    else
+        refuse(arrival, ANSWER_NO_SHM);
+}
+
+static void on_hang_up(struct watch *watch) {
+    drop(CONTAINER_OF(watch, struct arrival, watch));
+}
+
+static void on_hello(struct arrival *arrival) {
+    struct handshake *handshake = &arrival->handshake;
+    if (!handshake_parse_greeting(handshake, &arrival->hello) ||
+        address_check(&arrival->hello.address, sizeof(weft_address)) != WEFT_OK ||
+        !loop_watch(loop_of(arrival), &arrival->watch, handshake->socket, EPOLLRDHUP, on_hang_up)) {
+        drop(arrival);
+    } else if (arrival->way == WAY_FETCH) {
+        serve_fetch(arrival);
+    } else if (handshake->local && (handshake->fds[0] < 0 || handshake->fds[1] < 0)) {
+        if (handshake->fds_lost)
+            service_short_of(arrival->door->service, EMFILE);
+        refuse(arrival, ANSWER_NO_SHM);
+    } else {
+        loop_cancel(loop_of(arrival), &arrival->timer);
+        judge(&arrival->timer);
+    }
+}
+
+static bool way_fits_door(enum way way, const struct door *door) {
+    return door->local ? way == WAY_LOCAL || way == WAY_FETCH : way == WAY_TCP;
+}
+
+static void on_opening(struct arrival *arrival) {
+    struct service *service = arrival->door->service;
+    struct handshake *handshake = &arrival->handshake;
+    if (!handshake_parse_opening(handshake, &arrival->way, &arrival->target) ||
+        !way_fits_door(arrival->way, arrival->door)) {
+        refuse(arrival, ANSWER_ELSEWHERE);
+        return;
+    }
+    if (!handshake_verify_opening(handshake, service->key)) {
+        bool here = map_get(&service->endpoints, arrival->target);
+        log_line(LOG_INFO, "refused a connection that does not know the address's secret");
+        refuse(arrival, here ? ANSWER_DENIED : ANSWER_ELSEWHERE);
+        return;
+    }
+    const struct endpoint *endpoint = open_target(arrival);
+    if (!endpoint) {
+        decline(arrival, ANSWER_CLOSED);
+        return;
+    }
+    /* The bell goes now, so that a dialler that cannot take it falls back before we count on it.
+     * This is no replay: an opening of this way never crosses a network. */
+    if (handshake_send_greeting(handshake, &(struct greeting){.answer = ANSWER_YES},
+                                &endpoint->args.bell_fd, arrival->way == WAY_LOCAL))
+        enter_lobby(arrival, &service->guests);
+    else
+        refuse(arrival, handshake->local ? ANSWER_NO_SHM : ANSWER_BUSY);
+}
+
+static void on_readable(struct watch *watch) {
+    struct arrival *arrival = CONTAINER_OF(watch, struct arrival, watch);
+    switch (handshake_read(&arrival->handshake)) {
+    case READ_PARTIAL:
+        break;
+    case READ_WHOLE:
+        if (arrival->way)
+            on_hello(arrival);
+        else
+            on_opening(arrival);
+        break;
+    case READ_VERSION:
+        log_line(LOG_INFO, "refused a connection with handshake version %u; ours is %u",
+                 arrival->handshake.version, HANDSHAKE_VERSION);
+        refuse(arrival, ANSWER_ELSEWHERE); /* its head has our version */
+        break;
+    case READ_FOREIGN:
+    case READ_ENDED:
+        drop(arrival);
+        break;
+    }
+}
+
+static void on_timeout(struct timer *timer) {
+    refuse(CONTAINER_OF(timer, struct arrival, timer), ANSWER_BUSY);
+}
+
+static bool came_by_allowed_interface(const struct arrival *arrival) {
+    const struct service *service = arrival->door->service;
+    if (arrival->door != &service->tcp_door || !service->settings->interfaces)
+        return true;
+    union ip to = {.v6 = {0}};
+    socklen_t size = sizeof to;
+    if (getsockname(arrival->handshake.socket, &to.any, &size) != 0)
+        return false;
+    to = ip_from_socket(&to.any);
+    return machine_allows(&service->machine, &to);
+}
+
+void arrival_begin(struct door *door, int socket, const union ip *from) {
+    struct service *service = door->service;
+    struct arrival *arrival = calloc(1, sizeof *arrival);
+    if (!arrival) {
+        handshake_send_refusal(socket, ANSWER_NO_FDS);
+        fd_close(&socket);
+        return;
+    }
+    arrival->door = door;
+    arrival->from = *from;
+    arrival->since = clock_now();
+    handshake_begin(&arrival->handshake, socket, door->local);
+    handshake_guard(&arrival->handshake, service->settings->keepalive_ns);
+    if (!came_by_allowed_interface(arrival)) {
+        refuse(arrival, ANSWER_INTERFACE);
+    } else if (!loop_watch(&service->loop, &arrival->watch, socket, EPOLLIN, on_readable)) {
+        refuse(arrival, ANSWER_NO_FDS);
+    } else {
+        enter_lobby(arrival, &service->strangers);
+        loop_after(&service->loop, &arrival->timer,
+                   min_u64(PATIENCE, service->settings->connect_ns), on_timeout);
+        on_readable(&arrival->watch);
+    }
+}
+
+bool arrival_evict_stranger(struct service *service) {
+    if (!service->strangers.count ||
+        clock_now() - oldest(&service->strangers)->since < TIME_TO_SPEAK)
+        return false;
+    refuse(oldest(&service->strangers), ANSWER_NO_FDS);
+    return true;
+}
+
+static void drop_from(struct lobby *lobby, const struct door *door) {
+    LIST_EACH (node, &lobby->arrivals) {
+        struct arrival *arrival = CONTAINER_OF(node, struct arrival, node);
+        if (arrival->door == door)
+            drop(arrival);
+    }
+}
+
+void arrivals_drop(struct door *door) {
+    drop_from(&door->service->strangers, door);
+    drop_from(&door->service->guests, door);
+}
+
+void lobbies_init(struct service *service) {
+    /* Most of the process's descriptors stay its own. */
+    struct rlimit files = {.rlim_cur = 1024};
+    (void)getrlimit(RLIMIT_NOFILE, &files);
+    list_init(&service->strangers.arrivals);
+    list_init(&service->guests.arrivals);
+    service->strangers.limit = min_u64(files.rlim_cur / 8 + 1, STRANGERS_MAX);
+    service->guests.limit = min_u64(files.rlim_cur / 2 + 1, GUESTS_MAX);
+}

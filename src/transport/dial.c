@@ -1,0 +1,209 @@
+/* Reaching a worker by its address: which routes to race, the hello, and what each verdict means.
+ * A dial is for a connection, or to fetch a segment through a short one. */
+#include "transport/race.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "base/fd.h"
+#include "mem/segment.h"
+
+struct dial {
+    struct race race;
+    struct endpoint *endpoint;
+    struct list node;
+    weft_address address;
+    uint64_t token;
+    int pair_fd;
+    struct event *event; /* EVENT_UNREACHABLE or EVENT_FETCHED, until it is posted */
+};
+
+static struct dial *dial_of(const struct race *race) {
+    return CONTAINER_OF(race, struct dial, race);
+}
+
+bool dial_committed(const struct dial *dial) {
+    return dial->race.way != WAY_FETCH && race_winner(&dial->race);
+}
+
+void dial_drop(struct dial *dial) {
+    struct endpoint *endpoint = dial->endpoint;
+    race_stop(&dial->race);
+    list_remove(&dial->node);
+    if (dial->race.way != WAY_FETCH)
+        map_remove(&endpoint->dialling, dial->race.target);
+    fd_close(&dial->pair_fd);
+    event_free(dial->event);
+    free(dial);
+    pthread_cond_broadcast(&endpoint->service->changed);
+}
+
+static void report(struct race *race, weft_status status, const char *why) {
+    struct dial *dial = dial_of(race);
+    (void)snprintf(event_room(dial->event), WHY_MAX, "%s", why);
+    dial->event->status = status;
+    dial->event->why = event_room(dial->event);
+    endpoint_post(dial->endpoint, dial->event);
+    dial->event = NULL;
+    dial_drop(dial);
+}
+
+bool dials_stop(struct endpoint *endpoint, bool all) {
+    LIST_EACH (node, &endpoint->dials) {
+        struct dial *dial = CONTAINER_OF(node, struct dial, node);
+        if (all || !dial_committed(dial))
+            report(&dial->race, WEFT_ERR_CLOSED, "this worker is closing");
+    }
+    return list_empty(&endpoint->dials);
+}
+
+static void on_no(struct route *route, enum answer answer) {
+    if (answer == ANSWER_CLOSED) {
+        report(route->race, WEFT_ERR_PEER_CLOSED, "that worker has closed");
+    } else if (answer == ANSWER_NO_TOKEN) {
+        report(route->race, WEFT_ERR_DENIED, "it offers no such segment");
+    } else if (answer == ANSWER_DUPLICATE) {
+        /* Either its dial reaches us first, or it has yet to forget an old connection. */
+        pthread_cond_broadcast(&route->race->service->changed);
+        race_extend(route->race);
+        route_rest(route, "it still has an earlier connection to this worker");
+    } else {
+        route_fail(route, WEFT_ERR_UNREACHABLE, "its answer makes no sense");
+    }
+}
+
+static bool has_descriptor(struct route *route) {
+    if (route->handshake->fds[0] >= 0)
+        return true;
+    if (route->handshake->fds_lost)
+        service_short_of(route->race->service, EMFILE);
+    route_no_shm(route, "this process is out of file descriptors, or may not receive them");
+    return false;
+}
+
+static void on_welcome(struct route *route, const struct greeting *welcome) {
+    struct dial *dial = dial_of(route->race);
+    const struct endpoint_args *args = &dial->endpoint->args;
+    bool shares = route->local && dial->race.way != WAY_FETCH;
+    if (welcome->answer != ANSWER_YES) {
+        on_no(route, welcome->answer);
+        return;
+    }
+    if (shares && !has_descriptor(route))
+        return;
+    fd_close(&dial->pair_fd);
+    if (shares && segment_create("weft-pair", args->pair_size, &dial->pair_fd) != WEFT_OK) {
+        service_short_of(dial->race.service, errno);
+        route_no_shm(route, weft_last_error());
+        return;
+    }
+    struct greeting hello = {.token = dial->token};
+    const int fds[] = {args->bell_fd, dial->pair_fd};
+    endpoint_introduce(dial->endpoint, &hello, true);
+    if (handshake_send_greeting(route->handshake, &hello, fds, shares ? COUNT_OF(fds) : 0))
+        return;
+    if (shares)
+        route_no_shm(route, "this process cannot pass file descriptors");
+    else
+        route_error(route, errno);
+}
+
+static void on_verdict(struct route *route, struct greeting *verdict) {
+    struct dial *dial = dial_of(route->race);
+    if (verdict->answer != ANSWER_YES) {
+        on_no(route, verdict->answer);
+    } else if (dial->race.way == WAY_FETCH) {
+        if (!has_descriptor(route))
+            return;
+        dial->event->fd = route->handshake->fds[0];
+        route->handshake->fds[0] = -1;
+        report(&dial->race, WEFT_OK, "");
+    } else {
+        verdict->address = dial->address;
+        loop_unwatch(&dial->race.service->loop, &route->watch);
+        if (endpoint_admit(dial->endpoint, &(struct admission){.handshake = route->handshake,
+                                                               .pair_fd = &dial->pair_fd,
+                                                               .peer = verdict,
+                                                               .ip = &route->ip,
+                                                               .dialled = true,
+                                                               .trusted = true}) >= 0)
+            dial_drop(dial);
+        else
+            report(&dial->race, WEFT_ERR_NO_MEMORY, "out of memory for the connection");
+    }
+}
+
+static const struct race_ops dial_ops = {on_welcome, on_verdict, report};
+
+/* An IP address that is also ours leads back here, as that of a container bridge does. */
+static void add_tcp_routes(struct race *race, const struct address_parts *peer) {
+    const struct machine *machine = &race->service->machine;
+    const union ip *foreign[ADDRESS_IPS];
+    size_t count = 0;
+    for (const union ip *ip = peer->ips; ip < peer->ips + peer->ip_count; ip++)
+        if (!machine_owns(machine, ip))
+            foreign[count++] = ip;
+    if (peer->host == machine->host || !count) {
+        union ip v4 = ip_loopback(AF_INET, peer->port);
+        union ip v6 = ip_loopback(AF_INET6, peer->port);
+        race_add(race, &v4, SECOND);
+        race_add(race, &v6, SECOND);
+    }
+    for (size_t i = 0; i < count; i++)
+        race_add(race, foreign[i], RACE_STAGGER);
+    if (peer->host == machine->host)
+        race->advice = "its process has probably ended";
+    else if (count)
+        race->advice = "check that it runs, any firewall (WEFT_PORT) and its WEFT_INTERFACES";
+    else
+        race->advice = "it has no IP address but those that this host has too; set "
+                       "WEFT_INTERFACES or WEFT_ADVERTISE there";
+}
+
+static void add_routes(struct dial *dial, const struct address_parts *peer) {
+    struct race *race = &dial->race;
+    uint64_t shared = peer->transports & address_transports(&dial->endpoint->address);
+    race->advice = "the two workers have no transport in common; check WEFT_TRANSPORTS";
+    if (shared & TRANSPORT_SHM) {
+        race_add(race, NULL, NEVER);
+        race->advice = peer->host == race->service->machine.host
+                           ? "its process has probably ended, or the address's secret is wrong"
+                           : "it is on another host or network namespace, which needs tcp in "
+                             "WEFT_TRANSPORTS on both sides";
+    }
+    if (shared & TRANSPORT_TCP && race->way != WAY_FETCH)
+        add_tcp_routes(race, peer);
+}
+
+weft_status dial_begin(struct endpoint *endpoint, const weft_address *address, uint64_t token,
+                       const uint64_t *id) {
+    if (endpoint->stopped)
+        return error_set(WEFT_ERR_CLOSED, "this worker is closing");
+    struct address_parts peer = address_unpack(address);
+    struct dial *dial = calloc(1, sizeof *dial);
+    struct event *event = event_new(id ? EVENT_FETCHED : EVENT_UNREACHABLE, WHY_MAX);
+    if (!dial || !event || (!id && !map_put(&endpoint->dialling, peer.identity, dial))) {
+        free(dial);
+        event_free(event);
+        return error_no_memory("a connection");
+    }
+    event->identity = peer.identity;
+    event->id = id ? *id : 0;
+    *dial = (struct dial){.race = {.ops = &dial_ops,
+                                   .service = endpoint->service,
+                                   .way = id ? WAY_FETCH : WAY_TCP,
+                                   .target = peer.identity},
+                          .endpoint = endpoint,
+                          .address = *address,
+                          .token = token,
+                          .pair_fd = -1,
+                          .event = event};
+    memcpy(dial->race.secret, peer.secret, ADDRESS_SECRET);
+    secret_to_key(peer.secret, dial->race.key);
+    list_append(&endpoint->dials, &dial->node);
+    add_routes(dial, &peer);
+    race_start(&dial->race);
+    return WEFT_OK;
+}

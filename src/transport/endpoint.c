@@ -1,0 +1,343 @@
+/* A worker as the service sees it: its queue of events, its connections and its tick. */
+#include "transport/service_state.h"
+
+#include <errno.h>
+#include <sodium.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/fd.h"
+
+#ifndef SO_PEERPIDFD
+#define SO_PEERPIDFD 77 /* since Linux 6.5 */
+#endif
+
+#define VERDICT_WAIT SECOND
+
+struct queued_event {
+    struct event event;
+    struct list node;
+    char room[];
+};
+
+struct held_connection {
+    struct connection connection;
+    struct endpoint *endpoint;
+    struct list node;
+    weft_address address; /* the peer's */
+    struct watch socket_watch, process_watch;
+    struct event *gone; /* of a local one, until it is posted */
+};
+
+static struct queued_event *queued_of(struct event *event) {
+    return CONTAINER_OF(event, struct queued_event, event);
+}
+
+static struct held_connection *held_of(struct connection *connection) {
+    return CONTAINER_OF(connection, struct held_connection, connection);
+}
+
+struct event *event_new(enum event_kind kind, size_t room) {
+    struct queued_event *queued = calloc(1, sizeof *queued + room);
+    if (!queued)
+        return NULL;
+    queued->event = (struct event){.kind = kind, .fd = -1, .why = ""};
+    return &queued->event;
+}
+
+char *event_room(struct event *event) {
+    return queued_of(event)->room;
+}
+
+void event_free(struct event *event) {
+    if (!event)
+        return;
+    fd_close(&event->fd);
+    free(queued_of(event));
+}
+
+void endpoint_post(struct endpoint *endpoint, struct event *event) {
+    list_append(&endpoint->events, &queued_of(event)->node);
+    atomic_store(endpoint->args.attention, true);
+    eventfd_write(endpoint->args.wake_fd, 1);
+}
+
+struct event *endpoint_next_event(struct endpoint *endpoint) {
+    loop_lock(&endpoint->service->loop);
+    struct list *node = list_pop(&endpoint->events);
+    loop_unlock(&endpoint->service->loop);
+    return node ? &CONTAINER_OF(node, struct queued_event, node)->event : NULL;
+}
+
+/* ---- Connections ---- */
+
+static void stop_watching(struct held_connection *held) {
+    loop_unwatch(&held->endpoint->service->loop, &held->socket_watch);
+    loop_unwatch(&held->endpoint->service->loop, &held->process_watch);
+}
+
+static void report_gone(struct held_connection *held) {
+    stop_watching(held);
+    held->gone->connection = &held->connection;
+    held->gone->identity = held->connection.identity;
+    endpoint_post(held->endpoint, held->gone);
+    held->gone = NULL;
+}
+
+static void on_hang_up(struct watch *watch) {
+    report_gone(CONTAINER_OF(watch, struct held_connection, socket_watch));
+}
+
+static void on_exit_of_peer(struct watch *watch) {
+    report_gone(CONTAINER_OF(watch, struct held_connection, process_watch));
+}
+
+static int open_pidfd(int socket, pid_t pid) {
+    int pidfd = -1;
+    socklen_t size = sizeof pidfd;
+    fd_begin();
+    if (getsockopt(socket, SOL_SOCKET, SO_PEERPIDFD, &pidfd, &size) != 0)
+        pidfd = pid && errno == ENOPROTOOPT ? (int)syscall(SYS_pidfd_open, pid, 0) : -1;
+    return fd_end(pidfd);
+}
+
+static bool watch_local_peer(struct held_connection *held, int socket) {
+    struct loop *loop = &held->endpoint->service->loop;
+    struct connection *connection = &held->connection;
+    held->gone = event_new(EVENT_GONE, 0);
+    if (!held->gone || !loop_watch(loop, &held->socket_watch, socket, EPOLLRDHUP, on_hang_up))
+        return false;
+    struct ucred peer = {0};
+    socklen_t size = sizeof peer;
+    (void)getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+    connection->pid = peer.pid;
+    if (peer.pid)
+        (void)snprintf(connection->where, WHERE_MAX, "pid %d", peer.pid);
+    else
+        (void)snprintf(connection->where, WHERE_MAX, "a process in another PID namespace");
+    /* A child made by a bare clone() keeps the socket open, and then only this shows the death. */
+    connection->pidfd = open_pidfd(socket, peer.pid);
+    return connection->pidfd < 0 ||
+           loop_watch(loop, &held->process_watch, connection->pidfd, EPOLLIN, on_exit_of_peer);
+}
+
+static void forget(struct held_connection *held) {
+    struct endpoint *endpoint = held->endpoint;
+    stop_watching(held);
+    if (map_get(&endpoint->connected, held->connection.identity) != held)
+        return;
+    map_remove(&endpoint->connected, held->connection.identity);
+    LIST_EACH (node, &endpoint->events) {
+        struct event *event = &CONTAINER_OF(node, struct queued_event, node)->event;
+        if (event->connection == &held->connection) {
+            list_remove(node);
+            event_free(event);
+        }
+    }
+}
+
+static void hang_up(struct held_connection *held) {
+    forget(held);
+    list_remove(&held->node);
+    fd_close(&held->connection.socket);
+    fd_close(&held->connection.pair_fd);
+    fd_close(&held->connection.bell_fd);
+    fd_close(&held->connection.pidfd);
+    event_free(held->gone);
+    free(held);
+}
+
+static int take_fd(int *fd) {
+    int taken = *fd;
+    *fd = -1;
+    return taken;
+}
+
+int endpoint_admit(struct endpoint *endpoint, const struct admission *admission) {
+    struct handshake *handshake = admission->handshake;
+    const struct greeting *peer = admission->peer;
+    struct held_connection *held = calloc(1, sizeof *held);
+    if (!held)
+        return -1;
+    struct connection *connection = &held->connection;
+    *connection = (struct connection){
+        .identity = address_identity(&peer->address),
+        .local = handshake->local,
+        .dialled = admission->dialled,
+        .trusted = admission->trusted,
+        .same_host =
+            handshake->local || (peer->boot && peer->boot == endpoint->service->machine.boot),
+        .cpus = peer->cpus,
+        .socket = -1,
+        .pair_fd = -1,
+        .bell_fd = -1,
+        .pidfd = -1,
+    };
+    held->endpoint = endpoint;
+    held->address = peer->address;
+    list_append(&endpoint->connections, &held->node);
+    struct event *event = event_new(EVENT_CONNECTED, 0);
+    if (!event || (handshake->local && !watch_local_peer(held, handshake->socket)) ||
+        !map_put(&endpoint->connected, connection->identity, held)) {
+        event_free(event);
+        hang_up(held);
+        return -1;
+    }
+    if (handshake->local) {
+        connection->bell_fd = take_fd(&handshake->fds[0]);
+        connection->pair_fd = take_fd(admission->pair_fd);
+    } else {
+        ip_text(admission->ip, connection->where);
+    }
+    connection->socket = handshake_take_socket(handshake);
+    event->connection = connection;
+    event->identity = connection->identity;
+    endpoint_post(endpoint, event);
+    return connection->socket;
+}
+
+void endpoint_forget(struct endpoint *endpoint, struct connection *connection) {
+    loop_lock(&endpoint->service->loop);
+    forget(held_of(connection));
+    loop_unlock(&endpoint->service->loop);
+}
+
+void endpoint_hang_up(struct endpoint *endpoint, struct connection *connection) {
+    loop_lock(&endpoint->service->loop);
+    hang_up(held_of(connection));
+    loop_unlock(&endpoint->service->loop);
+}
+
+void endpoint_introduce(const struct endpoint *endpoint, struct greeting *greeting, bool trusted) {
+    if (!trusted)
+        return;
+    greeting->address = endpoint->address;
+    greeting->boot = endpoint->service->machine.boot;
+    greeting->cpus = endpoint->cpus;
+}
+
+weft_status endpoint_dial(struct endpoint *endpoint, const weft_address *address) {
+    uint64_t identity = address_identity(address);
+    weft_status status = WEFT_OK;
+    loop_lock(&endpoint->service->loop);
+    if (!map_get(&endpoint->connected, identity) && !map_get(&endpoint->dialling, identity))
+        status = dial_begin(endpoint, address, 0, NULL);
+    loop_unlock(&endpoint->service->loop);
+    return status;
+}
+
+weft_status endpoint_fetch(struct endpoint *endpoint, uint64_t identity, uint64_t token,
+                           uint64_t id) {
+    loop_lock(&endpoint->service->loop);
+    const struct held_connection *held = map_get(&endpoint->connected, identity);
+    weft_status status =
+        held && held->connection.local
+            ? dial_begin(endpoint, &held->address, token, &id)
+            : error_set(WEFT_ERR_UNSUPPORTED, "the peer is not connected by shared memory");
+    loop_unlock(&endpoint->service->loop);
+    return status;
+}
+
+/* ---- Ticks ---- */
+
+static void run_tick(struct timer *timer) {
+    struct endpoint *endpoint = CONTAINER_OF(timer, struct endpoint, tick);
+    struct service *service = endpoint->service;
+    endpoint->ticking = true;
+    loop_unlock(&service->loop);
+    uint64_t now = clock_now();
+    uint64_t next = endpoint->args.tick(endpoint->args.user, now);
+    loop_lock(&service->loop);
+    endpoint->ticking = false;
+    pthread_cond_broadcast(&service->changed);
+    /* Later than the loop's own "now", so that a busy tick cannot keep it from its descriptors. */
+    if (next != NEVER && map_get(&service->endpoints, endpoint->identity))
+        timer_start(&service->loop.timers, timer, max_u64(next, now + 1), run_tick);
+}
+
+void endpoints_poked(struct loop *loop) {
+    const struct map *endpoints = &CONTAINER_OF(loop, struct service, loop)->endpoints;
+    for (size_t i = 0; i < endpoints->capacity; i++) {
+        struct endpoint *endpoint = endpoints->slots[i].value;
+        if (endpoint && atomic_exchange(&endpoint->tick_wanted, false))
+            loop_after(loop, &endpoint->tick, 0, run_tick);
+    }
+}
+
+void endpoint_request_tick(struct endpoint *endpoint) {
+    if (!atomic_exchange(&endpoint->tick_wanted, true))
+        loop_poke(&endpoint->service->loop);
+}
+
+/* ---- Opening and closing ---- */
+
+weft_status endpoint_open(struct service *service, const struct endpoint_args *args,
+                          struct endpoint **opened, weft_address *address) {
+    struct endpoint *endpoint = calloc(1, sizeof *endpoint);
+    if (!endpoint)
+        return error_no_memory("a worker");
+    endpoint->service = service;
+    endpoint->args = *args;
+    list_init(&endpoint->events);
+    list_init(&endpoint->connections);
+    list_init(&endpoint->dials);
+    if (sched_getaffinity(0, sizeof endpoint->cpus, &endpoint->cpus) != 0)
+        memset(&endpoint->cpus, 0xff, sizeof endpoint->cpus); /* more than the set can hold */
+    struct address_parts parts = service->self;
+    randombytes_buf(&parts.identity, sizeof parts.identity);
+    if (args->bell_fd < 0)
+        parts.transports &= ~(uint64_t)TRANSPORT_SHM;
+    endpoint->identity = parts.identity;
+    endpoint->address = address_pack(&parts);
+
+    loop_lock(&service->loop);
+    bool added = map_put(&service->endpoints, endpoint->identity, endpoint);
+    loop_unlock(&service->loop);
+    if (!added) {
+        free(endpoint);
+        return error_no_memory("a worker");
+    }
+    *opened = endpoint;
+    *address = endpoint->address;
+    return WEFT_OK;
+}
+
+void endpoint_stop(struct endpoint *endpoint) {
+    struct service *service = endpoint->service;
+    uint64_t due = clock_now() + min_u64(VERDICT_WAIT, service->settings->linger_ns);
+    struct timespec until = {(time_t)(due / SECOND), (long)(due % SECOND)};
+    bool late = false;
+    loop_lock(&service->loop);
+    endpoint->stopped = true;
+    /* A peer that has our hello would take a bare hang-up for a death. With its verdict in, the
+     * worker can say goodbye. */
+    while (!dials_stop(endpoint, late))
+        late = pthread_cond_clockwait(&service->changed, &service->loop.lock, CLOCK_MONOTONIC,
+                                      &until) != 0;
+    loop_unlock(&service->loop);
+}
+
+void endpoint_close(struct endpoint *endpoint) {
+    struct service *service = endpoint->service;
+    loop_lock(&service->loop);
+    endpoint->stopped = true;
+    map_remove(&service->endpoints, endpoint->identity);
+    loop_cancel(&service->loop, &endpoint->tick);
+    while (endpoint->ticking)
+        pthread_cond_wait(&service->changed, &service->loop.lock);
+    dials_stop(endpoint, true);
+    for (struct list *node; (node = list_pop(&endpoint->events));)
+        event_free(&CONTAINER_OF(node, struct queued_event, node)->event);
+    for (struct list *node; (node = list_pop(&endpoint->connections));)
+        hang_up(CONTAINER_OF(node, struct held_connection, node));
+    loop_unlock(&service->loop);
+    map_free(&endpoint->connected);
+    map_free(&endpoint->dialling);
+    free(endpoint);
+}
