@@ -1,18 +1,39 @@
-# A short front for CMake.
+# A short front for CMake. See docs/building.md.
 BUILD ?= build
+PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
-COMPILE = cmake --build $(BUILD) -j $(JOBS) --target
+export NO_FETCH JOBS
 
-.PHONY: all configure test clean
+COMPILE = cmake --build $(BUILD) -j $(JOBS) --target
+CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
+
+.PHONY: all configure configure-tests demo test test-all install clean
+.NOTPARALLEL:
+
 all: configure
 	@$(COMPILE) all
 
 configure:
-	@test -f $(BUILD)/build.ninja || cmake -S . -B $(BUILD) -G Ninja
+	@scripts/packages build
+	@test -f $(BUILD)/build.ninja -a -z "$(CMAKE_FLAGS)" || $(CONFIGURE)
 
-test: configure
+configure-tests:
+	@scripts/packages build test
+	@$(CONFIGURE) -DWEFT_TESTS=ON
+
+demo: all
+	@BUILD=$(BUILD) scripts/demo
+
+test: configure-tests
 	@$(COMPILE) all quick_tests
-	@ctest --test-dir $(BUILD) -L quick --output-on-failure
+	@scripts/run-tests $(BUILD) -L quick -R '$(or $(SUITE),.)'
+
+test-all: configure-tests
+	@$(COMPILE) all quick_tests slow_tests
+	@scripts/run-tests $(BUILD) -R '$(or $(SUITE),.)'
+
+install: all
+	@cmake --install $(BUILD) --prefix "$(PREFIX)"
 
 clean:
 	rm -rf $(BUILD)

@@ -8,9 +8,14 @@ pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 add_library(test_base INTERFACE)
 target_include_directories(test_base INTERFACE src tests ${LOADED_INCLUDE_DIRS})
 target_compile_definitions(test_base INTERFACE BUILD_DIR="${PROJECT_BINARY_DIR}"
-                           SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+                           SOURCE_DIR="${PROJECT_SOURCE_DIR}" BUILD_COMPILER="${CMAKE_C_COMPILER}"
+                           BUILD_SANITIZE="${WEFT_SANITIZE}")
 target_link_libraries(test_base INTERFACE weft_static PkgConfig::CMOCKA PkgConfig::JANSSON
                       ${system_libraries})
+
+# Tests ask for absurd sizes on purpose, and start threads in the children of threaded processes.
+set(sanitizer_options ASAN_OPTIONS=allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1
+    TSAN_OPTIONS=allocator_may_return_null=1:halt_on_error=1:die_after_fork=0:atexit_sleep_ms=0)
 
 add_custom_target(quick_tests)
 add_custom_target(slow_tests)
@@ -65,7 +70,8 @@ function(add_area area)
         add_dependencies(${pace}_tests ${area}_${name})
         add_test(NAME ${area}/${name} COMMAND ${area}_${name})
         # Each test has a watchdog of its own. This limit is for the suite, should that fail.
-        set_tests_properties(${area}/${name} PROPERTIES LABELS ${pace} TIMEOUT 900)
+        set_tests_properties(${area}/${name} PROPERTIES LABELS ${pace} TIMEOUT 900
+                             ENVIRONMENT "${sanitizer_options}")
     endforeach()
 endfunction()
 
