@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/list.h"
 #include "base/timer.h"
+#include "mem/span.h"
 
 struct op;
 
@@ -33,7 +34,7 @@ enum {
     OP_HASHED = 1 << 6,   /* a posted receive that is in a hash */
 };
 
-enum { OP_STATE_SIZE = 200 };
+enum { OP_STATE_SIZE = 232 };
 
 struct op {
     /* The public fields of weft_op. */
@@ -54,11 +55,7 @@ struct op {
     union {
         struct {
             const struct op_class *class;
-            struct span {
-                char *base;
-                uint64_t length;
-                const weft_layout *layout;
-            } span;
+            struct span span;
             uint64_t mask, order; /* of a posted receive */
             weft_peer *peer;      /* of an op that has an id or is in a peer's queue */
             uint64_t id;
@@ -106,9 +103,10 @@ COLD PRINTF_LIKE(3, 4) void op_fail(struct op *op, weft_status status, const cha
 /* For withdraw(): with the usual sentence. `what` is as in "the send to"; `peer` may be NULL. */
 COLD void op_fail_early(struct op *op, weft_status status, const char *what, weft_peer *peer);
 
-/* Gives the op an id that frames from `peer` can name. When the peer ends, the op is withdrawn.
+/* Gives the op a new id that frames from `peer` can name. When the peer ends, the op is withdrawn.
  * False if out of memory. */
 bool op_number(struct op *op, weft_peer *peer);
+void op_unnumber(struct op *op);
 /* The pending op with that id and peer, or NULL: frames may outlive their op. */
 struct op *op_find(weft_peer *peer, uint64_t id);
 
@@ -128,4 +126,21 @@ static inline weft_op *op_or(weft_op *given, weft_op *own) {
 /* Call it with the worker released. */
 static inline weft_status op_await(weft_status posted, weft_op *op, const weft_op *own) {
     return posted == WEFT_PENDING && op == own ? weft_wait(op) : posted;
+}
+
+/* For a public call that posts through an internal one, with the worker still held: makes the
+ * callback the user's. Returns `posted`. */
+static inline weft_status op_for_user(weft_op *op, weft_status posted) {
+    if (posted == WEFT_PENDING)
+        ((struct op *)op)->bits &= (uint8_t)~OP_INTERNAL;
+    return posted;
+}
+
+/* op_finish() for an op that is in no queue, from inside a poll. */
+static ALWAYS_INLINE void op_finish_unlisted(struct op *op) {
+    if (LIKELY(!op->bits && !op->callback))
+        /* Pairs with the load in weft_test(). */
+        atomic_store_explicit(&op->status, WEFT_OK, memory_order_release);
+    else
+        op_finish(op);
 }

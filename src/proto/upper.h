@@ -49,7 +49,7 @@ void worker_add_poller(weft_worker *worker, struct poller *poller);
 
 /* State of an upper layer that lives as long as the worker. */
 struct attachment {
-    /* Once, as the worker closes, before its peers end. Every pending op must end. */
+    /* Once, as the worker closes, before its peers end. Every pending op must end. May be NULL. */
     void (*close)(struct attachment *attachment);
     /* Last, when the worker's memory goes. */
     void (*free)(struct attachment *attachment);

@@ -51,6 +51,7 @@ struct link {
     uint32_t max_frame; /* at least LINK_MIN_FRAME, and the same at both ends */
     bool local;         /* the peer can map our segments */
     bool trusted;       /* it proved that it knows the address's secret or the job's key */
+    bool enough;        /* the sink's hint that further frames had better wait for the next poll */
     /* For what we send and for what we receive; both NULL if there is no direct access. */
     struct board *board_out, *board_in;
     uint64_t identity;
@@ -97,5 +98,6 @@ struct net {
     struct endpoint *endpoint; /* NULL in a simulation */
     int fd;
     bool crowded;   /* known peers and we are more than the cores that we share */
+    bool costly;    /* an idle poll may make a system call */
     bool simulated; /* only sleep() lets time pass, so spinning is useless */
 };

@@ -1,0 +1,119 @@
+/* The checks of a buffer, and the walks through each kind of layout. */
+#include "mem/span.h"
+
+#include <inttypes.h>
+
+#include "base/error.h"
+
+static weft_status check_base(const struct span *span, const char *call) {
+    if (span->base || !span->length)
+        return WEFT_OK;
+    return error_set(WEFT_ERR_INVALID, "%s: the buffer is NULL, but its length is %" PRIu64, call,
+                     span->length);
+}
+
+static weft_status check_iovec(struct span *span, const char *call) {
+    const weft_layout *layout = span->layout;
+    if (!layout->pieces && layout->piece_count)
+        return error_null(call, "layout's list of pieces");
+    uint64_t total = 0;
+    for (size_t i = 0; i < layout->piece_count; i++) {
+        if (!layout->pieces[i].base && layout->pieces[i].length)
+            return error_set(WEFT_ERR_INVALID, "%s: piece %zu of the layout is NULL", call, i);
+        if (__builtin_add_overflow(total, layout->pieces[i].length, &total))
+            return error_set(WEFT_ERR_INVALID, "%s: the pieces' lengths overflow", call);
+    }
+    if (total < span->length)
+        return error_set(WEFT_ERR_INVALID,
+                         "%s: the buffer's length is %" PRIu64 ", but its pieces hold %" PRIu64,
+                         call, span->length, total);
+    if (layout->piece_count && layout->pieces[0].length >= span->length)
+        span_contiguous(span, layout->pieces[0].base, span->length);
+    return WEFT_OK;
+}
+
+static weft_status check_strided(struct span *span, const char *call) {
+    const weft_layout *layout = span->layout;
+    if (!layout->block && span->length)
+        return error_set(WEFT_ERR_INVALID, "%s: a strided layout's block is 0 bytes", call);
+    if (layout->block >= span->length || (int64_t)layout->block == layout->stride)
+        span->layout = NULL;
+    return check_base(span, call);
+}
+
+weft_status span_init(struct span *span, const char *call, const weft_buffer *buffer,
+                      enum span_use use) {
+    *span = (struct span){.base = buffer->base, .length = buffer->length, .layout = buffer->layout};
+    if ((unsigned)buffer->memory > WEFT_MEMORY_CUDA)
+        return error_set(WEFT_ERR_INVALID, "%s: unknown memory kind %d", call, (int)buffer->memory);
+    if (buffer->memory == WEFT_MEMORY_CUDA || buffer->stream)
+        return error_set(WEFT_ERR_UNSUPPORTED,
+                         "%s: device memory and streams are not supported; use host memory", call);
+    const weft_layout *layout = span->layout;
+    if (!layout)
+        return check_base(span, call);
+    if (layout->size < sizeof *layout)
+        return error_set(WEFT_ERR_INVALID, "%s: set the layout's size to sizeof(weft_layout)",
+                         call);
+    switch (layout->kind) {
+    case WEFT_LAYOUT_IOVEC:
+        return check_iovec(span, call);
+    case WEFT_LAYOUT_STRIDED:
+        return check_strided(span, call);
+    case WEFT_LAYOUT_CALLBACKS:
+        if ((use & SPAN_READ) && !layout->pack)
+            return error_null(call, "layout's pack callback");
+        if ((use & SPAN_WRITE) && !layout->unpack)
+            return error_null(call, "layout's unpack callback");
+        return WEFT_OK;
+    }
+    return error_set(WEFT_ERR_INVALID, "%s: unknown layout kind %d", call, (int)layout->kind);
+}
+
+static ALWAYS_INLINE void copy_part(char *part, char *run, size_t size, bool to_run) {
+    copy_bytes(to_run ? run : part, to_run ? part : run, size);
+}
+
+static void copy_iovec(struct span *span, uint64_t offset, char *run, size_t size, bool to_run) {
+    if (offset < span->piece_offset)
+        span->piece = span->piece_offset = 0;
+    while (size) {
+        const weft_iovec *piece = &span->layout->pieces[span->piece];
+        uint64_t inside = offset - span->piece_offset;
+        if (inside >= piece->length) {
+            span->piece++;
+            span->piece_offset += piece->length;
+            continue;
+        }
+        size_t part = min_u64(size, piece->length - inside);
+        copy_part((char *)piece->base + inside, run, part, to_run);
+        offset += part;
+        run += part;
+        size -= part;
+    }
+}
+
+static void copy_strided(struct span *span, uint64_t offset, char *run, size_t size, bool to_run) {
+    uint64_t block = span->layout->block;
+    int64_t stride = span->layout->stride;
+    uint64_t inside = offset % block;
+    for (int64_t index = (int64_t)(offset / block); size; index++, inside = 0) {
+        size_t part = min_u64(size, block - inside);
+        copy_part(span->base + index * stride + inside, run, part, to_run);
+        run += part;
+        size -= part;
+    }
+}
+
+void span_copy_layout(struct span *span, uint64_t offset, void *run, size_t size, bool to_run) {
+    if (!size)
+        return;
+    if (span->layout->kind == WEFT_LAYOUT_IOVEC)
+        copy_iovec(span, offset, run, size, to_run);
+    else if (span->layout->kind == WEFT_LAYOUT_STRIDED)
+        copy_strided(span, offset, run, size, to_run);
+    else if (to_run)
+        span->layout->pack(span->base, offset, run, size);
+    else
+        span->layout->unpack(span->base, offset, run, size);
+}

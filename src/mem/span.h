@@ -1,0 +1,54 @@
+/* A caller's buffer, checked, and copies between its layout and a plain run of bytes. */
+#pragma once
+
+#include <string.h>
+#include <weft/data.h>
+
+#include "base/common.h"
+
+struct span {
+    char *base;
+    uint64_t length;
+    const weft_layout *layout; /* NULL if contiguous */
+    /* Where the last copy ended in an iovec, so that going through it in parts stays linear. */
+    size_t piece;
+    uint64_t piece_offset;
+};
+
+enum span_use { SPAN_READ = 1, SPAN_WRITE = 2 };
+
+/* Checks a buffer. A layout that is contiguous after all is dropped. */
+weft_status span_init(struct span *span, const char *call, const weft_buffer *buffer,
+                      enum span_use use);
+void span_copy_layout(struct span *span, uint64_t offset, void *run, size_t size, bool to_run);
+
+static inline void span_contiguous(struct span *span, const void *base, uint64_t length) {
+    span->base = (char *)base;
+    span->length = length;
+    span->layout = NULL;
+}
+
+/* memcpy without the call for short runs. Pointers may be NULL if the size is 0. */
+static ALWAYS_INLINE void copy_bytes(void *to, const void *from, size_t size) {
+    if (size >= 8 && size <= 16) {
+        memcpy(to, from, 8);
+        memcpy((char *)to + size - 8, (const char *)from + size - 8, 8);
+    } else if (size) {
+        memcpy(to, from, size);
+    }
+}
+
+static ALWAYS_INLINE void span_pack(struct span *span, uint64_t offset, void *to, size_t size) {
+    if (UNLIKELY(span->layout))
+        span_copy_layout(span, offset, to, size, true);
+    else if (size)
+        copy_bytes(to, span->base + offset, size);
+}
+
+static ALWAYS_INLINE void span_unpack(struct span *span, uint64_t offset, const void *from,
+                                      size_t size) {
+    if (UNLIKELY(span->layout))
+        span_copy_layout(span, offset, (void *)from, size, false);
+    else if (size && span->base + offset != from) /* it may have landed in place */
+        copy_bytes(span->base + offset, from, size);
+}

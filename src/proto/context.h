@@ -1,0 +1,14 @@
+/* A context. It lasts until it and everything opened on it is closed. */
+#pragma once
+
+#include "proto/upper.h"
+
+struct weft_context {
+    struct settings settings;
+    struct service *service; /* NULL in a simulation */
+    _Atomic unsigned references;
+    unsigned fork_generation;
+};
+
+void context_retain(weft_context *context);
+void context_release(weft_context *context);

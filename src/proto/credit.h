@@ -1,0 +1,58 @@
+/* Flow control. A message costs credit, which the receiver returns on arrival while its unmatched
+ * messages are within the budget. Beyond it, a peer that has little waiting still gets a small
+ * window, so that a flood starves no one else. */
+#pragma once
+
+#include <weft/core.h>
+
+#include "base/list.h"
+#include "base/timer.h"
+#include "proto/wire.h"
+
+/* Two of the dearest messages, so that a blocked sender has always used over half its window. */
+enum { CREDIT_FLOOR = 2 * (WIRE_EAGER_MAX + 256) };
+
+/* The receiver's account of one peer and lane. */
+struct inbox {
+    int64_t allowed;   /* credit that the sender has, or has spent on what is still on the way */
+    int64_t refill_at; /* when `allowed` falls below this, more is due */
+    int64_t window;    /* what `allowed` was last raised to */
+    int64_t stretch;   /* like `allowed`, for headers only */
+    int64_t held;      /* the cost of its messages that are in our memory */
+    bool withheld;     /* credit is due, and the budget has no room for it */
+    bool asking;       /* the sender says that it waits */
+};
+
+struct budget {
+    int64_t limit;
+    int64_t held;
+    int64_t promised; /* the sum of windows beyond their floors */
+    uint64_t released, released_at_stall;
+};
+
+struct credits {
+    struct budget users, teams;
+    struct list starved; /* peers with credit withheld */
+    bool review;         /* something has happened that may unblock them */
+    struct timer stall;
+};
+
+void credits_init(struct credits *credits, uint64_t budget);
+void credit_start(weft_peer *peer);
+void credit_stop(weft_peer *peer);
+/* When `allowed` has fallen below `refill_at`. */
+void credit_refill(weft_peer *peer, enum lane lane);
+void credits_review(weft_worker *worker);
+
+void credit_on_grant(weft_peer *peer, const struct control *frame);
+void credit_on_starved(weft_peer *peer, const struct control *frame);
+void credit_on_refuse(weft_peer *peer, const struct control *frame);
+
+static inline struct budget *credits_budget(struct credits *credits, enum lane lane) {
+    return lane == LANE_TEAM ? &credits->teams : &credits->users;
+}
+
+static inline void credits_stir(struct credits *credits) {
+    if (UNLIKELY(!list_empty(&credits->starved)))
+        credits->review = true;
+}

@@ -1,0 +1,120 @@
+/* The worker as its net's sink: hands each link, frame and event to the protocol that it is for.
+ * Nothing is taken from a peer after it has ended. */
+#include "proto/fetch.h"
+#include "proto/peer.h"
+#include "proto/send.h"
+#include "transport/service.h"
+
+static bool on_linked(void *owner, struct link *link) {
+    weft_worker *worker = owner;
+    weft_peer *peer = peer_get(worker, link->identity);
+    if (!peer || peer->link)
+        return false;
+    peer_linked(peer, link);
+    if (worker->closed)
+        peer_end(peer, WEFT_ERR_CLOSED, NULL);
+    return true;
+}
+
+static void on_unreachable(void *owner, uint64_t identity, weft_status status, const char *why) {
+    weft_peer *peer = map_get(&((weft_worker *)owner)->peers, identity);
+    if (peer && peer->status == WEFT_PENDING)
+        peer_end(peer, status, why);
+}
+
+static struct op *body_op(weft_peer *peer, uint64_t id) {
+    struct op *op = peer->status == WEFT_OK ? op_find(peer, id) : NULL;
+    return op && op->class->body ? op : NULL;
+}
+
+static void *on_place(struct link *link, uint64_t id, uint64_t offset, size_t size) {
+    struct op *op = body_op(link->owner, id);
+    return op && op->class->place ? op->class->place(op, offset, size) : NULL;
+}
+
+static void on_body(struct link *link, uint64_t id, uint64_t offset, const void *bytes,
+                    size_t size) {
+    struct op *op = body_op(link->owner, id);
+    if (op)
+        op->class->body(op, offset, bytes, size);
+}
+
+static void on_packed_body(weft_peer *peer, uint64_t head, struct cursor frame) {
+    (void)head;
+    uint64_t id = cursor_get(&frame, 8);
+    uint64_t offset = cursor_get(&frame, 8);
+    if (frame.bad)
+        peer_break(peer, "a piece of a body is cut short");
+    else
+        on_body(peer->link, id, offset, frame.at, frame.left);
+}
+
+static void on_nudge(weft_peer *peer, const struct control *frame) {
+    (void)peer, (void)frame; /* its arrival was all */
+}
+
+static const struct {
+    void (*control)(weft_peer *peer, const struct control *frame);
+    void (*other)(weft_peer *peer, uint64_t head, struct cursor frame);
+} handlers[FRAME_TYPES] = {
+    [FRAME_BODY] = {.other = on_packed_body},
+    [FRAME_ACK] = {send_on_ack},
+    [FRAME_WANT] = {send_on_want},
+    [FRAME_HELP] = {send_on_help},
+    [FRAME_HELPED] = {transfer_on_helped},
+    [FRAME_WITHDRAW] = {message_on_withdraw},
+    [FRAME_CREDIT] = {credit_on_grant},
+    [FRAME_STARVED] = {credit_on_starved},
+    [FRAME_REFUSE] = {credit_on_refuse},
+    [FRAME_NUDGE] = {on_nudge},
+};
+
+static NOINLINE void dispatch(weft_peer *peer, const void *bytes, size_t size) {
+    struct cursor frame = cursor_over(bytes, size);
+    uint64_t head = cursor_get(&frame, 8);
+    uint8_t type = (uint8_t)head;
+    if (peer->status != WEFT_OK)
+        return;
+    if (type < FRAME_TYPES && handlers[type].other) {
+        handlers[type].other(peer, head, frame);
+        return;
+    }
+    struct control control;
+    cursor_read(&frame, &control, sizeof control);
+    if (type < FRAME_TYPES && handlers[type].control && !frame.bad)
+        handlers[type].control(peer, &control);
+    else
+        peer_break(peer, "a frame is of no known kind, or cut short");
+}
+
+static void on_frame(struct link *link, const void *bytes, size_t size) {
+    weft_peer *peer = link->owner;
+    struct cursor frame = cursor_over(bytes, size);
+    uint64_t head = cursor_get(&frame, 8);
+    if (LIKELY((uint8_t)head == FRAME_MESSAGE && peer->status == WEFT_OK))
+        message_on_frame(peer, head, frame.at, frame.left);
+    else
+        dispatch(peer, bytes, size);
+}
+
+static void on_ended(struct link *link, weft_status status, const char *why) {
+    weft_peer *peer = link->owner;
+    peer->link_ended = true;
+    peer_end(peer, status, why);
+    peer_mark_busy(peer);
+}
+
+static void on_event(void *owner, struct event *event) {
+    if (event->kind == EVENT_FETCHED)
+        fetch_on_event(owner, event);
+}
+
+const struct net_sink worker_sink = {
+    .linked = on_linked,
+    .unreachable = on_unreachable,
+    .frame = on_frame,
+    .place = on_place,
+    .body = on_body,
+    .ended = on_ended,
+    .event = on_event,
+};

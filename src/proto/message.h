@@ -1,0 +1,65 @@
+/* A message in our memory: one that has arrived and has not been received yet. It keeps its source
+ * and counts against the budget until it is freed. */
+#pragma once
+
+#include "proto/op.h"
+#include "proto/wire.h"
+
+enum message_state {
+    MESSAGE_UNMATCHED, /* in a matcher */
+    MESSAGE_HELD,      /* by a user, a handler's queue, a stream or a transfer */
+};
+
+/* What a message carries if its sender waits for an answer. */
+struct ticket {
+    uint64_t id;      /* of the send; 0 once it needs no answer, or cannot get one */
+    uint64_t address; /* of the body at the sender, or 0 */
+    struct op *taker; /* the receive that is fetching the body */
+};
+
+struct weft_message {
+    struct list node;
+    weft_peer *source;
+    uint64_t tag; /* in a stream, how many of its bytes have been taken */
+    uint64_t data, length;
+    union {
+        struct index_entry *entries; /* while unmatched */
+        struct op *standing;         /* while it waits for a handler */
+    };
+    uint32_t space;
+    uint16_t header_length;
+    uint8_t bits; /* as on the wire */
+    uint8_t state;
+    _Alignas(8) char rest[]; /* a ticket if WIRE_NUMBERED, the header, the body */
+};
+
+static inline weft_message *message_of(struct list *node) {
+    return CONTAINER_OF(node, weft_message, node);
+}
+
+static inline struct ticket *message_ticket(weft_message *message) {
+    return (struct ticket *)message->rest;
+}
+
+static inline char *message_header(weft_message *message) {
+    return message->rest + (message->bits & WIRE_NUMBERED ? sizeof(struct ticket) : 0);
+}
+
+static inline char *message_body(weft_message *message) {
+    return message_header(message) + round_up(message->header_length, 8);
+}
+
+/* A FRAME_MESSAGE, after its first 8 bytes. */
+void message_on_frame(weft_peer *peer, uint64_t head, const void *bytes, size_t size);
+void message_on_withdraw(weft_peer *peer, const struct control *frame);
+
+void message_describe(weft_message *message, bool held, weft_envelope *envelope);
+/* Ends the send that waits for this message, if there is one. */
+void message_answer(weft_message *message, bool gave_up);
+/* The sender is not to be answered, or has ended by itself. */
+void message_void_ticket(weft_message *message);
+void message_free(weft_message *message);
+/* Gives a held message to a receive whose buffer is set, and ends it now or after a transfer. */
+void message_deliver(weft_message *message, struct op *op);
+/* Drops what `source`, or everyone for NULL, has in the matchers. */
+void messages_drop(weft_worker *worker, const weft_peer *source);

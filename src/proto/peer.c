@@ -1,0 +1,290 @@
+/* The life of a peer: handles, the lazy connection, and its end by goodbye or loss. */
+#include "proto/peer.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "base/fd.h"
+#include "base/log.h"
+#include "proto/receive.h"
+#include "proto/stream.h"
+#include "transport/address.h"
+
+weft_peer *peer_get(weft_worker *worker, uint64_t identity) {
+    weft_peer *peer = map_get(&worker->peers, identity);
+    if (peer && peer->status >= WEFT_OK)
+        return peer;
+    peer = calloc(1, sizeof *peer);
+    if (!peer || !map_put(&worker->peers, identity, peer)) {
+        free(peer);
+        return NULL;
+    }
+    peer->worker = worker;
+    peer->identity = identity;
+    peer->status = WEFT_PENDING;
+    (void)snprintf(peer->name, sizeof peer->name, "peer %016" PRIx64, identity);
+    for (int lane = 0; lane < LANES; lane++)
+        list_init(&peer->out[lane].queue);
+    for (int queue = 0; queue < QUEUES; queue++)
+        list_init(&peer->queues[queue]);
+    struct list *lists[] = {&peer->backlog,     &peer->watches,         &peer->busy,
+                            &peer->starved,     &peer->stream_messages, &peer->stream_receives,
+                            &peer->paths.parked};
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        list_init(lists[i]);
+    list_append(&worker->all_peers, &peer->all);
+    return peer;
+}
+
+static void forget_identity(weft_peer *peer) {
+    if (map_get(&peer->worker->peers, peer->identity) == peer)
+        map_remove(&peer->worker->peers, peer->identity);
+}
+
+void peer_free(weft_peer *peer) {
+    forget_identity(peer);
+    list_remove(&peer->all);
+    list_remove(&peer->busy);
+    map_free(&peer->ops);
+    map_free(&peer->tickets);
+    free(peer->why);
+    free(peer);
+}
+
+void peer_collect(weft_peer *peer) {
+    bool unused = peer->status == WEFT_PENDING && !peer->dialled;
+    if ((peer->torn_down || unused) && !peer->link && !peer->handles && !peer->messages &&
+        !peer->lent)
+        peer_free(peer);
+}
+
+void peer_retain(weft_peer *peer) {
+    peer->handles++;
+    worker_retain(peer->worker);
+}
+
+void peer_release(weft_peer *peer) {
+    worker_release(peer->worker);
+    if (--peer->handles)
+        return;
+    peer->lent = false;
+    peer_collect(peer);
+}
+
+weft_status peer_open(weft_worker *worker, const weft_address *address, weft_peer **peer) {
+    if (worker->closed)
+        return worker_closed_error("weft_peer_open");
+    uint64_t identity = address_identity(address);
+    /* One that has ended still counts: its messages may be waiting. */
+    *peer = map_get(&worker->peers, identity);
+    if (!*peer && !(*peer = peer_get(worker, identity)))
+        return error_no_memory("a peer");
+    if (!(*peer)->dialled)
+        (*peer)->address = *address;
+    peer_retain(*peer);
+    return WEFT_OK;
+}
+
+void peer_set_rank(weft_peer *peer, int rank) {
+    (void)snprintf(peer->name, sizeof peer->name, "rank %d", rank);
+    peer->has_rank = true;
+}
+
+void peer_dial(weft_peer *peer) {
+    if (peer->dialled)
+        return;
+    peer->dialled = true;
+    struct net *net = peer->worker->net;
+    weft_status status = net->ops->dial(net, &peer->address);
+    if (status != WEFT_OK)
+        peer_end(peer, status, weft_last_error());
+}
+
+void peer_linked(weft_peer *peer, struct link *link) {
+    link->owner = peer;
+    peer->link = link;
+    peer->status = WEFT_OK;
+    peer->eager_max = (uint32_t)min_u64(link->max_frame - WIRE_FIELDS_MAX, WIRE_EAGER_MAX);
+    peer->worker->links++;
+    if (!peer->has_rank && link->where)
+        (void)snprintf(peer->name, sizeof peer->name, "peer %016" PRIx64 " (%s)", peer->identity,
+                       link->where);
+    credit_start(peer);
+    peer_mark_busy(peer);
+    log_line(LOG_INFO, "%s is connected over %s", peer->name, link->ops->name);
+}
+
+void peer_end(weft_peer *peer, weft_status status, const char *why) {
+    if (peer->status < WEFT_OK)
+        return;
+    peer->status = status;
+    peer->why = why ? strdup(why) : NULL;
+    for (int lane = 0; lane < LANES; lane++)
+        peer->out[lane].credit = 0;
+    peer_mark_busy(peer);
+}
+
+void peer_break(weft_peer *peer, const char *how) {
+    char why[160];
+    (void)snprintf(why, sizeof why, "it broke the protocol: %s", how);
+    peer_end(peer, WEFT_ERR_PEER_LOST, why);
+}
+
+void peer_explain(const weft_peer *peer, char *text, size_t size) {
+    const char *what = peer->status == WEFT_ERR_CLOSED        ? "was closed by this side"
+                       : peer->status == WEFT_ERR_PEER_CLOSED ? "has closed"
+                       : peer->status == WEFT_ERR_PEER_LOST   ? "was lost"
+                       : peer->eager_max                      ? "was given up"
+                                                              : "cannot be reached";
+    (void)snprintf(text, size, "%s %s%s%s", peer->name, what, peer->why ? ": " : "",
+                   peer->why ? peer->why : "");
+}
+
+static void withdraw_all(struct list *queue, weft_status status) {
+    for (struct list *node; (node = list_pop(queue));)
+        op_of(node)->class->withdraw(op_of(node), status);
+}
+
+void peer_tear_down(weft_peer *peer) {
+    peer->messages++; /* not to be collected on the way */
+    credit_stop(peer);
+    for (size_t at = 0; peer->ops.count; at = (at + 1) % peer->ops.capacity) {
+        for (struct op *op; (op = peer->ops.slots[at].value);)
+            op->class->withdraw(op, peer->status);
+    }
+    for (int lane = 0; lane < LANES; lane++)
+        withdraw_all(&peer->out[lane].queue, peer->status);
+    for (int queue = 0; queue < QUEUES; queue++)
+        withdraw_all(&peer->queues[queue], peer->status);
+    for (size_t at = 0; at < peer->tickets.capacity; at++)
+        if (peer->tickets.slots[at].value)
+            message_ticket(peer->tickets.slots[at].value)->id = 0;
+    map_free(&peer->tickets);
+    receives_withdraw(peer->worker, peer, peer->status);
+    withdraw_all(&peer->stream_receives, peer->status);
+    withdraw_all(&peer->watches, peer->status);
+    peer->torn_down = true;
+    peer->messages--;
+    if (log_enabled(LOG_INFO)) {
+        char text[ERROR_MAX];
+        peer_explain(peer, text, sizeof text);
+        log_line(LOG_INFO, "%s", text);
+    }
+}
+
+void peer_unlink(weft_peer *peer) {
+    weft_worker *worker = peer->worker;
+    peer_drop_backlog(peer);
+    peer->link->ops->close(peer->link, peer->status == WEFT_ERR_CLOSED);
+    peer->link = NULL;
+    worker->links--;
+    /* A successor's dial did nothing while this link stood. */
+    weft_peer *next = map_get(&worker->peers, peer->identity);
+    if (next && next->status == WEFT_PENDING && next->dialled) {
+        next->dialled = false;
+        peer_dial(next);
+    }
+}
+
+void peer_close(weft_peer *peer) {
+    peer->messages++;
+    peer_end(peer, WEFT_ERR_CLOSED, peer->worker->closed ? "its worker was closed" : NULL);
+    if (!peer->torn_down)
+        peer_tear_down(peer);
+    if (peer->messages > 1)
+        messages_drop(peer->worker, peer);
+    stream_drop(peer);
+    forget_identity(peer);
+    peer->messages--;
+    peer_advance(peer);
+}
+
+static void withdraw_watch(struct op *op, weft_status status) {
+    op_fail_early(op, status, "the watch on", op->peer);
+}
+
+weft_status peer_watch(weft_peer *peer, weft_op *public) {
+    static const struct op_class watch_class = {.withdraw = withdraw_watch};
+    struct op *op = op_begin(public, peer->worker, &watch_class, OP_INTERNAL);
+    op->peer = op->source = peer;
+    list_append(&peer->watches, &op->node);
+    peer_connect(peer);
+    if (peer->torn_down)
+        withdraw_watch(op, peer->status);
+    return op_posted(op);
+}
+
+/* ---- The public calls ---- */
+
+weft_status weft_peer_open(weft_worker *worker, const void *address, size_t size,
+                           weft_peer **peer) {
+    if (!worker || !peer)
+        return error_null(__func__, worker ? "place for the peer" : "worker");
+    *peer = NULL;
+    weft_status status = address_check(address, size);
+    if (status != WEFT_OK)
+        return status;
+    worker_enter(worker);
+    status = peer_open(worker, address, peer);
+    worker_leave(worker);
+    return status;
+}
+
+/* Runs `action` with the worker held, unless the peer is NULL or belongs to a parent process. */
+static void with_worker(weft_peer *peer, void (*action)(weft_peer *peer)) {
+    if (!peer || peer->worker->fork_generation != fork_generation())
+        return;
+    weft_worker *worker = peer->worker;
+    worker_enter(worker);
+    action(peer);
+    worker_leave(worker);
+}
+
+weft_peer *weft_peer_retain(weft_peer *peer) {
+    with_worker(peer, peer_retain);
+    return peer;
+}
+
+static void release_if_held(weft_peer *peer) {
+    if (peer->handles)
+        peer_release(peer);
+    else
+        log_line(LOG_WARN, "weft_peer_release: %s is only lent, and has no handle", peer->name);
+}
+
+void weft_peer_release(weft_peer *peer) {
+    with_worker(peer, release_if_held);
+}
+
+static void close_for_user(weft_peer *peer) {
+    peer->lent = false;
+    peer_close(peer);
+}
+
+void weft_peer_close(weft_peer *peer) {
+    with_worker(peer, close_for_user);
+}
+
+weft_status weft_peer_watch(weft_peer *peer, weft_op *op) {
+    if (!peer)
+        return op_settle(op, error_null(__func__, "peer"));
+    weft_op own;
+    op = op_or(op, &own);
+    worker_enter(peer->worker);
+    weft_status status = op_for_user(op, peer_watch(peer, op));
+    worker_leave(peer->worker);
+    return op_await(status, op, &own);
+}
+
+weft_status weft_peer_query(weft_peer *peer, weft_peer_info *info) {
+    if (!peer || !info)
+        return error_null(__func__, peer ? "place for the answer" : "peer");
+    if (info->size < sizeof *info)
+        return error_set(WEFT_ERR_INVALID, "%s: set the size to sizeof(weft_peer_info)", __func__);
+    worker_enter(peer->worker);
+    info->status = peer->status;
+    info->identity = peer->identity;
+    info->transport = peer->link ? peer->link->ops->name : "";
+    worker_leave(peer->worker);
+    return WEFT_OK;
+}

@@ -1,0 +1,353 @@
+/* Sends. A small message goes whole, and ends at once if it has credit and room. A large one sends
+ * its envelope, and then serves the receiver until that has the body. */
+#include "proto/send.h"
+
+#include <inttypes.h>
+
+#include "proto/peer.h"
+
+enum {
+    STRETCHED_BODY_MAX = 32, /* costs no more than the ticket that would replace it */
+    PUSH_MAX = 1 << 20,      /* bytes of one body in one turn */
+};
+
+enum phase { QUEUED, ANNOUNCED, STREAMING, HELPING };
+
+struct send {
+    enum phase phase;
+    unsigned bits; /* as on the wire */
+    uint64_t tag, data;
+    const void *header;
+    uint32_t header_length;
+    bool exposed; /* the receiver has the body's address */
+    /* The part of the body that the receiver has asked for. */
+    bool unanswered;
+    uint64_t receive_id, from, size, sent;
+    uint64_t address, ticket;
+};
+
+_Static_assert(sizeof(struct send) <= OP_STATE_SIZE, "a send fits its op");
+
+static struct send *send_of(struct op *op) {
+    return (struct send *)op->state;
+}
+
+/* The fast path: a contiguous message that needs no answer. */
+static ALWAYS_INLINE bool send_at_once(weft_peer *to, unsigned bits, uint32_t space, uint64_t tag,
+                                       uint64_t data, const void *body, uint64_t length) {
+    struct outbox *out = &to->out[bits & WIRE_LANE];
+    if (UNLIKELY(length > to->eager_max || out->credit < wire_cost(0, length) ||
+                 !list_empty(&out->queue)))
+        return false;
+    struct link *link = to->link;
+    size_t size = (bits & WIRE_DATA ? 24 : 16) + length;
+    void *room = link->ops->reserve(link, size);
+    if (UNLIKELY(!room))
+        return false;
+    struct cursor frame = cursor_over(room, 24);
+    cursor_put(&frame, wire_head(FRAME_MESSAGE, bits, 0, space), 8);
+    cursor_put(&frame, tag, 8);
+    if (bits & WIRE_DATA)
+        cursor_put(&frame, data, 8);
+    copy_bytes(frame.at, body, length);
+    link->ops->commit(link, size);
+    out->credit -= wire_cost(0, length);
+    return true;
+}
+
+static void write_message(struct op *op, unsigned bits, void *room, size_t size) {
+    struct send *send = send_of(op);
+    struct cursor frame = cursor_over(room, size);
+    cursor_put(&frame, wire_head(FRAME_MESSAGE, bits, send->header_length, op->space), 8);
+    cursor_put(&frame, send->tag, 8);
+    if (bits & WIRE_DATA)
+        cursor_put(&frame, send->data, 8);
+    if (bits & WIRE_NUMBERED)
+        cursor_put(&frame, op->id, 8);
+    if (bits & WIRE_REMOTE) {
+        send->exposed = op->peer->link->board_out && !op->span.layout;
+        cursor_put(&frame, op->span.length, 8);
+        cursor_put(&frame, send->exposed ? (uintptr_t)op->span.base : 0, 8);
+    }
+    cursor_write(&frame, send->header, send->header_length);
+    span_pack(&op->span, 0, frame.at, frame.left);
+}
+
+static uint64_t bytes_carried(struct op *op, unsigned bits) {
+    return send_of(op)->header_length + (bits & WIRE_REMOTE ? 0 : op->span.length);
+}
+
+/* Picks the form of the message, and the credit to pay with. NULL if there is not enough. */
+static int64_t *choose_credit(struct op *op, unsigned *bits) {
+    struct outbox *out = &op->peer->out[op->lane];
+    *bits = send_of(op)->bits;
+    if (op->span.length > op->peer->eager_max - send_of(op)->header_length)
+        *bits |= WIRE_REMOTE;
+    if (out->credit >= wire_cost(*bits, bytes_carried(op, *bits)))
+        return &out->credit;
+    *bits |= WIRE_STRETCHED | (op->span.length > STRETCHED_BODY_MAX ? WIRE_REMOTE : 0);
+    if (out->stretch >= wire_cost(*bits, bytes_carried(op, *bits)))
+        return &out->stretch;
+    if (!out->asked)
+        peer_control(op->peer, FRAME_STARVED, &(struct control){{op->lane}});
+    out->asked = true;
+    return NULL;
+}
+
+static bool announce(struct op *op, bool must_finish) {
+    unsigned bits;
+    int64_t *credit = choose_credit(op, &bits);
+    if (!credit || (must_finish && (bits & WIRE_NUMBERED)))
+        return false;
+    if ((bits & WIRE_NUMBERED) && !(op->bits & OP_NUMBERED) && !op_number(op, op->peer)) {
+        op_fail(op, WEFT_ERR_NO_MEMORY, "out of memory for a send to %s", op->peer->name);
+        return true;
+    }
+    struct link *link = op->peer->link;
+    size_t size = 16 + (bits & WIRE_DATA ? 8 : 0) + (bits & WIRE_NUMBERED ? 8 : 0) +
+                  (bits & WIRE_REMOTE ? 16 : 0) + bytes_carried(op, bits);
+    op->peer->out[op->lane].asked = false;
+    void *room = link->ops->reserve(link, size);
+    if (!room)
+        return false;
+    write_message(op, bits, room, size);
+    link->ops->commit(link, size);
+    *credit -= wire_cost(bits, bytes_carried(op, bits));
+    list_remove(&op->node);
+    send_of(op)->phase = ANNOUNCED;
+    if (!(bits & WIRE_NUMBERED))
+        op_finish(op);
+    return true;
+}
+
+static bool stream_body(struct op *op) {
+    struct send *send = send_of(op);
+    for (uint64_t stop = send->sent + PUSH_MAX; send->sent < send->size;) {
+        uint64_t taken = send->sent >= stop
+                             ? 0
+                             : peer_send_body(op->peer, send->receive_id, send->sent, &op->span,
+                                              send->from + send->sent, send->size - send->sent);
+        if (!taken)
+            return false;
+        send->sent += taken;
+    }
+    list_remove(&op->node);
+    send->phase = ANNOUNCED;
+    if (send->unanswered)
+        op_finish(op);
+    return true;
+}
+
+static bool help(struct op *op) {
+    struct send *send = send_of(op);
+    if (transfer_help(op->peer, send->ticket, send->receive_id, send->address,
+                      op->span.base + send->from, send->size))
+        return false;
+    list_remove(&op->node);
+    send->phase = ANNOUNCED;
+    return true;
+}
+
+static bool push(struct op *op) {
+    enum phase phase = send_of(op)->phase;
+    return phase == QUEUED ? announce(op, false) : phase == STREAMING ? stream_body(op) : help(op);
+}
+
+static void withdraw(struct op *op, weft_status status) {
+    struct send *send = send_of(op);
+    weft_peer *peer = op->peer;
+    if (send->phase == QUEUED) {
+        peer_mark_busy(peer); /* the next in the queue may be cheaper */
+    } else {
+        /* A reader looks at the word after copying, so it never keeps what is written from now. */
+        if (send->exposed)
+            atomic_fetch_add(&peer->link->board_out->generation, 1);
+        peer_control(peer, FRAME_WITHDRAW, &(struct control){{op->id, send->exposed}});
+    }
+    op_fail_early(op, status, "the send to", peer);
+}
+
+static const struct op_class send_class = {.withdraw = withdraw, .push = push};
+
+static struct op *find_announced(weft_peer *peer, uint64_t id) {
+    struct op *op = op_find(peer, id);
+    return op && op->class == &send_class && send_of(op)->phase != QUEUED ? op : NULL;
+}
+
+void send_on_ack(weft_peer *peer, const struct control *frame) {
+    struct op *op = find_announced(peer, frame->words[0]);
+    if (op && frame->words[1])
+        op_fail(op, WEFT_ERR_CANCELLED, "%s matched the message, then gave up receiving it",
+                peer->name);
+    else if (op)
+        op_finish(op);
+}
+
+/* A request replaces the one before it. Returns NULL if there is nothing to serve. */
+static struct send *serve(weft_peer *peer, const struct control *frame, enum phase phase) {
+    struct op *op = find_announced(peer, frame->words[0]);
+    if (!op)
+        return NULL;
+    struct send *send = send_of(op);
+    if (frame->words[2] > op->span.length || frame->words[3] > op->span.length - frame->words[2] ||
+        (phase == HELPING && !send->exposed)) {
+        peer_break(peer, "it asked for bytes that the message does not have");
+        return NULL;
+    }
+    send->phase = phase;
+    send->receive_id = frame->words[1];
+    send->from = frame->words[2];
+    send->size = frame->words[3];
+    send->sent = 0;
+    list_remove(&op->node);
+    peer_enqueue(peer, &peer->queues[QUEUE_BODIES], op);
+    return send;
+}
+
+void send_on_want(weft_peer *peer, const struct control *frame) {
+    struct send *send = serve(peer, frame, STREAMING);
+    if (send)
+        send->unanswered = frame->words[4];
+}
+
+void send_on_help(weft_peer *peer, const struct control *frame) {
+    struct send *send = serve(peer, frame, HELPING);
+    if (send) {
+        send->address = frame->words[4];
+        send->ticket = frame->words[5];
+    }
+}
+
+static unsigned wire_bits(enum lane lane, uint64_t flags) {
+    unsigned answer = flags & WEFT_MATCHED     ? WIRE_ACK_MATCH
+                      : flags & WEFT_DELIVERED ? WIRE_ACK_ARRIVAL
+                                               : 0;
+    return lane | answer | (flags & WEFT_HAS_DATA ? WIRE_DATA : 0);
+}
+
+static weft_status post(weft_peer *to, enum lane lane, const weft_send_args *args,
+                        const struct span *span, weft_op *public) {
+    unsigned bits = wire_bits(lane, args->flags);
+    if (!span->layout && !args->header_length && !(bits & WIRE_NUMBERED) &&
+        send_at_once(to, bits, args->space, args->tag, args->data, span->base, span->length))
+        return op_settle(public, WEFT_OK);
+
+    weft_op own;
+    struct op *op = op_begin(op_or(public, &own), to->worker, &send_class, OP_INTERNAL);
+    op->peer = to;
+    op->lane = (uint8_t)lane;
+    op->space = args->space;
+    op->span = *span;
+    struct send *send = send_of(op);
+    send->phase = QUEUED;
+    send->bits = bits;
+    send->tag = args->tag;
+    send->data = args->data;
+    send->header = args->header;
+    send->header_length = args->header_length;
+    send->exposed = false;
+    peer_connect(to);
+    struct list *queue = &to->out[lane].queue;
+    bool now = args->flags & WEFT_NOW;
+    if (to->status < WEFT_OK) {
+        op_fail_early(op, to->status, "the send to", to);
+    } else if (to->status != WEFT_OK || !list_empty(queue) || !announce(op, now)) {
+        if (now)
+            return op_settle(public, WEFT_AGAIN);
+        peer_enqueue(to, queue, op);
+    }
+    return op_posted(op);
+}
+
+weft_status team_lane_send(weft_peer *to, const weft_send_args *args, weft_op *op) {
+    struct span span = {
+        .base = args->buffer.base, .length = args->buffer.length, .layout = args->buffer.layout};
+    return post(to, LANE_TEAM, args, &span, op);
+}
+
+static weft_status check_send(const char *call, enum lane lane, const weft_send_args *args) {
+    if ((args->flags & WEFT_NOW) && (args->flags & (WEFT_DELIVERED | WEFT_MATCHED)))
+        return error_set(WEFT_ERR_INVALID,
+                         "%s: WEFT_NOW cannot wait for WEFT_DELIVERED or WEFT_MATCHED", call);
+    if (args->header_length > (lane == LANE_AM ? WEFT_MAX_HEADER : 0))
+        return error_set(WEFT_ERR_INVALID,
+                         "%s: the header has %" PRIu32 " bytes; active messages take up to %d, "
+                         "and other messages none",
+                         call, args->header_length, WEFT_MAX_HEADER);
+    if (args->header_length && !args->header)
+        return error_null(call, "header");
+    if (lane != LANE_TAG && args->space)
+        return error_set(WEFT_ERR_INVALID, "%s: only tagged messages have a space", call);
+    return WEFT_OK;
+}
+
+/* Checks the arguments, takes the worker, and may block. */
+static weft_status send_public(const char *call, weft_peer *to, enum lane lane,
+                               const weft_send_args *args, weft_op *op) {
+    uint64_t flags =
+        WEFT_NOW | WEFT_DELIVERED | WEFT_MATCHED | (lane == LANE_STREAM ? 0 : WEFT_HAS_DATA);
+    if (!to || !args)
+        return op_settle(op, error_null(call, to ? "argument struct" : "peer"));
+    weft_send_args copy;
+    struct span span;
+    weft_status status = WEFT_OK;
+    if (UNLIKELY(args->size != sizeof copy || (args->flags & ~flags))) {
+        status = args_read(call, &copy, sizeof copy, args, flags);
+        args = &copy;
+    }
+    if (status != WEFT_OK || (status = check_send(call, lane, args)) != WEFT_OK ||
+        (status = span_init(&span, call, &args->buffer, SPAN_READ)) != WEFT_OK)
+        return op_settle(op, status);
+    weft_op own;
+    op = op_or(op, &own);
+    weft_worker *worker = to->worker;
+    worker_enter(worker);
+    status = op_for_user(op, post(to, lane, args, &span, op));
+    worker_leave(worker);
+    return op_await(status, op, &own);
+}
+
+static NOINLINE weft_status send_slowly(weft_peer *to, const void *buffer, uint64_t length,
+                                        uint64_t tag, weft_op *op, enum lane lane) {
+    static const char *const calls[] = {"weft_send", "weft_am_send", "weft_stream_send"};
+    weft_send_args args = {.size = sizeof args, .tag = tag};
+    args.buffer.base = (void *)buffer;
+    args.buffer.length = length;
+    return send_public(calls[lane], to, lane, &args, op);
+}
+
+static ALWAYS_INLINE weft_status send_short(weft_peer *to, const void *buffer, uint64_t length,
+                                            uint64_t tag, weft_op *op, enum lane lane) {
+    if (UNLIKELY(!to || !buffer || to->worker->guarded ||
+                 !send_at_once(to, lane, 0, tag, 0, buffer, length)))
+        return send_slowly(to, buffer, length, tag, op, lane);
+    if (op)
+        op->status = WEFT_OK;
+    return WEFT_OK;
+}
+
+weft_status weft_send(weft_peer *to, const void *buffer, uint64_t length, uint64_t tag,
+                      weft_op *op) {
+    return send_short(to, buffer, length, tag, op, LANE_TAG);
+}
+
+weft_status weft_am_send(weft_peer *to, uint64_t id, const void *buffer, uint64_t length,
+                         weft_op *op) {
+    return send_short(to, buffer, length, id, op, LANE_AM);
+}
+
+weft_status weft_stream_send(weft_peer *to, const void *buffer, uint64_t length, weft_op *op) {
+    return send_short(to, buffer, length, 0, op, LANE_STREAM);
+}
+
+weft_status weft_send_with(weft_peer *to, const weft_send_args *args, weft_op *op) {
+    return send_public(__func__, to, LANE_TAG, args, op);
+}
+
+weft_status weft_am_send_with(weft_peer *to, const weft_send_args *args, weft_op *op) {
+    return send_public(__func__, to, LANE_AM, args, op);
+}
+
+weft_status weft_stream_send_with(weft_peer *to, const weft_send_args *args, weft_op *op) {
+    return send_public(__func__, to, LANE_STREAM, args, op);
+}

@@ -1,0 +1,143 @@
+/* Receives that stay posted, and active messages, whose handlers are such receives on a lane of
+ * their own. The op ends only after its handler has had every message that it matched. */
+#include "proto/peer.h"
+#include "proto/receive.h"
+
+struct standing {
+    weft_handler handler;
+    size_t unfinished;  /* messages whose handler has not returned */
+    weft_status ending; /* WEFT_OK while it is posted */
+};
+
+static struct standing *standing_of(struct op *op) {
+    return (struct standing *)op->state;
+}
+
+static void end_if_due(struct op *op) {
+    struct standing *standing = standing_of(op);
+    if (standing->ending == WEFT_OK || standing->unfinished)
+        return;
+    weft_peer *source = op->source;
+    op_fail_early(op, standing->ending, "the receive from", source);
+    if (source) {
+        source->messages--;
+        peer_collect(source);
+    }
+}
+
+static void withdraw(struct op *op, weft_status status) {
+    if (standing_of(op)->ending != WEFT_OK)
+        return;
+    match_remove_receive(&op->worker->matchers[op->lane], op);
+    standing_of(op)->ending = status;
+    if (op->source)
+        op->source->messages++; /* it is needed for the sentence */
+    end_if_due(op);
+}
+
+void standing_take(struct op *op, weft_message *message) {
+    if (!(message->bits & WIRE_REMOTE))
+        message_answer(message, false);
+    message->standing = op;
+    standing_of(op)->unfinished++;
+    list_append(&op->worker->arrivals, &message->node);
+    op->worker->stirred = true;
+}
+
+void standing_post(struct op *op, weft_handler handler) {
+    static const struct op_class standing_class = {.withdraw = withdraw};
+    weft_worker *worker = op->worker;
+    struct matcher *matcher = &worker->matchers[op->lane];
+    struct pattern pattern = op_pattern(op);
+    op->class = &standing_class;
+    op->bits |= OP_STANDING;
+    *standing_of(op) = (struct standing){.handler = handler};
+    for (weft_message *message; (message = match_find_message(matcher, &pattern));) {
+        match_remove_message(matcher, message);
+        standing_take(op, message);
+    }
+    list_append(&matcher->posted, &op->node);
+    credits_stir(&worker->credits);
+    worker->stirred |= worker->credits.review;
+    if (op->source)
+        peer_connect(op->source);
+    if (op->source && op->source->status < WEFT_OK)
+        withdraw(op, op->source->status);
+    else if (worker->closed)
+        withdraw(op, WEFT_ERR_CLOSED);
+}
+
+void standing_run(weft_worker *worker, weft_message *message) {
+    struct op *op = message->standing;
+    weft_handler handler = standing_of(op)->handler;
+    bool users = op->lane != LANE_TEAM;
+    weft_envelope envelope;
+    message_describe(message, true, &envelope);
+    worker_retain(worker); /* for the holder */
+    if (users)
+        worker_leave(worker);
+    handler(op->user, message, &envelope);
+    if (users)
+        worker_enter(worker);
+    standing_of(op)->unfinished--;
+    end_if_due(op);
+}
+
+/* ---- Active messages ---- */
+
+struct handlers {
+    struct attachment attachment;
+    struct map ops; /* by id */
+};
+
+static void free_op(weft_op *op) {
+    free(op);
+}
+
+static void free_handlers(struct attachment *attachment) {
+    struct handlers *handlers = CONTAINER_OF(attachment, struct handlers, attachment);
+    map_free(&handlers->ops);
+    free(handlers);
+}
+
+static struct handlers *handlers_of(weft_worker *worker) {
+    struct attachment **slot = &worker->attachments[ATTACH_HANDLERS];
+    if (!*slot && (*slot = calloc(1, sizeof(struct handlers))))
+        (*slot)->free = free_handlers;
+    return (struct handlers *)*slot;
+}
+
+static weft_status set_handler(weft_worker *worker, uint64_t id, weft_handler handler, void *user) {
+    struct handlers *handlers = handlers_of(worker);
+    if (!handlers)
+        return error_no_memory("a handler");
+    weft_op *old = map_get(&handlers->ops, id);
+    weft_op *new = handler ? calloc(1, sizeof *new) : NULL;
+    if (handler && (!new || !map_put(&handlers->ops, id, new))) {
+        free(new);
+        return error_no_memory("a handler");
+    }
+    if (old)
+        op_cancel(old);
+    if (!new) {
+        map_remove(&handlers->ops, id);
+        return WEFT_OK;
+    }
+    *new = (weft_op){.callback = free_op, .user = user, .tag = id};
+    struct op *op = op_begin(new, worker, NULL, OP_INTERNAL);
+    op->lane = LANE_AM;
+    op->mask = UINT64_MAX;
+    standing_post(op, handler);
+    op_posted(op);
+    return WEFT_OK;
+}
+
+weft_status weft_am_handle(weft_worker *worker, uint64_t id, weft_handler handler, void *user) {
+    if (!worker)
+        return error_null(__func__, "worker");
+    worker_enter(worker);
+    weft_status status =
+        worker->closed ? worker_closed_error(__func__) : set_handler(worker, id, handler, user);
+    worker_leave(worker);
+    return status;
+}

@@ -1,0 +1,9 @@
+/* Byte streams: messages on a lane of their own, whose boundaries the receiver ignores. */
+#pragma once
+
+#include "proto/message.h"
+
+/* Gives arriving bytes straight to the first receive. False, with nothing taken, unless all fit. */
+bool stream_fill(weft_peer *peer, const void *bytes, uint64_t size);
+void stream_add(weft_peer *peer, weft_message *message);
+void stream_drop(weft_peer *peer);

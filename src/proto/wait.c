@@ -1,0 +1,310 @@
+/* Progress and waiting: spin, yield, then sleep. Every wait call, and the progress thread, is the
+ * one loop below with a different goal. */
+#include <sched.h>
+
+#include "base/fd.h"
+#include "proto/worker.h"
+
+#define SPIN_TIME (20 * MICROSECOND)         /* before the first yield, with a core to ourselves */
+#define AWAKE_TIME (1 * MILLISECOND)         /* before a sleep */
+#define THREAD_AWAKE_TIME (50 * MICROSECOND) /* the same for the progress thread */
+#define YIELD_RAN_OTHER (4 * MICROSECOND)
+#define YIELD_LOST_SLICE (1500 * MICROSECOND)
+
+enum {
+    POLLS_PER_LOOK = 256, /* between looks at the clock */
+    COSTLY_POLLS_PER_LOOK = 16,
+    IDLE_POLLS_TO_YIELD = 4, /* in weft_progress(), when crowded */
+    WAITS_WITHOUT_YIELD = 16,
+};
+
+struct goal {
+    const struct op *op; /* the op to end; or NULL for any activity */
+    bool forever;        /* the progress thread's: until the worker closes */
+    uint64_t deadline;
+};
+
+static unsigned progress_guarded(weft_worker *worker) {
+    if (worker->closed)
+        return 0;
+    unsigned work = worker_progress(worker);
+    worker->waiting.activity += work != 0;
+    worker->stirred |= work != 0;
+    return work;
+}
+
+int weft_progress(weft_worker *worker) {
+    if (UNLIKELY(!worker))
+        return error_null(__func__, "worker");
+    worker_enter(worker);
+    worker->references++;
+    unsigned work = UNLIKELY(worker->guarded) ? progress_guarded(worker) : worker_progress(worker);
+    worker->references--;
+    worker->waiting.idle_polls = work ? 0 : worker->waiting.idle_polls + 1;
+    /* The caller may be spinning on us while the peer that it waits for has no core. */
+    bool yield = worker->waiting.idle_polls >= IDLE_POLLS_TO_YIELD && worker->net &&
+                 worker->net->crowded && !worker->net->simulated;
+    worker_leave(worker);
+    if (UNLIKELY(yield))
+        sched_yield();
+    return (int)min_u64(work, INT32_MAX);
+}
+
+/* False if there is work. */
+static bool arm(weft_worker *worker, uint64_t deadline) {
+    if (worker_do_chores(worker)) {
+        worker->waiting.activity++;
+        return false;
+    }
+    if (worker_has_callbacks(worker) || worker->credits.review)
+        return false;
+    LIST_EACH (node, &worker->pollers) {
+        struct poller *poller = CONTAINER_OF(node, struct poller, node);
+        if (!poller->arm(poller))
+            return false;
+    }
+    if (!worker->net->ops->arm(worker->net, min_u64(deadline, timers_next(&worker->timers))))
+        return false;
+    worker->stirred = false;
+    worker->waiting.armed = true;
+    return true;
+}
+
+void waiting_rouse(weft_worker *worker) {
+    if (worker->stirred && worker->waiting.armed && worker->net) {
+        worker->waiting.armed = false;
+        worker->net->ops->wake(worker->net);
+    }
+    worker->stirred = false;
+}
+
+static void wait_on_condition(weft_worker *worker, uint64_t deadline) {
+    struct timespec until = {(time_t)(deadline / SECOND), (long)(deadline % SECOND)};
+    waiting_rouse(worker);
+    pthread_cond_timedwait(&worker->waiting.condition, &worker->lock, &until);
+}
+
+static void go_to_sleep(weft_worker *worker, const struct goal *goal) {
+    struct waiting *waiting = &worker->waiting;
+    if (waiting->sleeping) {
+        wait_on_condition(worker, goal->deadline);
+        return;
+    }
+    /* Arming clears earlier wake-ups, so the flag is read after it. */
+    if (!arm(worker, goal->deadline) || (!goal->op && !goal->forever && waiting->woken))
+        return;
+    struct net *net = worker->net;
+    waiting->sleeping = true;
+    waiting->sleep_deadline = goal->deadline;
+    worker_leave(worker);
+    net->ops->sleep(net);
+    worker_enter(worker);
+    waiting->sleeping = waiting->armed = false;
+    if (worker->locked)
+        pthread_cond_broadcast(&waiting->condition);
+}
+
+/* A yield shows who else wants this core. Beside a thread that computes, each costs a whole time
+ * slice, whereas a sleeper that is woken goes first. */
+static void yield(weft_worker *worker, uint64_t before) {
+    worker_leave(worker);
+    sched_yield();
+    uint64_t took = clock_now() - before;
+    worker_enter(worker);
+    worker->waiting.contended = took > YIELD_RAN_OTHER;
+    if (took > YIELD_LOST_SLICE)
+        worker->waiting.shun_yield = WAITS_WITHOUT_YIELD;
+}
+
+static bool sharing_core(const weft_worker *worker) {
+    return worker->net->crowded || worker->waiting.contended;
+}
+
+/* After a round of empty polls. `idle_since` is 0 after the first. False at the deadline. */
+static NOINLINE bool rest(weft_worker *worker, const struct goal *goal, uint64_t *idle_since) {
+    uint64_t now = worker_now(worker);
+    if (now >= goal->deadline)
+        return false;
+    if (!*idle_since)
+        *idle_since = now;
+    uint64_t idle = now - *idle_since;
+    struct waiting *waiting = &worker->waiting;
+    if (worker->net->simulated || idle >= (goal->forever ? THREAD_AWAKE_TIME : AWAKE_TIME)) {
+        go_to_sleep(worker, goal);
+    } else if (idle < SPIN_TIME && !sharing_core(worker)) {
+        return true;
+    } else if (waiting->shun_yield) {
+        waiting->shun_yield--;
+        go_to_sleep(worker, goal);
+    } else {
+        yield(worker, now);
+    }
+    return true;
+}
+
+static unsigned polls_per_look(const weft_worker *worker) {
+    if (sharing_core(worker) || worker->net->simulated)
+        return 1;
+    return worker->net->costly ? COSTLY_POLLS_PER_LOOK : POLLS_PER_LOOK;
+}
+
+static inline weft_status op_status(const struct op *op) {
+    return atomic_load_explicit(&op->status, memory_order_acquire);
+}
+
+/* With the worker held, and a reference to it. */
+static weft_status wait_for(weft_worker *worker, const struct goal *goal) {
+    struct waiting *waiting = &worker->waiting;
+    uint64_t activity = waiting->activity;
+    uint64_t idle_since = 0;
+    for (unsigned polls = 0;;) {
+        unsigned work = progress_guarded(worker);
+        if (goal->op ? op_status(goal->op) != WEFT_PENDING
+                     : !goal->forever && (waiting->activity != activity ||
+                                          (waiting->woken && atomic_exchange(&waiting->woken, 0))))
+            return WEFT_OK;
+        if (worker->closed) {
+            if (!goal->op || !worker->locked)
+                return worker_closed_error("waiting");
+            wait_on_condition(worker, NEVER); /* the closing thread ends the op */
+        } else if (goal->forever && waiting->threads) {
+            wait_on_condition(worker, clock_now() + MILLISECOND / 2); /* they do our work */
+        } else if (work) {
+            idle_since = polls = 0;
+        } else if (++polls >= polls_per_look(worker) || !goal->deadline) {
+            polls = 0;
+            if (!rest(worker, goal, &idle_since))
+                return error_set(WEFT_ERR_TIMEOUT, "nothing happened in the time given");
+        }
+        if (worker->locked && !(goal->op && op_status(goal->op) != WEFT_PENDING)) {
+            worker_leave(worker);
+            worker_enter(worker);
+        }
+    }
+}
+
+static weft_status wait_as_user(weft_worker *worker, const struct op *op, uint64_t timeout) {
+    worker_enter(worker);
+    worker_retain(worker);
+    worker->waiting.threads++;
+    struct goal goal = {.op = op, .deadline = timeout};
+    if (timeout && timeout != NEVER)
+        goal.deadline = clock_after(worker_now(worker), timeout);
+    weft_status status = wait_for(worker, &goal);
+    worker->waiting.threads--;
+    worker_release(worker);
+    worker_leave(worker);
+    return status;
+}
+
+/* Most waits end within a few polls, which need none of the general loop. */
+static ALWAYS_INLINE bool spin_briefly(weft_worker *worker, const struct op *op) {
+    if (UNLIKELY(worker->guarded))
+        return false;
+    worker->references++;
+    for (unsigned polls = polls_per_look(worker); polls && !worker->closed; polls--) {
+        worker_progress(worker);
+        if (op_status(op) != WEFT_PENDING)
+            break;
+    }
+    worker->references--;
+    bool ended = op_status(op) != WEFT_PENDING;
+    worker_leave(worker);
+    return ended;
+}
+
+weft_status weft_wait(weft_op *public) {
+    const struct op *op = (const struct op *)public;
+    if (UNLIKELY(!op))
+        return error_null(__func__, "op");
+    if (op_status(op) == WEFT_PENDING) {
+        if (UNLIKELY(op->callback))
+            return error_set(WEFT_ERR_INVALID,
+                             "%s: the op has a callback, which owns its end; use weft_worker_wait",
+                             __func__);
+        if (!spin_briefly(op->worker, op) && wait_as_user(op->worker, op, NEVER) != WEFT_OK)
+            return WEFT_ERR_CLOSED;
+    }
+    return LIKELY(op_status(op) == WEFT_OK) ? WEFT_OK : weft_test(public);
+}
+
+weft_status weft_worker_wait(weft_worker *worker, uint64_t timeout_ns) {
+    return worker ? wait_as_user(worker, NULL, timeout_ns) : error_null(__func__, "worker");
+}
+
+int weft_worker_fd(const weft_worker *worker) {
+    if (!worker)
+        return error_null(__func__, "worker");
+    return worker->net ? worker->net->fd : worker_closed_error(__func__);
+}
+
+weft_status weft_worker_arm(weft_worker *worker) {
+    if (!worker)
+        return error_null(__func__, "worker");
+    worker_enter(worker);
+    struct waiting *waiting = &worker->waiting;
+    weft_status status = WEFT_AGAIN;
+    if (worker->closed)
+        status = worker_closed_error(__func__);
+    else if (waiting->sleeping && !waiting->armed)
+        status = WEFT_AGAIN; /* arming would take back the wake-up of a thread that still sleeps */
+    else if (arm(worker, waiting->sleeping ? waiting->sleep_deadline : NEVER) &&
+             !atomic_exchange(&waiting->woken, false))
+        status = WEFT_OK;
+    else
+        worker->stirred |= waiting->sleeping;
+    worker_leave(worker);
+    return status;
+}
+
+void weft_worker_wake(weft_worker *worker) {
+    if (!worker || !worker->net)
+        return;
+    atomic_store(&worker->waiting.woken, true);
+    worker->net->ops->wake(worker->net);
+}
+
+static void *run_progress_thread(void *argument) {
+    weft_worker *worker = argument;
+    worker_enter(worker);
+    wait_for(worker, &(struct goal){.forever = true, .deadline = NEVER});
+    worker_release(worker);
+    worker_leave(worker);
+    return NULL;
+}
+
+weft_status waiting_start(weft_worker *worker, bool with_thread) {
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(&worker->waiting.condition, &attributes);
+    pthread_condattr_destroy(&attributes);
+    if (!with_thread)
+        return WEFT_OK;
+    worker_enter(worker);
+    int error = thread_start(&worker->waiting.thread, "weft-progress", run_progress_thread, worker);
+    worker->waiting.has_thread = !error;
+    worker->references += !error;
+    worker_leave(worker);
+    if (error)
+        return error_set(WEFT_ERR_SYSTEM, "cannot start the progress thread: %s", strerror(error));
+    return WEFT_OK;
+}
+
+void waiting_stop(weft_worker *worker) {
+    struct waiting *waiting = &worker->waiting;
+    pthread_cond_broadcast(&waiting->condition);
+    while (waiting->sleeping && worker->locked) {
+        worker->net->ops->wake(worker->net);
+        pthread_cond_wait(&waiting->condition, &worker->lock);
+    }
+    if (!waiting->has_thread)
+        return;
+    if (pthread_equal(waiting->thread, pthread_self())) {
+        pthread_detach(waiting->thread);
+        return;
+    }
+    worker_leave(worker);
+    pthread_join(waiting->thread, NULL);
+    worker_enter(worker);
+}

@@ -1,0 +1,240 @@
+/* Opening and closing a worker, and the parts of progress that are not on the fast path. */
+#include "proto/worker.h"
+
+#include "base/fd.h"
+#include "proto/context.h"
+#include "proto/peer.h"
+#include "proto/receive.h"
+#include "transport/host.h"
+#include "transport/service.h"
+
+enum { CALLBACKS_MAX = 1024 }; /* in one progress call, since callbacks can beget callbacks */
+
+uint64_t worker_now(weft_worker *worker) {
+    return worker->net ? worker->net->ops->now(worker->net) : 0;
+}
+
+void worker_start_timer(weft_worker *worker, struct timer *timer, uint64_t delay,
+                        void (*fire)(struct timer *timer)) {
+    timer_start(&worker->timers, timer, clock_after(worker_now(worker), delay), fire);
+    worker->stirred |= worker->timers.first == timer;
+}
+
+void worker_stop_timer(weft_worker *worker, struct timer *timer) {
+    timer_stop(&worker->timers, timer);
+}
+
+void worker_add_poller(weft_worker *worker, struct poller *poller) {
+    list_append(&worker->pollers, &poller->node);
+    worker->stirred = true;
+}
+
+unsigned worker_do_chores(weft_worker *worker) {
+    unsigned before = worker->work;
+    LIST_EACH (node, &worker->pollers) {
+        struct poller *poller = CONTAINER_OF(node, struct poller, node);
+        unsigned work = poller->poll(poller);
+        worker->work += work;
+    }
+    if (worker->timers.first) {
+        unsigned fired = timers_fire(&worker->timers, worker_now(worker));
+        worker->work += fired;
+    }
+    if (worker->credits.review)
+        credits_review(worker);
+    struct list turn;
+    list_init(&turn);
+    list_move_all(&turn, &worker->busy);
+    for (struct list *node; (node = list_pop(&turn));)
+        peer_advance(CONTAINER_OF(node, weft_peer, busy));
+    return worker->work - before;
+}
+
+static void run_callback(weft_worker *worker, struct op *op) {
+    weft_callback callback = op->callback;
+    bool users = !(op->bits & OP_INTERNAL);
+    atomic_store_explicit(&op->status, op->outcome, memory_order_release);
+    if (users)
+        worker_leave(worker);
+    callback((weft_op *)op);
+    if (users)
+        worker_enter(worker);
+}
+
+/* One thread at a time runs them, so that handlers see messages in order. */
+unsigned worker_run_callbacks(weft_worker *worker) {
+    if (worker->locked) {
+        if (worker->callbacks_running && !pthread_equal(worker->callback_thread, pthread_self()))
+            return 0;
+        worker->callback_thread = pthread_self();
+    }
+    worker->callbacks_running++;
+    unsigned count = 0;
+    for (; worker_has_callbacks(worker) && (count < CALLBACKS_MAX || worker->closed); count++) {
+        if (!list_empty(&worker->arrivals))
+            standing_run(worker, message_of(list_pop(&worker->arrivals)));
+        if (!list_empty(&worker->ended))
+            run_callback(worker, op_of(list_pop(&worker->ended)));
+    }
+    if (!--worker->callbacks_running && worker->closed && worker->locked)
+        pthread_cond_broadcast(&worker->waiting.condition);
+    return count;
+}
+
+weft_status worker_closed_error(const char *call) {
+    return error_set(WEFT_ERR_CLOSED, "%s: the worker has been closed", call);
+}
+
+void worker_retain(weft_worker *worker) {
+    worker->references++;
+}
+
+void worker_release(weft_worker *worker) {
+    worker->references--;
+}
+
+static void worker_free(weft_worker *worker) {
+    for (int kind = 0; kind < ATTACH_KINDS; kind++)
+        if (worker->attachments[kind])
+            worker->attachments[kind]->free(worker->attachments[kind]);
+    for (struct list *node; (node = list_pop(&worker->all_peers));)
+        peer_free(CONTAINER_OF(node, weft_peer, all));
+    for (int lane = 0; lane < LANES; lane++)
+        match_free(&worker->matchers[lane]);
+    map_free(&worker->peers);
+    map_free(&worker->fetches);
+    pool_free(&worker->pool);
+    pthread_cond_destroy(&worker->waiting.condition);
+    pthread_mutex_destroy(&worker->lock);
+    context_release(worker->context);
+    free(worker);
+}
+
+void worker_leave_guarded(weft_worker *worker) {
+    waiting_rouse(worker);
+    bool last = !worker->references;
+    if (worker->locked)
+        pthread_mutex_unlock(&worker->lock);
+    if (last)
+        worker_free(worker);
+}
+
+weft_status worker_open_on(weft_context *context, struct net *net, uint64_t flags,
+                           weft_worker **opened) {
+    weft_worker *worker = calloc(1, sizeof *worker);
+    if (!worker) {
+        net->ops->close(net, 0);
+        return error_no_memory("a worker");
+    }
+    context_retain(context);
+    worker->context = context;
+    worker->net = net;
+    net->sink = &worker_sink;
+    net->owner = worker;
+    worker->locked = worker->guarded = flags & (WEFT_LOCKED | WEFT_PROGRESS_THREAD);
+    worker->references = 1;
+    worker->fork_generation = fork_generation();
+    struct list *lists[] = {&worker->ended, &worker->arrivals, &worker->busy, &worker->pollers,
+                            &worker->all_peers};
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        list_init(lists[i]);
+    for (int lane = 0; lane < LANES; lane++)
+        match_init(&worker->matchers[lane]);
+    credits_init(&worker->credits, context->settings.budget);
+    pthread_mutex_init(&worker->lock, NULL);
+    weft_status status = waiting_start(worker, flags & WEFT_PROGRESS_THREAD);
+    if (status == WEFT_OK)
+        *opened = worker;
+    else
+        weft_worker_close(worker);
+    return status;
+}
+
+weft_status weft_worker_open(weft_context *context, const weft_worker_args *args,
+                             weft_worker **worker) {
+    if (!context || !worker)
+        return error_null(__func__, context ? "place for the worker" : "context");
+    *worker = NULL;
+    if (context->fork_generation != fork_generation())
+        return error_set(WEFT_ERR_INVALID,
+                         "%s: the context belongs to the parent process; open one after the fork",
+                         __func__);
+    weft_worker_args known;
+    struct net *net = NULL;
+    weft_status status =
+        args_read(__func__, &known, sizeof known, args, WEFT_LOCKED | WEFT_PROGRESS_THREAD);
+    if (status == WEFT_OK)
+        status = host_open(context->service, &context->settings, &net);
+    return status == WEFT_OK ? worker_open_on(context, net, known.flags, worker) : status;
+}
+
+/* Closing one peer may free it, and no other. */
+static void close_peers(weft_worker *worker) {
+    LIST_EACH (node, &worker->all_peers)
+        peer_close(CONTAINER_OF(node, weft_peer, all));
+}
+
+/* Polls, so that late links get a goodbye too, until each peer has had its last answers. */
+static void linger(weft_worker *worker, uint64_t deadline) {
+    struct net *net = worker->net;
+    do {
+        unsigned work = net->ops->poll(net);
+        work += worker_do_chores(worker);
+        if (!work && worker->links && net->ops->arm(net, deadline))
+            net->ops->sleep(net);
+    } while (worker->links && worker_now(worker) < deadline);
+    LIST_EACH (node, &worker->all_peers) {
+        weft_peer *peer = CONTAINER_OF(node, weft_peer, all);
+        if (peer->link)
+            peer_unlink(peer);
+    }
+}
+
+static void shut_down(weft_worker *worker) {
+    worker->closed = worker->guarded = true;
+    waiting_stop(worker);
+    struct net *net = worker->net;
+    uint64_t deadline = clock_after(worker_now(worker), worker->context->settings.linger_ns);
+    for (int kind = 0; kind < ATTACH_KINDS; kind++)
+        if (worker->attachments[kind] && worker->attachments[kind]->close)
+            worker->attachments[kind]->close(worker->attachments[kind]);
+    if (net->endpoint)
+        endpoint_stop(net->endpoint);
+    messages_drop(worker, NULL);
+    close_peers(worker);
+    receives_withdraw(worker, NULL, WEFT_ERR_CLOSED);
+    linger(worker, deadline);
+    worker->net = NULL;
+    net->ops->close(net, deadline);
+    /* If another thread is in a callback, it runs the rest, and the caller waits for that. */
+    while (!worker_run_callbacks(worker) && worker->locked && worker->callbacks_running &&
+           !pthread_equal(worker->callback_thread, pthread_self()))
+        pthread_cond_wait(&worker->waiting.condition, &worker->lock);
+    pthread_cond_broadcast(&worker->waiting.condition);
+}
+
+void weft_worker_close(weft_worker *worker) {
+    if (!worker || worker->fork_generation != fork_generation())
+        return;
+    worker_enter(worker);
+    if (!worker->closed) {
+        shut_down(worker);
+        worker_release(worker);
+    }
+    worker_leave(worker);
+}
+
+weft_status weft_worker_address(const weft_worker *worker, weft_address *address) {
+    if (!worker || !address)
+        return error_null(__func__, worker ? "place for the address" : "worker");
+    if (!worker->net)
+        return worker_closed_error(__func__);
+    *address = worker->net->address;
+    return WEFT_OK;
+}
+
+weft_context *weft_worker_context(const weft_worker *worker) {
+    if (!worker)
+        error_write("%s: the worker is NULL", __func__);
+    return worker ? worker->context : NULL;
+}

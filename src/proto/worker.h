@@ -1,0 +1,106 @@
+/* A worker's state. One thread holds a worker at a time, between worker_enter() and worker_leave();
+ * that takes a lock only if the worker is locked. */
+#pragma once
+
+#include <pthread.h>
+
+#include "base/map.h"
+#include "base/pool.h"
+#include "proto/credit.h"
+#include "proto/match.h"
+#include "proto/upper.h"
+#include "transport/link.h"
+
+/* How threads wait on a worker. One sleeps on the net, and any others on the condition. */
+struct waiting {
+    pthread_cond_t condition;
+    unsigned threads; /* inside a wait call of a locked worker */
+    bool sleeping;    /* one of them is in the net's sleep() */
+    uint64_t sleep_deadline;
+    bool armed;          /* someone sleeps on the net or its descriptor, and has not been woken */
+    _Atomic bool woken;  /* by weft_worker_wake() */
+    uint64_t activity;   /* counts the progress calls of a locked worker that did something */
+    unsigned idle_polls; /* weft_progress() calls in a row that did nothing */
+    bool contended;      /* the last yield let another thread run */
+    unsigned shun_yield; /* waits to come that sleep instead, since a yield cost a time slice */
+    bool has_thread;
+    pthread_t thread;
+};
+
+struct weft_worker {
+    struct net *net; /* NULL once closed */
+    bool locked;
+    bool closed;
+    bool guarded; /* locked or closed: the short cuts do not apply */
+    bool stirred; /* something has happened that a sleeping thread must hear of */
+
+    struct list ended;    /* ops whose callbacks are to run */
+    struct list arrivals; /* messages whose handlers are to run */
+    struct list busy;     /* peers with something to send, to fetch or to tear down */
+    struct list pollers;
+    struct timers timers;
+    unsigned work; /* grows whenever a busy peer gets somewhere */
+    struct credits credits;
+    struct matcher matchers[LANES];
+    struct pool pool;
+
+    struct map peers;      /* by identity: the latest peer of each */
+    struct list all_peers; /* also those that ended and were replaced */
+    unsigned links;
+    uint64_t next_id;
+    struct map fetches; /* ops of peer_fetch(), by id */
+
+    pthread_mutex_t lock;
+    struct waiting waiting;
+    unsigned callbacks_running; /* nested, all on the thread below */
+    pthread_t callback_thread;
+    unsigned references;
+    unsigned fork_generation;
+    weft_context *context;
+    struct attachment *attachments[ATTACH_KINDS];
+};
+
+void worker_leave_guarded(weft_worker *worker);
+
+static inline void worker_enter(weft_worker *worker) {
+    if (UNLIKELY(worker->locked))
+        pthread_mutex_lock(&worker->lock);
+}
+
+/* The worker may be gone afterwards, if it is closed and nothing else refers to it. */
+static inline void worker_leave(weft_worker *worker) {
+    if (UNLIKELY(worker->guarded))
+        worker_leave_guarded(worker);
+}
+
+/* WEFT_ERR_CLOSED, with its sentence. */
+COLD weft_status worker_closed_error(const char *call);
+
+/* All of progress but the poll and the callbacks. */
+unsigned worker_do_chores(weft_worker *worker);
+/* Lets go of the worker around each callback of the user's, which may close it. */
+unsigned worker_run_callbacks(weft_worker *worker);
+
+static inline bool worker_has_callbacks(const weft_worker *worker) {
+    return !list_empty(&worker->ended) || !list_empty(&worker->arrivals);
+}
+
+/* For a held worker that is open. The caller has a reference, in case a callback closes it. */
+static ALWAYS_INLINE unsigned worker_progress(weft_worker *worker) {
+    unsigned work = worker->net->ops->poll(worker->net);
+    if (!list_empty(&worker->busy) || !list_empty(&worker->pollers) || worker->timers.first ||
+        worker->credits.review)
+        work += worker_do_chores(worker);
+    if (worker_has_callbacks(worker))
+        work += worker_run_callbacks(worker);
+    return work;
+}
+
+/* In wait.c. */
+weft_status waiting_start(weft_worker *worker, bool with_thread);
+/* Wakes whoever sleeps, if the worker has been stirred. */
+void waiting_rouse(weft_worker *worker);
+/* With the worker held and closed: returns once no thread sleeps on the net. */
+void waiting_stop(weft_worker *worker);
+/* In frames.c. */
+extern const struct net_sink worker_sink;
