@@ -28,7 +28,9 @@ test: configure-tests
 	@$(COMPILE) all quick_tests
 	@scripts/run-tests $(BUILD) -L quick -R '$(or $(SUITE),.)'
 
+# Slow tests that lack a package skip, and say so.
 test-all: configure-tests
+	@scripts/packages slow || true
 	@$(COMPILE) all quick_tests slow_tests
 	@scripts/run-tests $(BUILD) -R '$(or $(SUITE),.)'
 
