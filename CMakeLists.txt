@@ -17,14 +17,15 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
 if(NOT CMAKE_BUILD_TYPE)
-    add_compile_options(-g $<IF:$<BOOL:${WEFT_SANITIZE}>,-O1,-O2>)
+    add_compile_options(-g -O2)
 endif()
 # A fused multiply-add would make the bits of a reduction depend on the compiler and the processor.
 add_compile_options(-Wall -Wextra $<$<BOOL:${WEFT_WERROR}>:-Werror> -fno-strict-aliasing
                     -ffp-contract=off -fno-plt)
 add_compile_definitions(_GNU_SOURCE)
 if(WEFT_SANITIZE)
-    add_compile_options(-fsanitize=${WEFT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    add_compile_options(-O1 -fsanitize=${WEFT_SANITIZE} -fno-sanitize-recover=all
+                        -fno-omit-frame-pointer)
     add_link_options(-fsanitize=${WEFT_SANITIZE})
 endif()
 
