@@ -207,23 +207,27 @@ static bool parse_ports(const char *text, struct port_range *range) {
     return !*text && first <= last;
 }
 
-/* A string's field takes the text itself, which must therefore be allocated. */
-static bool parse(const struct setting *setting, char *text, void *field) {
+/* A string's field stays NULL if there is no memory for it. */
+static bool parse(const struct setting *setting, const char *text, void *field) {
+    struct slice trimmed = slice_trim(text, strlen(text));
     const char *rest = text;
     uint64_t value = 0;
     bool good = false;
     switch (setting->type) {
     case STRING:
+        good = true;
+        *(char **)field = strndup(trimmed.start, trimmed.length);
+        break;
     case SECRET:
         good = strlen(text) >= setting->least;
-        *(char **)field = good ? text : NULL;
+        *(char **)field = strdup(text);
         break;
     case SWITCH:
-        good = parse_word(setting->words, slice_trim(text, strlen(text)), &value);
+        good = parse_word(setting->words, trimmed, &value);
         *(bool *)field = value;
         break;
     case CHOICE:
-        good = parse_word(setting->words, slice_trim(text, strlen(text)), &value);
+        good = parse_word(setting->words, trimmed, &value);
         *(int *)field = (int)value;
         break;
     case SET:
@@ -332,15 +336,15 @@ struct origin {
 /* The winning text of each setting, and the names that are none. The latter wait until WEFT_LOG,
  * which may silence their warnings, is known. */
 struct loader {
-    char *texts[SETTING_COUNT];
+    const char *texts[SETTING_COUNT];
+    char from_file[SETTING_COUNT][TEXT_ROOM];
     struct origin origins[SETTING_COUNT];
     struct stray {
         char name[NAME_ROOM];
         struct origin origin;
     } strays[STRAYS_MAX];
     size_t stray_count;
-    bool out_of_memory;
-    const char *path;
+    char path[PATH_MAX];
     FILE *file;
     int line;
     int unreadable_line; /* too long, or not text */
@@ -448,15 +452,15 @@ static void offer(struct loader *loader, struct slice typed, const char *text,
         }
         return;
     }
-    struct slice value = slice_trim(text, strlen(text));
-    if (!value.length || (loader->texts[index] && loader->origins[index].source < origin.source))
+    if (!text[strspn(text, SPACES)] ||
+        (loader->texts[index] && loader->origins[index].source < origin.source))
         return;
-    if (table[index].type == SECRET)
-        value = (struct slice){text, strlen(text)};
-    free(loader->texts[index]); /* within one source, the last one wins */
-    loader->texts[index] = strndup(value.start, value.length);
+    if (origin.source == FROM_FILE) {
+        (void)snprintf(loader->from_file[index], TEXT_ROOM, "%s", text);
+        text = loader->from_file[index];
+    }
+    loader->texts[index] = text; /* within one source, the last one wins */
     loader->origins[index] = origin;
-    loader->out_of_memory |= !loader->texts[index];
 }
 
 static bool offer_pair(struct loader *loader, const char *pair, enum source source) {
@@ -484,7 +488,7 @@ static char *read_line(char *line, int room, void *user) {
     if (byte == EOF)
         return NULL;
     loader->line++;
-    loader->line_max = room - 1;
+    loader->line_max = (room < TEXT_ROOM ? room : TEXT_ROOM) - 1;
     for (; byte != EOF && byte != '\n'; byte = getc(loader->file)) {
         if (!length && byte && strchr(SPACES "\xef\xbb\xbf", byte))
             continue;
@@ -532,12 +536,15 @@ static weft_status gather(struct loader *loader, const char *const *given, const
     for (char **entry = environ; entry && *entry; entry++)
         if (without_prefix(*entry) != *entry)
             offer_pair(loader, *entry, FROM_ENVIRONMENT);
-    loader->path = loader->texts[find("CONFIG")];
-    weft_status status = loader->path ? read_file(loader) : WEFT_OK;
-    return loader->out_of_memory ? error_no_memory("the settings") : status;
+    file = loader->texts[find("CONFIG")];
+    if (!file)
+        return WEFT_OK;
+    struct slice path = slice_trim(file, strlen(file));
+    (void)snprintf(loader->path, sizeof loader->path, "%.*s", (int)path.length, path.start);
+    return read_file(loader);
 }
 
-static weft_status refuse(const struct loader *loader, size_t index) {
+static weft_status refuse(const struct loader *loader, size_t index, const char *text) {
     const struct setting *setting = &table[index];
     char where[TEXT_ROOM] = "";
     char valid[TEXT_ROOM] = "";
@@ -547,20 +554,20 @@ static weft_status refuse(const struct loader *loader, size_t index) {
         return error_set(WEFT_ERR_INVALID, "%s in %s is too short; use %s", setting->name, where,
                          valid);
     /* After a lost line break, a second setting follows, and it may be the key. */
-    const char *text = loader->texts[index];
     return error_set(WEFT_ERR_INVALID, "%s in %s cannot be \"%.*s\"; use %s", setting->name, where,
                      (int)min_u64(strcspn(text, "=\r\n"), NAME_ROOM), text, valid);
 }
 
-static weft_status apply(struct loader *loader, struct settings *settings) {
-    settings->transports_named = loader->texts[find("TRANSPORTS")] &&
-                                 strcasecmp(loader->texts[find("TRANSPORTS")], "all") != 0;
+static weft_status apply(const struct loader *loader, struct settings *settings) {
+    const char *named = loader->texts[find("TRANSPORTS")];
+    settings->transports_named = named && !strcasestr(named, "all");
     for (size_t i = 0; i < SETTING_COUNT; i++) {
-        char *text = loader->texts[i] ? loader->texts[i] : (char *)table[i].fallback;
-        if (text && !parse(&table[i], text, (char *)settings + table[i].offset))
-            return refuse(loader, i);
-        if (holds_text(&table[i]))
-            loader->texts[i] = NULL;
+        const char *text = loader->texts[i] ? loader->texts[i] : table[i].fallback;
+        void *field = (char *)settings + table[i].offset;
+        if (text && !parse(&table[i], text, field))
+            return refuse(loader, i, text);
+        if (text && holds_text(&table[i]) && !*(char **)field)
+            return error_no_memory("the settings");
     }
     log_set_level((enum log_level)settings->log);
     return WEFT_OK;
@@ -573,8 +580,7 @@ weft_status settings_load(struct settings *settings, const char *const *given, c
     if (status == WEFT_OK)
         status = apply(&loader, settings);
     warn_of_strays(&loader);
-    for (size_t i = 0; i < SETTING_COUNT; i++)
-        free(loader.texts[i]);
+    explicit_bzero(loader.from_file, sizeof loader.from_file);
     if (status != WEFT_OK)
         settings_free(settings);
     return status;
