@@ -6,6 +6,7 @@
 #include <weft/data.h>
 #include <weft/join.h>
 #include <weft/message.h>
+#include <weft/rma.h>
 #include <weft/team.h>
 
 #endif
