@@ -5,22 +5,26 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "boot/job.h"
+#include "coll/plan.h"
 #include "coll/team.h"
 #include "proto/upper.h"
 
 static weft_status team_from_cards(weft_worker *worker, const struct job *job, weft_team **world) {
-    weft_address *addresses = malloc((size_t)job->size * sizeof *addresses);
+    weft_address *addresses = malloc((size_t)job->size * (sizeof *addresses + sizeof(int32_t)));
     if (!addresses)
         return error_no_memory("the ranks' addresses");
-    for (int rank = 0; rank < job->size; rank++)
+    int32_t *packages = (int32_t *)(addresses + job->size);
+    for (int rank = 0; rank < job->size; rank++) {
         addresses[rank] = job->cards[rank].address;
-    weft_status status = team_open_world(worker, job->rank, job->size, addresses, world);
+        packages[rank] = job->cards[rank].package;
+    }
+    weft_status status = team_open_world(worker, job->rank, job->size, addresses, packages, world);
     free(addresses);
     return status;
 }
 
 static weft_status world_open(weft_context *context, weft_worker *worker, weft_team **world) {
-    struct card mine = {.package = -1};
+    struct card mine = {.package = placement_own_package()};
     struct job job;
     weft_status status = weft_worker_address(worker, &mine.address);
     if (status == WEFT_OK)

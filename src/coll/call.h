@@ -51,9 +51,10 @@ struct call {
 
     /* How later calls are recognised, and their buffers checked. */
     weft_collective_args shape;
+    uint64_t element;    /* its size in bytes */
     uint64_t own_offset; /* of this member's block, in bytes */
     uint64_t channel;    /* of a subset */
-    bool needs_in, needs_out, persistent;
+    bool needs_in, needs_out, may_be_in_place, persistent;
     uint64_t *lists;
     struct reducer reducer;
     uint64_t kept_bytes;
@@ -92,7 +93,16 @@ bool call_fits(const struct call *call, const weft_collective_args *args);
 weft_status call_bind(struct call *call, const weft_collective_args *args);
 void call_free(struct call *call);
 
+/* Takes an idle call that fits, or makes one; and gives one back that is in no list. */
+weft_status call_get(weft_team *team, const weft_collective_args *args, struct call **found);
+void call_keep_idle(struct call *call);
 weft_status call_start(struct call *call, weft_op *op, unsigned bits);
 void call_stop(struct call *call);
 /* Ends the op of a call that has stopped. */
 void call_report(struct call *call);
+void call_drop_idle(weft_team *team);
+
+/* A message's tag is the call's and then the step's. A call in the sequence is known by its number,
+ * and one on a subset by a hash. */
+#define TAG_STEP_MASK (((uint64_t)1 << PLAN_TAG_BITS) - 1)
+#define TAG_SUBSET ((uint64_t)1 << 63)

@@ -5,6 +5,7 @@
 #include <weft/team.h>
 
 #include "base/map.h"
+#include "coll/owned.h"
 #include "coll/plan.h"
 #include "proto/upper.h"
 
@@ -41,9 +42,10 @@ struct hub {
     struct map generations; /* by members and id: how many such teams were made */
     struct list teams;
     struct list openings; /* ops that wait for the caller's allgather */
-    struct list spare_transfers;
+    struct list spare_errands;
     unsigned spare_count;
     weft_op letterbox;
+    bool closed;
 };
 
 struct contact {
@@ -114,8 +116,15 @@ weft_status team_make(struct hub *hub, struct roster *roster, int size, int rank
                       weft_team **team);
 weft_status team_derive(weft_team *parent, const int *ranks, int size, uint64_t id,
                         weft_team **team);
-/* WEFT_ERR_CLOSED, with a sentence, once the team or its worker is closed. */
-weft_status team_check_open(const weft_team *team);
+/* Frees the unmatched messages of a team that is closed. */
+void team_drop_messages(weft_worker *worker, uint64_t identity);
+
+/* A worker closes its teams. */
+static inline weft_status team_check_open(const weft_team *team) {
+    if (UNLIKELY(team->closed))
+        return error_set(WEFT_ERR_CLOSED, "the team or its worker is closed");
+    return WEFT_OK;
+}
 
 static inline void team_retain(weft_team *team) {
     team->holds++;
@@ -144,6 +153,9 @@ static inline weft_peer *team_peer(weft_team *team, int rank) {
     weft_peer *peer = team->members[rank].peer;
     return LIKELY(peer) ? peer : team_open_peer(team, rank);
 }
+
+/* -1 if it is no member. */
+int team_rank_of(const weft_team *team, const weft_peer *peer);
 
 struct member_name {
     char text[64];

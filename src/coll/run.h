@@ -8,7 +8,7 @@
 struct call;
 struct hub;
 
-struct lane {
+struct run_lane {
     struct plan plan;
     uint64_t fragment; /* the one that `plan` is for */
     bool built;
@@ -29,8 +29,8 @@ struct run {
     uint64_t fragments; /* 0 until first started */
     unsigned busy_lanes;
     bool broken, stopping;
-    struct list transfers;
-    struct lane lanes[PLAN_LANES];
+    struct list errands;
+    struct run_lane lanes[PLAN_LANES];
 };
 
 /* Runs `spec` on `call->run`, with the call's tag and signature. The spec need not be the call's

@@ -4,9 +4,10 @@
 #include <weft/team.h>
 
 /* The team of a whole job. It sends nothing, copies the addresses, and makes sentences call its
- * members "rank N". Close it with weft_team_close(). */
+ * members "rank N". `packages` is NULL, or holds each rank's placement_own_package(). Close it with
+ * weft_team_close(). */
 weft_status team_open_world(weft_worker *worker, int rank, int size, const weft_address *addresses,
-                            weft_team **world);
+                            const int32_t *packages, weft_team **world);
 
 /* One pointer of the maker's, NULL at first. Teams made from this one do not inherit it. */
 void team_set_owner(weft_team *team, void *owner);

@@ -25,6 +25,7 @@ struct weft_peer {
     bool dialled;
     bool torn_down;
     bool link_ended;
+    bool silent; /* it ended without a sign of its death, so it may be alive */
     struct outbox out[LANES];
     struct inbox in[LANES];
 

@@ -1,0 +1,161 @@
+/* A call's life: found among the idle ones or made, numbered, driven, and kept for the next time.
+ * Every call that was accepted takes its number, even on a failed team. */
+#include "coll/call.h"
+
+#include "coll/failure.h"
+
+enum { IDLE_CALLS = 32 };
+#define IDLE_BYTES (16 * MIB)
+
+static struct call *call_at(struct list *node) {
+    return CONTAINER_OF(node, struct call, node);
+}
+
+/* ---- Idle calls ---- */
+
+static void take_idle(struct call *call) {
+    list_remove(&call->node);
+    call->team->idle_count--;
+    call->team->idle_bytes -= call->kept_bytes;
+}
+
+static NOINLINE void drop_oldest(weft_team *team) {
+    struct call *call = call_at(team->idle.prev);
+    take_idle(call);
+    call_free(call);
+}
+
+void call_drop_idle(weft_team *team) {
+    while (team->idle_count)
+        drop_oldest(team);
+}
+
+/* The call that was just used stays, however large: it is the likeliest to come again. */
+void call_keep_idle(struct call *call) {
+    weft_team *team = call->team;
+    call->kept_bytes = run_bytes(&call->run);
+    list_append(team->idle.next, &call->node);
+    team->idle_count++;
+    team->idle_bytes += call->kept_bytes;
+    while (UNLIKELY(team->idle_count > IDLE_CALLS ||
+                    (team->idle_bytes > IDLE_BYTES && team->idle_count > 1)))
+        drop_oldest(team);
+}
+
+weft_status call_get(weft_team *team, const weft_collective_args *args, struct call **found) {
+    for (struct list *node = team->idle.next; node != &team->idle; node = node->next) {
+        struct call *call = call_at(node);
+        if (!call_fits(call, args))
+            continue;
+        weft_status status = call_bind(call, args);
+        if (LIKELY(status == WEFT_OK))
+            take_idle(call);
+        *found = call;
+        return status;
+    }
+    return call_make(team, args, found);
+}
+
+/* ---- Ending ---- */
+
+static void call_retire(struct call *call) {
+    weft_team *team = call->team;
+    list_remove(&call->node);
+    call->stage = CALL_IDLE;
+    if (!call->persistent)
+        call_keep_idle(call);
+    team_release(team);
+}
+
+void call_report(struct call *call) {
+    const struct cause *cause = &call->team->cause;
+    op_fail(call->op, call->withdrawn != WEFT_OK ? call->withdrawn : cause->status,
+            "the %s failed: %s", coll_kind_name(call->spec.call.kind), cause->text);
+    call_retire(call);
+}
+
+void call_end(struct call *call) {
+    if (LIKELY(call->stage == CALL_RUNNING)) {
+        op_finish(call->op);
+        call_retire(call);
+        return;
+    }
+    call->stage = CALL_STOPPED;
+    if (!failure_spreading(call->team))
+        call_report(call);
+}
+
+void call_stop(struct call *call) {
+    if (call->stage != CALL_RUNNING)
+        return;
+    call->stage = CALL_STOPPING;
+    call->driver->stop(call);
+}
+
+/* ---- Starting ---- */
+
+static void withdraw(struct op *op, weft_status status) {
+    call_withdraw(op_owner(op), status);
+}
+
+static const struct op_class call_class = {.withdraw = withdraw};
+
+static bool number_on_subset(struct call *call) {
+    weft_team *team = call->team;
+    uintptr_t count = (uintptr_t)map_get(&team->channels, call->channel) + 1;
+    call->tag = ((call->channel + (count << PLAN_TAG_BITS)) & ~TAG_STEP_MASK) | TAG_SUBSET;
+    return map_put(&team->channels, call->channel, (void *)count);
+}
+
+static bool call_number(struct call *call) {
+    weft_team *team = call->team;
+    call->number = team->sequence;
+    if (LIKELY(call->whole))
+        call->tag = ((team->identity >> 32) + team->sequence++) << PLAN_TAG_BITS & ~TAG_SUBSET;
+    else if (!number_on_subset(call))
+        return false;
+    uint64_t at = team->history_count++ % TEAM_HISTORY;
+    team->history[at].tag = call->tag;
+    team->history[at].signature = call->signature;
+    return true;
+}
+
+static bool call_doomed(const struct call *call) {
+    uint64_t from = call->team->failed_from;
+    return call->whole ? call->number >= from : from != TEAM_HEALTHY;
+}
+
+weft_status call_start(struct call *call, weft_op *op, unsigned bits) {
+    weft_team *team = call->team;
+    if (UNLIKELY(!call_number(call))) {
+        if (!call->persistent)
+            call_keep_idle(call);
+        return op_settle(op, error_no_memory("a subset of a team"));
+    }
+    struct op *begun = op_begin_for(call, op, team->worker, &call_class, bits);
+    call->op = begun;
+    call->stage = CALL_RUNNING;
+    call->withdrawn = WEFT_OK;
+    call->moved = true;
+    call->finished_rank = -1;
+    team_retain(team);
+    list_append(&team->calls, &call->node);
+    if (LIKELY(!call_doomed(call))) {
+        call->driver->start(call);
+    } else {
+        call->stage = CALL_STOPPING;
+        call_end(call);
+    }
+    if (UNLIKELY(!timer_running(&team->tick)) && !list_empty(&team->calls))
+        failure_start_watch(team);
+    return op_posted(begun);
+}
+
+weft_status call_post(weft_team *team, const weft_collective_args *args, weft_op *op,
+                      unsigned bits) {
+    struct call *call = NULL;
+    weft_status status = team_check_open(team);
+    if (LIKELY(status == WEFT_OK))
+        status = call_get(team, args, &call);
+    return LIKELY(status == WEFT_OK) ? call_start(call, op, bits) : op_settle(op, status);
+}

@@ -1,0 +1,157 @@
+/* The public collectives. Each is a set of arguments for call_post(). */
+#include "coll/call.h"
+#include "coll/select.h"
+#include "proto/worker.h"
+
+static weft_status post(weft_team *team, const weft_collective_args *args, weft_op *op) {
+    if (UNLIKELY(!team))
+        return op_settle(op, error_null("a collective", "team"));
+    weft_op own;
+    weft_worker *worker = team->worker;
+    op = op_or(op, &own);
+    worker_enter(worker);
+    weft_status status = call_post(team, args, op, 0);
+    worker_leave(worker);
+    return op_await(status, op, &own);
+}
+
+/* The short forms differ only in which of these they have. */
+static weft_status post_plain(weft_collective_kind kind, weft_team *team, const void *in, void *out,
+                              uint64_t count, weft_type type, weft_reduction reduction, int root,
+                              weft_op *op) {
+    return post(team,
+                WEFT_ARGS(weft_collective_args, .kind = kind, .root = root, .in = in, .out = out,
+                          .count = count, .type = type, .reduction = reduction),
+                op);
+}
+
+weft_status weft_barrier(weft_team *team, weft_op *op) {
+    return post_plain(WEFT_BARRIER, team, NULL, NULL, 0, 0, 0, 0, op);
+}
+
+weft_status weft_broadcast(weft_team *team, void *buffer, uint64_t count, weft_type type, int root,
+                           weft_op *op) {
+    return post_plain(WEFT_BROADCAST, team, NULL, buffer, count, type, 0, root, op);
+}
+
+weft_status weft_reduce(weft_team *team, const void *in, void *out, uint64_t count, weft_type type,
+                        weft_reduction reduction, int root, weft_op *op) {
+    return post_plain(WEFT_REDUCE, team, in, out, count, type, reduction, root, op);
+}
+
+weft_status weft_allreduce(weft_team *team, const void *in, void *out, uint64_t count,
+                           weft_type type, weft_reduction reduction, weft_op *op) {
+    return post_plain(WEFT_ALLREDUCE, team, in, out, count, type, reduction, 0, op);
+}
+
+weft_status weft_gather(weft_team *team, const void *in, void *out, uint64_t count, weft_type type,
+                        int root, weft_op *op) {
+    return post_plain(WEFT_GATHER, team, in, out, count, type, 0, root, op);
+}
+
+weft_status weft_scatter(weft_team *team, const void *in, void *out, uint64_t count, weft_type type,
+                         int root, weft_op *op) {
+    return post_plain(WEFT_SCATTER, team, in, out, count, type, 0, root, op);
+}
+
+weft_status weft_allgather(weft_team *team, const void *in, void *out, uint64_t count,
+                           weft_type type, weft_op *op) {
+    return post_plain(WEFT_ALLGATHER, team, in, out, count, type, 0, 0, op);
+}
+
+weft_status weft_alltoall(weft_team *team, const void *in, void *out, uint64_t count,
+                          weft_type type, weft_op *op) {
+    return post_plain(WEFT_ALLTOALL, team, in, out, count, type, 0, 0, op);
+}
+
+weft_status weft_reduce_scatter(weft_team *team, const void *in, void *out, uint64_t count,
+                                weft_type type, weft_reduction reduction, weft_op *op) {
+    return post_plain(WEFT_REDUCE_SCATTER, team, in, out, count, type, reduction, 0, op);
+}
+
+static weft_status read_args(const char *name, weft_collective_args *ours,
+                             const weft_collective_args *given) {
+    if (!given)
+        return error_null(name, "argument struct");
+    weft_status status =
+        args_read(name, ours, sizeof *ours, given, WEFT_IN_PLACE | WEFT_BYTE_OFFSETS);
+    if (status == WEFT_OK && ((unsigned)ours->memory > WEFT_MEMORY_HOST || ours->stream))
+        return error_set(WEFT_ERR_UNSUPPORTED,
+                         "%s: collectives take only host memory; copy the data there first", name);
+    return status;
+}
+
+weft_status weft_collective_with(weft_team *team, const weft_collective_args *args, weft_op *op) {
+    weft_collective_args ours;
+    weft_status status = read_args("weft_collective_with", &ours, args);
+    return status == WEFT_OK ? post(team, &ours, op) : op_settle(op, status);
+}
+
+const char *weft_collective_algorithm(weft_collective_kind kind, int index) {
+    if (kind < WEFT_BARRIER || kind > WEFT_SCAN)
+        return NULL;
+    for (enum algorithm algorithm = 0; algorithm < ALGO_COUNT; algorithm++)
+        if (algorithm_serves(algorithm, (enum coll_kind)(kind - 1)) && index-- == 0)
+            return algorithm_name(algorithm);
+    return NULL;
+}
+
+/* ---- Persistent collectives: a call that is the caller's, and holds its team ---- */
+
+weft_status weft_collective_prepare(weft_team *team, const weft_collective_args *args,
+                                    weft_collective **collective) {
+    const char *name = "weft_collective_prepare";
+    if (!team || !collective)
+        return error_null(name, team ? "place for the collective" : "team");
+    *collective = NULL;
+    weft_collective_args ours;
+    weft_status status = read_args(name, &ours, args);
+    if (status != WEFT_OK)
+        return status;
+    struct call *call = NULL;
+    worker_enter(team->worker);
+    status = team_check_open(team);
+    if (status == WEFT_OK)
+        status = call_get(team, &ours, &call);
+    if (status == WEFT_OK) {
+        call->persistent = true;
+        team_retain(team);
+        *collective = (weft_collective *)call;
+    }
+    worker_leave(team->worker);
+    return status;
+}
+
+weft_status weft_collective_start(weft_collective *collective, weft_op *op) {
+    if (!collective)
+        return op_settle(op, error_null("weft_collective_start", "collective"));
+    struct call *call = (struct call *)collective;
+    weft_worker *worker = call->team->worker;
+    weft_op own;
+    op = op_or(op, &own);
+    worker_enter(worker);
+    weft_status status = team_check_open(call->team);
+    if (status == WEFT_OK && call->stage != CALL_IDLE)
+        status = error_set(WEFT_ERR_INVALID, "weft_collective_start: its last start has not ended; "
+                                             "wait for that, or prepare a second one");
+    if (status == WEFT_OK)
+        status = call_start(call, op, 0);
+    else if (call->stage == CALL_IDLE || (struct op *)op != call->op)
+        status = op_settle(op, status);
+    worker_leave(worker);
+    return op_await(status, op, &own);
+}
+
+void weft_collective_free(weft_collective *collective) {
+    if (!collective)
+        return;
+    struct call *call = (struct call *)collective;
+    weft_team *team = call->team;
+    weft_worker *worker = team->worker;
+    worker_enter(worker);
+    call->persistent = false;
+    if (call->stage == CALL_IDLE)
+        call_keep_idle(call);
+    team_release(team);
+    worker_leave(worker);
+}

@@ -1,0 +1,32 @@
+/* How a team fails: who notices, how the news spreads, and which calls it ends. */
+#pragma once
+
+#include "coll/call.h"
+#include "coll/letter.h"
+
+/* Cuts what is too long. */
+PRINTF_LIKE(2, 3) void cause_write(char text[CAUSE_MAX], const char *format, ...);
+
+/* Stops the calls from `cause->from` on, and those on subsets, and tells the members. The first
+ * status and sentence stay; a later cause can only stop earlier calls too. */
+COLD void team_fail(weft_team *team, const struct cause *cause);
+/* The call's own op is cancelled, has expired, or its team is closing. */
+COLD void call_withdraw(struct call *call, weft_status status);
+
+/* Keeps an eye on the calls in flight, until there are none. */
+void failure_start_watch(weft_team *team);
+void failure_stop_watch(weft_team *team);
+
+/* While this holds, stopped calls keep their ops pending: a process may exit when it sees one
+ * fail, and the others would then blame it instead of the first cause. */
+static inline bool failure_spreading(const weft_team *team) {
+    return timer_running(&team->quiet);
+}
+
+void failure_read(weft_team *team, const struct letter *letter);
+/* Makes a LETTER_FAILED, which points into the cause. */
+void failure_write(struct letter *letter, const struct cause *cause);
+/* Keeps a LETTER_FAILED for a team that is yet to be made. */
+void failure_keep(struct hub *hub, const struct letter *letter);
+/* One notice that counted in `team->telling` is on its way. */
+void failure_told(weft_team *team);

@@ -1,0 +1,319 @@
+/* Runs plans. Of the steps that are ready, sends go first, since peers wait for them; then
+ * receives, so that data lands in place; and local work last, while the messages travel. */
+#include "coll/run.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "coll/call.h"
+
+#define NO_STEP UINT32_MAX
+
+enum { READY_SEND, READY_RECEIVE, READY_LOCAL, READY_KINDS };
+enum { SPARE_ERRANDS = 256 };
+
+/* A step that waits for a peer. */
+struct errand {
+    weft_op op;
+    struct list node; /* in run->errands or hub->spare_errands */
+    struct run *run;
+    struct run_lane *lane;
+    const struct plan_step *step;
+};
+
+static struct errand *errand_at(struct list *node) {
+    return CONTAINER_OF(node, struct errand, node);
+}
+
+static void errand_give_back(struct hub *hub, struct errand *errand) {
+    if (hub->spare_count == SPARE_ERRANDS) {
+        free(errand);
+        return;
+    }
+    hub->spare_count++;
+    list_append(hub->spare_errands.next, &errand->node);
+}
+
+static struct errand *errand_take(struct hub *hub) {
+    struct list *node = list_pop(&hub->spare_errands);
+    if (UNLIKELY(!node))
+        return malloc(sizeof(struct errand));
+    hub->spare_count--;
+    return errand_at(node);
+}
+
+void run_free_spares(struct hub *hub) {
+    for (; hub->spare_count; hub->spare_count--)
+        free(errand_at(list_pop(&hub->spare_errands)));
+}
+
+/* Functions here that return false have failed the call, which may be gone. */
+static COLD bool out_of_memory(struct run *run) {
+    const weft_team *team = run->call->team;
+    run->broken = true;
+    call_fail(run->call, WEFT_ERR_NO_MEMORY, "%s ran out of memory",
+              team_name(team, team->rank).text);
+    return false;
+}
+
+static void make_ready(struct run_lane *lane, uint32_t index) {
+    enum plan_step_kind kind = lane->plan.steps[index].kind;
+    struct step_queue *queue = &lane->ready[kind == PLAN_SEND      ? READY_SEND
+                                            : kind == PLAN_RECEIVE ? READY_RECEIVE
+                                                                   : READY_LOCAL];
+    lane->waits[index] = NO_STEP;
+    if (queue->first == NO_STEP)
+        queue->first = index;
+    else
+        lane->waits[queue->last] = index;
+    queue->last = index;
+}
+
+static const struct plan_step *next_ready(struct run_lane *lane) {
+    for (int kind = 0; kind < READY_KINDS; kind++) {
+        uint32_t index = lane->ready[kind].first;
+        if (index != NO_STEP) {
+            lane->ready[kind].first = lane->waits[index];
+            return &lane->plan.steps[index];
+        }
+    }
+    return NULL;
+}
+
+static void step_done(struct run_lane *lane, const struct plan_step *step) {
+    const uint32_t *next = lane->plan.next;
+    for (uint32_t at = step->next_first; at < step->next_first + step->next_count; at++)
+        if (--lane->waits[next[at]] == 0)
+            make_ready(lane, next[at]);
+    lane->left--;
+}
+
+static COLD void errand_failed(struct run *run, const struct plan_step *step, const weft_op *op) {
+    struct call *call = run->call;
+    run->broken = true;
+    if (op->status != WEFT_OK && op->status != WEFT_ERR_TRUNCATED)
+        call_lost(call, step->peer, op->status, weft_op_error(op));
+    else if (op->data != call->signature)
+        call_disagrees(call, step->peer, op->data);
+    else
+        call_miscounted(call, step->peer, op->length, step->length);
+}
+
+/* Takes an errand that has ended and is in no list. */
+static bool errand_check(struct errand *errand) {
+    struct run *run = errand->run;
+    const struct plan_step *step = errand->step;
+    const weft_op *op = &errand->op;
+    weft_team *team = run->call->team;
+    struct hub *hub = team->hub;
+    bool good = op->status == WEFT_OK;
+    if (step->kind == PLAN_RECEIVE && good) {
+        good = op->data == run->call->signature && op->length == step->length;
+        team->members[step->peer].heard = true;
+    }
+    if (LIKELY(good))
+        step_done(errand->lane, step);
+    else
+        errand_failed(run, step, op);
+    errand_give_back(hub, errand);
+    return good;
+}
+
+static void errand_ended(weft_op *op);
+
+static weft_status errand_post(struct errand *errand, weft_peer *peer) {
+    const struct call *call = errand->run->call;
+    const struct plan_step *step = errand->step;
+    void *const *bases = errand->lane->bases;
+    uint32_t space = team_space(call->team->identity);
+    errand->op.callback = errand_ended;
+    errand->op.timeout_ns = 0;
+    if (step->kind == PLAN_SEND)
+        return team_lane_send(
+            peer,
+            WEFT_ARGS(weft_send_args, .flags = WEFT_HAS_DATA,
+                      .buffer = {.base = plan_address(bases, step->a), .length = step->length},
+                      .tag = call->tag | step->tag, .data = call->signature, .space = space),
+            &errand->op);
+    /* Only a receive that has a deadline can be withdrawn once it is matched. */
+    if (UNLIKELY(call->op->timeout_ns))
+        errand->op.timeout_ns = WEFT_FOREVER;
+    return team_lane_recv(
+        call->team->worker,
+        WEFT_ARGS(weft_recv_args,
+                  .buffer = {.base = plan_address(bases, step->to), .length = step->length},
+                  .source = peer, .tag = call->tag | step->tag, .space = space),
+        &errand->op);
+}
+
+static bool errand_start(struct run *run, struct run_lane *lane, const struct plan_step *step) {
+    weft_team *team = run->call->team;
+    weft_peer *peer = team_peer(team, step->peer);
+    struct errand *errand = peer ? errand_take(team->hub) : NULL;
+    if (UNLIKELY(!errand))
+        return out_of_memory(run);
+    errand->run = run;
+    errand->lane = lane;
+    errand->step = step;
+    if (errand_post(errand, peer) != WEFT_PENDING)
+        return errand_check(errand);
+    list_append(&run->errands, &errand->node);
+    return true;
+}
+
+static bool step_start(struct run *run, struct run_lane *lane, const struct plan_step *step) {
+    if (step->kind <= PLAN_RECEIVE)
+        return errand_start(run, lane, step);
+    if (LIKELY(plan_step_run(step, lane->bases, run->spec->call.reducer))) {
+        step_done(lane, step);
+        return true;
+    }
+    uint64_t theirs;
+    memcpy(&theirs, plan_address(lane->bases, step->a), sizeof theirs);
+    run->broken = true;
+    call_miscounted(run->call, step->peer, theirs, step->value);
+    return false;
+}
+
+static NOINLINE bool lane_build(struct run_lane *lane, const struct plan_spec *spec,
+                                uint64_t fragment) {
+    lane->built = false;
+    plan_free(&lane->plan);
+    if (plan_build(&lane->plan, spec, fragment) != WEFT_OK)
+        return false;
+    free(lane->waits);
+    lane->waits = malloc((lane->plan.step_count + 1) * sizeof *lane->waits);
+    if (lane->plan.scratch > lane->scratch_size) {
+        uint64_t size = round_up(lane->plan.scratch, PLAN_SCRATCH_ALIGN);
+        free(lane->bases[PLAN_SCRATCH]);
+        lane->bases[PLAN_SCRATCH] = aligned_alloc(PLAN_SCRATCH_ALIGN, size);
+        lane->scratch_size = lane->bases[PLAN_SCRATCH] ? size : 0;
+    }
+    lane->fragment = fragment;
+    lane->built = lane->waits && lane->plan.scratch <= lane->scratch_size;
+    return lane->built;
+}
+
+static bool lane_begin(struct run *run, struct run_lane *lane, uint64_t fragment) {
+    if (UNLIKELY(!lane->built || lane->fragment != fragment) &&
+        !lane_build(lane, run->spec, fragment))
+        return out_of_memory(run);
+    for (int kind = 0; kind < READY_KINDS; kind++)
+        lane->ready[kind].first = NO_STEP;
+    lane->left = lane->plan.step_count;
+    for (uint32_t index = 0; index < lane->plan.step_count; index++) {
+        lane->waits[index] = lane->plan.steps[index].waits;
+        if (!lane->waits[index])
+            make_ready(lane, index);
+    }
+    return true;
+}
+
+static void run_finish(struct run *run) {
+    run->busy_lanes = 0;
+    run->done(run->call);
+}
+
+/* Goes as far as it can. False also when the run is done. */
+static bool lane_advance(struct run *run, struct run_lane *lane) {
+    for (;;) {
+        for (const struct plan_step *step; (step = next_ready(lane));)
+            if (!step_start(run, lane, step))
+                return false;
+        if (lane->left)
+            return true;
+        if (lane->fragment + PLAN_LANES >= run->fragments)
+            break;
+        if (!lane_begin(run, lane, lane->fragment + PLAN_LANES))
+            return false;
+    }
+    if (--run->busy_lanes)
+        return true;
+    run_finish(run);
+    return false;
+}
+
+static void errand_ended(weft_op *op) {
+    struct errand *errand = CONTAINER_OF(op, struct errand, op);
+    struct run *run = errand->run;
+    struct run_lane *lane = errand->lane;
+    list_remove(&errand->node);
+    run->call->moved = true;
+    if (LIKELY(!run->broken)) {
+        if (errand_check(errand))
+            lane_advance(run, lane);
+        return;
+    }
+    errand_give_back(run->call->team->hub, errand);
+    if (run->stopping && list_empty(&run->errands))
+        run_finish(run);
+}
+
+void run_start(struct call *call, const struct plan_spec *spec, void *in, void *out,
+               void (*done)(struct call *call)) {
+    struct run *run = &call->run;
+    if (UNLIKELY(!run->fragments))
+        run->fragments = plan_fragments(spec);
+    unsigned lanes = (unsigned)min_u64(run->fragments, PLAN_LANES);
+    run->call = call;
+    run->spec = spec;
+    run->done = done;
+    run->busy_lanes = lanes;
+    run->broken = run->stopping = false;
+    list_init(&run->errands);
+    for (unsigned index = 0; index < lanes; index++) {
+        struct run_lane *lane = &run->lanes[index];
+        lane->bases[PLAN_IN] = in;
+        lane->bases[PLAN_OUT] = out;
+        if (!lane_begin(run, lane, index) || !lane_advance(run, lane))
+            return;
+    }
+}
+
+void run_stop(struct call *call) {
+    struct run *run = &call->run;
+    run->broken = run->stopping = true;
+    LIST_EACH (node, &run->errands) {
+        op_cancel(&errand_at(node)->op);
+    }
+    if (list_empty(&run->errands))
+        run_finish(run);
+}
+
+int run_awaited(struct call *call, int *ranks, int room) {
+    int count = 0;
+    LIST_EACH (node, &call->run.errands) {
+        const struct errand *errand = errand_at(node);
+        bool listed = false;
+        for (int at = 0; at < count; at++)
+            listed |= ranks[at] == errand->step->peer;
+        if (!listed && count < room && !op_has_ended(&errand->op))
+            ranks[count++] = errand->step->peer;
+    }
+    return count;
+}
+
+uint64_t run_bytes(const struct run *run) {
+    uint64_t bytes = 0;
+    for (uint64_t index = 0; index < min_u64(run->fragments, PLAN_LANES); index++) {
+        const struct run_lane *lane = &run->lanes[index];
+        bytes += lane->scratch_size + lane->plan.step_count * sizeof(struct plan_step);
+    }
+    return bytes;
+}
+
+void run_free(struct run *run) {
+    for (int index = 0; index < PLAN_LANES; index++) {
+        struct run_lane *lane = &run->lanes[index];
+        plan_free(&lane->plan);
+        free(lane->waits);
+        free(lane->bases[PLAN_SCRATCH]);
+    }
+    memset(run, 0, sizeof *run);
+}
+
+static void start_plans(struct call *call) {
+    run_start(call, &call->spec, call->in, call->out, call_end);
+}
+
+const struct driver plan_driver = {.start = start_plans, .stop = run_stop, .awaited = run_awaited};

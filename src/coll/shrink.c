@@ -1,0 +1,369 @@
+/* The survivors of a failure agree on who they are. This is one round of Paxos for each leader, and
+ * the leader is the lowest rank that a member has not given up on:
+ *
+ *   INVITE, JOIN     a member promises to follow no lower leader, and tells what it has accepted
+ *   PROPOSE, ACCEPT  of what the highest earlier leader proposed, or else of those that joined
+ *   DECIDE           which a member repeats to whoever asks, for as long as its worker is open
+ *
+ * Each of the first two needs all members that are not known to be gone, or, if some stay silent, a
+ * majority of the whole team. Any two such sets share a member, so there is only one decision. */
+#include "coll/shrink.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "coll/failure.h"
+#include "proto/peer.h"
+#include "proto/worker.h"
+
+#define POLL (10 * MILLISECOND)
+
+enum { HEARTBEATS = 4 /* of the leader, in the time that members wait for it */ };
+
+enum standing { UNHEARD, JOINED, ACCEPTED, SILENT, GONE, STANDINGS };
+
+/* It outlives an op that ends early, because promises must be kept when the member tries again. */
+struct shrink {
+    weft_team *team;
+    struct op *op; /* NULL between tries */
+    weft_team **made;
+    struct timer timer;
+    int leader;
+    bool proposing;
+    uint64_t since;     /* the leader's last word, or for the leader the start of this phase */
+    uint64_t last_beat; /* the leader's */
+    uint64_t proposer;  /* the leader of `proposal`, plus 1; 0 if there is none */
+    uint8_t *proposal;  /* a bit for each member */
+    uint8_t standing[];
+};
+
+static size_t set_size(const weft_team *team) {
+    return ((size_t)team->size + 7) / 8;
+}
+
+static bool in_set(const uint8_t *set, int rank) {
+    return set[rank / 8] >> (rank % 8) & 1;
+}
+
+static bool leading(const struct shrink *shrink) {
+    return shrink->leader == shrink->team->rank;
+}
+
+static uint64_t patience(const weft_team *team) {
+    return context_settings(team->worker->context)->keepalive_ns;
+}
+
+/* ---- Ending ---- */
+
+static weft_status make_team(weft_team *team, weft_team **made) {
+    const uint8_t *survivors = team->record->survivors;
+    if (!in_set(survivors, team->rank))
+        return error_set(WEFT_ERR_REJECTED,
+                         "weft_team_shrink: the others went on without %s, which they did not hear "
+                         "from in time; WEFT_KEEPALIVE is how long they wait",
+                         team_name(team, team->rank).text);
+    int *ranks = malloc((size_t)team->size * sizeof *ranks);
+    if (!ranks)
+        return error_no_memory("a team");
+    int count = 0;
+    for (int rank = 0; rank < team->size; rank++)
+        if (in_set(survivors, rank))
+            ranks[count++] = rank;
+    weft_status status = team_derive(team, ranks, count, ~team->identity, made);
+    free(ranks);
+    return status;
+}
+
+/* An error's sentence is weft_last_error(). */
+static void shrink_end(struct shrink *shrink, weft_status status) {
+    worker_stop_timer(shrink->team->worker, &shrink->timer);
+    op_conclude(shrink->op, status);
+    shrink->op = NULL;
+}
+
+static void withdraw(struct op *op, weft_status status) {
+    shrink_end(op_owner(op), error_set(status, "weft_team_shrink: %s before the members had agreed",
+                                       weft_status_name(status)));
+}
+
+void shrink_close(weft_team *team) {
+    struct shrink *shrink = team->shrink;
+    if (shrink && shrink->op)
+        withdraw(shrink->op, WEFT_ERR_CLOSED);
+    free(shrink);
+    team->shrink = NULL;
+}
+
+void shrink_write_decision(struct letter *letter, const struct record *record) {
+    letter->kind = LETTER_DECIDE;
+    letter->bytes = record->survivors;
+    letter->size = record->survivors_size;
+}
+
+static void send_decision(weft_team *team, int rank) {
+    struct letter letter = {0};
+    shrink_write_decision(&letter, team->record);
+    letter_send(team, rank, letter);
+}
+
+static void decide(weft_team *team, const uint8_t *survivors) {
+    struct record *record = team->record;
+    struct shrink *shrink = team->shrink;
+    record->survivors_size = set_size(team);
+    record->survivors = malloc(record->survivors_size);
+    if (record->survivors)
+        memcpy(record->survivors, survivors, record->survivors_size);
+    if (!shrink || !shrink->op)
+        return;
+    for (int rank = 0; record->survivors && leading(shrink) && rank < team->size; rank++)
+        if (rank != team->rank && shrink->standing[rank] != GONE)
+            send_decision(team, rank);
+    shrink_end(shrink,
+               record->survivors ? make_team(team, shrink->made) : error_no_memory("a team"));
+}
+
+static void refuse(struct shrink *shrink, uint64_t silent_rank) {
+    weft_team *team = shrink->team;
+    for (int rank = 0; leading(shrink) && rank < team->size; rank++)
+        if (rank != team->rank && shrink->standing[rank] < SILENT)
+            letter_send(team, rank, (struct letter){.kind = LETTER_REFUSE, .number = silent_rank});
+    shrink_end(shrink,
+               error_set(WEFT_ERR_PEER_LOST,
+                         "weft_team_shrink: %s is silent but may be alive, and those that answer "
+                         "are no majority of the %d members; end the silent ones, or restart",
+                         team_name(team, (int)silent_rank).text, team->size));
+}
+
+/* ---- Who is there ---- */
+
+static void look_at_peer(struct shrink *shrink, int rank) {
+    const weft_peer *peer = shrink->team->members[rank].peer;
+    if (!peer || peer->status >= WEFT_OK || shrink->standing[rank] == GONE)
+        return;
+    bool ended = peer->status == WEFT_ERR_PEER_CLOSED || peer->status == WEFT_ERR_PEER_LOST ||
+                 peer->status == WEFT_ERR_UNREACHABLE;
+    if (ended && !peer->silent)
+        shrink->standing[rank] = GONE;
+    else if (shrink->standing[rank] != ACCEPTED)
+        shrink->standing[rank] = SILENT;
+}
+
+/* Counts members by their standing. False if it has refused, since no quorum can be had. */
+static bool take_census(struct shrink *shrink, int counts[STANDINGS]) {
+    const weft_team *team = shrink->team;
+    int silent_rank = -1;
+    memset(counts, 0, STANDINGS * sizeof *counts);
+    for (int rank = team->size - 1; rank >= 0; rank--) {
+        look_at_peer(shrink, rank);
+        counts[shrink->standing[rank]]++;
+        if (shrink->standing[rank] == SILENT)
+            silent_rank = rank;
+    }
+    if (silent_rank < 0 || team->size - counts[SILENT] - counts[GONE] > team->size / 2)
+        return true;
+    refuse(shrink, (uint64_t)silent_rank);
+    return false;
+}
+
+/* ---- The leader ---- */
+
+static void speak_to(struct shrink *shrink, int rank) {
+    weft_team *team = shrink->team;
+    if (shrink->proposing && shrink->standing[rank] == JOINED)
+        letter_send(team, rank,
+                    (struct letter){
+                        .kind = LETTER_PROPOSE, .bytes = shrink->proposal, .size = set_size(team)});
+    else
+        letter_send(team, rank, (struct letter){.kind = LETTER_INVITE});
+}
+
+static void speak(struct shrink *shrink) {
+    const weft_team *team = shrink->team;
+    shrink->last_beat = worker_now(team->worker);
+    for (int rank = 0; rank < team->size; rank++)
+        if (rank != team->rank && shrink->standing[rank] < SILENT)
+            speak_to(shrink, rank);
+}
+
+static void propose(struct shrink *shrink) {
+    const weft_team *team = shrink->team;
+    for (int rank = 0; !shrink->proposer && rank < team->size; rank++)
+        if (shrink->standing[rank] == JOINED)
+            shrink->proposal[rank / 8] |= (uint8_t)(1 << (rank % 8));
+    shrink->proposer = (uint64_t)team->rank + 1;
+    shrink->proposing = true;
+    shrink->standing[team->rank] = ACCEPTED;
+    shrink->since = worker_now(team->worker);
+    speak(shrink);
+}
+
+static void lead(struct shrink *shrink) {
+    weft_team *team = shrink->team;
+    uint64_t now = worker_now(team->worker);
+    enum standing late = shrink->proposing ? JOINED : UNHEARD;
+    for (int rank = 0; now - shrink->since > patience(team) && rank < team->size; rank++)
+        if (shrink->standing[rank] == late)
+            shrink->standing[rank] = SILENT;
+    int counts[STANDINGS];
+    if (!take_census(shrink, counts))
+        return;
+    if (!shrink->proposing && !counts[UNHEARD]) {
+        propose(shrink);
+        counts[JOINED]--;
+    }
+    if (shrink->proposing && !counts[JOINED])
+        decide(team, shrink->proposal);
+    else if (now > shrink->last_beat + patience(team) / HEARTBEATS)
+        speak(shrink);
+}
+
+static void adopt(struct shrink *shrink, uint64_t proposer, const struct letter *letter) {
+    if (proposer > shrink->proposer && letter->size == set_size(shrink->team)) {
+        shrink->proposer = proposer;
+        memcpy(shrink->proposal, letter->bytes, letter->size);
+    }
+}
+
+static void read_as_leader(struct shrink *shrink, const struct letter *letter) {
+    uint8_t *standing = &shrink->standing[letter->rank];
+    if (letter->kind == LETTER_JOIN && *standing < ACCEPTED) {
+        *standing = JOINED;
+        if (shrink->proposing)
+            speak_to(shrink, letter->rank);
+        else
+            adopt(shrink, letter->number, letter);
+    } else if (letter->kind == LETTER_ACCEPT && *standing == JOINED && shrink->proposing) {
+        *standing = ACCEPTED;
+    }
+    lead(shrink);
+}
+
+/* ---- The others ---- */
+
+static void join(struct shrink *shrink) {
+    letter_send(shrink->team, shrink->leader,
+                (struct letter){.kind = LETTER_JOIN,
+                                .number = shrink->proposer,
+                                .bytes = shrink->proposal,
+                                .size = set_size(shrink->team)});
+}
+
+static void begin_round(struct shrink *shrink) {
+    shrink->since = worker_now(shrink->team->worker);
+    shrink->proposing = false;
+    if (!leading(shrink)) {
+        join(shrink);
+        return;
+    }
+    shrink->standing[shrink->leader] = JOINED;
+    speak(shrink);
+    lead(shrink);
+}
+
+static void follow(struct shrink *shrink) {
+    const weft_team *team = shrink->team;
+    uint8_t *standing = shrink->standing;
+    if (standing[shrink->leader] == UNHEARD &&
+        worker_now(team->worker) - shrink->since > patience(team))
+        standing[shrink->leader] = SILENT;
+    int counts[STANDINGS];
+    if (!take_census(shrink, counts) || standing[shrink->leader] == UNHEARD)
+        return;
+    while (!leading(shrink) && standing[shrink->leader] != UNHEARD)
+        shrink->leader++;
+    begin_round(shrink);
+}
+
+static void read_from_leader(struct shrink *shrink, const struct letter *letter) {
+    weft_team *team = shrink->team;
+    shrink->since = worker_now(team->worker);
+    if (letter->kind == LETTER_INVITE) {
+        join(shrink);
+    } else if (letter->kind == LETTER_PROPOSE && letter->size == set_size(team)) {
+        adopt(shrink, (uint64_t)letter->rank + 1, letter);
+        letter_send(team, letter->rank, (struct letter){.kind = LETTER_ACCEPT});
+    } else if (letter->kind == LETTER_REFUSE && letter->number < (uint64_t)team->size) {
+        refuse(shrink, letter->number);
+    }
+}
+
+/* ---- Both ---- */
+
+/* Letters that come before our own call need not be kept: that call starts by speaking up. */
+void shrink_read(weft_team *team, const struct letter *letter) {
+    struct shrink *shrink = team->shrink;
+    if (team->record->survivors) {
+        if (letter->kind >= LETTER_INVITE && letter->kind <= LETTER_PROPOSE)
+            send_decision(team, letter->rank);
+    } else if (letter->kind == LETTER_DECIDE) {
+        if (letter->size == set_size(team))
+            decide(team, letter->bytes);
+    } else if (!shrink || !shrink->op) {
+        return;
+    } else if (letter->kind == LETTER_CLOSED) {
+        shrink->standing[letter->rank] = GONE;
+    } else if (leading(shrink)) {
+        read_as_leader(shrink, letter);
+    } else if (letter->rank == shrink->leader) {
+        read_from_leader(shrink, letter);
+    }
+}
+
+static void poll_members(struct timer *timer) {
+    struct shrink *shrink = CONTAINER_OF(timer, struct shrink, timer);
+    worker_start_timer(shrink->team->worker, timer, POLL, poll_members);
+    if (leading(shrink))
+        lead(shrink);
+    else
+        follow(shrink);
+}
+
+static weft_status shrink_prepare(weft_team *team) {
+    weft_status status = team_check_open(team);
+    if (status != WEFT_OK)
+        return status;
+    if (team->shrink && team->shrink->op)
+        return error_set(WEFT_ERR_INVALID, "weft_team_shrink: the team is being shrunk already");
+    if (!team->shrink)
+        team->shrink = calloc(1, sizeof(struct shrink) + (size_t)team->size + set_size(team));
+    if (!team->shrink)
+        return error_no_memory("a team");
+    team->shrink->team = team;
+    team->shrink->proposal = team->shrink->standing + team->size;
+    memset(team->shrink->standing, UNHEARD, (size_t)team->size);
+    return WEFT_OK;
+}
+
+static weft_status shrink_post(weft_team *team, weft_team **made, weft_op *op) {
+    static const struct op_class class = {.withdraw = withdraw};
+    weft_status status = shrink_prepare(team);
+    if (status != WEFT_OK)
+        return op_settle(op, status);
+    struct cause cause = {.status = WEFT_ERR_CANCELLED, .from = team->sequence};
+    cause_write(cause.text, "%s called weft_team_shrink; all survivors must call it too",
+                team_name(team, team->rank).text);
+    team_fail(team, team->suspicion.status != WEFT_OK ? &team->suspicion : &cause);
+    if (team->record->survivors)
+        return op_settle(op, make_team(team, made));
+    struct shrink *shrink = team->shrink;
+    struct op *begun = op_begin_for(shrink, op, team->worker, &class, 0);
+    shrink->op = begun;
+    shrink->made = made;
+    worker_start_timer(team->worker, &shrink->timer, POLL, poll_members);
+    begin_round(shrink);
+    return op_posted(begun);
+}
+
+weft_status weft_team_shrink(weft_team *parent, weft_team **team, weft_op *op) {
+    if (!parent || !team)
+        return op_settle(op,
+                         error_null("weft_team_shrink", parent ? "place for the team" : "parent"));
+    *team = NULL;
+    weft_op own;
+    weft_worker *worker = parent->worker;
+    op = op_or(op, &own);
+    worker_enter(worker);
+    weft_status status = shrink_post(parent, team, op);
+    worker_leave(worker);
+    return op_await(status, op, &own);
+}

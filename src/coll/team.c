@@ -1,0 +1,330 @@
+/* Teams and their worker's hub: making, asking and closing. A team's identity follows from its
+ * members, its id and how many such teams came before, so making one takes no message. */
+#include "coll/team.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/fd.h"
+#include "coll/failure.h"
+#include "coll/make.h"
+#include "coll/select.h"
+#include "coll/shrink.h"
+#include "proto/peer.h"
+#include "proto/worker.h"
+#include "transport/address.h"
+
+/* ---- The hub ---- */
+
+static void team_shut(weft_team *team);
+
+static void hub_close(struct attachment *attachment) {
+    struct hub *hub = CONTAINER_OF(attachment, struct hub, attachment);
+    while (!list_empty(&hub->teams))
+        team_shut(CONTAINER_OF(hub->teams.next, weft_team, link));
+    hub->closed = true;
+    openings_close(hub);
+    letterbox_close(hub);
+}
+
+static void hub_free(struct attachment *attachment) {
+    struct hub *hub = CONTAINER_OF(attachment, struct hub, attachment);
+    for (size_t at = 0; at < hub->records.capacity; at++) {
+        struct record *record = hub->records.slots[at].value;
+        if (record) {
+            free(record->cause);
+            free(record->survivors);
+            free(record);
+        }
+    }
+    map_free(&hub->records);
+    map_free(&hub->generations);
+    run_free_spares(hub);
+    selection_free(hub->selection);
+    free(hub);
+}
+
+static weft_status hub_open(weft_worker *worker) {
+    struct hub *hub = calloc(1, sizeof *hub);
+    if (!hub)
+        return error_no_memory("a team");
+    hub->attachment = (struct attachment){.close = hub_close, .free = hub_free};
+    hub->worker = worker;
+    list_init(&hub->teams);
+    list_init(&hub->openings);
+    list_init(&hub->spare_errands);
+    weft_status status = selection_load(context_settings(worker->context)->tuning, &hub->selection);
+    if (status == WEFT_OK)
+        status = letterbox_open(hub);
+    if (status == WEFT_OK)
+        worker->attachments[ATTACH_TEAMS] = &hub->attachment;
+    else
+        hub_free(&hub->attachment);
+    return status;
+}
+
+weft_status hub_of(weft_worker *worker, struct hub **hub) {
+    if (worker->closed)
+        return error_set(WEFT_ERR_CLOSED, "the worker is closed; make teams on an open one");
+    weft_status status = worker->attachments[ATTACH_TEAMS] ? WEFT_OK : hub_open(worker);
+    if (status == WEFT_OK)
+        *hub = CONTAINER_OF(worker->attachments[ATTACH_TEAMS], struct hub, attachment);
+    return status;
+}
+
+struct record *hub_record(struct hub *hub, uint64_t identity) {
+    struct record *record = map_get(&hub->records, identity);
+    if (record)
+        return record;
+    record = calloc(1, sizeof *record);
+    if (!record || !map_put(&hub->records, identity, record)) {
+        free(record);
+        return NULL;
+    }
+    record->rank = -1;
+    return record;
+}
+
+/* ---- Making ---- */
+
+struct roster *roster_new(int size) {
+    struct roster *roster = calloc(1, sizeof *roster + (size_t)size * sizeof(struct contact));
+    if (roster)
+        roster->holds = 1;
+    return roster;
+}
+
+void roster_release(struct roster *roster) {
+    if (roster && --roster->holds == 0)
+        free(roster);
+}
+
+/* Its members' contacts are still to be filled in. */
+static weft_team *team_new(struct hub *hub, struct roster *roster, int size) {
+    weft_team *team = calloc(1, sizeof *team + (size_t)size * sizeof(struct member));
+    if (!team)
+        return NULL;
+    team->worker = hub->worker;
+    team->hub = hub;
+    team->size = size;
+    team->failed_from = TEAM_HEALTHY;
+    team->holds = 1;
+    team->members = (struct member *)(team + 1);
+    team->roster = roster;
+    roster->holds++;
+    list_init(&team->calls);
+    list_init(&team->idle);
+    list_init(&team->link);
+    worker_retain(hub->worker);
+    return team;
+}
+
+void team_free(weft_team *team) {
+    call_drop_idle(team);
+    for (int rank = 0; rank < team->size; rank++)
+        if (team->members[rank].peer)
+            peer_release(team->members[rank].peer);
+    map_free(&team->channels);
+    placement_free(&team->placement);
+    roster_release(team->roster);
+    worker_release(team->worker);
+    free(team);
+}
+
+static weft_status team_place(weft_team *team) {
+    uint64_t *hosts = malloc((size_t)team->size * (sizeof(uint64_t) + sizeof(int32_t)));
+    if (!hosts)
+        return error_no_memory("a team");
+    int32_t *packages = (int32_t *)(hosts + team->size);
+    for (int rank = 0; rank < team->size; rank++) {
+        hosts[rank] = address_host(team_address(team, rank));
+        packages[rank] = team->roster->contacts[team->members[rank].contact].package;
+    }
+    weft_status status = placement_init(&team->placement, team->size, hosts, packages);
+    free(hosts);
+    return status;
+}
+
+static weft_status team_identify(weft_team *team, uint64_t id) {
+    struct hub *hub = team->hub;
+    uint64_t family = hash_u64(id + 1);
+    for (int rank = 0; rank < team->size; rank++)
+        family = hash_u64(family + address_identity(team_address(team, rank)));
+    uintptr_t generation = (uintptr_t)map_get(&hub->generations, family) + 1;
+    team->identity = hash_u64(family + generation);
+    team->record = hub_record(hub, team->identity);
+    if (!team->record || !map_put(&hub->generations, family, (void *)generation))
+        return error_no_memory("a team");
+    return WEFT_OK;
+}
+
+/* Takes a team from team_new(), or NULL. */
+static weft_status team_admit(weft_team *team, uint64_t id, weft_team **made) {
+    if (!team)
+        return error_no_memory("a team");
+    weft_status status = team_place(team);
+    if (status == WEFT_OK)
+        status = team_identify(team, id);
+    if (status != WEFT_OK) {
+        team_free(team);
+        return status;
+    }
+    struct record *record = team->record;
+    record->team = team;
+    record->rank = team->rank;
+    list_append(&team->hub->teams, &team->link);
+    if (record->cause) {
+        team_fail(team, record->cause);
+        free(record->cause);
+        record->cause = NULL;
+    }
+    *made = team;
+    return WEFT_OK;
+}
+
+weft_status team_make(struct hub *hub, struct roster *roster, int size, int rank, uint64_t id,
+                      weft_team **made) {
+    weft_team *team = team_new(hub, roster, size);
+    if (team) {
+        team->rank = rank;
+        for (int at = 0; at < size; at++)
+            team->members[at].contact = at;
+    }
+    return team_admit(team, id, made);
+}
+
+weft_status team_derive(weft_team *parent, const int *ranks, int size, uint64_t id,
+                        weft_team **made) {
+    weft_team *team = team_new(parent->hub, parent->roster, size);
+    for (int at = 0; team && at < size; at++) {
+        int old_rank = ranks ? ranks[at] : at;
+        team->members[at].contact = parent->members[old_rank].contact;
+        if (old_rank == parent->rank)
+            team->rank = at;
+    }
+    return team_admit(team, id, made);
+}
+
+/* ---- Members ---- */
+
+weft_peer *team_open_peer(weft_team *team, int rank) {
+    struct member *member = &team->members[rank];
+    if (peer_open(team->worker, team_address(team, rank), &member->peer) != WEFT_OK)
+        return NULL;
+    if (team->roster->world)
+        peer_set_rank(member->peer, member->contact);
+    return member->peer;
+}
+
+int team_rank_of(const weft_team *team, const weft_peer *peer) {
+    for (int rank = 0; rank < team->size; rank++)
+        if (address_identity(team_address(team, rank)) == peer->identity)
+            return rank;
+    return -1;
+}
+
+struct member_name team_name(const weft_team *team, int rank) {
+    struct member_name name;
+    int in_job = team->members[rank].contact;
+    if (team->roster->world && in_job != rank)
+        (void)snprintf(name.text, sizeof name.text, "rank %d (rank %d of the job)", rank, in_job);
+    else
+        (void)snprintf(name.text, sizeof name.text, "rank %d", rank);
+    return name;
+}
+
+int weft_rank(const weft_team *team) {
+    return team ? team->rank : error_null("weft_rank", "team");
+}
+
+int weft_size(const weft_team *team) {
+    return team ? team->size : error_null("weft_size", "team");
+}
+
+weft_worker *weft_team_worker(const weft_team *team) {
+    if (!team)
+        (void)error_null("weft_team_worker", "team");
+    return team ? team->worker : NULL;
+}
+
+weft_peer *weft_team_peer(weft_team *team, int rank) {
+    if (!team) {
+        (void)error_null("weft_team_peer", "team");
+        return NULL;
+    }
+    if (rank < 0 || rank >= team->size) {
+        error_write("weft_team_peer: there is no rank %d; the team has ranks 0 to %d", rank,
+                    team->size - 1);
+        return NULL;
+    }
+    worker_enter(team->worker);
+    weft_peer *peer = team_check_open(team) == WEFT_OK ? team_peer(team, rank) : NULL;
+    worker_leave(team->worker);
+    return peer;
+}
+
+int weft_team_rank_of(weft_team *team, const weft_peer *peer) {
+    return team && peer ? team_rank_of(team, peer) : -1;
+}
+
+void team_set_owner(weft_team *team, void *owner) {
+    team->owner = owner;
+}
+
+void *team_owner(const weft_team *team) {
+    return team->owner;
+}
+
+/* ---- Closing ---- */
+
+void team_drop_messages(weft_worker *worker, uint64_t identity) {
+    const weft_recv_args *args =
+        WEFT_ARGS(weft_recv_args, .ignore = WEFT_ANY_TAG, .space = team_space(identity));
+    weft_envelope envelope;
+    weft_message *message;
+    while (team_lane_probe(worker, args, &envelope, &message) == WEFT_OK)
+        message_release(message);
+}
+
+static struct call *first_running(weft_team *team) {
+    LIST_EACH (node, &team->calls) {
+        struct call *call = CONTAINER_OF(node, struct call, node);
+        if (call->stage == CALL_RUNNING)
+            return call;
+    }
+    return NULL;
+}
+
+/* Everything but giving up the caller's handle, which outlives a worker that closes first. */
+static void team_shut(weft_team *team) {
+    struct record *record = team->record;
+    team->closed = true;
+    shrink_close(team);
+    if (team->suspicion.status != WEFT_OK)
+        team_fail(team, &team->suspicion);
+    LIST_EACH (node, &team->calls) {
+        struct call *call = CONTAINER_OF(node, struct call, node);
+        if (call->stage == CALL_RUNNING)
+            call->withdrawn = WEFT_ERR_CLOSED;
+    }
+    for (struct call *call; (call = first_running(team));)
+        call_withdraw(call, WEFT_ERR_CLOSED);
+    failure_stop_watch(team);
+    team_drop_messages(team->worker, team->identity);
+    list_remove(&team->link);
+    record->team = NULL;
+    record->cause = team->cause.status == WEFT_OK ? NULL : malloc(sizeof team->cause);
+    if (record->cause)
+        *record->cause = team->cause;
+}
+
+void weft_team_close(weft_team *team) {
+    if (!team || team->worker->fork_generation != fork_generation())
+        return;
+    weft_worker *worker = team->worker;
+    worker_enter(worker);
+    if (!team->closed)
+        team_shut(team);
+    team_release(team);
+    worker_leave(worker);
+}
