@@ -1,0 +1,229 @@
+/* `weft bench`: the table of tests, the command line, and the printing of results. */
+#include <getopt.h>
+#include <jansson.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "bench.h"
+
+static const double ROUND_SECONDS = 0.02;
+static const double QUICK_ROUND_SECONDS = 0.0005;
+
+enum unit { US, MS, MMSG_S, GB_S, MIB };
+
+enum {
+    USUAL = 1 << 0,  /* runs when no test is named */
+    PAIR = 1 << 1,   /* needs two ranks */
+    FLOATS = 1 << 2, /* sizes are rounded up to whole floats */
+    FIXED = 1 << 3,  /* --sizes does not apply */
+    DEPTHS = 1 << 4  /* has a row for each depth */
+};
+
+struct test {
+    const char *name;
+    double (*measure)(struct bench *bench);
+    enum unit unit;
+    unsigned traits;
+    const char *sizes;
+    const char *help;
+};
+
+// clang-format off
+static const struct test tests[] = {
+    {"latency", measure_latency, US, USUAL | PAIR, "8,4K,1M", "half a round trip of tagged messages"},
+    {"rate", measure_flow, MMSG_S, USUAL | PAIR, "8", "a flow of tagged messages"},
+    {"bandwidth", measure_flow, GB_S, USUAL | PAIR, "64K,1M", "the same, in bytes"},
+    {"rate-threads", measure_flow_of_threads, MMSG_S, PAIR, "8", "rate, between two threads with a worker each"},
+    {"am-latency", measure_am_latency, US, PAIR, "8", "half a round trip of active messages"},
+    {"am-rate", measure_am_flow, MMSG_S, PAIR, "8", "a flow of active messages"},
+    {"am-bandwidth", measure_am_flow, GB_S, PAIR, "1M", "the same, in bytes"},
+    {"stream-latency", measure_stream_latency, US, PAIR, "8", "half a round trip over byte streams"},
+    {"stream-rate", measure_stream_flow, MMSG_S, PAIR, "8", "a flow of writes to a byte stream"},
+    {"stream-bandwidth", measure_stream_flow, GB_S, PAIR, "1M", "the same, in bytes"},
+    {"barrier", measure_barrier, US, USUAL | FIXED, "0", "one barrier"},
+    {"allreduce", measure_allreduce, US, USUAL | FLOATS, "8,4K,256K", "a sum of floats"},
+    {"bcast", measure_bcast, US, USUAL | FLOATS, "8,4K,256K", "a broadcast, from each root in turn"},
+    {"allgather", measure_allgather, US, FLOATS, "8,4K,256K", "with a block of this size from each rank"},
+    {"alltoall", measure_alltoall, US, FLOATS, "8,4K,256K", "with a block of this size for each pair"},
+    {"reduce_scatter", measure_reduce_scatter, US, FLOATS, "8,4K,256K", "with a block of this size for each rank"},
+    {"match-posted", measure_match_posted, US, FIXED | DEPTHS, "8", "a message, when receives wait in the other order"},
+    {"match-unexpected", measure_match_unexpected, US, FIXED | DEPTHS, "8", "a message, when they are received in reverse"},
+    {"startup", measure_startup, MS, PAIR | FIXED, "8", "from opening a context to a first exchange"},
+    {"memory", measure_memory, MIB, PAIR | FIXED, "0", "a process's own memory with one busy peer"},
+};
+// clang-format on
+
+static const char *const unit_names[] = {"us", "ms", "Mmsg/s", "GB/s", "MiB"};
+static const int depths[] = {10, 10000};
+
+struct request {
+    const struct test *tests[COUNT_OF(tests)];
+    size_t test_count;
+    const char *sizes; /* NULL for each test's own */
+    int ranks;         /* 0 if not given */
+    bool json, quick;
+};
+
+static void print_help(void) {
+    printf("Usage: weft bench [TEST...] [-n RANKS] [--sizes 8,4K,1M] [--json] [--quick]\n"
+           "\n"
+           "Measures the library through its public API, and checks the data. It starts its own\n"
+           "ranks on this host, unless a launcher did. WEFT_TRANSPORTS=tcp measures TCP.\n"
+           "\n"
+           "  -n, --ranks RANKS  how many ranks to start (2)\n"
+           "  -s, --sizes SIZES  in place of each test's own\n"
+           "      --json         a line of JSON for each result\n"
+           "      --quick        short rounds, to see that all works; the figures are rough\n"
+           "\n"
+           "Tests (* runs when none is named; `all` names them all):\n");
+    for (const struct test *test = tests; test < tests + COUNT_OF(tests); test++)
+        printf("%c %-18s%-8s%s\n", test->traits & USUAL ? '*' : ' ', test->name,
+               unit_names[test->unit], test->help);
+}
+
+static void add_test(struct request *request, const struct test *test) {
+    for (size_t i = 0; i < request->test_count; i++)
+        if (request->tests[i] == test)
+            return;
+    request->tests[request->test_count++] = test;
+}
+
+static void add_named(struct request *request, const char *name) {
+    bool found = false;
+    for (const struct test *test = tests; test < tests + COUNT_OF(tests); test++) {
+        if (!strcmp(name, test->name) || !strcmp(name, "all")) {
+            add_test(request, test);
+            found = true;
+        }
+    }
+    if (!found)
+        die_of_usage("there is no test \"%s\"", name);
+}
+
+/* Settles the list of tests, once the number of ranks is known. */
+static void fit_to_ranks(struct request *request, int ranks) {
+    for (size_t i = 0; i < request->test_count; i++)
+        if (ranks < 2 && request->tests[i]->traits & PAIR)
+            die_of_usage("%s needs 2 ranks or more", request->tests[i]->name);
+    if (request->test_count)
+        return;
+    for (const struct test *test = tests; test < tests + COUNT_OF(tests); test++)
+        if (test->traits & USUAL && (ranks >= 2 || !(test->traits & PAIR)))
+            add_test(request, test);
+}
+
+static double in_unit(enum unit unit, double figure, uint64_t bytes) {
+    switch (unit) {
+    case US:
+        return figure * 1e6;
+    case MS:
+        return figure * 1e3;
+    case MMSG_S:
+        return 1e-6 / figure;
+    case GB_S:
+        return (double)bytes * 1e-9 / figure;
+    case MIB:
+        return figure / (1 << 20);
+    }
+    return figure;
+}
+
+static void print_heading(const struct bench *bench) {
+    weft_peer_info info = {.size = sizeof info, .transport = "self"};
+    if (bench->peer)
+        must(weft_peer_query(bench->peer, &info));
+    printf("Weft %s, %d rank%s over %s, %s\n", weft_version(), bench->size,
+           bench->size == 1 ? "" : "s", info.transport,
+           bench->cpus[0] >= 0 && bench->cpus[0] != bench->cpus[1] ? "pinned" : "not pinned");
+    printf("%-18s%10s%12s\n", "test", "bytes", "result");
+}
+
+static void print_json(const struct bench *bench, double value, const char *unit) {
+    json_t *row = json_pack("{s:s, s:I, s:f, s:s, s:o*}", "test", bench->name, "bytes",
+                            (json_int_t)bench->bytes, "value", value, "unit", unit, "depth",
+                            bench->depth ? json_integer(bench->depth) : NULL);
+    if (json_dumpf(row, stdout, JSON_REAL_PRECISION(5)))
+        die("cannot write the result of %s", bench->name);
+    json_decref(row);
+}
+
+static void run_row(struct bench *bench, const struct test *test, bool json) {
+    double figure = test->measure(bench);
+    if (bench->rank != 0)
+        return;
+    double value = in_unit(test->unit, figure, bench->bytes);
+    if (json)
+        print_json(bench, value, unit_names[test->unit]);
+    else
+        printf("%-18s%10s%12.*f %s", test->name, bench_size_text(bench->bytes), value < 1 ? 3 : 2,
+               value, unit_names[test->unit]);
+    if (!json && bench->depth)
+        printf(" at depth %d", bench->depth);
+    printf("\n");
+    (void)fflush(stdout);
+}
+
+static void run_test(struct bench *bench, const struct test *test, const struct request *request) {
+    uint64_t sizes[SIZES_MAX];
+    bool own_sizes = !request->sizes || test->traits & FIXED;
+    int count = bench_parse_sizes(own_sizes ? test->sizes : request->sizes, sizes);
+    bench->name = test->name;
+    for (int i = 0; i < count; i++) {
+        uint64_t grain = test->traits & FLOATS ? sizeof(float) : 1;
+        bench->bytes = (sizes[i] + grain - 1) / grain * grain;
+        for (size_t d = 0; d < (test->traits & DEPTHS ? COUNT_OF(depths) : 1); d++) {
+            bench->depth = test->traits & DEPTHS ? depths[d] : 0;
+            run_row(bench, test, request->json);
+        }
+    }
+}
+
+static void run_tests(struct request *request) {
+    struct bench bench;
+    bench_open(&bench, request->quick ? QUICK_ROUND_SECONDS : ROUND_SECONDS);
+    if (request->ranks && request->ranks != bench.size)
+        die_of_usage("-n asks for %d ranks, but the launcher started %d", request->ranks,
+                     bench.size);
+    fit_to_ranks(request, bench.size);
+    /* The heading names the transport, which is known after first contact. */
+    if (bench.peer) {
+        must(weft_send(bench.peer, NULL, 0, 0, NULL));
+        must(weft_recv(bench.worker, bench.peer, NULL, 0, 0, NULL));
+    }
+    if (bench.rank == 0 && !request->json)
+        print_heading(&bench);
+    for (size_t i = 0; i < request->test_count; i++)
+        run_test(&bench, request->tests[i], request);
+    bench_close(&bench);
+}
+
+int bench_main(int argc, char **argv) {
+    static const struct option options[] = {
+        {"ranks", required_argument, NULL, 'n'}, {"sizes", required_argument, NULL, 's'},
+        {"json", no_argument, NULL, 'J'},        {"quick", no_argument, NULL, 'Q'},
+        {"help", no_argument, NULL, 'h'},        {0}};
+    struct request request = {0};
+    uint64_t sizes[SIZES_MAX];
+    for (int option; (option = next_option(argc, argv, ":n:s:h", options)) != -1;) {
+        if (option == 'h') {
+            print_help();
+            return 0;
+        }
+        if (option == 'n')
+            request.ranks = parse_ranks(optarg);
+        if (option == 's' && bench_parse_sizes(optarg, sizes))
+            request.sizes = optarg;
+        request.json |= option == 'J';
+        request.quick |= option == 'Q';
+    }
+    for (int i = optind; i < argc; i++)
+        add_named(&request, argv[i]);
+    if (bench_is_launched()) {
+        run_tests(&request);
+        return 0;
+    }
+    int ranks = request.ranks ? request.ranks : 2;
+    fit_to_ranks(&request, ranks);
+    return bench_launch(ranks, argc, argv);
+}

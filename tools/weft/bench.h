@@ -1,0 +1,110 @@
+/* What the tests of `weft bench` share. Every rank runs every test; the point-to-point ones work
+ * between ranks 0 and 1, while the others wait. Any failure ends the process. */
+#pragma once
+
+#include "tool.h"
+
+/* The operations that a stream keeps in flight, as in ucx_perftest. */
+enum { WINDOW = 32 };
+
+struct bench {
+    weft_team *team;
+    weft_worker *worker;
+    weft_peer *peer; /* the other of ranks 0 and 1; NULL on the rest */
+    weft_op watch;   /* ends when that peer does */
+    int rank, size;
+    int cpus[2];          /* where ranks 0 and 1 are pinned, or -1 */
+    double round_seconds; /* the least that one timed round lasts */
+
+    /* The row that is being measured. */
+    const char *name;
+    uint64_t bytes;
+    int depth;
+    const char *algorithm; /* NULL for the library's choice */
+    void *out, *in;
+    uint64_t out_bytes, in_bytes;
+    void *state; /* the test's own */
+};
+
+/* ---- The method ---- */
+
+/* Joins the job, and ends it. */
+void bench_open(struct bench *bench, double round_seconds);
+void bench_close(struct bench *bench);
+/* Whether a launcher started this process. */
+bool bench_is_launched(void);
+/* Starts ranks of this program, with the arguments that its command got. */
+int bench_launch(int ranks, int argc, char **argv);
+/* A list such as "8,4K,1M". Returns how many there are. */
+enum { SIZES_MAX = 64 };
+int bench_parse_sizes(const char *text, uint64_t sizes[SIZES_MAX]);
+/* "4K", until the next call. */
+const char *bench_size_text(uint64_t bytes);
+
+/* Replaces the page-aligned buffers: `out` holds this rank's pattern, and `in` holds none. */
+void bench_buffers(struct bench *bench, uint64_t out_bytes, uint64_t in_bytes);
+/* The float at `index` of a rank's pattern. Sums of them are exact. */
+float bench_value(const struct bench *bench, int rank, uint64_t index);
+/* `got` must hold `length` bytes of that rank's pattern from its float `first` on. */
+void bench_check(const struct bench *bench, const void *got, uint64_t length, int rank,
+                 uint64_t first);
+void bench_require(const struct bench *bench, bool right);
+
+typedef void (*bench_step)(struct bench *bench, uint64_t calls);
+/* Seconds a call, the same on all ranks: after a warm-up, the median of rounds, each taken on the
+ * slowest rank. */
+double bench_time(struct bench *bench, bench_step step);
+enum { ROUNDS = 7 };
+/* Sorts them. */
+double bench_median(double figures[ROUNDS]);
+/* Makes progress until something has happened, and fails if the peer is gone. */
+void bench_await(struct bench *bench);
+
+/* A ring of ops for nonblocking calls. One that ends inside its call is used again at once. */
+struct window {
+    unsigned posted, ended;
+    weft_op ops[WINDOW];
+};
+
+static inline weft_op *window_next(struct window *window) {
+    return &window->ops[window->posted % WINDOW];
+}
+
+/* Takes the status of the call that was given window_next(). */
+static inline void window_add(struct window *window, weft_status status) {
+    if (status == WEFT_OK)
+        return;
+    must(status);
+    if (++window->posted - window->ended == WINDOW)
+        must(weft_wait(&window->ops[window->ended++ % WINDOW]));
+}
+
+static inline void window_drain(struct window *window) {
+    while (window->ended != window->posted)
+        must(weft_wait(&window->ops[window->ended++ % WINDOW]));
+}
+
+/* ---- The tests: each returns, on rank 0, seconds for one message or call ---- */
+
+double measure_latency(struct bench *bench);
+double measure_flow(struct bench *bench);
+double measure_flow_of_threads(struct bench *bench);
+double measure_am_latency(struct bench *bench);
+double measure_am_flow(struct bench *bench);
+double measure_stream_latency(struct bench *bench);
+double measure_stream_flow(struct bench *bench);
+double measure_match_posted(struct bench *bench);
+double measure_match_unexpected(struct bench *bench);
+
+double measure_barrier(struct bench *bench);
+double measure_allreduce(struct bench *bench);
+double measure_bcast(struct bench *bench);
+double measure_allgather(struct bench *bench);
+double measure_alltoall(struct bench *bench);
+double measure_reduce_scatter(struct bench *bench);
+
+double measure_startup(struct bench *bench);
+double measure_memory(struct bench *bench); /* returns bytes */
+/* The fresh process that these two measure. */
+#define PROBE_COMMAND "bench-probe"
+int probe_main(int argc, char **argv);

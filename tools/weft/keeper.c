@@ -1,0 +1,225 @@
+/* The keeper: it starts the ranks, says how they failed, and leaves no descendant behind.
+ * Orphans come to it as their subreaper. Its standard error is a pipe to the front. */
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "launch.h"
+
+enum { EXIT_CANNOT_RUN = 126, EXIT_NOT_FOUND = 127, EXIT_BY_SIGNAL = 128 };
+
+/* After a failure, the others get a moment to report what they saw, and then a while to tidy up. */
+static const double TERM_AFTER = 0.25;
+static const double KILL_AFTER = 2;
+/* A sooner signal is an echo: timeout(1), for one, signals both its child and the group. */
+static const double REPEAT_AFTER = 0.3;
+
+struct keeper {
+    const struct job *job;
+    const struct keeper_links *links;
+    pid_t *pids; /* 0 once reaped */
+    int running;
+    int status;
+    bool by_signal;  /* the status is that of a killed rank */
+    int next_signal; /* for the ranks at the deadline, or 0 */
+    double deadline;
+    bool ending; /* the ranks die by our hand now, which is no news */
+    int asked;   /* the user's signal to end, or 0 */
+    double asked_at;
+};
+
+/* Returns only on failure, with errno set. */
+static void become_rank(const struct keeper *keeper, int rank, const cpu_set_t *cpus) {
+    const int *outputs = &keeper->links->outputs[2 * (size_t)rank];
+    char number[16];
+    (void)snprintf(number, sizeof number, "%d", rank);
+    if (rank && dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO) < 0)
+        return;
+    if (dup2(outputs[0], STDOUT_FILENO) < 0 || dup2(outputs[1], STDERR_FILENO) < 0 ||
+        setenv("WEFT_RANK", number, 1))
+        return;
+    if (cpus)
+        (void)sched_setaffinity(0, sizeof *cpus, &cpus[rank]);
+    (void)setrlimit(RLIMIT_NOFILE, &keeper->links->files);
+    sigprocmask(SIG_SETMASK, &keeper->links->mask, NULL);
+    execvp(keeper->job->argv[0], keeper->job->argv);
+}
+
+/* Returns 0 once the program runs, or an error number. */
+static int start_rank(struct keeper *keeper, int rank, const cpu_set_t *cpus) {
+    int report[2];
+    int error = 0;
+    if (pipe2(report, O_CLOEXEC))
+        return errno;
+    pid_t self = getpid();
+    pid_t pid = fork();
+    if (!pid) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        if (getppid() == self)
+            become_rank(keeper, rank, cpus);
+        error = errno;
+        _exit(write(report[1], &error, sizeof error) < 0 ? EXIT_FAILURE : EXIT_CANNOT_RUN);
+    }
+    if (pid < 0)
+        error = errno;
+    close(report[1]);
+    if (pid > 0) {
+        keeper->pids[rank] = pid;
+        keeper->running++;
+        if (read(report[0], &error, sizeof error) != sizeof error)
+            error = 0;
+    }
+    close(report[0]);
+    close(keeper->links->outputs[2 * (size_t)rank]);
+    close(keeper->links->outputs[2 * (size_t)rank + 1]);
+    return error;
+}
+
+static bool start_ranks(struct keeper *keeper) {
+    cpu_set_t *cpus = bind_plan(keeper->job->binding, keeper->job->ranks);
+    int error = 0;
+    for (int rank = 0; rank < keeper->job->ranks && !error; rank++)
+        error = start_rank(keeper, rank, cpus);
+    free(cpus);
+    if (error) {
+        complain("cannot run %s: %s", keeper->job->argv[0], strerror(error));
+        keeper->status = error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
+    }
+    return !error;
+}
+
+static void signal_ranks(const struct keeper *keeper, int number) {
+    for (int rank = 0; rank < keeper->job->ranks; rank++)
+        if (keeper->pids[rank])
+            kill(keeper->pids[rank], number);
+}
+
+static void rank_failed(struct keeper *keeper, int rank, int how) {
+    bool killed = WIFSIGNALED(how);
+    if (killed)
+        complain("rank %d was killed by signal %d (%s)%s", rank, WTERMSIG(how),
+                 strsignal(WTERMSIG(how)), WCOREDUMP(how) ? ", core dumped" : "");
+    else
+        complain("rank %d exited with status %d", rank, WEXITSTATUS(how));
+    if (!keeper->status && !keeper->job->keep_going) {
+        keeper->next_signal = SIGTERM;
+        keeper->deadline = seconds_now() + TERM_AFTER;
+    }
+    /* Its peers may notice a crash and exit before the crashed rank can be reaped. */
+    if (!keeper->status || (killed && !keeper->by_signal && !keeper->job->keep_going)) {
+        keeper->status = killed ? EXIT_BY_SIGNAL + WTERMSIG(how) : WEXITSTATUS(how);
+        keeper->by_signal = killed;
+    }
+}
+
+static void reap(struct keeper *keeper) {
+    int how;
+    for (pid_t pid; (pid = waitpid(-1, &how, WNOHANG)) > 0;) {
+        for (int rank = 0; rank < keeper->job->ranks; rank++) {
+            if (keeper->pids[rank] != pid)
+                continue;
+            keeper->pids[rank] = 0;
+            keeper->running--;
+            if (how && !keeper->ending)
+                rank_failed(keeper, rank, how);
+        }
+    }
+}
+
+static void pass_deadline(struct keeper *keeper) {
+    if (keeper->next_signal == SIGTERM)
+        complain("ending the other ranks; --keep-going would let them run");
+    keeper->ending = true;
+    signal_ranks(keeper, keeper->next_signal);
+    signal_ranks(keeper, SIGCONT);
+    keeper->next_signal = keeper->next_signal == SIGTERM ? SIGKILL : 0;
+    keeper->deadline = seconds_now() + KILL_AFTER;
+}
+
+/* Returns false if the job must end now: the front is dead, or the user insists. */
+static bool hear_front(struct keeper *keeper) {
+    uint8_t byte;
+    if (read(keeper->links->signals, &byte, 1) != 1)
+        return false;
+    int number = byte & ~SIGNAL_FROM_TERMINAL;
+    if (number == keeper->asked && seconds_now() > keeper->asked_at + REPEAT_AFTER) {
+        complain("killing the ranks after a second signal %d (%s)", number, strsignal(number));
+        keeper->status = EXIT_BY_SIGNAL + number;
+        return false;
+    }
+    if (signal_asks_to_end(number) && number != keeper->asked) {
+        keeper->asked = number;
+        keeper->asked_at = seconds_now();
+    }
+    if (!(byte & SIGNAL_FROM_TERMINAL))
+        signal_ranks(keeper, number);
+    return true;
+}
+
+static void watch(struct keeper *keeper, int deaths) {
+    struct pollfd fds[] = {{keeper->links->signals, POLLIN, 0}, {deaths, POLLIN, 0}};
+    while (keeper->running) {
+        double left = keeper->deadline - seconds_now();
+        if (keeper->next_signal && left <= 0) {
+            pass_deadline(keeper);
+            continue;
+        }
+        if (poll(fds, COUNT_OF(fds), keeper->next_signal ? (int)(left * 1e3) + 1 : -1) <= 0)
+            continue;
+        if (fds[0].revents && !hear_front(keeper))
+            return;
+        struct signalfd_siginfo info;
+        if (fds[1].revents && read(deaths, &info, sizeof info) > 0)
+            reap(keeper);
+    }
+}
+
+/* waitid() knows only our own children, so no other process can be hit. */
+static bool kill_child(pid_t pid) {
+    siginfo_t info;
+    return pid > 0 && !waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) &&
+           !kill(pid, SIGKILL) && waitpid(pid, NULL, 0) == pid;
+}
+
+/* Each death hands us that process's children, so this repeats until there are none. */
+static void sweep(const struct keeper *keeper) {
+    signal_ranks(keeper, SIGKILL);
+    for (int rank = 0; rank < keeper->job->ranks; rank++)
+        kill_child(keeper->pids[rank]);
+    for (bool found = true; found;) {
+        pid_t reaped = waitpid(-1, NULL, WNOHANG);
+        DIR *all = reaped < 0 ? NULL : opendir("/proc");
+        if (!all)
+            return;
+        found = reaped > 0;
+        for (const struct dirent *entry; (entry = readdir(all));)
+            found |= kill_child((pid_t)strtol(entry->d_name, NULL, 10));
+        closedir(all);
+    }
+}
+
+void keeper_main(const struct job *job, const struct keeper_links *links) {
+    struct keeper keeper = {job, links, .pids = allocate((size_t)job->ranks, sizeof(pid_t))};
+    sigset_t children;
+    sigemptyset(&children);
+    sigaddset(&children, SIGCHLD);
+    int deaths = signalfd(-1, &children, SFD_CLOEXEC);
+    if (deaths < 0)
+        die("cannot watch the ranks: %m");
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    prctl(PR_SET_NAME, "weft-keeper");
+    if (start_ranks(&keeper)) {
+        setpgid(0, 0); /* to survive a SIGKILL to the whole job */
+        watch(&keeper, deaths);
+    }
+    sweep(&keeper);
+    _exit(keeper.status);
+}
