@@ -9,8 +9,10 @@
  * receive of the same tag, which includes the lane. A later fragment of the lane uses the same tags
  * again, and relies on messages matching in the order sent. Plans do not deadlock even if a send
  * ends only when it is matched. Empty calls exchange their (empty) messages too, and in the kinds
- * without a root no rank ends before it has heard, through others, from every member. */
+ * without a root, scan aside, no rank ends before it has heard, through others, from all. */
 #pragma once
+
+#include <sched.h>
 
 #include "mem/reduce.h"
 
@@ -104,9 +106,11 @@ struct placement {
 weft_status placement_init(struct placement *placement, int size, const uint64_t *hosts,
                            const int32_t *packages);
 void placement_free(struct placement *placement);
-/* The package that this thread is bound within, or -1. hwloc is loaded only on a machine with
- * several packages, for a thread that is bound. */
+/* The package that this process was bound within when it first asked, or -1. hwloc is loaded only
+ * if it was bound, on a machine with several packages. */
 int32_t placement_own_package(void);
+/* The package that holds all of these processors, by hwloc, or -1. */
+int32_t placement_package_of(const cpu_set_t *processors);
 
 /* ---- Algorithms ---- */
 
@@ -130,7 +134,7 @@ enum algorithm {
 
 struct plan_choice {
     enum algorithm algorithm;
-    int radix;         /* 2 or more; 0 for the algorithm's default */
+    int radix;         /* 2 to PLAN_RADIX_MAX; 0 for the algorithm's default */
     uint64_t fragment; /* in bytes; 0 for the default */
 };
 
@@ -144,7 +148,7 @@ struct plan_spec {
 
 /* ---- Plans ---- */
 
-enum { PLAN_LANES = 4, PLAN_TAG_BITS = 24, PLAN_SCRATCH_ALIGN = 64 };
+enum { PLAN_LANES = 4, PLAN_RADIX_MAX = 64, PLAN_TAG_BITS = 24, PLAN_SCRATCH_ALIGN = 64 };
 
 enum plan_space { PLAN_IN, PLAN_OUT, PLAN_SCRATCH, PLAN_SPACES };
 
@@ -160,12 +164,13 @@ enum plan_step_kind {
     PLAN_EXPOSE,  /* let peers read `length` bytes at `a` until the plan ends; 8-byte key to `to` */
     PLAN_GET,     /* `length` bytes into `to`, from offset `value` of `peer`'s key, found at `a` */
     /* Those of plan_step_run(). */
-    PLAN_COPY,   /* `length` bytes from `a`; an empty one only joins dependencies */
-    PLAN_REDUCE, /* `length` wide elements: to = a op b */
-    PLAN_WIDEN,  /* `length` elements from `a` */
-    PLAN_FINISH, /* `length` elements from `a`, which sum up `value` members */
-    PLAN_STAMP,  /* the 8 bytes of `value` into `to` */
-    PLAN_EXPECT  /* the 8 bytes at `a` are `value`, or else `peer` gave another count */
+    PLAN_COPY,    /* `length` bytes from `a`; an empty one only joins dependencies */
+    PLAN_STRIDED, /* `value` such copies, each `strides` on from the last */
+    PLAN_REDUCE,  /* `length` wide elements: to = a op b */
+    PLAN_WIDEN,   /* `length` elements from `a` */
+    PLAN_FINISH,  /* `length` elements from `a`, which sum up `value` members */
+    PLAN_STAMP,   /* the 8 bytes of `value` into `to`, and zeros up to `length` */
+    PLAN_EXPECT   /* the 8 bytes at `a` are `value`, or else `peer` gave another count */
 };
 
 struct plan_step {
@@ -176,7 +181,13 @@ struct plan_step {
     /* Those that wait for this one are plan->next[next_first] and on, in rising order. */
     uint32_t next_first, next_count;
     uint64_t length, value;
-    struct plan_ref to, a, b;
+    struct plan_ref to, a;
+    union {
+        struct plan_ref b;
+        struct {
+            int64_t to, a;
+        } strides;
+    };
 };
 
 /* Running a plan does not change it, so many calls may share one. It points to nothing else. */
@@ -196,7 +207,7 @@ void plan_free(struct plan *plan);
 
 /* A base may be NULL, with addresses as displacements. */
 static inline void *plan_address(void *const bases[PLAN_SPACES], struct plan_ref ref) {
-    return (void *)((uintptr_t)bases[ref.space] + ref.offset); // NOLINT(performance-no-int-to-ptr)
+    return (void *)((uintptr_t)bases[ref.space] + ref.offset);
 }
 
 /* Does a step from PLAN_COPY on. False only for a PLAN_EXPECT that does not hold. */

@@ -7,6 +7,9 @@
 
 struct selection;
 
+/* The built-in rows, in the format of a tuning file. */
+extern const char selection_builtin[];
+
 /* The built-in rows, behind those of the file at `path` unless that is NULL. An error names the
  * line. */
 weft_status selection_load(const char *path, struct selection **selection);
@@ -19,6 +22,9 @@ uint64_t selection_hash(const struct selection *selection);
 /* Sets spec->choice from the rest of the spec. Every call has a row. Algorithms that need RMA are
  * passed over unless `one_sided`, on which the members must agree. */
 void select_plan(const struct selection *selection, struct plan_spec *spec, bool one_sided);
+
+/* Reads the end of a row, such as "knomial radix=4 fragment=64K". */
+weft_status choice_parse(const char *text, enum coll_kind kind, struct plan_choice *choice);
 
 /* Such as "double_tree". */
 const char *algorithm_name(enum algorithm algorithm);
