@@ -5,6 +5,7 @@
 #include <weft/core.h>
 #include <weft/data.h>
 #include <weft/join.h>
+#include <weft/listen.h>
 #include <weft/message.h>
 #include <weft/rma.h>
 #include <weft/team.h>

@@ -1,23 +1,27 @@
 /* The worker as its net's sink: hands each link, frame and event to the protocol that it is for.
  * Nothing is taken from a peer after it has ended. */
 #include "proto/fetch.h"
+#include "proto/listener.h"
 #include "proto/peer.h"
 #include "proto/send.h"
 #include "transport/service.h"
 
 static bool on_linked(void *owner, struct link *link) {
     weft_worker *worker = owner;
+    bool abandoned = map_remove(&worker->abandoned, link->identity);
     weft_peer *peer = peer_get(worker, link->identity);
     if (!peer || peer->link)
         return false;
     peer_linked(peer, link);
-    if (worker->closed)
+    if (worker->closed || (abandoned && !peer->handles))
         peer_end(peer, WEFT_ERR_CLOSED, NULL);
     return true;
 }
 
 static void on_unreachable(void *owner, uint64_t identity, weft_status status, const char *why) {
-    weft_peer *peer = map_get(&((weft_worker *)owner)->peers, identity);
+    weft_worker *worker = owner;
+    weft_peer *peer = map_get(&worker->peers, identity);
+    map_remove(&worker->abandoned, identity);
     if (peer && peer->status == WEFT_PENDING)
         peer_end(peer, status, why);
 }
@@ -107,6 +111,8 @@ static void on_ended(struct link *link, weft_status status, const char *why) {
 static void on_event(void *owner, struct event *event) {
     if (event->kind == EVENT_FETCHED)
         fetch_on_event(owner, event);
+    else
+        listener_on_event(owner, event);
 }
 
 const struct net_sink worker_sink = {

@@ -94,6 +94,7 @@ void peer_dial(weft_peer *peer) {
     if (peer->dialled)
         return;
     peer->dialled = true;
+    map_remove(&peer->worker->abandoned, peer->identity);
     struct net *net = peer->worker->net;
     weft_status status = net->ops->dial(net, &peer->address);
     if (status != WEFT_OK)
@@ -187,6 +188,8 @@ void peer_unlink(weft_peer *peer) {
 }
 
 void peer_close(weft_peer *peer) {
+    if (peer->status == WEFT_PENDING && peer->dialled)
+        (void)map_put(&peer->worker->abandoned, peer->identity, peer->worker);
     peer->messages++;
     peer_end(peer, WEFT_ERR_CLOSED, peer->worker->closed ? "its worker was closed" : NULL);
     if (!peer->torn_down)

@@ -102,6 +102,7 @@ static void worker_free(weft_worker *worker) {
     for (int lane = 0; lane < LANES; lane++)
         match_free(&worker->matchers[lane]);
     map_free(&worker->peers);
+    map_free(&worker->abandoned);
     map_free(&worker->fetches);
     pool_free(&worker->pool);
     pthread_cond_destroy(&worker->waiting.condition);

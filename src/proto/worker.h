@@ -46,6 +46,7 @@ struct weft_worker {
 
     struct map peers;      /* by identity: the latest peer of each */
     struct list all_peers; /* also those that ended and were replaced */
+    struct map abandoned; /* identities closed during their dial: that link gets a goodbye */
     unsigned links;
     uint64_t next_id;
     struct map fetches; /* ops of peer_fetch(), by id */

@@ -1,6 +1,6 @@
 /* The acceptor's side of a handshake, from accept() to the verdict. An arrival costs one descriptor
  * and a few kilobytes, for a bounded time, and there is a bounded number of them. */
-#include "transport/service_state.h"
+#include "transport/arrival.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -13,24 +13,8 @@
 
 #define PATIENCE (10 * SECOND)
 #define TIME_TO_SPEAK (100 * MILLISECOND)
-#define RETHINK_MIN (200 * MICROSECOND)
-#define RETHINK_MAX (100 * MILLISECOND)
 
 enum { STRANGERS_MAX = 256, GUESTS_MAX = 4096 };
-
-struct arrival {
-    struct door *door;
-    struct lobby *lobby;
-    struct list node;
-    struct watch watch;
-    struct timer timer;
-    uint64_t since;
-    union ip from;
-    enum way way;    /* 0 until the opening is in */
-    uint64_t target; /* the identity that it asked for */
-    struct handshake handshake;
-    struct greeting hello;
-};
 
 static struct loop *loop_of(const struct arrival *arrival) {
     return &arrival->door->service->loop;
@@ -49,6 +33,8 @@ static void leave_lobby(struct arrival *arrival) {
 }
 
 static void drop(struct arrival *arrival) {
+    if (arrival->request)
+        gate_forget_request(arrival);
     leave_lobby(arrival);
     loop_unwatch(loop_of(arrival), &arrival->watch);
     loop_cancel(loop_of(arrival), &arrival->timer);
@@ -56,22 +42,24 @@ static void drop(struct arrival *arrival) {
     free(arrival);
 }
 
-/* In the clear, so a dialler takes it only as the word of this one address. */
-static void refuse(struct arrival *arrival, enum answer answer) {
+void arrival_refuse(struct arrival *arrival, enum answer answer) {
     handshake_send_refusal(arrival->handshake.socket, answer);
     drop(arrival);
 }
 
-static void decline(struct arrival *arrival, enum answer answer) {
-    (void)handshake_send_greeting(&arrival->handshake, &(struct greeting){.answer = answer}, NULL,
-                                  0);
+void arrival_answer(struct arrival *arrival, const struct greeting *verdict) {
+    (void)handshake_send_greeting(&arrival->handshake, verdict, NULL, 0);
     drop(arrival);
 }
 
-static void enter_lobby(struct arrival *arrival, struct lobby *lobby) {
+static void decline(struct arrival *arrival, enum answer answer) {
+    arrival_answer(arrival, &(struct greeting){.answer = answer});
+}
+
+void arrival_enter(struct arrival *arrival, struct lobby *lobby) {
     leave_lobby(arrival);
     if (lobby->count >= lobby->limit)
-        refuse(oldest(lobby), ANSWER_BUSY);
+        arrival_refuse(oldest(lobby), ANSWER_BUSY);
     list_append(&lobby->arrivals, &arrival->node);
     lobby->count++;
     arrival->lobby = lobby;
@@ -82,29 +70,29 @@ static struct endpoint *open_target(const struct arrival *arrival) {
     return endpoint && !endpoint->stopped ? endpoint : NULL;
 }
 
-/* Makes it a connection of the endpoint, in place of any dial to the same worker. */
-static void admit(struct arrival *arrival, struct endpoint *endpoint, struct greeting *verdict) {
+bool arrival_admit(struct arrival *arrival, struct endpoint *endpoint,
+                   const struct greeting *verdict) {
     struct handshake *handshake = &arrival->handshake;
     loop_unwatch(loop_of(arrival), &arrival->watch);
-    int socket = endpoint_admit(endpoint, &(struct admission){.handshake = handshake,
-                                                              .pair_fd = &handshake->fds[1],
-                                                              .peer = &arrival->hello,
-                                                              .ip = &arrival->from,
-                                                              .trusted = true});
+    int socket =
+        endpoint_admit(endpoint, &(struct admission){.handshake = handshake,
+                                                     .pair_fd = &handshake->fds[1],
+                                                     .peer = &arrival->hello,
+                                                     .ip = &arrival->from,
+                                                     .trusted = arrival->way != WAY_KEYLESS});
     if (socket < 0) {
         service_short_of(endpoint->service, errno);
-        refuse(arrival, ANSWER_NO_FDS);
-        return;
+        arrival_refuse(arrival, ANSWER_NO_FDS);
+        return false;
     }
-    struct dial *dial = map_get(&endpoint->dialling, address_identity(&arrival->hello.address));
-    if (dial)
-        dial_drop(dial);
+    dial_abandon(endpoint, address_identity(&arrival->hello.address));
     /* The event is queued, but the worker needs our lock to take it: no frame can go first. */
     handshake->socket = socket;
     if (!handshake_send_greeting(handshake, verdict, NULL, 0))
         shutdown(socket, SHUT_RDWR);
     handshake->socket = -1;
     drop(arrival);
+    return true;
 }
 
 static void judge(struct timer *timer) {
@@ -115,8 +103,7 @@ static void judge(struct timer *timer) {
         decline(arrival, ANSWER_CLOSED);
         return;
     }
-    const struct dial *dial = map_get(&endpoint->dialling, identity);
-    bool crossed = dial && dial_committed(dial);
+    bool crossed = dial_committed(endpoint, identity);
     if (handshake_hung_up(&arrival->handshake)) {
         drop(arrival);
     } else if (map_get(&endpoint->connected, identity) ||
@@ -124,12 +111,11 @@ static void judge(struct timer *timer) {
         decline(arrival, ANSWER_DUPLICATE);
     } else if (crossed) {
         /* Theirs wins, but only their verdict on ours proves that no frame is on its way there. */
-        uint64_t waited = clock_now() - arrival->since;
-        loop_after(loop_of(arrival), timer, min_u64(RETHINK_MIN + waited / 8, RETHINK_MAX), judge);
+        loop_recheck(loop_of(arrival), timer, arrival->since, judge);
     } else {
         struct greeting verdict = {.answer = ANSWER_YES};
-        endpoint_introduce(endpoint, &verdict, true);
-        admit(arrival, endpoint, &verdict);
+        endpoint_introduce(endpoint, &verdict);
+        arrival_admit(arrival, endpoint, &verdict);
     }
 }
 
@@ -141,7 +127,7 @@ static void serve_fetch(struct arrival *arrival) {
                                      &fd, 1))
         drop(arrival);
     else
-        refuse(arrival, ANSWER_NO_SHM);
+        arrival_refuse(arrival, ANSWER_NO_SHM);
 }
 
 static void on_hang_up(struct watch *watch) {
@@ -150,8 +136,11 @@ static void on_hang_up(struct watch *watch) {
 
 static void on_hello(struct arrival *arrival) {
     struct handshake *handshake = &arrival->handshake;
-    if (!handshake_parse_greeting(handshake, &arrival->hello) ||
-        address_check(&arrival->hello.address, sizeof(weft_address)) != WEFT_OK ||
+    bool authentic = handshake_parse_greeting(handshake, &arrival->hello);
+    if (arrival->way == WAY_KEYLESS)
+        greeting_make_anonymous(&arrival->hello);
+    loop_cancel(loop_of(arrival), &arrival->timer);
+    if (!authentic || address_check(&arrival->hello.address, sizeof(weft_address)) != WEFT_OK ||
         !loop_watch(loop_of(arrival), &arrival->watch, handshake->socket, EPOLLRDHUP, on_hang_up)) {
         drop(arrival);
     } else if (arrival->way == WAY_FETCH) {
@@ -159,14 +148,17 @@ static void on_hello(struct arrival *arrival) {
     } else if (handshake->local && (handshake->fds[0] < 0 || handshake->fds[1] < 0)) {
         if (handshake->fds_lost)
             service_short_of(arrival->door->service, EMFILE);
-        refuse(arrival, ANSWER_NO_SHM);
+        arrival_refuse(arrival, ANSWER_NO_SHM);
+    } else if (arrival->door->of_gate) {
+        gate_on_hello(&arrival->timer);
     } else {
-        loop_cancel(loop_of(arrival), &arrival->timer);
         judge(&arrival->timer);
     }
 }
 
 static bool way_fits_door(enum way way, const struct door *door) {
+    if (door->of_gate)
+        return way == WAY_KEYED || way == WAY_KEYLESS;
     return door->local ? way == WAY_LOCAL || way == WAY_FETCH : way == WAY_TCP;
 }
 
@@ -175,13 +167,17 @@ static void on_opening(struct arrival *arrival) {
     struct handshake *handshake = &arrival->handshake;
     if (!handshake_parse_opening(handshake, &arrival->way, &arrival->target) ||
         !way_fits_door(arrival->way, arrival->door)) {
-        refuse(arrival, ANSWER_ELSEWHERE);
+        arrival_refuse(arrival, ANSWER_ELSEWHERE);
+        return;
+    }
+    if (arrival->door->of_gate) {
+        gate_on_opening(arrival);
         return;
     }
     if (!handshake_verify_opening(handshake, service->key)) {
         bool here = map_get(&service->endpoints, arrival->target);
         log_line(LOG_INFO, "refused a connection that does not know the address's secret");
-        refuse(arrival, here ? ANSWER_DENIED : ANSWER_ELSEWHERE);
+        arrival_refuse(arrival, here ? ANSWER_DENIED : ANSWER_ELSEWHERE);
         return;
     }
     const struct endpoint *endpoint = open_target(arrival);
@@ -193,9 +189,9 @@ static void on_opening(struct arrival *arrival) {
      * This is no replay: an opening of this way never crosses a network. */
     if (handshake_send_greeting(handshake, &(struct greeting){.answer = ANSWER_YES},
                                 &endpoint->args.bell_fd, arrival->way == WAY_LOCAL))
-        enter_lobby(arrival, &service->guests);
+        arrival_enter(arrival, &service->guests);
     else
-        refuse(arrival, handshake->local ? ANSWER_NO_SHM : ANSWER_BUSY);
+        arrival_refuse(arrival, handshake->local ? ANSWER_NO_SHM : ANSWER_BUSY);
 }
 
 static void on_readable(struct watch *watch) {
@@ -212,7 +208,7 @@ static void on_readable(struct watch *watch) {
     case READ_VERSION:
         log_line(LOG_INFO, "refused a connection with handshake version %u; ours is %u",
                  arrival->handshake.version, HANDSHAKE_VERSION);
-        refuse(arrival, ANSWER_ELSEWHERE); /* its head has our version */
+        arrival_refuse(arrival, ANSWER_ELSEWHERE); /* its head has our version */
         break;
     case READ_FOREIGN:
     case READ_ENDED:
@@ -222,12 +218,12 @@ static void on_readable(struct watch *watch) {
 }
 
 static void on_timeout(struct timer *timer) {
-    refuse(CONTAINER_OF(timer, struct arrival, timer), ANSWER_BUSY);
+    arrival_refuse(CONTAINER_OF(timer, struct arrival, timer), ANSWER_BUSY);
 }
 
 static bool came_by_allowed_interface(const struct arrival *arrival) {
     const struct service *service = arrival->door->service;
-    if (arrival->door != &service->tcp_door || !service->settings->interfaces)
+    if (!arrival->door->everywhere || !service->settings->interfaces)
         return true;
     union ip to = {.v6 = {0}};
     socklen_t size = sizeof to;
@@ -251,11 +247,11 @@ void arrival_begin(struct door *door, int socket, const union ip *from) {
     handshake_begin(&arrival->handshake, socket, door->local);
     handshake_guard(&arrival->handshake, service->settings->keepalive_ns);
     if (!came_by_allowed_interface(arrival)) {
-        refuse(arrival, ANSWER_INTERFACE);
+        arrival_refuse(arrival, ANSWER_INTERFACE);
     } else if (!loop_watch(&service->loop, &arrival->watch, socket, EPOLLIN, on_readable)) {
-        refuse(arrival, ANSWER_NO_FDS);
+        arrival_refuse(arrival, ANSWER_NO_FDS);
     } else {
-        enter_lobby(arrival, &service->strangers);
+        arrival_enter(arrival, &service->strangers);
         loop_after(&service->loop, &arrival->timer,
                    min_u64(PATIENCE, service->settings->connect_ns), on_timeout);
         on_readable(&arrival->watch);
@@ -266,7 +262,7 @@ bool arrival_evict_stranger(struct service *service) {
     if (!service->strangers.count ||
         clock_now() - oldest(&service->strangers)->since < TIME_TO_SPEAK)
         return false;
-    refuse(oldest(&service->strangers), ANSWER_NO_FDS);
+    arrival_refuse(oldest(&service->strangers), ANSWER_NO_FDS);
     return true;
 }
 

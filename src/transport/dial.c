@@ -24,11 +24,12 @@ static struct dial *dial_of(const struct race *race) {
     return CONTAINER_OF(race, struct dial, race);
 }
 
-bool dial_committed(const struct dial *dial) {
-    return dial->race.way != WAY_FETCH && race_winner(&dial->race);
+bool dial_committed(const struct endpoint *endpoint, uint64_t identity) {
+    const struct dial *dial = map_get(&endpoint->dialling, identity);
+    return dial && race_winner(&dial->race);
 }
 
-void dial_drop(struct dial *dial) {
+static void dial_drop(struct dial *dial) {
     struct endpoint *endpoint = dial->endpoint;
     race_stop(&dial->race);
     list_remove(&dial->node);
@@ -38,6 +39,12 @@ void dial_drop(struct dial *dial) {
     event_free(dial->event);
     free(dial);
     pthread_cond_broadcast(&endpoint->service->changed);
+}
+
+void dial_abandon(struct endpoint *endpoint, uint64_t identity) {
+    struct dial *dial = map_get(&endpoint->dialling, identity);
+    if (dial)
+        dial_drop(dial);
 }
 
 static void report(struct race *race, weft_status status, const char *why) {
@@ -53,7 +60,7 @@ static void report(struct race *race, weft_status status, const char *why) {
 bool dials_stop(struct endpoint *endpoint, bool all) {
     LIST_EACH (node, &endpoint->dials) {
         struct dial *dial = CONTAINER_OF(node, struct dial, node);
-        if (all || !dial_committed(dial))
+        if (all || dial->race.way == WAY_FETCH || !race_winner(&dial->race))
             report(&dial->race, WEFT_ERR_CLOSED, "this worker is closing");
     }
     return list_empty(&endpoint->dials);
@@ -101,7 +108,7 @@ static void on_welcome(struct route *route, const struct greeting *welcome) {
     }
     struct greeting hello = {.token = dial->token};
     const int fds[] = {args->bell_fd, dial->pair_fd};
-    endpoint_introduce(dial->endpoint, &hello, true);
+    endpoint_introduce(dial->endpoint, &hello);
     if (handshake_send_greeting(route->handshake, &hello, fds, shares ? COUNT_OF(fds) : 0))
         return;
     if (shares)

@@ -1,6 +1,6 @@
 /* Listening sockets. A door accepts one connection in each turn of the loop, and keeps answering
  * when the process has run out of descriptors. */
-#include "transport/service_state.h"
+#include "transport/arrival.h"
 
 #include <errno.h>
 #include <sys/epoll.h>
@@ -121,7 +121,7 @@ weft_status door_open_tcp(struct door *door, struct service *service, const unio
                           struct port_range ports) {
     union ip any_v6 = ip_from_bytes(AF_INET6, &in6addr_any, 0);
     union ip any_v4 = ip_from_bytes(AF_INET, &in6addr_any, 0);
-    *door = (struct door){.service = service, .socket = -1};
+    *door = (struct door){.service = service, .socket = -1, .everywhere = !ip};
     if (listen_in_range(door, ip ? ip : &any_v6, ports) ||
         (!ip && errno != EADDRINUSE && listen_in_range(door, &any_v4, ports)))
         return WEFT_OK;

@@ -23,7 +23,7 @@
 struct queued_event {
     struct event event;
     struct list node;
-    char room[];
+    _Alignas(8) char room[];
 };
 
 struct held_connection {
@@ -31,6 +31,7 @@ struct held_connection {
     struct endpoint *endpoint;
     struct list node;
     weft_address address; /* the peer's */
+    uint64_t since;
     struct watch socket_watch, process_watch;
     struct event *gone; /* of a local one, until it is posted */
 };
@@ -51,7 +52,7 @@ struct event *event_new(enum event_kind kind, size_t room) {
     return &queued->event;
 }
 
-char *event_room(struct event *event) {
+void *event_room(struct event *event) {
     return queued_of(event)->room;
 }
 
@@ -66,6 +67,17 @@ void endpoint_post(struct endpoint *endpoint, struct event *event) {
     list_append(&endpoint->events, &queued_of(event)->node);
     atomic_store(endpoint->args.attention, true);
     eventfd_write(endpoint->args.wake_fd, 1);
+}
+
+void endpoint_retract(struct endpoint *endpoint, enum event_kind kind, uint64_t id) {
+    LIST_EACH (node, &endpoint->events) {
+        struct event *event = &CONTAINER_OF(node, struct queued_event, node)->event;
+        if (event->kind == kind && event->id == id) {
+            list_remove(node);
+            event_free(event);
+            return;
+        }
+    }
 }
 
 struct event *endpoint_next_event(struct endpoint *endpoint) {
@@ -181,6 +193,7 @@ int endpoint_admit(struct endpoint *endpoint, const struct admission *admission)
     };
     held->endpoint = endpoint;
     held->address = peer->address;
+    held->since = clock_now();
     list_append(&endpoint->connections, &held->node);
     struct event *event = event_new(EVENT_CONNECTED, 0);
     if (!event || (handshake->local && !watch_local_peer(held, handshake->socket)) ||
@@ -198,6 +211,8 @@ int endpoint_admit(struct endpoint *endpoint, const struct admission *admission)
     connection->socket = handshake_take_socket(handshake);
     event->connection = connection;
     event->identity = connection->identity;
+    if (admission->prelude)
+        endpoint_post(endpoint, admission->prelude);
     endpoint_post(endpoint, event);
     return connection->socket;
 }
@@ -214,20 +229,41 @@ void endpoint_hang_up(struct endpoint *endpoint, struct connection *connection) 
     loop_unlock(&endpoint->service->loop);
 }
 
-void endpoint_introduce(const struct endpoint *endpoint, struct greeting *greeting, bool trusted) {
-    if (!trusted)
-        return;
+void endpoint_introduce(const struct endpoint *endpoint, struct greeting *greeting) {
     greeting->address = endpoint->address;
     greeting->boot = endpoint->service->machine.boot;
     greeting->cpus = endpoint->cpus;
 }
 
-weft_status endpoint_dial(struct endpoint *endpoint, const weft_address *address) {
+void greeting_make_anonymous(struct greeting *greeting) {
+    uint64_t identity;
+    randombytes_buf(&identity, sizeof identity);
+    greeting->address = address_simulated(identity, randombytes_random());
+    greeting->boot = 0;
+    CPU_ZERO(&greeting->cpus);
+}
+
+uint64_t endpoint_connected_at(const struct endpoint *endpoint, uint64_t identity) {
+    const struct held_connection *held = map_get(&endpoint->connected, identity);
+    return held ? held->since : NEVER;
+}
+
+bool endpoint_knows(const struct endpoint *endpoint, uint64_t identity) {
+    return map_get(&endpoint->connected, identity) || map_get(&endpoint->dialling, identity);
+}
+
+weft_status endpoint_reach(struct endpoint *endpoint, const weft_address *address) {
     uint64_t identity = address_identity(address);
-    weft_status status = WEFT_OK;
+    if (identity == endpoint->identity || endpoint_knows(endpoint, identity))
+        return WEFT_OK;
+    return dial_begin(endpoint, address, 0, NULL);
+}
+
+weft_status endpoint_dial(struct endpoint *endpoint, const weft_address *address) {
+    if (address_identity(address) == endpoint->identity)
+        return error_set(WEFT_ERR_INVALID, "a worker does not dial itself");
     loop_lock(&endpoint->service->loop);
-    if (!map_get(&endpoint->connected, identity) && !map_get(&endpoint->dialling, identity))
-        status = dial_begin(endpoint, address, 0, NULL);
+    weft_status status = endpoint_reach(endpoint, address);
     loop_unlock(&endpoint->service->loop);
     return status;
 }
@@ -287,6 +323,7 @@ weft_status endpoint_open(struct service *service, const struct endpoint_args *a
     list_init(&endpoint->events);
     list_init(&endpoint->connections);
     list_init(&endpoint->dials);
+    list_init(&endpoint->visits);
     if (sched_getaffinity(0, sizeof endpoint->cpus, &endpoint->cpus) != 0)
         memset(&endpoint->cpus, 0xff, sizeof endpoint->cpus); /* more than the set can hold */
     struct address_parts parts = service->self;
@@ -315,6 +352,7 @@ void endpoint_stop(struct endpoint *endpoint) {
     bool late = false;
     loop_lock(&service->loop);
     endpoint->stopped = true;
+    visits_stop(endpoint);
     /* A peer that has our hello would take a bare hang-up for a death. With its verdict in, the
      * worker can say goodbye. */
     while (!dials_stop(endpoint, late))
@@ -331,6 +369,7 @@ void endpoint_close(struct endpoint *endpoint) {
     loop_cancel(&service->loop, &endpoint->tick);
     while (endpoint->ticking)
         pthread_cond_wait(&service->changed, &service->loop.lock);
+    visits_stop(endpoint);
     dials_stop(endpoint, true);
     for (struct list *node; (node = list_pop(&endpoint->events));)
         event_free(&CONTAINER_OF(node, struct queued_event, node)->event);

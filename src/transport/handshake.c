@@ -195,8 +195,8 @@ bool handshake_parse_greeting(struct handshake *handshake, struct greeting *gree
     greeting->boot = cursor_get(&in, 8);
     cursor_read(&in, &greeting->address, sizeof greeting->address);
     cursor_read(&in, &greeting->cpus, sizeof greeting->cpus);
-    greeting->data_size = min_u64(in.left, GREETING_DATA_MAX);
-    cursor_read(&in, greeting->data, greeting->data_size);
+    greeting->private.length = min_u64(in.left, WEFT_MAX_PRIVATE);
+    cursor_read(&in, greeting->private.data, greeting->private.length);
     return !in.bad && !in.left;
 }
 
@@ -253,7 +253,7 @@ bool handshake_send_greeting(struct handshake *handshake, const struct greeting 
     cursor_put(&out, greeting->boot, 8);
     cursor_write(&out, &greeting->address, sizeof greeting->address);
     cursor_write(&out, &greeting->cpus, sizeof greeting->cpus);
-    cursor_write(&out, greeting->data, greeting->data_size);
+    cursor_write(&out, greeting->private.data, greeting->private.length);
     size_t length =
         noise_write(&handshake->noise, plain, sizeof plain - out.left, bytes + HANDSHAKE_HEAD);
     write_head(bytes, MESSAGE_SEALED, length);

@@ -11,17 +11,12 @@
 
 #include <sched.h>
 #include <sys/un.h>
+#include <weft/listen.h>
 
 #include "transport/address.h"
 #include "transport/noise.h"
 
-enum {
-    HANDSHAKE_VERSION = 1,
-    HANDSHAKE_HEAD = 8,
-    HANDSHAKE_BODY_MAX = 1536,
-    HANDSHAKE_FDS = 2,
-    GREETING_DATA_MAX = 1024
-};
+enum { HANDSHAKE_VERSION = 1, HANDSHAKE_HEAD = 8, HANDSHAKE_BODY_MAX = 1536, HANDSHAKE_FDS = 2 };
 
 enum message_kind { MESSAGE_OPENING = 1, MESSAGE_REFUSAL, MESSAGE_SEALED };
 
@@ -55,12 +50,11 @@ enum answer {
 struct greeting {
     enum answer answer;
     bool acquainted; /* the sender has a connection or a dial to the other side */
-    uint64_t token;
+    uint64_t token;  /* what to fetch; in a gate's welcome, its worker's identity */
     uint64_t boot;
     weft_address address;
     cpu_set_t cpus;
-    size_t data_size;
-    uint8_t data[GREETING_DATA_MAX];
+    weft_reply private;
 };
 
 struct handshake {

@@ -147,6 +147,12 @@ void loop_after(struct loop *loop, struct timer *timer, uint64_t delay,
     timer_start(&loop->timers, timer, clock_after(clock_now(), delay), fire);
 }
 
+void loop_recheck(struct loop *loop, struct timer *timer, uint64_t since,
+                  void (*fire)(struct timer *timer)) {
+    uint64_t delay = 200 * MICROSECOND + (clock_now() - since) / 8;
+    loop_after(loop, timer, min_u64(delay, 100 * MILLISECOND), fire);
+}
+
 void loop_cancel(struct loop *loop, struct timer *timer) {
     timer_stop(&loop->timers, timer);
 }

@@ -44,4 +44,7 @@ void loop_unwatch(struct loop *loop, struct watch *watch);
 /* Starts the timer, or moves it. */
 void loop_after(struct loop *loop, struct timer *timer, uint64_t delay,
                 void (*fire)(struct timer *timer));
+/* For a rare wait on something that gives no sign: the longer it has lasted, the later. */
+void loop_recheck(struct loop *loop, struct timer *timer, uint64_t since,
+                  void (*fire)(struct timer *timer));
 void loop_cancel(struct loop *loop, struct timer *timer);

@@ -86,8 +86,8 @@ void route_fail(struct route *route, weft_status status, const char *cause) {
     log_line(LOG_DEBUG, "no connection by %s: %s", route_name(route, text), cause);
     note_cause(route, status, cause);
     route_close(route, ROUTE_FAILED);
-    /* Only the right place says "denied", so the other routes would say no more. */
-    if (status == WEFT_ERR_DENIED)
+    /* Only the worker's own context says "denied", so the other routes would say no more. */
+    if (status == WEFT_ERR_DENIED && route->race->way < WAY_KEYED)
         lose(route->race);
     else
         loop_after(loop_of(route->race), &route->race->next, 0, advance);
@@ -123,6 +123,12 @@ void route_no_shm(struct route *route, const char *cause) {
     route_fail(route, WEFT_ERR_UNREACHABLE, cause);
 }
 
+static const char *denial(const struct race *race, enum answer answer) {
+    if (answer == ANSWER_KEYLESS)
+        return "the key is wrong; it takes clients without one, if they ask with WEFT_KEYLESS";
+    return race->way < WAY_KEYED ? "the address's secret is wrong" : "the key is wrong";
+}
+
 static void on_refusal(struct route *route, enum answer answer) {
     struct race *race = route->race;
     if (answer == ANSWER_KEYLESS && race->may_go_keyless && race->way == WAY_KEYED) {
@@ -131,8 +137,7 @@ static void on_refusal(struct route *route, enum answer answer) {
         race_stop(race);
         race_start(race);
     } else if (answer == ANSWER_DENIED || answer == ANSWER_KEYLESS) {
-        route_fail(route, WEFT_ERR_DENIED,
-                   race->way < WAY_KEYED ? "the address's secret is wrong" : "the key is wrong");
+        route_fail(route, WEFT_ERR_DENIED, denial(race, answer));
     } else if (answer == ANSWER_BUSY) {
         route_rest(route, "it is busy with other handshakes");
     } else if (answer == ANSWER_NO_FDS) {

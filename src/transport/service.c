@@ -11,6 +11,7 @@
 #include "base/fd.h"
 #include "base/log.h"
 #include "mem/segment.h"
+#include "transport/arrival.h"
 
 static weft_status open_shm(struct service *service) {
     int probe;
@@ -136,6 +137,7 @@ void service_close(struct service *service) {
         free(service->offers.slots[i].value);
     map_free(&service->offers);
     map_free(&service->endpoints);
+    map_free(&service->requests);
     machine_free(&service->machine);
     pthread_cond_destroy(&service->changed);
     sodium_memzero(service, sizeof *service);

@@ -12,6 +12,7 @@
 
 struct service;
 struct endpoint;
+struct introduction;
 
 /* An authenticated socket. The service owns it and its descriptors until endpoint_hang_up(). */
 struct connection {
@@ -36,11 +37,14 @@ enum event_kind {
     EVENT_UNREACHABLE, /* identity, status, why: a dial failed, and there is no connection */
     EVENT_GONE,        /* connection: a local peer hung up or died */
     EVENT_FETCHED,     /* id; fd, or status and why */
+    EVENT_REQUEST,     /* id, introduction: see gate.h */
+    EVENT_ANSWER,      /* id, introduction, status, why: see gate.h */
 };
 
 struct event {
     enum event_kind kind;
     struct connection *connection;
+    struct introduction *introduction;
     uint64_t identity;
     uint64_t id;
     int fd; /* event_free() closes it, unless the receiver has set it to -1 */
@@ -61,7 +65,7 @@ struct endpoint_args {
 };
 
 /* The settings outlive the service. */
-weft_status service_open(const struct settings *settings, struct service **service);
+weft_status service_open(const struct settings *settings, struct service **opened);
 /* After all its endpoints are closed. */
 void service_close(struct service *service);
 /* The facts of WEFT_FACT_TRANSPORT and WEFT_FACT_INTERFACE. */
@@ -73,7 +77,7 @@ weft_status service_offer(struct service *service, uint64_t token, int fd);
 void service_withdraw(struct service *service, uint64_t token);
 
 weft_status endpoint_open(struct service *service, const struct endpoint_args *args,
-                          struct endpoint **endpoint, weft_address *address);
+                          struct endpoint **opened, weft_address *address);
 /* Ends its dials and refuses new connections, as closed. Queued events can still be taken. */
 void endpoint_stop(struct endpoint *endpoint);
 /* Hangs up what is left. No tick runs or starts after it. */

@@ -3,7 +3,8 @@
  *
  *     service.c   opening, closing, describing     endpoint.c  events and connections
  *     door.c      listening sockets                arrival.c   the acceptor's handshake
- *     race.c      finding the socket that works    dial.c      the dialler's handshake */
+ *     race.c      finding the socket that works    dial.c      the dialler's handshake
+ *     gate.c      a listener's handshake           visit.c     its client's handshake */
 #pragma once
 
 #include "base/list.h"
@@ -19,7 +20,9 @@ struct door {
     struct service *service;
     int socket; /* or -1 */
     bool local;
-    union ip ip; /* what a TCP socket is bound to */
+    bool of_gate;
+    bool everywhere; /* bound to all addresses, so WEFT_INTERFACES is checked for each arrival */
+    union ip ip;     /* what a TCP socket is bound to */
     struct watch watch;
     struct timer pause;
 };
@@ -40,9 +43,11 @@ struct service {
     char shm_note[NOTE_MAX], tcp_note[NOTE_MAX]; /* why that transport is off */
     struct map endpoints;                        /* by identity */
     struct map offers;                           /* of int, by token */
-    struct lobby strangers;                      /* have shown no key yet */
-    struct lobby guests;                         /* have, though it could be a replay */
-    int spare_fd; /* given up for a moment to tell a dialler that there are no more */
+    struct map requests; /* arrivals that wait for a gate's owner, by number */
+    uint64_t last_request;
+    struct lobby strangers; /* have shown no key yet */
+    struct lobby guests;    /* have, though it could be a replay */
+    int spare_fd;           /* given up for a moment to tell a dialler that there are no more */
     bool warned_of_shortage;
     pthread_cond_t changed; /* a tick or a dial has ended */
 };
@@ -59,6 +64,7 @@ struct endpoint {
     struct map connected;    /* those that are not forgotten, by identity */
     struct list dials;       /* of every kind */
     struct map dialling;     /* those for a connection, by identity */
+    struct list visits;
     _Atomic bool tick_wanted;
     bool ticking;
     struct timer tick;
@@ -75,12 +81,22 @@ int service_offered(const struct service *service, uint64_t token);
 
 /* With `room` bytes at event_room(), or NULL. Made early, so that no outcome goes unreported. */
 struct event *event_new(enum event_kind kind, size_t room);
-char *event_room(struct event *event);
+void *event_room(struct event *event);
 void endpoint_post(struct endpoint *endpoint, struct event *event);
+/* Drops the event of this kind and id, if it is still queued. */
+void endpoint_retract(struct endpoint *endpoint, enum event_kind kind, uint64_t id);
+/* When the connection to that identity was made, or NEVER if there is none. */
+uint64_t endpoint_connected_at(const struct endpoint *endpoint, uint64_t identity);
+/* Whether there is a connection or a dial to that identity. */
+bool endpoint_knows(const struct endpoint *endpoint, uint64_t identity);
+/* Dials, unless the address is known already or is the endpoint's own. */
+weft_status endpoint_reach(struct endpoint *endpoint, const weft_address *address);
 /* Runs the ticks that were asked for. */
 void endpoints_poked(struct loop *loop);
-/* Fills in what the other side may know of this worker. */
-void endpoint_introduce(const struct endpoint *endpoint, struct greeting *greeting, bool trusted);
+/* Fills in what a trusted peer may know of this worker. */
+void endpoint_introduce(const struct endpoint *endpoint, struct greeting *greeting);
+/* Replaces what an untrusted peer says of itself, so that it cannot pose as another. */
+void greeting_make_anonymous(struct greeting *greeting);
 
 struct admission {
     struct handshake *handshake; /* gives up its socket, and the peer's bell in fds[0] */
@@ -88,10 +104,11 @@ struct admission {
     const struct greeting *peer;
     const union ip *ip;
     bool dialled, trusted;
+    struct event *prelude;
 };
 
-/* Makes the connection and queues its event. Returns its socket, or -1 with errno. The handshake's
- * own watch must be stopped. */
+/* Makes the connection and queues its event, after `prelude` if there is one. Returns its socket,
+ * or -1 with errno. The handshake's own watch must be stopped. */
 int endpoint_admit(struct endpoint *endpoint, const struct admission *admission);
 
 /* ---- door.c ---- */
@@ -104,25 +121,18 @@ weft_status door_open_tcp(struct door *door, struct service *service, const unio
 void door_close(struct door *door);
 void door_keep_spare(struct service *service);
 
-/* ---- arrival.c ---- */
-
-void lobbies_init(struct service *service);
-/* Takes the socket over. */
-void arrival_begin(struct door *door, int socket, const union ip *from);
-/* Frees the descriptor of a stranger who has had time to speak. False if there is none. */
-bool arrival_evict_stranger(struct service *service);
-void arrivals_drop(struct door *door);
-
 /* ---- dial.c ---- */
-
-struct dial;
 
 /* For a connection if `id` is NULL, and otherwise to fetch what is offered under `token`. */
 weft_status dial_begin(struct endpoint *endpoint, const weft_address *address, uint64_t token,
                        const uint64_t *id);
-/* Whether its hello is out, so that the other side may be counting on it. */
-bool dial_committed(const struct dial *dial);
-/* Ends it with no event. */
-void dial_drop(struct dial *dial);
+/* Whether a dial's hello is out to that identity, so that the other side may be counting on it. */
+bool dial_committed(const struct endpoint *endpoint, uint64_t identity);
+/* Ends the dial to that identity, if there is one, with no event. */
+void dial_abandon(struct endpoint *endpoint, uint64_t identity);
 /* Ends the dials of a closing endpoint, or only those not committed. True if none is left. */
 bool dials_stop(struct endpoint *endpoint, bool all);
+
+/* ---- visit.c ---- */
+
+void visits_stop(struct endpoint *endpoint);
