@@ -177,10 +177,12 @@ static bool take_name(struct line *line, const char *what, const char *const *na
 static int take_unit(struct line *line) {
     static const char *const units[][3] = {
         {"b", "byte", "bytes"}, {"k", "kb", "kib"}, {"m", "mb", "mib"}, {"g", "gb", "gib"}};
+    const char *start = line->at;
     for (size_t power = 0; power < COUNT_OF(units); power++)
         for (size_t i = 0; i < COUNT_OF(units[power]); i++)
             if (take_word(line, units[power][i]))
                 return 10 * (int)power;
+    line->at = start;
     return 0;
 }
 
