@@ -325,35 +325,11 @@ weft_status call_bind(struct call *call, const weft_collective_args *args) {
 
 /* ---- The algorithm ---- */
 
-/* Reads " name=NUMBER" if it stands at `*text`. */
-static uint64_t read_parameter(const char **text, const char *name) {
-    size_t length = strlen(name);
-    if (strncmp(*text, name, length) != 0 || (*text)[length] < '1' || (*text)[length] > '9')
-        return 0;
-    char *end;
-    uint64_t value = strtoull(*text + length, &end, 10);
-    *text = end;
-    return value;
-}
-
 static weft_status force_algorithm(struct call *call, const char *text) {
     struct plan_choice *choice = &call->spec.choice;
-    size_t length = strcspn(text, " ");
-    for (choice->algorithm = 0; choice->algorithm < ALGO_COUNT; choice->algorithm++) {
-        const char *name = algorithm_name(choice->algorithm);
-        if (strlen(name) == length && strncmp(name, text, length) == 0)
-            break;
-    }
-    const char *rest = text + length;
-    uint64_t radix = read_parameter(&rest, " radix=");
-    choice->fragment = read_parameter(&rest, " fragment=");
-    choice->radix = (int)min_u64(radix, INT16_MAX);
-    if (choice->algorithm == ALGO_COUNT || *rest || radix == 1 || choice->fragment > MOST_BYTES ||
-        !algorithm_serves(choice->algorithm, call->spec.call.kind))
-        return error_set(WEFT_ERR_INVALID,
-                         "%s: there is no algorithm \"%.60s\"; give a name from "
-                         "weft_collective_algorithm, then perhaps radix=N, then fragment=BYTES",
-                         name_of(call), text);
+    if (choice_parse(text, call->spec.call.kind, choice) != WEFT_OK)
+        return error_set(WEFT_ERR_INVALID, "%s: the algorithm \"%.60s\": %s", name_of(call), text,
+                         weft_last_error());
     if (choice->algorithm == ALGO_ONE_SIDED || !algorithm_fits(&call->spec))
         return error_set(WEFT_ERR_UNSUPPORTED,
                          "%s: the algorithm \"%.60s\" cannot do this call on these %d members; "
