@@ -18,12 +18,17 @@ static bool on_linked(void *owner, struct link *link) {
     return true;
 }
 
+static void end_by_net(weft_peer *peer, weft_status status, weft_status silence, const char *why) {
+    peer->silent |= status == WEFT_ERR_TIMEOUT && peer->status >= WEFT_OK;
+    peer_end(peer, status == WEFT_ERR_TIMEOUT ? silence : status, why);
+}
+
 static void on_unreachable(void *owner, uint64_t identity, weft_status status, const char *why) {
     weft_worker *worker = owner;
     weft_peer *peer = map_get(&worker->peers, identity);
     map_remove(&worker->abandoned, identity);
     if (peer && peer->status == WEFT_PENDING)
-        peer_end(peer, status, why);
+        end_by_net(peer, status, WEFT_ERR_UNREACHABLE, why);
 }
 
 static struct op *body_op(weft_peer *peer, uint64_t id) {
@@ -104,7 +109,7 @@ static void on_frame(struct link *link, const void *bytes, size_t size) {
 static void on_ended(struct link *link, weft_status status, const char *why) {
     weft_peer *peer = link->owner;
     peer->link_ended = true;
-    peer_end(peer, status, why);
+    end_by_net(peer, status, WEFT_ERR_PEER_LOST, why);
     peer_mark_busy(peer);
 }
 

@@ -46,7 +46,7 @@ struct weft_worker {
 
     struct map peers;      /* by identity: the latest peer of each */
     struct list all_peers; /* also those that ended and were replaced */
-    struct map abandoned; /* identities closed during their dial: that link gets a goodbye */
+    struct map abandoned;  /* identities closed during their dial: that link gets a goodbye */
     unsigned links;
     uint64_t next_id;
     struct map fetches; /* ops of peer_fetch(), by id */
@@ -86,6 +86,12 @@ static inline bool worker_has_callbacks(const weft_worker *worker) {
     return !list_empty(&worker->ended) || !list_empty(&worker->arrivals);
 }
 
+/* For the end of a call after which the caller may stay away: no burst is to be waited for. */
+static inline void worker_flush(weft_worker *worker) {
+    if (LIKELY(worker->net) && UNLIKELY(worker->net->batching))
+        worker->net->ops->flush(worker->net);
+}
+
 /* For a held worker that is open. The caller has a reference, in case a callback closes it. */
 static ALWAYS_INLINE unsigned worker_progress(weft_worker *worker) {
     unsigned work = worker->net->ops->poll(worker->net);
@@ -94,6 +100,8 @@ static ALWAYS_INLINE unsigned worker_progress(weft_worker *worker) {
         work += worker_do_chores(worker);
     if (worker_has_callbacks(worker))
         work += worker_run_callbacks(worker);
+    if (work)
+        worker_flush(worker);
     return work;
 }
 

@@ -57,6 +57,21 @@ static void report(struct race *race, weft_status status, const char *why) {
     dial_drop(dial);
 }
 
+/* Only a refusal shows that the peer is no more: one from its own host, or from all that it has. */
+static void on_lost(struct race *race, weft_status status, const char *why) {
+    bool here = address_host(&dial_of(race)->address) == race->service->machine.host;
+    size_t tried = 0, refusals = 0;
+    for (const struct route *route = race->routes; route < race->routes + race->route_count;
+         route++) {
+        tried += here || !route->local;
+        refusals += (here || !route->local) && route->refused;
+    }
+    bool silent = race->route_count && (here ? !refusals : refusals < tried);
+    if (status == WEFT_ERR_UNREACHABLE && silent && race->way != WAY_FETCH)
+        dial_of(race)->event->silent = true;
+    report(race, status, why);
+}
+
 bool dials_stop(struct endpoint *endpoint, bool all) {
     LIST_EACH (node, &endpoint->dials) {
         struct dial *dial = CONTAINER_OF(node, struct dial, node);
@@ -142,7 +157,7 @@ static void on_verdict(struct route *route, struct greeting *verdict) {
     }
 }
 
-static const struct race_ops dial_ops = {on_welcome, on_verdict, report};
+static const struct race_ops dial_ops = {on_welcome, on_verdict, on_lost};
 
 /* An IP address that is also ours leads back here, as that of a container bridge does. */
 static void add_tcp_routes(struct race *race, const struct address_parts *peer) {

@@ -14,6 +14,10 @@
 #include "base/cursor.h"
 #include "base/fd.h"
 
+#ifndef TCP_RTO_MAX_MS
+#define TCP_RTO_MAX_MS 44 /* since Linux 6.15 */
+#endif
+
 enum {
     MAGIC_SIZE = 4,
     PROLOGUE = HANDSHAKE_HEAD + 1 + 8,
@@ -71,6 +75,8 @@ void handshake_guard(const struct handshake *handshake, uint64_t keepalive_ns) {
     set_option(handshake->socket, IPPROTO_TCP, TCP_NODELAY, 1);
     set_option(handshake->socket, IPPROTO_TCP, TCP_KEEPIDLE, step);
     set_option(handshake->socket, IPPROTO_TCP, TCP_KEEPINTVL, step);
+    /* Else the probes of a full window would come up to two minutes apart. */
+    set_option(handshake->socket, IPPROTO_TCP, TCP_RTO_MAX_MS, min_u64(step, 120) * 1000);
     set_option(handshake->socket, IPPROTO_TCP, TCP_USER_TIMEOUT, keepalive_ns / MILLISECOND);
     set_option(handshake->socket, SOL_SOCKET, SO_KEEPALIVE, 1);
 }

@@ -58,6 +58,7 @@ struct link {
     const char *where; /* for sentences: "pid 412" or "10.0.0.2:4100" */
 };
 
+/* In unreachable() and ended(), WEFT_ERR_TIMEOUT means silence: the peer may be alive. */
 struct net_sink {
     /* A link, dialled or accepted. There is at most one for each identity until it is closed.
      * Returning false refuses it, and the net closes it. */
@@ -80,6 +81,8 @@ struct net_ops {
     weft_status (*dial)(struct net *net, const weft_address *address);
     /* A bounded amount of work. Returns 0 if there was none. */
     unsigned (*poll)(struct net *net);
+    /* While `batching`: sends at once what has been held back, since no more is about to follow. */
+    void (*flush)(struct net *net);
     uint64_t (*now)(struct net *net);
     /* False if there is work. Otherwise `fd` becomes readable, and sleep() returns, once there is
      * any, or a link that refused a frame has room, or the deadline has come, or after wake(). */
@@ -99,5 +102,6 @@ struct net {
     int fd;
     bool crowded;   /* known peers and we are more than the cores that we share */
     bool costly;    /* an idle poll may make a system call */
+    bool batching;  /* the next frames may be held back for a moment, to go with others */
     bool simulated; /* only sleep() lets time pass, so spinning is useless */
 };

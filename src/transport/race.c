@@ -108,6 +108,7 @@ void route_rest(struct route *route, const char *cause) {
 void route_error(struct route *route, int error) {
     char room[CAUSE_MAX];
     const char *cause = strerror_r(error, room, sizeof room);
+    route->refused = error == ECONNREFUSED;
     if (service_short_of(route->race->service, error))
         route_rest(route, cause);
     else

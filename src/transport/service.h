@@ -49,6 +49,7 @@ struct event {
     uint64_t id;
     int fd; /* event_free() closes it, unless the receiver has set it to -1 */
     weft_status status;
+    bool silent;     /* an unreachable peer may be alive */
     const char *why; /* a cause, to follow "cannot reach rank 2: " */
 };
 

@@ -1,0 +1,25 @@
+/* Direct access to a local peer's memory, by cross-memory attach. A PID alone is never trusted: the
+ * process must show the cookie that the peer published, and still be there for each copy. */
+#pragma once
+
+#include "transport/service.h"
+
+/* Published in shared memory. Both are 0 if the process refuses direct access. */
+struct cookie {
+    uint64_t value, address;
+};
+
+struct direct {
+    const struct connection *connection;
+    struct cookie cookie; /* the peer's */
+    bool proven;
+};
+
+/* Makes up a cookie, whose value must stay at `home`. */
+struct cookie direct_cookie(uint64_t *home);
+/* Lets the user's other processes reach this one, where Yama would allow only its ancestors. */
+void direct_permit(void);
+bool direct_read(struct direct *direct, void *to, uint64_t from, size_t size);
+bool direct_write(struct direct *direct, uint64_t to, const void *from, size_t size);
+/* Whether the peer has died, replaced its program or hung up. */
+bool direct_gone(const struct direct *direct);

@@ -1,0 +1,75 @@
+/* The inside of the real net, for its three parts: host.c, the links in memory and the TCP links.
+ * It belongs to the worker's owner, but for what a comment gives to others. */
+#pragma once
+
+#include <pthread.h>
+
+#include "base/list.h"
+#include "transport/crowd.h"
+#include "transport/direct.h"
+#include "transport/link.h"
+
+enum { BELL_BITS = 64, SHM_HOT_MAX = 16 };
+
+/* A worker's page for its local peers. Each has a bit of `rung`, by its identity. */
+struct bell {
+    APART _Atomic uint64_t rung;
+    _Atomic bool asleep; /* whoever clears it sends a byte on the pair's socket */
+    APART bool fences;   /* the worker's heavy fences reach other processes */
+    struct cookie cookie;
+};
+
+struct shm_link;
+
+/* Hot links are looked at in each poll, and the others when their bit is rung. */
+struct shm_links {
+    struct bell *bell;
+    unsigned hot_count;
+    struct shm_link *hot[SHM_HOT_MAX];
+    uint64_t due; /* bits taken from the bell that still need a look */
+    struct list by_bit[BELL_BITS];
+    struct list refused; /* links that were full */
+    uint64_t cookie;
+    int bell_fd;
+};
+
+struct tcp_links {
+    struct list reading; /* hot links, and those with frames left in their buffer */
+    unsigned count, hot_count;
+    unsigned epoll_in; /* polls until the others are asked about */
+    uint64_t round;    /* counts flushes: a second write to a link in one round is a burst */
+
+    /* The lock is shared with the tick. It guards these, and the sending side of each link. */
+    pthread_mutex_t lock;
+    struct list open, unsent, closing;
+    bool ticking, batched;
+    uint64_t pause, next_check;
+    struct list living; /* in the process's list */
+};
+
+struct host {
+    struct net net;
+    _Atomic bool attention; /* set by the service thread */
+    bool wants_self;
+    uint32_t polls;
+    uint64_t arms;
+    struct shm_links shm;
+    struct tcp_links tcp;
+    struct crowd crowd;
+    const struct settings *settings;
+    int wake_fd, timer_fd;
+    uint64_t timer_deadline;
+};
+
+/* What an entry of the epoll set points to. */
+struct source {
+    enum { SOURCE_WAKE, SOURCE_TIMER, SOURCE_SHM, SOURCE_TCP } kind;
+};
+
+/* `operation` is one of epoll_ctl(). */
+bool host_watch(struct host *host, int operation, int fd, uint32_t events, struct source *source);
+/* Fills in what comes from the connection, and offers the link to the sink. */
+void host_announce(struct host *host, struct link *link, struct connection *connection);
+/* For a connection whose link closes: another may now be made to that identity. */
+void host_forget(struct host *host, struct connection *connection);
+void host_wake(struct host *host);

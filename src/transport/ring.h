@@ -1,0 +1,105 @@
+/* One direction of a link in memory: a ring of one-line slots, and a ring of bytes for what does
+ * not fit in a slot. One side writes both; the other only says now and then how far it has read.
+ * The reader trusts nothing that it finds there. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "base/common.h"
+
+enum {
+    RING_SLOTS = 512,
+    RING_INLINE = 56,
+    RING_BYTES = 256 << 10,
+    RING_PIECE = 32 << 10,
+    RING_FRAME_MAX = RING_PIECE + 64,
+    RING_BODY = 1 << 30, /* in a slot's size: the slot has an id and an offset, for the bytes */
+};
+
+struct ring_slot {
+    /* The count of slots up to this one in the low half, and the size in the high half. */
+    _Alignas(64) _Atomic uint64_t word;
+    uint64_t bytes[RING_INLINE / 8];
+};
+
+/* Counts since the start. They wrap. */
+struct ring_place {
+    uint32_t slots, bytes;
+};
+
+struct ring {
+    APART _Atomic uint64_t read;   /* a ring_place */
+    APART _Atomic uint32_t polled; /* the reader looks here unasked; otherwise, ring its bell */
+    _Atomic uint32_t wants_room;   /* the writer sleeps until `read` moves */
+    _Atomic uint32_t goodbye;
+    APART struct ring_slot slots[RING_SLOTS];
+    APART char bytes[RING_BYTES];
+};
+
+/* What one side keeps to itself. `read` is the place last published. */
+struct ring_end {
+    struct ring *ring;
+    struct ring_place at, read;
+};
+
+/* Where `size` bytes go: on a line of their own, and never round the end. */
+static inline uint32_t ring_start(uint32_t at, uint32_t size) {
+    return at % RING_BYTES + size > RING_BYTES ? (uint32_t)round_up(at, RING_BYTES) : at;
+}
+
+static inline struct ring_slot *ring_slot(const struct ring_end *end) {
+    return &end->ring->slots[end->at.slots % RING_SLOTS];
+}
+
+static inline char *ring_bytes(const struct ring_end *end, uint32_t size) {
+    return end->ring->bytes + ring_start(end->at.bytes, size) % RING_BYTES;
+}
+
+static inline void ring_pass_bytes(struct ring_end *end, uint32_t size) {
+    end->at.bytes = ring_start(end->at.bytes, size) + (uint32_t)round_up(size, 64);
+}
+
+/* ---- The writer ---- */
+
+/* For a slot and `size` bytes beside it, as far as the writer knows. */
+static inline bool ring_has_room(const struct ring_end *end, uint32_t size) {
+    return end->at.slots - end->read.slots < RING_SLOTS &&
+           (!size || ring_start(end->at.bytes, size) + size - end->read.bytes <= RING_BYTES);
+}
+
+/* Learns how far the reader is. Returns whether it has moved. */
+static inline bool ring_refresh(struct ring_end *end) {
+    /* Pairs with the store in ring_report(). */
+    uint64_t read = atomic_load_explicit(&end->ring->read, memory_order_acquire);
+    bool moved = (uint32_t)read != end->read.slots;
+    end->read = (struct ring_place){(uint32_t)read, (uint32_t)(read >> 32)};
+    return moved;
+}
+
+static inline void ring_publish(struct ring_end *end, uint32_t size) {
+    struct ring_slot *slot = ring_slot(end);
+    /* Pairs with the load in ring_peek(). */
+    atomic_store_explicit(&slot->word, (uint64_t)size << 32 | ++end->at.slots,
+                          memory_order_release);
+}
+
+/* ---- The reader ---- */
+
+/* Whether the next slot is full, and its size if so. */
+static inline bool ring_peek(const struct ring_end *end, uint32_t *size) {
+    uint64_t word = atomic_load_explicit(&ring_slot(end)->word, memory_order_acquire);
+    *size = (uint32_t)(word >> 32);
+    return (uint32_t)word == end->at.slots + 1;
+}
+
+/* What stays unreported is so little that any frame fits in a ring that has been read empty. */
+static inline bool ring_report_due(const struct ring_end *end) {
+    return end->at.slots - end->read.slots >= RING_SLOTS / 4 ||
+           end->at.bytes - end->read.bytes >= RING_PIECE;
+}
+
+static inline void ring_report(struct ring_end *end) {
+    end->read = end->at;
+    atomic_store_explicit(&end->ring->read, (uint64_t)end->at.bytes << 32 | end->at.slots,
+                          memory_order_release);
+}

@@ -1,0 +1,450 @@
+/* Links in memory. A writer rings the reader's bell after each frame, unless the reader has said
+ * that it polls this ring. Only taking that back needs a fence, and the reader pays for it. */
+#include "transport/shm.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/fd.h"
+#include "base/fence.h"
+#include "base/log.h"
+#include "mem/segment.h"
+#include "transport/address.h"
+#include "transport/ring.h"
+
+enum {
+    FRAMES_PER_POLL = 64,
+    VISITS_TO_HEAT = 4, /* with no sleep between, so that an event loop pays for no fences */
+    HOT_UNSWEPT = 2,    /* so few hot links cost too little to be worth a fence */
+};
+
+/* The side that dialled writes the first ring. */
+struct pair {
+    struct board boards[2];
+    struct ring rings[2];
+};
+
+struct shm_link {
+    struct link link;
+    struct ring_end out, in;
+    bool fenced; /* the peer's heavy fences reach us */
+    bool hot, ended;
+    uint32_t slots_at_sweep;
+    unsigned visits;
+    uint64_t visits_since; /* the host's count of arms */
+
+    struct host *host;
+    struct bell *bell; /* the peer's */
+    uint64_t our_bit;
+    struct list by_bit, refused;
+    struct source source;
+    struct direct direct;
+    struct connection *connection; /* NULL for "self" */
+    struct pair *pair;
+    uint64_t pair_size, bell_size;
+};
+
+static struct shm_link *shm_of(struct link *link) {
+    return CONTAINER_OF(link, struct shm_link, link);
+}
+
+static uint64_t bit_of(uint64_t identity) {
+    return (uint64_t)1 << identity % BELL_BITS;
+}
+
+uint64_t shm_pair_size(void) {
+    return sizeof(struct pair);
+}
+
+/* ---- Sending ---- */
+
+/* The raise of `rung` and the look at `asleep` pair with their opposites in shm_arm(). */
+static NOINLINE void ring_bell(struct shm_link *shm) {
+    atomic_fetch_or(&shm->bell->rung, shm->our_bit);
+    if (!atomic_load(&shm->bell->asleep) || !atomic_exchange(&shm->bell->asleep, false))
+        return;
+    if (shm->connection)
+        (void)send(shm->connection->socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    else
+        host_wake(shm->host);
+}
+
+static ALWAYS_INLINE void publish(struct shm_link *shm, uint32_t size) {
+    ring_publish(&shm->out, size);
+    fence_light(shm->fenced); /* pairs with fence_peers() */
+    if (UNLIKELY(!atomic_load_explicit(&shm->out.ring->polled, memory_order_relaxed)))
+        ring_bell(shm);
+}
+
+static NOINLINE bool find_room(struct shm_link *shm, uint32_t size) {
+    if (ring_refresh(&shm->out) && ring_has_room(&shm->out, size))
+        return true;
+    if (list_empty(&shm->refused))
+        list_append(&shm->host->shm.refused, &shm->refused);
+    return false;
+}
+
+static void *reserve(struct link *link, size_t size) {
+    struct shm_link *shm = shm_of(link);
+    uint32_t beside = size > RING_INLINE ? (uint32_t)size : 0;
+    if (UNLIKELY(!ring_has_room(&shm->out, beside)) && !find_room(shm, beside))
+        return NULL;
+    return beside ? (void *)ring_bytes(&shm->out, beside) : ring_slot(&shm->out)->bytes;
+}
+
+static void commit(struct link *link, size_t size) {
+    struct shm_link *shm = shm_of(link);
+    if (size > RING_INLINE)
+        ring_pass_bytes(&shm->out, (uint32_t)size);
+    publish(shm, (uint32_t)size);
+}
+
+static size_t send_body(struct link *link, uint64_t id, uint64_t offset, const void *bytes,
+                        size_t size) {
+    struct shm_link *shm = shm_of(link);
+    uint32_t piece = (uint32_t)min_u64(size, RING_PIECE);
+    if (!ring_has_room(&shm->out, piece) && !find_room(shm, piece))
+        return 0;
+    memcpy(ring_bytes(&shm->out, piece), bytes, piece);
+    ring_pass_bytes(&shm->out, piece);
+    ring_slot(&shm->out)->bytes[0] = id;
+    ring_slot(&shm->out)->bytes[1] = offset;
+    publish(shm, piece | RING_BODY);
+    return piece;
+}
+
+/* ---- Receiving ---- */
+
+static COLD void end(struct shm_link *shm, weft_status status, const char *why) {
+    shm->ended = true;
+    shm->host->net.sink->ended(&shm->link, status, why);
+}
+
+static NOINLINE void deliver_beside(struct shm_link *shm, uint32_t word) {
+    const struct net_sink *sink = shm->host->net.sink;
+    const struct ring_slot *slot = ring_slot(&shm->in);
+    uint32_t size = word & ~(uint32_t)RING_BODY;
+    if (size - 1 >= RING_FRAME_MAX) {
+        end(shm, WEFT_ERR_PEER_LOST, "it broke the protocol: a frame has an impossible size");
+        return;
+    }
+    const char *bytes = ring_bytes(&shm->in, size);
+    ring_pass_bytes(&shm->in, size);
+    if (word & RING_BODY)
+        sink->body(&shm->link, slot->bytes[0], slot->bytes[1], bytes, size);
+    else
+        sink->frame(&shm->link, bytes, size);
+}
+
+static NOINLINE void report(struct shm_link *shm) {
+    struct ring *ring = shm->in.ring;
+    ring_report(&shm->in);
+    fence_light(shm->fenced); /* pairs with fence_peers() */
+    if (atomic_load_explicit(&ring->wants_room, memory_order_relaxed) &&
+        atomic_exchange(&ring->wants_room, 0))
+        ring_bell(shm);
+}
+
+static ALWAYS_INLINE bool has_frame(const struct shm_link *shm, uint32_t *size) {
+    return ring_peek(&shm->in, size) && LIKELY(!shm->ended);
+}
+
+/* From the slot that has been peeked at. */
+static ALWAYS_INLINE unsigned drain(struct shm_link *shm, uint32_t size) {
+    unsigned count = 0;
+    shm->link.enough = false;
+    do {
+        if (LIKELY(size - 1 < RING_INLINE))
+            shm->host->net.sink->frame(&shm->link, ring_slot(&shm->in)->bytes, size);
+        else
+            deliver_beside(shm, size);
+        shm->in.at.slots++;
+        if (UNLIKELY(ring_report_due(&shm->in)))
+            report(shm);
+    } while (++count < FRAMES_PER_POLL && !shm->link.enough && has_frame(shm, &size));
+    return count;
+}
+
+static void heat(struct shm_link *shm) {
+    struct shm_links *links = &shm->host->shm;
+    shm->visits = shm->visits_since == shm->host->arms ? shm->visits + 1 : 1;
+    shm->visits_since = shm->host->arms;
+    if (shm->visits < VISITS_TO_HEAT || links->hot_count == SHM_HOT_MAX)
+        return;
+    shm->hot = true;
+    links->hot[links->hot_count++] = shm;
+    atomic_store_explicit(&shm->in.ring->polled, 1, memory_order_relaxed);
+}
+
+static NOINLINE unsigned answer_bell(struct shm_links *links) {
+    uint64_t bits = links->due;
+    unsigned work = 0;
+    links->due = 0;
+    if (atomic_load_explicit(&links->bell->rung, memory_order_relaxed))
+        bits |= atomic_exchange(&links->bell->rung, 0);
+    for (; bits; bits &= bits - 1) {
+        LIST_EACH (node, &links->by_bit[__builtin_ctzll(bits)]) {
+            struct shm_link *shm = CONTAINER_OF(node, struct shm_link, by_bit);
+            uint32_t size;
+            if (shm->hot || !has_frame(shm, &size))
+                continue;
+            work += drain(shm, size);
+            links->due |= bit_of(shm->link.identity);
+            heat(shm);
+        }
+    }
+    return work;
+}
+
+unsigned shm_poll(struct host *host) {
+    struct shm_links *links = &host->shm;
+    unsigned work = 0;
+    for (unsigned i = 0; i < links->hot_count; i++) {
+        uint32_t size;
+        if (has_frame(links->hot[i], &size))
+            work += drain(links->hot[i], size);
+    }
+    if (UNLIKELY(links->due | atomic_load_explicit(&links->bell->rung, memory_order_relaxed)))
+        work += answer_bell(links);
+    return work;
+}
+
+void shm_link_gone(struct link *link) {
+    struct shm_link *shm = shm_of(link);
+    bool goodbye = atomic_load(&shm->in.ring->goodbye);
+    uint32_t size;
+    for (unsigned count = 0; count < RING_SLOTS && has_frame(shm, &size);)
+        count += drain(shm, size);
+    if (!shm->ended)
+        end(shm, goodbye ? WEFT_ERR_PEER_CLOSED : WEFT_ERR_PEER_LOST,
+            goodbye ? "it said goodbye" : "its process ended or hung up without a goodbye");
+}
+
+/* ---- Cooling and sleeping ---- */
+
+static void fence_peers(void) {
+    /* Should membarrier be forbidden later on, a pause outlasts any store that is under way. */
+    if (!fence_heavy())
+        nanosleep(&(struct timespec){.tv_nsec = MILLISECOND}, NULL);
+}
+
+/* Its ring gets one more look, which must come after fence_peers(). */
+static void cool(struct shm_links *links, unsigned index) {
+    struct shm_link *shm = links->hot[index];
+    links->hot[index] = links->hot[--links->hot_count];
+    links->due |= bit_of(shm->link.identity);
+    shm->hot = false;
+    shm->visits = 0;
+    atomic_store_explicit(&shm->in.ring->polled, 0, memory_order_relaxed);
+}
+
+void shm_sweep(struct host *host) {
+    struct shm_links *links = &host->shm;
+    unsigned before = links->hot_count;
+    for (unsigned i = before; before > HOT_UNSWEPT && i--;) {
+        struct shm_link *shm = links->hot[i];
+        if (shm->slots_at_sweep == shm->in.at.slots)
+            cool(links, i);
+        shm->slots_at_sweep = shm->in.at.slots;
+    }
+    if (links->hot_count != before)
+        fence_peers();
+}
+
+static bool any_frame_due(struct shm_links *links) {
+    links->due |= atomic_exchange(&links->bell->rung, 0);
+    for (; links->due; links->due &= links->due - 1) {
+        uint32_t size;
+        LIST_EACH (node, &links->by_bit[__builtin_ctzll(links->due)])
+            if (has_frame(CONTAINER_OF(node, struct shm_link, by_bit), &size))
+                return true;
+    }
+    return false;
+}
+
+bool shm_arm(struct host *host) {
+    struct shm_links *links = &host->shm;
+    bool needs_fence = links->hot_count || !list_empty(&links->refused);
+    while (links->hot_count)
+        cool(links, 0);
+    LIST_EACH (node, &links->refused)
+        atomic_store(&CONTAINER_OF(node, struct shm_link, refused)->out.ring->wants_room, 1);
+    atomic_store(&links->bell->asleep, true);
+    if (needs_fence)
+        fence_peers();
+    bool work = any_frame_due(links);
+    LIST_EACH (node, &links->refused) {
+        if (ring_refresh(&CONTAINER_OF(node, struct shm_link, refused)->out)) {
+            list_remove(node);
+            work = true;
+        }
+    }
+    return !work;
+}
+
+void shm_link_hush(struct source *source) {
+    struct shm_link *shm = CONTAINER_OF(source, struct shm_link, source);
+    char bytes[64];
+    ssize_t got = recv(shm->connection->socket, bytes, sizeof bytes, MSG_DONTWAIT);
+    /* The service thread reports a hang-up. */
+    if (got == 0 || (got < 0 && errno != EAGAIN))
+        host_watch(shm->host, EPOLL_CTL_DEL, shm->connection->socket, 0, NULL);
+}
+
+/* ---- Direct access ---- */
+
+static bool read_peer(struct link *link, void *to, uint64_t from, size_t size) {
+    return direct_read(&shm_of(link)->direct, to, from, size);
+}
+
+static bool write_peer(struct link *link, uint64_t to, const void *from, size_t size) {
+    return direct_write(&shm_of(link)->direct, to, from, size);
+}
+
+static bool peer_gone(struct link *link) {
+    return direct_gone(&shm_of(link)->direct);
+}
+
+static bool read_self(struct link *link, void *to, uint64_t from, size_t size) {
+    (void)link;
+    memmove(to, (const void *)(uintptr_t)from, size);
+    return true;
+}
+
+static bool write_self(struct link *link, uint64_t to, const void *from, size_t size) {
+    return read_self(link, (void *)(uintptr_t)to, (uintptr_t)from, size);
+}
+
+static bool self_gone(struct link *link) {
+    (void)link;
+    return false;
+}
+
+/* ---- Opening and closing ---- */
+
+static void shm_link_free(struct shm_link *shm) {
+    segment_unmap(shm->pair, shm->pair_size);
+    if (shm->connection)
+        segment_unmap(shm->bell, shm->bell_size);
+    free(shm);
+}
+
+static void close_link(struct link *link, bool goodbye) {
+    struct shm_link *shm = shm_of(link);
+    struct host *host = shm->host;
+    for (unsigned i = 0; i < host->shm.hot_count; i++)
+        if (host->shm.hot[i] == shm)
+            cool(&host->shm, i);
+    list_remove(&shm->by_bit);
+    list_remove(&shm->refused);
+    atomic_store(&shm->out.ring->goodbye, goodbye);
+    if (shm->connection) {
+        host_watch(host, EPOLL_CTL_DEL, shm->connection->socket, 0, NULL);
+        host_forget(host, shm->connection);
+        shutdown(shm->connection->socket, SHUT_RDWR); /* a child may hold the socket too */
+        endpoint_hang_up(host->net.endpoint, shm->connection);
+    }
+    shm_link_free(shm);
+}
+
+static const struct link_ops shm_ops = {"shm",     reserve,    commit,    send_body,
+                                        read_peer, write_peer, peer_gone, close_link};
+static const struct link_ops self_ops = {"self",    reserve,    commit,    send_body,
+                                         read_self, write_self, self_gone, close_link};
+
+static weft_status map_private(void **base, uint64_t size) {
+    void *mapped = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapped == MAP_FAILED)
+        return error_no_memory("a worker's rings");
+    *base = mapped;
+    return WEFT_OK;
+}
+
+static weft_status attach(struct shm_link *shm, struct connection *connection) {
+    weft_status status = segment_map(connection->pair_fd, (void **)&shm->pair, &shm->pair_size);
+    if (status == WEFT_OK)
+        status = segment_map(connection->bell_fd, (void **)&shm->bell, &shm->bell_size);
+    if (status != WEFT_OK)
+        return status;
+    if (!host_watch(shm->host, EPOLL_CTL_ADD, connection->socket, EPOLLIN, &shm->source))
+        return error_errno("cannot watch its socket");
+    fd_close(&connection->pair_fd);
+    fd_close(&connection->bell_fd);
+    shm->direct = (struct direct){.connection = connection, .cookie = shm->bell->cookie};
+    return WEFT_OK;
+}
+
+weft_status shm_link_open(struct host *host, struct connection *connection) {
+    struct shm_link *shm = malloc(sizeof *shm);
+    if (!shm)
+        return error_no_memory("a link");
+    uint64_t ours = address_identity(&host->net.address);
+    *shm = (struct shm_link){.link = {.ops = connection ? &shm_ops : &self_ops,
+                                      .max_frame = RING_FRAME_MAX,
+                                      .local = true,
+                                      .trusted = true,
+                                      .identity = connection ? connection->identity : ours,
+                                      .where = "this worker"},
+                             .host = host,
+                             .bell = connection ? NULL : host->shm.bell,
+                             .our_bit = bit_of(ours),
+                             .source = {SOURCE_SHM},
+                             .connection = connection,
+                             .pair_size = sizeof(struct pair),
+                             .bell_size = sizeof(struct bell)};
+    weft_status status =
+        connection ? attach(shm, connection) : map_private((void **)&shm->pair, shm->pair_size);
+    if (status != WEFT_OK) {
+        shm_link_free(shm);
+        return status;
+    }
+    int out = connection && !connection->dialled;
+    int in = connection && connection->dialled;
+    shm->out.ring = &shm->pair->rings[out];
+    shm->in.ring = &shm->pair->rings[in];
+    shm->fenced = shm->bell->fences;
+    if (!connection || (connection->trusted && host->settings->cma && shm->direct.cookie.address)) {
+        shm->link.board_out = &shm->pair->boards[out];
+        shm->link.board_in = &shm->pair->boards[in];
+        if (connection)
+            direct_permit();
+    }
+    list_init(&shm->refused);
+    list_append(&host->shm.by_bit[shm->link.identity % BELL_BITS], &shm->by_bit);
+    host->shm.due |= bit_of(shm->link.identity);
+    host_announce(host, &shm->link, connection);
+    return WEFT_OK;
+}
+
+weft_status shm_start(struct host *host) {
+    struct shm_links *links = &host->shm;
+    for (int bit = 0; bit < BELL_BITS; bit++)
+        list_init(&links->by_bit[bit]);
+    list_init(&links->refused);
+    uint64_t size = sizeof(struct bell);
+    weft_status status = WEFT_OK;
+    if ((host->settings->transports & TRANSPORT_SHM) &&
+        ((status = segment_create("weft-bell", size, &links->bell_fd)) != WEFT_OK ||
+         (status = segment_map(links->bell_fd, (void **)&links->bell, &size)) != WEFT_OK)) {
+        fd_close(&links->bell_fd);
+        if (host->settings->transports_named)
+            return status;
+        log_line(LOG_INFO, "local peers will be reached by TCP: %s", weft_last_error());
+    }
+    if (!links->bell && (status = map_private((void **)&links->bell, size)) != WEFT_OK)
+        return status;
+    links->bell->fences = fence_reaches_others();
+    if (host->settings->cma)
+        links->bell->cookie = direct_cookie(&links->cookie);
+    return WEFT_OK;
+}
+
+void shm_stop(struct host *host) {
+    segment_unmap(host->shm.bell, sizeof(struct bell));
+    fd_close(&host->shm.bell_fd);
+}

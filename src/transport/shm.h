@@ -1,0 +1,23 @@
+/* Links in memory: "shm" to a local peer, and "self", which is the same with one ring. */
+#pragma once
+
+#include "transport/host_state.h"
+
+/* The size of the segment that two peers share. */
+uint64_t shm_pair_size(void);
+/* `bell_fd` stays -1 if there is no shared memory; then only "self" works. */
+weft_status shm_start(struct host *host);
+void shm_stop(struct host *host);
+
+/* Makes a link and announces it. `connection` is NULL for "self". */
+weft_status shm_link_open(struct host *host, struct connection *connection);
+/* The peer has hung up: delivers what it sent, then the end. */
+void shm_link_gone(struct link *link);
+/* Takes the bytes that woke us. */
+void shm_link_hush(struct source *source);
+
+unsigned shm_poll(struct host *host);
+/* Stops polling links that have been idle since the last sweep. */
+void shm_sweep(struct host *host);
+/* False if there is work. Otherwise peers will wake us for it. */
+bool shm_arm(struct host *host);

@@ -1,0 +1,265 @@
+/* The life of TCP links, and what is done for them while their owner is away: writing batches,
+ * noticing a silent host, and lingering after a close or at the exit of the process. */
+#include "transport/tcp.h"
+
+#include <errno.h>
+#include <linux/sockios.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/fd.h"
+
+#define TICK_PAUSE (800 * MICROSECOND)
+#define TICK_PAUSE_MAX (32 * MILLISECOND) /* while no socket takes anything */
+#define SHORT_PAUSE (100 * MICROSECOND)
+
+enum { CHECKS_PER_KEEPALIVE = 16, BUFFERS_SIZE = TCP_IN_SIZE + TCP_OUT_SIZE };
+
+/* The hosts of this process, for its exit. A forked child starts a list of its own. */
+static struct list living = {&living, &living};
+static unsigned living_generation;
+
+void tcp_want_tick(struct host *host) {
+    struct tcp_links *links = &host->tcp;
+    links->batched = true;
+    if (!links->ticking || links->pause > TICK_PAUSE)
+        endpoint_request_tick(host->net.endpoint);
+    links->ticking = true;
+    links->pause = TICK_PAUSE;
+}
+
+static void pause_briefly(void) {
+    nanosleep(&(struct timespec){.tv_nsec = SHORT_PAUSE}, NULL);
+}
+
+/* ---- Silence ---- */
+
+/* The kernel's keepalive covers only idle sockets. Here a host is silent if nothing at all has
+ * come from it for long, while the kernel has been asking. A full window gets answers. */
+static bool silent(struct tcp_link *tcp, uint64_t now, uint64_t period) {
+    struct tcp_info info = {0};
+    socklen_t size = sizeof info;
+    if (getsockopt(tcp->socket, IPPROTO_TCP, TCP_INFO, &info, &size) != 0)
+        return false;
+    bool was_unanswered = tcp->unanswered;
+    tcp->unanswered = info.tcpi_probes || info.tcpi_retransmits;
+    if (info.tcpi_segs_in != tcp->segments) {
+        tcp->segments = info.tcpi_segs_in;
+        tcp->quiet_since = now;
+    }
+    return was_unanswered && tcp->unanswered &&
+           now - tcp->quiet_since + 2 * period >= tcp->host->settings->keepalive_ns;
+}
+
+static void check_silence(struct host *host, uint64_t now) {
+    uint64_t period = host->settings->keepalive_ns / CHECKS_PER_KEEPALIVE;
+    if (now < host->tcp.next_check)
+        return;
+    host->tcp.next_check = now + period;
+    LIST_EACH (node, &host->tcp.open) {
+        struct tcp_link *tcp = CONTAINER_OF(node, struct tcp_link, node);
+        if (!tcp->error && silent(tcp, now, period)) {
+            tcp->error = ETIMEDOUT;
+            shutdown(tcp->socket, SHUT_RDWR); /* the owner reads what came, then the end */
+        }
+    }
+}
+
+/* ---- Closing ---- */
+
+/* Whether the other host has all that we sent, or never will. */
+static bool delivered(struct tcp_link *tcp) {
+    struct tcp_info info = {0};
+    socklen_t size = sizeof info;
+    int unacknowledged = 0;
+    enum { STATE_CLOSED = 7 };
+    tcp_write(tcp);
+    return tcp->error || ioctl(tcp->socket, SIOCOUTQ, &unacknowledged) != 0 ||
+           (!unacknowledged && !tcp->out.end) ||
+           (getsockopt(tcp->socket, IPPROTO_TCP, TCP_INFO, &info, &size) == 0 &&
+            info.tcpi_state == STATE_CLOSED);
+}
+
+static void tcp_link_free(struct tcp_link *tcp) {
+    if (tcp->in.bytes)
+        munmap(tcp->in.bytes, BUFFERS_SIZE);
+    free(tcp);
+}
+
+/* Closing sooner would lose data, since whatever else comes in would cause a reset. Input is read
+ * and dropped meanwhile, so that two closing sides do not wait for each other. */
+static void linger(struct tcp_link *tcp, uint64_t now) {
+    ssize_t got = recv(tcp->socket, tcp->in.bytes, TCP_IN_SIZE, MSG_DONTWAIT | MSG_TRUNC);
+    bool hung_up = got == 0 || (got < 0 && errno != EAGAIN && errno != EINTR);
+    tcp->host->tcp.batched |= got > 0;
+    if (!delivered(tcp) && !hung_up && now < tcp->linger_until)
+        return;
+    list_remove(&tcp->node);
+    list_remove(&tcp->unsent);
+    shutdown(tcp->socket, SHUT_WR); /* a child may hold the socket too */
+    endpoint_hang_up(tcp->host->net.endpoint, tcp->connection);
+    tcp_link_free(tcp);
+}
+
+static void close_link(struct link *link, bool goodbye) {
+    struct tcp_link *tcp = tcp_of(link);
+    struct host *host = tcp->host;
+    uint64_t now = clock_now();
+    tcp_stop_reading(tcp);
+    host_forget(host, tcp->connection);
+    host->net.costly = --host->tcp.count;
+    pthread_mutex_lock(&host->tcp.lock);
+    if (goodbye)
+        tcp_add_goodbye(tcp);
+    tcp->refused = false;
+    tcp->linger_until = tcp->ended ? now : clock_after(now, host->settings->linger_ns);
+    list_remove(&tcp->node);
+    list_append(&host->tcp.closing, &tcp->node);
+    linger(tcp, now);
+    if (!list_empty(&host->tcp.closing))
+        tcp_want_tick(host);
+    pthread_mutex_unlock(&host->tcp.lock);
+}
+
+void tcp_linger(struct host *host, uint64_t deadline) {
+    for (bool done = false; !done;) {
+        uint64_t now = clock_now();
+        pthread_mutex_lock(&host->tcp.lock);
+        LIST_EACH (node, &host->tcp.closing)
+            linger(CONTAINER_OF(node, struct tcp_link, node), now < deadline ? now : NEVER);
+        done = list_empty(&host->tcp.closing);
+        pthread_mutex_unlock(&host->tcp.lock);
+        if (!done)
+            pause_briefly();
+    }
+}
+
+/* A lock that stays taken belongs to a call that this exit has interrupted. */
+static bool all_delivered(struct host *host, unsigned *tries_left) {
+    bool all = true;
+    if (pthread_mutex_trylock(&host->tcp.lock) != 0)
+        return !--*tries_left;
+    LIST_EACH (node, &host->tcp.open)
+        all &= delivered(CONTAINER_OF(node, struct tcp_link, node));
+    all &= list_empty(&host->tcp.closing);
+    pthread_mutex_unlock(&host->tcp.lock);
+    return all;
+}
+
+static pthread_mutex_t living_lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* Completed sends arrive even if the program exits without closing its workers. */
+__attribute__((destructor)) static void linger_at_exit(void) {
+    if (living_generation != fork_generation())
+        return;
+    uint64_t start = clock_now();
+    pthread_mutex_lock(&living_lock);
+    LIST_EACH (node, &living) {
+        struct host *host = CONTAINER_OF(node, struct host, tcp.living);
+        unsigned tries_left = 100;
+        while (!all_delivered(host, &tries_left) && clock_now() - start < host->settings->linger_ns)
+            pause_briefly();
+    }
+    pthread_mutex_unlock(&living_lock);
+}
+
+/* ---- The tick ---- */
+
+uint64_t tcp_tick(void *user, uint64_t now) {
+    struct host *host = user;
+    struct tcp_links *links = &host->tcp;
+    if (pthread_mutex_trylock(&links->lock) != 0)
+        return now + TICK_PAUSE / 2;
+    LIST_EACH (node, &links->unsent) {
+        struct tcp_link *tcp = CONTAINER_OF(node, struct tcp_link, unsent);
+        links->batched |= tcp_write(tcp);
+        if (tcp->refused && !tcp->blocked)
+            host_wake(host);
+    }
+    LIST_EACH (node, &links->closing)
+        linger(CONTAINER_OF(node, struct tcp_link, node), now);
+    check_silence(host, now);
+    links->ticking = links->batched || !list_empty(&links->unsent) || !list_empty(&links->closing);
+    links->pause = links->batched ? TICK_PAUSE : min_u64(2 * links->pause, TICK_PAUSE_MAX);
+    links->batched = false;
+    uint64_t next = links->ticking             ? now + links->pause
+                    : list_empty(&links->open) ? NEVER
+                                               : links->next_check;
+    pthread_mutex_unlock(&links->lock);
+    return next;
+}
+
+/* ---- Opening ---- */
+
+weft_status tcp_link_open(struct host *host, struct connection *connection) {
+    static const struct link_ops ops = {.name = "tcp",
+                                        .reserve = tcp_reserve,
+                                        .commit = tcp_commit,
+                                        .send_body = tcp_send_body,
+                                        .close = close_link};
+    struct tcp_link *tcp = malloc(sizeof *tcp);
+    if (!tcp)
+        return error_no_memory("a link");
+    char *buffers =
+        mmap(NULL, BUFFERS_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    *tcp = (struct tcp_link){.link = {.ops = &ops, .max_frame = TCP_FRAME_MAX},
+                             .host = host,
+                             .connection = connection,
+                             .socket = connection->socket,
+                             .in.bytes = buffers == MAP_FAILED ? NULL : buffers,
+                             .source = {SOURCE_TCP},
+                             .quiet_since = clock_now()};
+    if (!tcp->in.bytes || !tcp_watch(tcp, EPOLLIN)) {
+        weft_status status = error_errno("cannot set up the link");
+        tcp_link_free(tcp);
+        return status;
+    }
+    /* Neighbouring buffers would otherwise merge into huge pages, and all be resident. */
+    (void)madvise(buffers, BUFFERS_SIZE, MADV_NOHUGEPAGE);
+    tcp->out.bytes = buffers + TCP_IN_SIZE;
+    list_init(&tcp->reading);
+    list_init(&tcp->unsent);
+    pthread_mutex_lock(&host->tcp.lock);
+    list_append(&host->tcp.open, &tcp->node);
+    pthread_mutex_unlock(&host->tcp.lock);
+    if (!host->tcp.count++)
+        endpoint_request_tick(host->net.endpoint);
+    host->net.costly = true;
+    host->tcp.epoll_in = 0;
+    host_announce(host, &tcp->link, connection);
+    return WEFT_OK;
+}
+
+void tcp_start(struct host *host) {
+    struct tcp_links *links = &host->tcp;
+    struct list *lists[] = {&links->reading, &links->open, &links->unsent, &links->closing};
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        list_init(lists[i]);
+    links->round = 1;
+    links->pause = TICK_PAUSE;
+    pthread_mutex_init(&links->lock, NULL);
+    fd_begin();
+    if (living_generation != fork_generation()) {
+        pthread_mutex_init(&living_lock, NULL);
+        list_init(&living);
+        living_generation = fork_generation();
+    }
+    fd_end(-1);
+    pthread_mutex_lock(&living_lock);
+    list_append(&living, &links->living);
+    pthread_mutex_unlock(&living_lock);
+}
+
+void tcp_stop(struct host *host) {
+    pthread_mutex_lock(&living_lock);
+    list_remove(&host->tcp.living);
+    pthread_mutex_unlock(&living_lock);
+    pthread_mutex_destroy(&host->tcp.lock);
+}

@@ -1,0 +1,92 @@
+/* TCP links. The stream is a run of records, each padded to 8 bytes: a size (4), a kind (4), for a
+ * piece of a body its id (8) and offset (8), and then the bytes. */
+#pragma once
+
+#include "transport/host_state.h"
+
+enum record_kind { RECORD_FRAME = 1, RECORD_BODY, RECORD_GOODBYE };
+
+enum {
+    TCP_HEAD = 8,
+    TCP_BODY_HEAD = 24,
+    TCP_FRAME_MAX = (64 << 10) + 64,
+    TCP_BATCH = 64 << 10,
+    TCP_PIECE = 256 << 10,
+    /* Buffers are touched from their start, so a link of small messages uses a page of each. */
+    TCP_IN_SIZE = 2 * (TCP_HEAD + TCP_FRAME_MAX),
+    TCP_OUT_SIZE = TCP_BATCH + TCP_BODY_HEAD + TCP_PIECE + 2 * TCP_HEAD,
+};
+
+/* The bytes from `start` to `end` wait. Records begin at multiples of 8. */
+struct tcp_buffer {
+    char *bytes;
+    size_t start, end;
+};
+
+struct tcp_link {
+    struct link link;
+    struct host *host;
+    struct connection *connection;
+    int socket;
+
+    struct tcp_buffer in;
+    struct {
+        uint64_t id, offset, left;
+        size_t padding;
+    } body; /* the piece that is coming in */
+    struct list reading;
+    bool hot, ended;
+    uint32_t events;   /* in the epoll set; 0 if it is not there */
+    uint32_t heard_at; /* the host's count of polls */
+    unsigned visits;
+    uint64_t visits_since; /* the host's count of arms */
+    struct source source;
+
+    /* Under the lock. */
+    struct tcp_buffer out;
+    struct list node, unsent;
+    bool blocked;                /* the socket took less than it was given */
+    bool refused;                /* the owner waits for room */
+    int error;                   /* after which nothing more is sent */
+    uint64_t wrote_in, wrote_at; /* the round and the time */
+    uint32_t segments;           /* that had come in at the last check */
+    bool unanswered;             /* a probe or a retransmission was, at the last check */
+    uint64_t quiet_since, linger_until;
+};
+
+static inline struct tcp_link *tcp_of(struct link *link) {
+    return CONTAINER_OF(link, struct tcp_link, link);
+}
+
+/* ---- In tcp.c: the life of links, and the service thread's part ---- */
+
+void tcp_start(struct host *host);
+/* Waits until closed links have delivered their data, or until the deadline. */
+void tcp_linger(struct host *host, uint64_t deadline);
+/* After the last tick. */
+void tcp_stop(struct host *host);
+weft_status tcp_link_open(struct host *host, struct connection *connection);
+uint64_t tcp_tick(void *user, uint64_t now);
+/* With the lock held: makes sure that a tick comes within a millisecond. */
+void tcp_want_tick(struct host *host);
+
+/* ---- In tcp_send.c ---- */
+
+void *tcp_reserve(struct link *link, size_t size);
+void tcp_commit(struct link *link, size_t size);
+size_t tcp_send_body(struct link *link, uint64_t id, uint64_t offset, const void *bytes,
+                     size_t size);
+/* Writes what every link has batched, and starts a new round. */
+void tcp_flush(struct host *host);
+/* These two need the lock. The second returns whether any byte went. */
+void tcp_add_goodbye(struct tcp_link *tcp);
+bool tcp_write(struct tcp_link *tcp);
+
+/* ---- In tcp_receive.c ---- */
+
+unsigned tcp_poll(struct host *host);
+/* False if there is work. Otherwise the epoll set covers all that we wait for. */
+bool tcp_arm(struct host *host);
+/* Puts the socket in the epoll set with these events, or with 0 takes it out. */
+bool tcp_watch(struct tcp_link *tcp, uint32_t events);
+void tcp_stop_reading(struct tcp_link *tcp);
