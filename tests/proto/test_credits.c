@@ -1,0 +1,107 @@
+/* Flow control: the budget for unmatched messages, its stretch by headers, and its hard limit. */
+#include "proto/parties.h"
+
+#define BUDGET "WEFT_BUDGET=1M"
+
+enum { SIZE = 4000, FLOOD = 1000 };
+
+static const char *const simulated[] = {"sim"};
+
+static struct post **flood(weft_peer *to, uint64_t count, uint64_t size) {
+    struct post **sends = test_alloc(count * sizeof(struct post *));
+    for (uint64_t tag = 0; tag < count; tag++)
+        sends[tag] = start_send(to, size, tag, 0);
+    return sends;
+}
+
+static uint64_t count_ended(struct post **sends, uint64_t count) {
+    uint64_t ended = 0;
+    for (uint64_t i = 0; i < count; i++)
+        ended += weft_test(&sends[i]->op) != WEFT_PENDING;
+    return ended;
+}
+
+TEST_EACH(sender_waits_at_the_budget_and_goes_on_in_order, transports) {
+    parties_open(2, BUDGET);
+    struct post **sends = flood(a.b, FLOOD, SIZE);
+    assert_ends(sends[MIB / SIZE / 2], WEFT_OK);
+    settle();
+    assert_true(count_ended(sends, FLOOD) * SIZE < MIB + MIB / 4);
+    assert_status(start_send(a.b, 1, 0, WEFT_NOW)->posted, WEFT_AGAIN);
+    for (uint64_t tag = 0; tag < FLOOD; tag++)
+        assert_received(start_recv_with(&b, SIZE, (weft_recv_args){.ignore = WEFT_ANY_TAG}), b.a,
+                        tag, SIZE);
+    assert_ends(sends[FLOOD - 1], WEFT_OK);
+}
+
+TEST_EACH(receive_reaches_a_message_behind_a_full_budget, transports) {
+    parties_open(2, BUDGET);
+    flood(a.b, FLOOD, SIZE);
+    for (uint64_t tag = FLOOD; tag-- > 0;)
+        assert_received(start_recv(&b, b.a, SIZE, tag), b.a, tag, SIZE);
+}
+
+TEST_EACH(probe_reaches_a_message_behind_a_full_budget, transports) {
+    parties_open(2, BUDGET);
+    flood(a.b, FLOOD, SIZE);
+    await_message(&b, FLOOD - 1);
+}
+
+TEST_EACH(flood_holds_up_no_other_peer_and_no_traffic_back, remote_transports) {
+    parties_open(3, BUDGET);
+    struct post **sends = flood(a.b, FLOOD, SIZE);
+    assert_ends(sends[MIB / SIZE / 2], WEFT_OK);
+    settle();
+    for (uint64_t tag = 0; tag < 100; tag++) {
+        assert_ends(start_send(c.b, SIZE, tag, WEFT_DELIVERED), WEFT_OK);
+        assert_received(start_recv(&b, b.c, SIZE, tag), b.c, tag, SIZE);
+    }
+    start_send(b.a, LARGE, 1, 0);
+    assert_received(start_recv(&a, a.b, LARGE, 1), a.b, 1, LARGE);
+    assert_pending(sends[FLOOD - 1]);
+}
+
+TEST_EACH(send_that_waits_for_credit_can_be_cancelled, remote_transports) {
+    parties_open(2, BUDGET);
+    struct post **sends = flood(a.b, FLOOD, SIZE);
+    settle();
+    weft_cancel(&sends[FLOOD - 2]->op);
+    assert_ends(sends[FLOOD - 2], WEFT_ERR_CANCELLED);
+    for (uint64_t tag = 0; tag < FLOOD; tag += tag == FLOOD - 3 ? 2 : 1)
+        assert_received(start_recv_with(&b, SIZE, (weft_recv_args){.ignore = WEFT_ANY_TAG}), b.a,
+                        tag, SIZE);
+}
+
+enum { BEYOND_HARD_LIMIT = 40000 };
+
+TEST_EACH(receiver_that_only_computes_is_never_an_error, simulated) {
+    parties_open(2, BUDGET);
+    struct post **sends = flood(a.b, BEYOND_HARD_LIMIT, 8);
+    sim_run(sim, 3600 * SECOND);
+    assert_pending(sends[BEYOND_HARD_LIMIT - 1]);
+}
+
+TEST_EACH(hard_limit_is_an_error_once_matching_has_stalled_and_loses_nothing, simulated) {
+    parties_open(2, BUDGET);
+    struct post **sends = flood(a.b, BEYOND_HARD_LIMIT, 8);
+    struct post *last = sends[BEYOND_HARD_LIMIT - 1];
+    start_recv(&b, b.a, 8, BEYOND_HARD_LIMIT);
+    assert_ends(last, WEFT_ERR_LIMIT);
+    assert_contains(weft_op_error(&last->op), "WEFT_BUDGET");
+    for (uint64_t tag = 0; weft_test(&sends[tag]->op) == WEFT_OK; tag++)
+        assert_received(start_recv(&b, b.a, 8, tag), b.a, tag, 8);
+    greet();
+}
+
+TEST_EACH(slow_matching_keeps_the_hard_limit_from_being_an_error, simulated) {
+    parties_open(2, BUDGET);
+    struct post **sends = flood(a.b, BEYOND_HARD_LIMIT, 8);
+    struct post *last = start_recv(&b, b.a, 8, BEYOND_HARD_LIMIT - 1);
+    for (uint64_t tag = 0; tag < BEYOND_HARD_LIMIT - 1; tag++) {
+        if (tag < 30)
+            sim_run(sim, SECOND);
+        assert_received(start_recv(&b, b.a, 8, tag), b.a, tag, 8);
+    }
+    assert_received(last, b.a, BEYOND_HARD_LIMIT - 1, 8);
+    assert_ends(sends[BEYOND_HARD_LIMIT - 1], WEFT_OK);
+}

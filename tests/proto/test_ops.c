@@ -1,0 +1,177 @@
+/* The life of an op: callbacks, cancellation and deadlines. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "proto/parties.h"
+
+static int calls;
+
+static void count_call(weft_op *op) {
+    assert_int_not_equal(weft_test(op), WEFT_PENDING);
+    calls++;
+}
+
+static struct post *recv_with_op(weft_op op, uint64_t capacity, uint64_t tag) {
+    struct post *post = post_for_recv(capacity);
+    post->op = op;
+    post->posted = weft_recv(b.worker, b.a, post->bytes, capacity, tag, &post->op);
+    return post;
+}
+
+TEST_EACH(callback_follows_only_a_pending_post_and_only_in_progress, transports) {
+    parties_open(2, NULL);
+    start_send(a.b, SMALL, 1, 0);
+    await_message(&b, 1);
+    assert_ok(recv_with_op((weft_op){.callback = count_call}, SMALL, 1)->posted);
+    struct post *pending =
+        recv_with_op((weft_op){.callback = count_call, .user = &calls}, SMALL, 2);
+    assert_status(weft_wait(&pending->op), WEFT_ERR_INVALID);
+    weft_cancel(&pending->op);
+    weft_cancel(&pending->op);
+    assert_int_equal(calls, 0);
+    assert_ends(pending, WEFT_ERR_CANCELLED);
+    settle();
+    assert_int_equal(calls, 1);
+    assert_ptr_equal(pending->op.user, &calls);
+}
+
+enum { ROUNDS = 300 };
+static uint64_t word;
+
+static void check_and_post_again(weft_op *op) {
+    for (weft_status status = weft_test(op); status != WEFT_PENDING;) {
+        assert_ok(status);
+        assert_pattern(&word, sizeof word, (uint64_t)calls);
+        if (++calls == ROUNDS) {
+            free(op);
+            return;
+        }
+        weft_progress(b.worker);
+        status = weft_recv(b.worker, b.a, &word, sizeof word, (uint64_t)calls, op);
+    }
+}
+
+TEST_EACH(callback_may_make_progress_post_its_op_again_and_free_it, transports) {
+    parties_open(2, NULL);
+    weft_op *op = calloc(1, sizeof *op);
+    assert_non_null(op);
+    op->callback = check_and_post_again;
+    assert_status(weft_recv(b.worker, b.a, &word, sizeof word, 0, op), WEFT_PENDING);
+    for (uint64_t tag = 0; tag < ROUNDS; tag++) {
+        start_send(a.b, sizeof word, tag, 0);
+        while (random_below(4) == 0 && calls <= (int)tag)
+            turn();
+    }
+    while (calls < ROUNDS)
+        turn();
+}
+
+static void close_b(weft_op *op) {
+    count_call(op);
+    party_close(&b);
+}
+
+TEST_EACH(callback_may_close_its_worker, remote_transports) {
+    parties_open(2, NULL);
+    recv_with_op((weft_op){.callback = close_b}, SMALL, 1);
+    struct post *other = recv_with_op((weft_op){.callback = count_call}, SMALL, 2);
+    start_send(a.b, SMALL, 1, 0);
+    assert_ends(other, WEFT_ERR_CLOSED);
+    assert_int_equal(calls, 2);
+}
+
+TEST_EACH(cancelled_receive_leaves_the_message_to_the_next, transports) {
+    parties_open(2, NULL);
+    struct post *first = start_recv(&b, b.a, SMALL, 1), *second = start_recv(&b, b.a, SMALL, 1);
+    weft_cancel(&first->op);
+    assert_ends(first, WEFT_ERR_CANCELLED);
+    assert_contains(weft_op_error(&first->op), "cancelled");
+    start_send(a.b, SMALL, 1, 0);
+    assert_received(second, b.a, 1, SMALL);
+    weft_cancel(&second->op);
+    assert_ends(second, WEFT_OK);
+}
+
+TEST_EACH(matched_receive_without_a_deadline_runs_on_when_cancelled, body_paths) {
+    parties_open(2, NULL);
+    start_send(a.b, LARGE, 1, 0);
+    await_message(&b, 1);
+    struct post *recv = start_recv(&b, b.a, LARGE, 1);
+    weft_cancel(&recv->op);
+    assert_received(recv, b.a, 1, LARGE);
+}
+
+TEST_EACH(matched_receive_with_a_deadline_can_be_cancelled_and_is_then_left_alone, body_paths) {
+    parties_open(2, NULL);
+    struct post *send = start_send(a.b, LARGE, 1, 0);
+    await_message(&b, 1);
+    struct post *recv = recv_with_op((weft_op){.timeout_ns = 1000 * SECOND}, LARGE, 1);
+    weft_cancel(&recv->op);
+    assert_ends(recv, WEFT_ERR_CANCELLED);
+    pattern_fill(recv->bytes, LARGE, 99);
+    await_op(&send->op);
+    greet();
+    assert_pattern(recv->bytes, LARGE, 99);
+}
+
+TEST_EACH(cancelled_send_is_taken_out_of_matching, body_paths) {
+    parties_open(2, NULL);
+    struct post *send = start_send(a.b, LARGE, 1, 0);
+    await_message(&b, 1);
+    weft_cancel(&send->op);
+    assert_ends(send, WEFT_ERR_CANCELLED);
+    greet();
+    start_send(a.b, LARGE - 1, 1, 0);
+    assert_received(start_recv(&b, b.a, LARGE, 1), b.a, 1, LARGE - 1);
+}
+
+TEST_EACH(receive_that_crosses_a_withdrawal_never_gets_the_new_bytes, body_paths) {
+    parties_open(2, NULL);
+    struct post *send = start_send(a.b, LARGE, 1, 0);
+    await_message(&b, 1);
+    struct post *recv = start_recv(&b, b.a, LARGE, 1);
+    weft_cancel(&send->op);
+    assert_status(weft_test(&send->op), WEFT_ERR_CANCELLED);
+    memset(send->bytes, 0, LARGE);
+    assert_ends(recv, WEFT_ERR_CANCELLED);
+    assert_contains(weft_op_error(&recv->op), "withdrew");
+}
+
+TEST_EACH(deadline_counts_from_each_post_and_ends_a_blocked_wait, transports) {
+    parties_open(2, NULL);
+    greet();
+    weft_op op = {.timeout_ns = 5 * MILLISECOND};
+    for (int i = 0; i < 2; i++) {
+        uint64_t start = sim ? sim_now(sim) : clock_now();
+        assert_status(weft_recv(b.worker, b.a, NULL, 0, 1, &op), WEFT_PENDING);
+        assert_status(weft_wait(&op), WEFT_ERR_TIMEOUT);
+        assert_true((sim ? sim_now(sim) : clock_now()) - start >= op.timeout_ns);
+        assert_contains(weft_last_error(), "0.005 s");
+    }
+    assert_status(weft_send(a.b, test_alloc(LARGE), LARGE, 2, &op), WEFT_PENDING);
+    assert_status(weft_wait(&op), WEFT_ERR_TIMEOUT);
+}
+
+TEST_EACH(op_that_ends_in_time_is_not_touched_at_its_deadline, ((const char *const[]){"sim"})) {
+    parties_open(2, NULL);
+    struct post *recv = recv_with_op((weft_op){.timeout_ns = SECOND}, SMALL, 1);
+    start_send(a.b, SMALL, 1, 0);
+    assert_received(recv, b.a, 1, SMALL);
+    pattern_fill(&recv->op, sizeof recv->op, 1);
+    sim_run(sim, 2 * SECOND);
+    assert_pattern(&recv->op, sizeof recv->op, 1);
+}
+
+TEST_EACH(worker_wait_returns_for_work_or_at_its_time, transports) {
+    parties_open(2, NULL);
+    greet();
+    weft_status status;
+    while ((status = weft_worker_wait(b.worker, MILLISECOND)) == WEFT_OK)
+        continue;
+    assert_status(status, WEFT_ERR_TIMEOUT);
+    assert_status(weft_worker_wait(b.worker, 0), WEFT_ERR_TIMEOUT);
+    struct post *recv = start_recv(&b, b.a, SMALL, 1);
+    assert_ok(start_send(a.b, SMALL, 1, 0)->posted);
+    while (weft_test(&recv->op) == WEFT_PENDING)
+        assert_ok(weft_worker_wait(b.worker, WEFT_FOREVER));
+}

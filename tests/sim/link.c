@@ -1,0 +1,317 @@
+/* Simulated links. What is sent waits at the receiving end as a packet with a time of arrival.
+ * A worker's link to itself is a single end that is its own other end. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "sim/world.h"
+#include "support/test.h"
+
+enum { PACKET_OVERHEAD = 16, PACKETS_PER_POLL = 64 };
+
+struct packet {
+    struct list node;
+    uint64_t due, id, offset;
+    size_t size;
+    bool is_body;
+    _Alignas(8) uint8_t bytes[];
+};
+
+struct boards {
+    struct board each[2];
+    unsigned users;
+};
+
+struct end {
+    struct link link;
+    struct node *node;
+    struct end *other; /* NULL once either end has closed or died */
+    struct boards *boards;
+    struct list packets, in_arrivals;
+    struct packet *reserved;
+    struct timer timer;
+    uint64_t held;     /* the bytes in `packets` */
+    uint64_t last_due; /* of the last packet, or of the ending */
+    weft_status ending;
+    bool announced, finished, refused;
+    char where[24];
+};
+
+static struct end *end_of(struct link *link) {
+    return CONTAINER_OF(link, struct end, link);
+}
+
+static struct packet *first_packet(struct end *end) {
+    return list_empty(&end->packets) ? NULL : CONTAINER_OF(end->packets.next, struct packet, node);
+}
+
+static uint64_t next_due(struct end *end) {
+    if (!end->announced)
+        return 0;
+    if (!list_empty(&end->packets))
+        return first_packet(end)->due;
+    return end->ending != WEFT_OK && !end->finished ? end->last_due : NEVER;
+}
+
+static void arrive(struct timer *timer) {
+    struct end *end = CONTAINER_OF(timer, struct end, timer);
+    list_append(&end->node->arrivals, &end->in_arrivals);
+    node_alert(end->node);
+}
+
+static void schedule(struct end *end) {
+    struct sim *sim = end->node->sim;
+    uint64_t due = next_due(end);
+    if (due == NEVER || timer_running(&end->timer) || !list_empty(&end->in_arrivals))
+        return;
+    if (due <= sim->now)
+        arrive(&end->timer);
+    else
+        timer_start(&sim->timers, &end->timer, due, arrive);
+}
+
+static uint64_t arrival_time(struct end *from, size_t size) {
+    struct node *node = from->node;
+    struct sim *sim = node->sim;
+    if (from->other == from)
+        return sim->now;
+    node->busy_until = max_u64(node->busy_until, sim->now) +
+                       (size + PACKET_OVERHEAD) * MICROSECOND / sim->options.bytes_per_us;
+    uint64_t delay = sim->options.latency_ns + sim_draw(sim, sim->options.jitter_ns);
+    return max_u64(from->other->last_due, node->busy_until + delay);
+}
+
+/* How much of `size` fits, if at least `least` does. A link that leads nowhere takes all. */
+static size_t room_for(struct end *end, size_t least, size_t size) {
+    if (!end->other)
+        return size;
+    struct sim *sim = end->node->sim;
+    uint64_t taken = end->other->held + PACKET_OVERHEAD;
+    if (taken + least <= sim->options.capacity)
+        return min_u64(size, sim->options.capacity - taken);
+    end->refused = true;
+    sim->counts.refusals++;
+    return 0;
+}
+
+static struct packet *packet_new(size_t size) {
+    struct packet *packet = malloc(sizeof *packet + size);
+    assert_non_null(packet);
+    *packet = (struct packet){.size = size};
+    return packet;
+}
+
+static void packet_send(struct end *from, struct packet *packet) {
+    struct end *to = from->other;
+    if (!to) {
+        free(packet);
+        return;
+    }
+    to->last_due = packet->due = arrival_time(from, packet->size);
+    to->held += packet->size + PACKET_OVERHEAD;
+    list_append(&to->packets, &packet->node);
+    schedule(to);
+}
+
+static void *reserve(struct link *link, size_t size) {
+    struct end *end = end_of(link);
+    assert_in_range(size, 1, link->max_frame);
+    assert_null(end->reserved);
+    if (!room_for(end, size, size))
+        return NULL;
+    end->reserved = packet_new(size);
+    return end->reserved->bytes;
+}
+
+static void commit(struct link *link, size_t size) {
+    struct end *end = end_of(link);
+    assert_non_null(end->reserved);
+    assert_int_equal(size, end->reserved->size);
+    end->node->sim->counts.frames++;
+    end->node->sim->counts.frame_bytes += size;
+    packet_send(end, end->reserved);
+    end->reserved = NULL;
+}
+
+static size_t send_body(struct link *link, uint64_t id, uint64_t offset, const void *bytes,
+                        size_t size) {
+    struct end *end = end_of(link);
+    struct sim *sim = end->node->sim;
+    size = room_for(end, 1, size);
+    for (size_t at = 0, piece; at < size; at += piece) {
+        piece = size - at;
+        if (sim->options.piece)
+            piece = min_u64(piece, 1 + sim_draw(sim, sim->options.piece));
+        struct packet *packet = packet_new(piece);
+        packet->is_body = true;
+        packet->id = id;
+        packet->offset = offset + at;
+        memcpy(packet->bytes, (const uint8_t *)bytes + at, piece);
+        packet_send(end, packet);
+    }
+    sim->counts.body_bytes += size;
+    return size;
+}
+
+static bool copy_directly(struct end *end, void *to, const void *from, size_t size) {
+    struct sim *sim = end->node->sim;
+    assert_non_null(end->boards);
+    if (!end->other || sim_draw(sim, 100) < sim->options.refused_percent)
+        return false;
+    memmove(to, from, size);
+    sim->counts.direct_bytes += size;
+    return true;
+}
+
+static bool read_directly(struct link *link, void *to, uint64_t from, size_t size) {
+    return copy_directly(end_of(link), to, (const void *)(uintptr_t)from, size);
+}
+
+static bool write_directly(struct link *link, uint64_t to, const void *from, size_t size) {
+    return copy_directly(end_of(link), (void *)(uintptr_t)to, from, size);
+}
+
+static bool gone(struct link *link) {
+    return end_of(link)->ending == WEFT_ERR_PEER_LOST;
+}
+
+static void end_at(struct end *end, weft_status status, uint64_t time) {
+    end->other = NULL;
+    end->ending = status;
+    end->last_due = max_u64(end->last_due, time);
+    schedule(end);
+}
+
+static void close_link(struct link *link, bool goodbye) {
+    struct end *end = end_of(link);
+    if (end->other && end->other != end)
+        end_at(end->other, goodbye ? WEFT_ERR_PEER_CLOSED : WEFT_ERR_PEER_LOST,
+               arrival_time(end, 0));
+    LIST_EACH (node, &end->packets)
+        free(CONTAINER_OF(node, struct packet, node));
+    timer_stop(&end->node->sim->timers, &end->timer);
+    list_remove(&end->in_arrivals);
+    map_remove(&end->node->links, link->identity);
+    if (end->boards && --end->boards->users == 0)
+        free(end->boards);
+    free(end);
+}
+
+static const struct link_ops link_ops = {.name = "sim",
+                                         .reserve = reserve,
+                                         .commit = commit,
+                                         .send_body = send_body,
+                                         .read = read_directly,
+                                         .write = write_directly,
+                                         .gone = gone,
+                                         .close = close_link};
+
+static struct end *end_new(struct node *node, const struct node *peer) {
+    struct end *end = calloc(1, sizeof *end);
+    assert_non_null(end);
+    snprintf(end->where, sizeof end->where, "sim host %" PRIu32, peer->host);
+    end->link = (struct link){.ops = &link_ops,
+                              .max_frame = node->sim->options.max_frame,
+                              .trusted = true,
+                              .identity = peer->identity,
+                              .where = end->where};
+    end->node = node;
+    list_init(&end->packets);
+    list_init(&end->in_arrivals);
+    assert_true(map_put(&node->links, peer->identity, end));
+    schedule(end);
+    return end;
+}
+
+void links_connect(struct node *a, struct node *b) {
+    struct end *ends[2] = {end_new(a, b)};
+    ends[1] = a == b ? ends[0] : end_new(b, a);
+    ends[0]->other = ends[1];
+    ends[1]->other = ends[0];
+    a->sim->counts.links++;
+    if (!a->sim->options.boards || a->host != b->host || a == b)
+        return;
+    struct boards *boards = aligned_alloc(_Alignof(struct boards), sizeof *boards);
+    assert_non_null(boards);
+    *boards = (struct boards){.users = 2};
+    for (int i = 0; i < 2; i++) {
+        ends[i]->boards = boards;
+        ends[i]->link.board_out = &boards->each[i];
+        ends[i]->link.board_in = &boards->each[1 - i];
+    }
+}
+
+static void hand_over(struct end *end, struct packet *packet) {
+    const struct net_sink *sink = end->node->net.sink;
+    end->held -= packet->size + PACKET_OVERHEAD;
+    if (end->other && end->other->refused) {
+        end->other->refused = false;
+        node_alert(end->other->node);
+    }
+    if (!packet->is_body) {
+        sink->frame(&end->link, packet->bytes, packet->size);
+        return;
+    }
+    /* A real transport uses the place for some pieces and not for others. */
+    void *place = NULL;
+    if (sim_draw(end->node->sim, 2))
+        place = sink->place(&end->link, packet->id, packet->offset, packet->size);
+    if (place)
+        memcpy(place, packet->bytes, packet->size);
+    sink->body(&end->link, packet->id, packet->offset, place ? place : packet->bytes, packet->size);
+}
+
+static unsigned end_poll(struct end *end) {
+    struct net *net = &end->node->net;
+    unsigned work = !end->announced;
+    if (!end->announced && !net->sink->linked(net->owner, &end->link)) {
+        close_link(&end->link, true);
+        return work;
+    }
+    end->announced = true;
+    for (; work < PACKETS_PER_POLL && next_due(end) <= end->node->sim->now; work++) {
+        struct list *node = list_pop(&end->packets);
+        if (node) {
+            hand_over(end, CONTAINER_OF(node, struct packet, node));
+            free(CONTAINER_OF(node, struct packet, node));
+        } else {
+            end->finished = true;
+            net->sink->ended(&end->link, end->ending,
+                             end->ending == WEFT_ERR_PEER_CLOSED ? "it said goodbye" : "it died");
+        }
+    }
+    schedule(end);
+    return work;
+}
+
+unsigned links_poll(struct node *node) {
+    struct list turn;
+    list_init(&turn);
+    list_move_all(&turn, &node->arrivals);
+    unsigned work = 0;
+    for (struct list *next; (next = list_pop(&turn));)
+        work += end_poll(CONTAINER_OF(next, struct end, in_arrivals));
+    return work;
+}
+
+void links_cut(struct node *node, uint64_t notice_ns) {
+    struct sim *sim = node->sim;
+    for (size_t i = 0; i < node->links.capacity; i++) {
+        struct end *end = node->links.slots[i].value;
+        if (!end || !end->other)
+            continue;
+        end_at(end->other, WEFT_ERR_PEER_LOST, sim->now + sim->options.latency_ns + notice_ns);
+        end_at(end, WEFT_ERR_PEER_LOST, sim->now);
+    }
+}
+
+void links_close_rest(struct node *node) {
+    while (!list_empty(&node->arrivals)) {
+        struct end *end = CONTAINER_OF(node->arrivals.next, struct end, in_arrivals);
+        assert_false(end->announced);
+        close_link(&end->link, true);
+    }
+    assert_int_equal(node->links.count, 0);
+    map_free(&node->links);
+}

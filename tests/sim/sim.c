@@ -1,0 +1,316 @@
+/* The simulation's clock, its scheduler, and its nets. A node is run until it can be armed, as an
+ * event loop would run it, and then rests until something alerts it. So a wake-up that the
+ * protocols miss shows as a deadlock. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "proto/upper.h"
+#include "sim/world.h"
+#include "support/test.h"
+#include "transport/address.h"
+
+enum { TURNS_PER_RUN = 256 };
+
+struct dial {
+    struct list in_node;
+    struct timer timer;
+    struct node *from;
+    uint64_t identity;
+    weft_status status;
+    const char *why;
+};
+
+static struct node *node_of(struct net *net) {
+    return CONTAINER_OF(net, struct node, net);
+}
+
+uint64_t sim_draw(struct sim *sim, uint64_t bound) {
+    return bound ? hash_u64(hash_u64(sim->options.seed) + ++sim->draws) % bound : 0;
+}
+
+/* ---- The scheduler ---- */
+
+static void node_enqueue(struct node *node) {
+    if (list_empty(&node->in_runnable))
+        list_append(&node->sim->runnable, &node->in_runnable);
+}
+
+void node_alert(struct node *node) {
+    node->alerted = true;
+    node_enqueue(node);
+}
+
+static void ring_alarm(struct timer *timer) {
+    node_alert(CONTAINER_OF(timer, struct node, alarm));
+}
+
+/* Returns whether the node may rest. */
+static bool node_take_turn(struct node *node) {
+    struct net *net = &node->net;
+    if (!node->worker)
+        return !net->sink || (!net->ops->poll(net) && net->ops->arm(net, NEVER));
+    return !weft_progress(node->worker) && weft_worker_arm(node->worker) == WEFT_OK;
+}
+
+static void node_run(struct node *node) {
+    if (node->active || node->paused)
+        return;
+    node->active = true;
+    bool rests = false;
+    for (int turn = 0; turn < TURNS_PER_RUN && !rests && !node->paused; turn++)
+        rests = node->closed || node_take_turn(node);
+    node->active = false;
+    if (rests)
+        list_remove(&node->in_runnable);
+    else
+        node_enqueue(node);
+}
+
+/* The test may have cancelled or posted something in a way that the net did not see. */
+static void enqueue_all(struct sim *sim) {
+    LIST_EACH (entry, &sim->nodes)
+        node_enqueue(CONTAINER_OF(entry, struct node, in_sim));
+}
+
+static bool step_until(struct sim *sim, uint64_t limit) {
+    struct list *next = list_pop(&sim->runnable);
+    if (next) {
+        node_run(CONTAINER_OF(next, struct node, in_runnable));
+        return true;
+    }
+    uint64_t due = timers_next(&sim->timers);
+    if (due == NEVER || due > limit)
+        return false;
+    sim->now = max_u64(sim->now, due);
+    timers_fire(&sim->timers, sim->now);
+    return true;
+}
+
+bool sim_step(struct sim *sim) {
+    return step_until(sim, NEVER);
+}
+
+void sim_run(struct sim *sim, uint64_t duration) {
+    uint64_t limit = clock_after(sim->now, duration);
+    while (step_until(sim, limit)) {
+    }
+    if (limit != NEVER)
+        sim->now = max_u64(sim->now, limit);
+}
+
+/* ---- Dials ---- */
+
+static void dial_free(struct dial *dial) {
+    timer_stop(&dial->from->sim->timers, &dial->timer);
+    list_remove(&dial->in_node);
+    free(dial);
+}
+
+static void dial_fail(struct dial *dial, weft_status status, const char *why) {
+    dial->status = status;
+    dial->why = why;
+    list_remove(&dial->in_node);
+    list_append(&dial->from->failures, &dial->in_node);
+    node_alert(dial->from);
+}
+
+static void dial_arrive(struct timer *timer) {
+    struct dial *dial = CONTAINER_OF(timer, struct dial, timer);
+    struct node *from = dial->from, *to = map_get(&from->sim->by_identity, dial->identity);
+    if (map_get(&from->links, dial->identity)) {
+        dial_free(dial);
+    } else if (!to || to->dead || from->dead) {
+        dial_fail(dial, WEFT_ERR_UNREACHABLE, "nothing answers at its address");
+    } else if (to->closed) {
+        dial_fail(dial, WEFT_ERR_PEER_CLOSED, "its worker is closed");
+    } else if (map_get(&to->links, from->identity)) {
+        /* It has yet to close its end of our last link. */
+        timer_start(&from->sim->timers, timer, from->sim->now + 100 * MICROSECOND, dial_arrive);
+    } else {
+        links_connect(from, to);
+        dial_free(dial);
+    }
+}
+
+static weft_status net_dial(struct net *net, const weft_address *address) {
+    struct node *node = node_of(net);
+    struct sim *sim = node->sim;
+    struct dial *dial = calloc(1, sizeof *dial);
+    assert_non_null(dial);
+    dial->from = node;
+    dial->identity = address_identity(address);
+    list_append(&node->dials, &dial->in_node);
+    uint64_t delay = 2 * sim->options.latency_ns + sim_draw(sim, sim->options.jitter_ns);
+    if (dial->identity == node->identity)
+        dial_arrive(&dial->timer);
+    else
+        timer_start(&sim->timers, &dial->timer, sim->now + delay, dial_arrive);
+    return WEFT_OK;
+}
+
+/* ---- The rest of a net ---- */
+
+static unsigned net_poll(struct net *net) {
+    struct node *node = node_of(net);
+    node_enqueue(node);
+    unsigned work = links_poll(node);
+    for (struct list *next; (next = list_pop(&node->failures)); work++) {
+        struct dial *dial = CONTAINER_OF(next, struct dial, in_node);
+        net->sink->unreachable(net->owner, dial->identity, dial->status, dial->why);
+        dial_free(dial);
+    }
+    return work;
+}
+
+/* Whoever asks the time may be starting a timer, and must then be armed anew. */
+static uint64_t net_now(struct net *net) {
+    node_enqueue(node_of(net));
+    return node_of(net)->sim->now;
+}
+
+static bool net_arm(struct net *net, uint64_t deadline) {
+    struct node *node = node_of(net);
+    struct sim *sim = node->sim;
+    if (!list_empty(&node->arrivals) || !list_empty(&node->failures) || deadline <= sim->now)
+        return false;
+    node->alerted = false;
+    timer_stop(&sim->timers, &node->alarm);
+    if (deadline != NEVER)
+        timer_start(&sim->timers, &node->alarm, deadline, ring_alarm);
+    return true;
+}
+
+static void net_sleep(struct net *net) {
+    struct node *node = node_of(net);
+    bool was_active = node->active;
+    node->active = true;
+    for (bool looked_at_all = false; !node->alerted && !node->woken;) {
+        if (sim_step(node->sim))
+            continue;
+        if (looked_at_all)
+            test_fail("deadlock: a worker on host %" PRIu32 " sleeps at %" PRIu64
+                      " ns, and nothing can wake it (simulation seed %" PRIu64 ")",
+                      node->host, node->sim->now, node->sim->options.seed);
+        enqueue_all(node->sim);
+        looked_at_all = true;
+    }
+    timer_stop(&node->sim->timers, &node->alarm);
+    node->woken = false;
+    node->active = was_active;
+    node_enqueue(node);
+}
+
+static void net_wake(struct net *net) {
+    node_of(net)->woken = true;
+    node_enqueue(node_of(net));
+}
+
+/* What was sent is already at the other end, so there is nothing to wait for. */
+static void net_close(struct net *net, uint64_t deadline) {
+    (void)deadline;
+    struct node *node = node_of(net);
+    node->closed = true;
+    links_close_rest(node);
+    list_move_all(&node->dials, &node->failures);
+    LIST_EACH (entry, &node->dials)
+        dial_free(CONTAINER_OF(entry, struct dial, in_node));
+    timer_stop(&node->sim->timers, &node->alarm);
+}
+
+static const struct net_ops net_ops = {.dial = net_dial,
+                                       .poll = net_poll,
+                                       .now = net_now,
+                                       .arm = net_arm,
+                                       .sleep = net_sleep,
+                                       .wake = net_wake,
+                                       .close = net_close};
+
+/* ---- For tests ---- */
+
+static uint64_t or_else(uint64_t value, uint64_t fallback) {
+    return value ? value : fallback;
+}
+
+struct sim *sim_open(const struct sim_options *options) {
+    struct sim *sim = calloc(1, sizeof *sim);
+    assert_non_null(sim);
+    struct sim_options *own = &sim->options;
+    if (options)
+        *own = *options;
+    own->latency_ns = or_else(own->latency_ns, MICROSECOND);
+    own->bytes_per_us = or_else(own->bytes_per_us, 10000);
+    own->max_frame = (uint32_t)or_else(own->max_frame, LINK_MIN_FRAME);
+    own->capacity = max_u64(or_else(own->capacity, 256 * KIB), own->max_frame + KIB);
+    list_init(&sim->nodes);
+    list_init(&sim->runnable);
+    assert_ok(context_open_simulated(own->settings, &sim->context));
+    return sim;
+}
+
+void sim_close(struct sim *sim) {
+    LIST_EACH (entry, &sim->nodes) {
+        struct node *node = CONTAINER_OF(entry, struct node, in_sim);
+        if (!node->closed)
+            weft_worker_close(node->worker);
+        assert_true(node->closed);
+    }
+    LIST_EACH (entry, &sim->nodes)
+        free(CONTAINER_OF(entry, struct node, in_sim));
+    weft_context_close(sim->context);
+    map_free(&sim->by_identity);
+    map_free(&sim->by_worker);
+    free(sim);
+}
+
+struct net *sim_net(struct sim *sim, uint32_t host) {
+    struct node *node = calloc(1, sizeof *node);
+    assert_non_null(node);
+    node->sim = sim;
+    node->host = host;
+    node->identity = 1 + sim_draw(sim, UINT64_MAX);
+    node->net = (struct net){.ops = &net_ops,
+                             .address = address_simulated(node->identity, host),
+                             .fd = -1,
+                             .simulated = true};
+    list_init(&node->in_runnable);
+    list_init(&node->arrivals);
+    list_init(&node->dials);
+    list_init(&node->failures);
+    list_append(&sim->nodes, &node->in_sim);
+    assert_true(map_put(&sim->by_identity, node->identity, node));
+    return &node->net;
+}
+
+weft_worker *sim_worker(struct sim *sim, uint32_t host) {
+    struct node *node = node_of(sim_net(sim, host));
+    assert_ok(worker_open_on(sim->context, &node->net, 0, &node->worker));
+    assert_true(map_put(&sim->by_worker, (uintptr_t)node->worker, node));
+    node_enqueue(node);
+    return node->worker;
+}
+
+struct net *sim_net_of(struct sim *sim, const weft_worker *worker) {
+    struct node *node = map_get(&sim->by_worker, (uintptr_t)worker);
+    assert_non_null(node);
+    return &node->net;
+}
+
+uint64_t sim_now(const struct sim *sim) {
+    return sim->now;
+}
+
+struct sim_counts sim_counts(const struct sim *sim) {
+    return sim->counts;
+}
+
+void sim_pause(struct net *net, bool paused) {
+    struct node *node = node_of(net);
+    node->paused = paused || node->dead;
+    node_enqueue(node);
+}
+
+void sim_kill(struct net *net, uint64_t notice_ns) {
+    struct node *node = node_of(net);
+    node->dead = node->paused = true;
+    links_cut(node, notice_ns);
+}

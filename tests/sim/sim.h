@@ -1,0 +1,55 @@
+/* A simulated transport: many workers in one thread, on a virtual clock, the same for each seed.
+ *
+ * Time passes only inside sim_run(), sim_step() and a worker's sleep, which is to say in any call
+ * that blocks. Meanwhile every other worker makes progress whenever it has work. A sleep that
+ * nothing could ever end fails the test. A worker with nothing to do costs nothing. */
+#pragma once
+
+#include "base/clock.h"
+#include "transport/link.h"
+
+struct sim;
+
+/* Zero is the default of every field. */
+struct sim_options {
+    uint64_t seed;
+    uint64_t latency_ns;      /* one way; 1 us */
+    uint64_t jitter_ns;       /* up to so much more, at random, keeping each link's order; none */
+    uint64_t bytes_per_us;    /* leaving one worker, over all its links; 10,000 */
+    uint64_t capacity;        /* bytes that a link holds until they are polled; 256 KiB */
+    uint64_t piece;           /* bodies arrive in pieces of 1 to so many bytes; as they were sent */
+    uint32_t max_frame;       /* LINK_MIN_FRAME */
+    bool boards;              /* links within one host have direct access */
+    unsigned refused_percent; /* of direct reads and writes fail */
+    const char *const *settings; /* as in weft_context_args */
+};
+
+/* `options` may be NULL. */
+struct sim *sim_open(const struct sim_options *options);
+/* Closes the workers that are still open. Bare nets must have been closed. */
+void sim_close(struct sim *sim);
+
+/* A new worker on that host. Its address comes from weft_worker_address(). */
+weft_worker *sim_worker(struct sim *sim, uint32_t host);
+/* A net with no worker. Once it has a sink, it is polled whenever it has work. */
+struct net *sim_net(struct sim *sim, uint32_t host);
+struct net *sim_net_of(struct sim *sim, const weft_worker *worker);
+
+uint64_t sim_now(const struct sim *sim);
+/* Lets `duration` pass. With NEVER, it returns once nothing more can happen. */
+void sim_run(struct sim *sim, uint64_t duration);
+/* Lets the next thing happen. False if nothing more can. */
+bool sim_step(struct sim *sim);
+
+/* A paused worker makes no progress, as if it were computing, unless the test calls it. */
+void sim_pause(struct net *net, bool paused);
+/* The worker is paused for good and cut off. What it had sent still arrives, and its peers notice
+ * the loss `notice_ns` later. Its own links end too. It is closed like any other. */
+void sim_kill(struct net *net, uint64_t notice_ns);
+
+struct sim_counts {
+    uint64_t links, frames, frame_bytes, body_bytes, direct_bytes;
+    uint64_t refusals; /* by full links */
+};
+
+struct sim_counts sim_counts(const struct sim *sim);

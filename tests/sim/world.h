@@ -1,0 +1,48 @@
+/* What the simulation's two halves share: sim.c has the clock and the nets, link.c the links. */
+#pragma once
+
+#include "base/list.h"
+#include "base/map.h"
+#include "base/timer.h"
+#include "sim/sim.h"
+
+struct sim {
+    struct sim_options options;
+    struct sim_counts counts;
+    weft_context *context;
+    uint64_t now, draws;
+    struct timers timers;
+    struct map by_identity, by_worker; /* of nodes, which stay until the simulation closes */
+    struct list nodes;
+    struct list runnable; /* nodes that have work, or that were used since they were last armed */
+};
+
+struct node {
+    struct net net;
+    struct sim *sim;
+    weft_worker *worker;
+    uint64_t identity;
+    uint32_t host;
+    struct list in_sim, in_runnable;
+    struct map links;     /* by the peer's identity */
+    struct list arrivals; /* links that have something to hand over */
+    struct list dials;    /* in flight */
+    struct list failures; /* dials to report */
+    struct timer alarm;
+    uint64_t busy_until; /* with what it has already sent */
+    bool alerted, woken; /* since arm(), and since the last sleep */
+    bool active;         /* further up the stack, so not to be run */
+    bool paused, dead, closed;
+};
+
+/* A number below `bound`, or 0. */
+uint64_t sim_draw(struct sim *sim, uint64_t bound);
+/* The node has work: it will be run, or its sleep ends. */
+void node_alert(struct node *node);
+
+void links_connect(struct node *a, struct node *b);
+/* Hands over what has arrived. */
+unsigned links_poll(struct node *node);
+void links_cut(struct node *node, uint64_t notice_ns);
+/* Closes those that the sink has not been told of. No other may be left. */
+void links_close_rest(struct node *node);

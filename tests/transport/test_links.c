@@ -1,0 +1,519 @@
+/* The one suite that every transport passes: the contract of transport/link.h. Side A dials side B.
+ * On "self" they are the same side. */
+#include <poll.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "sim/sim.h"
+#include "support/ranks.h"
+#include "transport/address.h"
+#include "transport/host.h"
+#include "transport/service.h"
+
+static const char *const all[] = {"self", "shm", "tcp", "sim"};
+static const char *const between_two[] = {"shm", "tcp", "sim"};
+static const char *const between_processes[] = {"shm", "tcp"};
+static const char *const with_boards[] = {"shm", "sim"};
+
+enum { BODY_ID = 77, MOST_ITEMS = 1 << 22 };
+
+/* Frames hold the pattern of their number, and have the size that frame_size() gives for it. */
+struct side {
+    struct settings settings;
+    struct service *service;
+    struct net *net;
+    struct link *link;
+    unsigned links_made;
+    uint64_t frames_sent, frames;
+    uint8_t *body;
+    uint64_t body_bytes, body_bytes_at_last_frame;
+    bool places_bodies, refuses_links, echoes;
+    weft_status ending, unreachable;
+};
+
+static struct sim *sim;
+static struct side sides[2], *a = &sides[0], *b = &sides[1];
+static size_t (*frame_size)(const struct link *link, uint64_t number);
+
+static size_t mixed_size(const struct link *link, uint64_t number) {
+    uint64_t random = hash_u64(number + test_seed());
+    if (random % 16 == 0)
+        return link->max_frame - random / 16 % 3;
+    return 1 + random / 16 % (random % 16 == 1 ? link->max_frame : 200);
+}
+
+static size_t rising_size(const struct link *link, uint64_t number) {
+    return 1 + number % link->max_frame;
+}
+
+static bool try_send(struct side *side) {
+    size_t size = frame_size(side->link, side->frames_sent);
+    void *room = side->link->ops->reserve(side->link, size);
+    if (!room)
+        return false;
+    assert_int_equal((uintptr_t)room % 8, 0);
+    pattern_fill(room, size, side->frames_sent++);
+    side->link->ops->commit(side->link, size);
+    return true;
+}
+
+/* ---- The sink ---- */
+
+static bool on_linked(void *owner, struct link *link) {
+    struct side *side = owner;
+    assert_null(side->link);
+    side->links_made++;
+    if (side->refuses_links)
+        return false;
+    side->link = link;
+    link->owner = side;
+    return true;
+}
+
+static void on_unreachable(void *owner, uint64_t identity, weft_status status, const char *why) {
+    assert_int_equal(identity, address_identity(&b->net->address) ^ 1);
+    assert_true(status < 0 && why[0]);
+    ((struct side *)owner)->unreachable = status;
+}
+
+static void on_frame(struct link *link, const void *bytes, size_t size) {
+    struct side *side = link->owner;
+    assert_ok(side->ending);
+    assert_int_equal((uintptr_t)bytes % 8, 0);
+    if (side->echoes && side->frames % 2 == 0)
+        assert_true(try_send(side));
+    assert_int_equal(size, frame_size(link, side->frames));
+    assert_pattern(bytes, size, side->frames++);
+    side->body_bytes_at_last_frame = side->body_bytes;
+}
+
+static void *on_place(struct link *link, uint64_t id, uint64_t offset, size_t size) {
+    struct side *side = link->owner;
+    assert_true(id == BODY_ID && size > 0);
+    return side->places_bodies ? side->body + (uint32_t)offset : NULL;
+}
+
+/* Offsets start above 4 GiB, to show that all 64 bits travel. */
+static void on_body(struct link *link, uint64_t id, uint64_t offset, const void *bytes,
+                    size_t size) {
+    struct side *side = link->owner;
+    assert_int_equal(id, BODY_ID);
+    assert_int_equal(offset, 4096 * MIB + side->body_bytes);
+    memmove(side->body + side->body_bytes, bytes, size);
+    side->body_bytes += size;
+}
+
+static void on_ended(struct link *link, weft_status status, const char *why) {
+    struct side *side = link->owner;
+    assert_ok(side->ending);
+    assert_true(status < 0 && why);
+    side->ending = status;
+}
+
+static void on_event(void *owner, struct event *event) {
+    (void)owner;
+    test_fail("an event of kind %d that nobody asked for", event->kind);
+}
+
+static const struct net_sink sink = {.linked = on_linked,
+                                     .unreachable = on_unreachable,
+                                     .frame = on_frame,
+                                     .place = on_place,
+                                     .body = on_body,
+                                     .ended = on_ended,
+                                     .event = on_event};
+
+/* ---- Sides ---- */
+
+static bool variant_is(const char *name) {
+    return strcmp(test_variant(), name) == 0;
+}
+
+static void side_open(struct side *side) {
+    frame_size = mixed_size;
+    if (sim) {
+        side->net = sim_net(sim, 0);
+        sim_pause(side->net, true);
+    } else {
+        const char *given[] = {test_format("WEFT_TRANSPORTS=%s", test_variant()), NULL};
+        assert_ok(settings_load(&side->settings, variant_is("self") ? NULL : given, NULL));
+        assert_ok(service_open(&side->settings, &side->service));
+        assert_ok(host_open(side->service, &side->settings, &side->net));
+    }
+    side->net->sink = &sink;
+    side->net->owner = side;
+}
+
+static void link_close(struct side *side, bool goodbye) {
+    if (side->link)
+        side->link->ops->close(side->link, goodbye);
+    side->link = NULL;
+}
+
+static void side_close(struct side *side) {
+    link_close(side, true);
+    if (!side->net)
+        return;
+    side->net->ops->close(side->net, side->net->ops->now(side->net) + 20 * SECOND);
+    side->net = NULL;
+    if (!sim) {
+        service_close(side->service);
+        settings_free(&side->settings);
+    }
+}
+
+static void pass_time(void) {
+    if (sim)
+        sim_run(sim, 10 * MICROSECOND);
+    else
+        usleep(20);
+}
+
+static void side_poll(struct side *side) {
+    if (!side->net->ops->poll(side->net))
+        pass_time();
+}
+
+static void poll_both(void) {
+    if (!a->net->ops->poll(a->net))
+        side_poll(b);
+}
+
+/* Polls as a waiting worker does, so that a missed wake-up hangs the test. */
+static void side_wait(struct side *side) {
+    if (!side->net->ops->poll(side->net) && side->net->ops->arm(side->net, NEVER))
+        side->net->ops->sleep(side->net);
+}
+
+static void dial(struct side *from, const weft_address *address) {
+    assert_ok(from->net->ops->dial(from->net, address));
+}
+
+static void open_both(void) {
+    if (variant_is("sim"))
+        sim = sim_open(&(struct sim_options){
+            .seed = test_seed(), .jitter_ns = 5000, .piece = 9000, .boards = true});
+    side_open(a);
+    if (variant_is("self"))
+        b = a;
+    else
+        side_open(b);
+}
+
+static void connect_both(void) {
+    open_both();
+    dial(a, &b->net->address);
+    while (!a->link || !b->link)
+        poll_both();
+}
+
+static void close_both(void) {
+    link_close(b, true);
+    side_close(a);
+    side_close(b);
+    if (sim)
+        sim_close(sim);
+}
+
+static void fill_link(struct side *side) {
+    while (try_send(side))
+        assert_true(side->frames_sent < MOST_ITEMS);
+}
+
+/* ---- Connecting ---- */
+
+TEST_EACH(both_ends_describe_the_same_link, all) {
+    connect_both();
+    assert_string_equal(a->link->ops->name, test_variant());
+    assert_string_equal(b->link->ops->name, test_variant());
+    assert_int_equal(a->link->identity, address_identity(&b->net->address));
+    assert_int_equal(b->link->identity, address_identity(&a->net->address));
+    assert_true(a->link->max_frame >= LINK_MIN_FRAME);
+    assert_int_equal(a->link->max_frame, b->link->max_frame);
+    assert_true(a->link->trusted && b->link->trusted);
+    assert_true(a->link->where[0] && b->link->where[0]);
+    close_both();
+}
+
+TEST_EACH(dials_from_both_sides_make_one_link, between_two) {
+    open_both();
+    dial(a, &b->net->address);
+    dial(b, &a->net->address);
+    while (!a->link || !b->link)
+        poll_both();
+    assert_true(try_send(a) && try_send(b));
+    while (!a->frames || !b->frames)
+        poll_both();
+    assert_int_equal(a->links_made + b->links_made, 2);
+    close_both();
+}
+
+TEST_EACH(dial_of_an_unknown_identity_fails_with_a_cause, between_two) {
+    open_both();
+    weft_address address = b->net->address;
+    address.bytes[ADDRESS_IDENTITY_AT] ^= 1;
+    dial(a, &address);
+    while (!a->unreachable)
+        side_wait(a);
+    assert_null(a->link);
+    close_both();
+}
+
+TEST_EACH(refused_link_ends_at_the_other_side, between_two) {
+    open_both();
+    b->refuses_links = true;
+    dial(a, &b->net->address);
+    while (!a->ending)
+        poll_both();
+    assert_int_equal(b->links_made, 1);
+    close_both();
+}
+
+/* ---- Frames and bodies ---- */
+
+static void exchange_frames(uint64_t count) {
+    while (a->frames < count || b->frames < count) {
+        struct side *side = random_below(2) ? a : b;
+        for (uint64_t n = random_below(40); n > 0 && side->frames_sent < count; n--)
+            try_send(side);
+        poll_both();
+    }
+}
+
+TEST_EACH(frames_of_every_small_size_arrive_whole, all) {
+    connect_both();
+    frame_size = rising_size;
+    exchange_frames(1100);
+    close_both();
+}
+
+TEST_EACH(mixed_frames_keep_their_order_in_both_directions, all) {
+    connect_both();
+    exchange_frames(4000);
+    close_both();
+}
+
+TEST_EACH(sink_may_send_while_it_holds_a_frame, all) {
+    connect_both();
+    frame_size = rising_size;
+    b->echoes = true;
+    for (int i = 0; i < 20; i++)
+        assert_true(try_send(a));
+    while (a->frames < b->frames_sent || b->frames < a->frames_sent)
+        poll_both();
+    assert_true(b->frames_sent >= 10);
+    close_both();
+}
+
+TEST_EACH(full_link_refuses_and_what_it_took_needs_no_further_call, all) {
+    connect_both();
+    fill_link(a);
+    while (b->frames < a->frames_sent)
+        side_wait(b);
+    while (!try_send(a))
+        side_wait(a);
+    close_both();
+}
+
+static void send_body_between_frames(uint64_t size) {
+    uint8_t *bytes = test_alloc(size);
+    pattern_fill(bytes, size, size);
+    b->body = test_alloc(size);
+    b->body_bytes = 0;
+    while (!try_send(a))
+        poll_both();
+    for (uint64_t at = 0; at < size; poll_both()) {
+        size_t taken =
+            a->link->ops->send_body(a->link, BODY_ID, 4096 * MIB + at, bytes + at, size - at);
+        assert_true(taken <= size - at);
+        memset(bytes + at, 0, taken);
+        at += taken;
+    }
+    while (!try_send(a))
+        poll_both();
+    while (b->frames < a->frames_sent)
+        poll_both();
+    assert_int_equal(b->body_bytes_at_last_frame, size);
+    assert_pattern(b->body, size, size);
+}
+
+TEST_EACH(bodies_arrive_in_order_with_frames_placed_or_not, all) {
+    connect_both();
+    const uint64_t sizes[] = {1, 7, 4096, a->link->max_frame + 1, 300001, 5 * MIB + 3};
+    for (size_t i = 0; i < 2 * COUNT_OF(sizes); i++) {
+        b->places_bodies = i % 2;
+        send_body_between_frames(sizes[i / 2]);
+    }
+    close_both();
+}
+
+TEST_EACH(direct_access_reaches_the_peers_memory_and_boards, with_boards) {
+    connect_both();
+    if (!a->link->board_out)
+        test_skip("this system denies direct access between processes");
+    a->link->board_out->cells[BOARD_CELLS - 1].pushed = 5;
+    b->link->board_out->generation = 6;
+    assert_int_equal(b->link->board_in->cells[BOARD_CELLS - 1].pushed, 5);
+    assert_int_equal(a->link->board_in->generation, 6);
+    assert_int_equal(a->link->board_out->generation, 0);
+
+    uint8_t *theirs = test_alloc(MIB), *ours = test_alloc(MIB);
+    pattern_fill(theirs, MIB, 1);
+    assert_true(a->link->ops->read(a->link, ours, (uintptr_t)theirs, MIB));
+    assert_pattern(ours, MIB, 1);
+    pattern_fill(ours, MIB, 2);
+    assert_true(a->link->ops->write(a->link, (uintptr_t)theirs, ours, MIB));
+    assert_pattern(theirs, MIB, 2);
+    assert_false(a->link->ops->gone(a->link));
+    close_both();
+}
+
+/* ---- Sleeping ---- */
+
+static void arm_when_idle(struct side *side, uint64_t deadline) {
+    while (!side->net->ops->arm(side->net, deadline))
+        side_poll(side);
+}
+
+static void assert_wakes(struct side *side) {
+    if (!sim)
+        assert_int_equal(poll(&(struct pollfd){side->net->fd, POLLIN, 0}, 1, 30000), 1);
+    side->net->ops->sleep(side->net);
+}
+
+TEST_EACH(arm_says_no_while_a_frame_waits, all) {
+    connect_both();
+    assert_true(try_send(a));
+    if (b->net->ops->arm(b->net, NEVER))
+        assert_wakes(b);
+    while (!b->frames)
+        side_wait(b);
+    close_both();
+}
+
+TEST_EACH(frame_wakes_a_sleeper, between_two) {
+    connect_both();
+    for (uint64_t round = 1; round <= 50; round++) {
+        arm_when_idle(b, NEVER);
+        assert_true(try_send(a));
+        assert_wakes(b);
+        while (b->frames < round)
+            side_wait(b);
+    }
+    close_both();
+}
+
+TEST_EACH(room_wakes_a_sender_that_was_refused, between_two) {
+    connect_both();
+    do {
+        side_poll(a);
+        fill_link(a);
+    } while (!a->net->ops->arm(a->net, NEVER));
+    while (b->frames < a->frames_sent)
+        side_poll(b);
+    assert_wakes(a);
+    close_both();
+}
+
+TEST_EACH(deadline_and_wake_each_end_a_sleep, all) {
+    connect_both();
+    struct net *net = a->net;
+    uint64_t deadline = net->ops->now(net) + 20 * MILLISECOND;
+    unsigned sleeps = 0;
+    for (; net->ops->now(net) < deadline; sleeps++)
+        if (!net->ops->poll(net) && net->ops->arm(net, deadline))
+            assert_wakes(a);
+    assert_true(sleeps < 100);
+    arm_when_idle(a, NEVER);
+    net->ops->wake(net);
+    assert_wakes(a);
+    close_both();
+}
+
+/* ---- Ending ---- */
+
+static void close_a_full_link(bool goodbye) {
+    connect_both();
+    fill_link(a);
+    link_close(a, goodbye);
+    while (!b->ending)
+        side_wait(b);
+    assert_int_equal(b->frames, a->frames_sent);
+}
+
+TEST_EACH(goodbye_comes_after_all_that_was_committed, between_two) {
+    close_a_full_link(true);
+    assert_status(b->ending, WEFT_ERR_PEER_CLOSED);
+    close_both();
+}
+
+TEST_EACH(close_without_goodbye_is_a_loss_after_all_that_was_committed, between_two) {
+    close_a_full_link(false);
+    assert_status(b->ending, WEFT_ERR_PEER_LOST);
+    close_both();
+}
+
+TEST_EACH(unread_frames_at_the_closing_side_cost_the_other_nothing, between_two) {
+    connect_both();
+    fill_link(b);
+    fill_link(a);
+    link_close(a, true);
+    while (!b->ending) {
+        try_send(b);
+        side_poll(b);
+    }
+    assert_int_equal(b->frames, a->frames_sent);
+    assert_status(b->ending, WEFT_ERR_PEER_CLOSED);
+    close_both();
+}
+
+TEST_EACH(new_link_can_follow_one_that_both_sides_closed, between_two) {
+    connect_both();
+    link_close(a, true);
+    while (!b->ending)
+        side_wait(b);
+    link_close(b, true);
+    b->ending = WEFT_OK;
+    dial(a, &b->net->address);
+    while (!a->link || !b->link)
+        poll_both();
+    exchange_frames(10);
+    close_both();
+}
+
+/* Rank 1 sends and then ends, by SIGKILL or in good order. */
+static void send_and_end(int rank, void *killed) {
+    weft_address addresses[2];
+    side_open(a);
+    ranks_share(&a->net->address, sizeof addresses[0], addresses);
+    dial(a, &addresses[1 - rank]);
+    while (!a->link)
+        side_wait(a);
+    uint64_t count = killed ? 1 : 5000;
+    if (rank == 1) {
+        while (a->frames_sent < count)
+            if (!try_send(a))
+                side_wait(a);
+        if (killed) {
+            sleep_ms(100);
+            ranks_expect_kill(rank);
+            raise(SIGKILL);
+        }
+    } else {
+        while (!a->ending)
+            side_wait(a);
+        assert_int_equal(a->frames, count);
+        assert_status(a->ending, killed ? WEFT_ERR_PEER_LOST : WEFT_ERR_PEER_CLOSED);
+    }
+    side_close(a);
+}
+
+TEST_EACH(process_that_closes_and_exits_loses_nothing, between_processes) {
+    ranks_run(2, send_and_end, NULL);
+}
+
+TEST_EACH(death_of_a_process_wakes_its_peer_after_its_last_frame, between_processes) {
+    ranks_run(2, send_and_end, &(bool){true});
+}
