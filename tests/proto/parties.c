@@ -98,12 +98,17 @@ void turn(void) {
     int work = 0;
     for (size_t i = 0; i < COUNT_OF(parties); i++)
         work += parties[i]->worker ? weft_progress(parties[i]->worker) : 0;
-    if (work)
-        return;
-    if (!sim)
+    static int idle_turns;
+    if (work) {
+        idle_turns = 0;
+    } else if (!sim) {
         usleep(10);
-    else if (!sim_step(sim))
-        test_fail("deadlock: nothing more can happen");
+    } else {
+        sim_run(sim, 0); /* progress has made them runnable, and time stands until they rest */
+        idle_turns = sim_step(sim) ? 0 : idle_turns + 1;
+        if (idle_turns > 100)
+            test_fail("deadlock: nothing more can happen");
+    }
 }
 
 void settle(void) {
