@@ -104,6 +104,7 @@ void peer_dial(weft_peer *peer) {
 void peer_linked(weft_peer *peer, struct link *link) {
     link->owner = peer;
     peer->link = link;
+    peer->transport = link->ops->name;
     peer->status = WEFT_OK;
     peer->eager_max = (uint32_t)min_u64(link->max_frame - WIRE_FIELDS_MAX, WIRE_EAGER_MAX);
     peer->worker->links++;
@@ -287,7 +288,7 @@ weft_status weft_peer_query(weft_peer *peer, weft_peer_info *info) {
     worker_enter(peer->worker);
     info->status = peer->status;
     info->identity = peer->identity;
-    info->transport = peer->link ? peer->link->ops->name : "";
+    info->transport = peer->transport ? peer->transport : "";
     worker_leave(peer->worker);
     return WEFT_OK;
 }

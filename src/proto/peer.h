@@ -42,6 +42,7 @@ struct weft_peer {
     size_t messages;
     uint64_t identity;
     weft_address address; /* if it was opened by one */
+    const char *transport; /* the name of its link's, kept when that is gone */
     char name[96];
     bool has_rank;
     char *why; /* the cause of its end, or NULL */
