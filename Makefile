@@ -31,6 +31,7 @@ test: configure-tests
 # Slow tests that lack a package skip, and say so.
 test-all: configure-tests
 	@scripts/packages slow || true
+	@BUILD=$(BUILD) scripts/packages conda || true
 	@$(COMPILE) all quick_tests slow_tests
 	@scripts/run-tests $(BUILD) -R '$(or $(SUITE),.)'
 

@@ -1,0 +1,57 @@
+/* weft_join under a real Slurm of one node, which each test starts for itself. */
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "boot/launch.h"
+
+static const char slurm_conf[] = "ClusterName=weft\n"
+                                 "SlurmctldHost=localhost(127.0.0.1)\n"
+                                 "AuthType=auth/none\n"
+                                 "CredType=cred/none\n"
+                                 "SlurmUser=root\n"
+                                 "StateSaveLocation=$PWD\n"
+                                 "SlurmdSpoolDir=$PWD\n"
+                                 "TmpFS=$PWD\n"
+                                 "SlurmctldPidFile=$PWD/slurmctld.pid\n"
+                                 "SlurmdPidFile=$PWD/slurmd.pid\n"
+                                 "ProctrackType=proctrack/pgid\n"
+                                 "MpiDefault=none\n"
+                                 "SlurmdParameters=config_overrides\n"
+                                 "NodeName=localhost NodeAddr=127.0.0.1 CPUs=4\n"
+                                 "PartitionName=all Nodes=ALL Default=YES State=UP\n";
+
+static void slurm_start(void) {
+    if (geteuid() != 0)
+        test_skip("slurmd needs root");
+    become_a_host();
+    command_require("slurmctld");
+    command_require("slurmd");
+    command_require("srun");
+    command_ok("cat >slurm.conf <<END\n%sEND", slurm_conf);
+    setenv("SLURM_CONF", test_format("%s/slurm.conf", test_folder()), 1);
+    command_start("exec slurmctld -D");
+    command_start("exec slurmd -D");
+    command_ok("until sinfo -h -o %%T | grep -q idle; do sleep 0.1; done");
+}
+
+static const char *const plugins[] = {"pmi2", "pmix"};
+
+TEST_EACH(ranks_join_under_srun, plugins) {
+    slurm_start();
+    if (command_run("srun --mpi=%s true", test_variant()).status != 0)
+        test_skip("this Slurm cannot load the plugin");
+    const char *launch = test_format("srun -n 3 --mpi=%s", test_variant());
+    assert_all_joined(launch);
+    assert_absent_rank_named(launch, "SLURM_PROCID");
+}
+
+TEST(a_plain_srun_needs_weft_meet) {
+    slurm_start();
+    struct command job = command_run("srun -n 3 " MEMBER);
+    assert_int_equal(job.status, 1);
+    assert_string_equal(job.out, "");
+    assert_contains(job.err, "--mpi=pmi2");
+    assert_all_joined("WEFT_MEET=localhost:7000 srun -n 3");
+    command_ok("sbatch --wait -n 3 -o batch.out --wrap " MEMBER);
+    assert_contains(command_ok("cat batch.out"), "rank 0 of 1 has 1");
+}
