@@ -3,6 +3,7 @@
 #include "coll/call.h"
 
 #include "coll/failure.h"
+#include "proto/worker.h"
 
 enum { IDLE_CALLS = 32 };
 #define IDLE_BYTES (16 * MIB)
@@ -33,7 +34,7 @@ void call_drop_idle(weft_team *team) {
 /* The call that was just used stays, however large: it is the likeliest to come again. */
 void call_keep_idle(struct call *call) {
     weft_team *team = call->team;
-    call->kept_bytes = run_bytes(&call->run);
+    call->kept_bytes = call->run.bytes;
     list_append(team->idle.next, &call->node);
     team->idle_count++;
     team->idle_bytes += call->kept_bytes;
@@ -148,6 +149,7 @@ weft_status call_start(struct call *call, weft_op *op, unsigned bits) {
     }
     if (UNLIKELY(!timer_running(&team->tick)) && !list_empty(&team->calls))
         failure_start_watch(team);
+    worker_flush(team->worker);
     return op_posted(begun);
 }
 

@@ -11,6 +11,8 @@
 
 enum { READY_SEND, READY_RECEIVE, READY_LOCAL, READY_KINDS };
 enum { SPARE_ERRANDS = 256 };
+/* A plan grows with the members, so this bounds the plans that a run keeps to a few MiB. */
+enum { SLOTS_TIMES_MEMBERS = 4096 };
 
 /* A step that waits for a peer. */
 struct errand {
@@ -175,29 +177,51 @@ static bool step_start(struct run *run, struct run_lane *lane, const struct plan
     return false;
 }
 
-static NOINLINE bool lane_build(struct run_lane *lane, const struct plan_spec *spec,
-                                uint64_t fragment) {
-    lane->built = false;
-    plan_free(&lane->plan);
-    if (plan_build(&lane->plan, spec, fragment) != WEFT_OK)
-        return false;
-    free(lane->waits);
-    lane->waits = malloc((lane->plan.step_count + 1) * sizeof *lane->waits);
-    if (lane->plan.scratch > lane->scratch_size) {
-        uint64_t size = round_up(lane->plan.scratch, PLAN_SCRATCH_ALIGN);
-        free(lane->bases[PLAN_SCRATCH]);
-        lane->bases[PLAN_SCRATCH] = aligned_alloc(PLAN_SCRATCH_ALIGN, size);
-        lane->scratch_size = lane->bases[PLAN_SCRATCH] ? size : 0;
+static uint64_t plan_bytes(const struct plan *plan) {
+    return plan->step_count * sizeof *plan->steps + plan->next_count * sizeof *plan->next;
+}
+
+static bool lane_make_room(struct run *run, struct run_lane *lane, const struct plan *plan) {
+    if (plan->step_count > lane->waits_room) {
+        uint32_t *waits = realloc(lane->waits, plan->step_count * sizeof *waits);
+        if (!waits)
+            return false;
+        lane->waits = waits;
+        lane->waits_room = plan->step_count;
     }
-    lane->fragment = fragment;
-    lane->built = lane->waits && lane->plan.scratch <= lane->scratch_size;
-    return lane->built;
+    if (plan->scratch > lane->scratch_size) {
+        uint64_t size = round_up(plan->scratch, PLAN_SCRATCH_ALIGN);
+        void *scratch = aligned_alloc(PLAN_SCRATCH_ALIGN, size);
+        if (!scratch)
+            return false;
+        free(lane->bases[PLAN_SCRATCH]);
+        run->bytes += size - lane->scratch_size;
+        lane->bases[PLAN_SCRATCH] = scratch;
+        lane->scratch_size = size;
+    }
+    return true;
+}
+
+static NOINLINE bool slot_build(struct run *run, struct run_lane *lane, struct run_slot *slot) {
+    run->bytes -= plan_bytes(&slot->plan);
+    plan_free(&slot->plan);
+    slot->built_for = 0;
+    if (plan_build(&slot->plan, run->spec, lane->fragment) != WEFT_OK)
+        return false;
+    run->bytes += plan_bytes(&slot->plan);
+    if (!lane_make_room(run, lane, &slot->plan))
+        return false;
+    slot->built_for = lane->fragment + 1;
+    return true;
 }
 
 static bool lane_begin(struct run *run, struct run_lane *lane, uint64_t fragment) {
-    if (UNLIKELY(!lane->built || lane->fragment != fragment) &&
-        !lane_build(lane, run->spec, fragment))
+    struct run_slot *slot =
+        &run->slots[LIKELY(fragment < run->slot_count) ? fragment : fragment % run->slot_count];
+    lane->fragment = fragment;
+    if (UNLIKELY(slot->built_for != fragment + 1) && !slot_build(run, lane, slot))
         return out_of_memory(run);
+    lane->plan = slot->plan;
     for (int kind = 0; kind < READY_KINDS; kind++)
         lane->ready[kind].first = NO_STEP;
     lane->left = lane->plan.step_count;
@@ -249,18 +273,29 @@ static void errand_ended(weft_op *op) {
         run_finish(run);
 }
 
+static NOINLINE bool run_prepare(struct run *run) {
+    uint64_t fragments = plan_fragments(run->spec);
+    uint64_t most = round_up(1 + SLOTS_TIMES_MEMBERS / (uint64_t)run->spec->ranks.size, PLAN_LANES);
+    unsigned count = (unsigned)min_u64(fragments, most);
+    run->slots = calloc(count, sizeof *run->slots);
+    if (!run->slots)
+        return out_of_memory(run);
+    run->slot_count = count;
+    run->fragments = fragments;
+    return true;
+}
+
 void run_start(struct call *call, const struct plan_spec *spec, void *in, void *out,
                void (*done)(struct call *call)) {
     struct run *run = &call->run;
-    if (UNLIKELY(!run->fragments))
-        run->fragments = plan_fragments(spec);
-    unsigned lanes = (unsigned)min_u64(run->fragments, PLAN_LANES);
     run->call = call;
     run->spec = spec;
     run->done = done;
-    run->busy_lanes = lanes;
     run->broken = run->stopping = false;
     list_init(&run->errands);
+    if (UNLIKELY(!run->fragments) && !run_prepare(run))
+        return;
+    unsigned lanes = run->busy_lanes = (unsigned)min_u64(run->fragments, PLAN_LANES);
     for (unsigned index = 0; index < lanes; index++) {
         struct run_lane *lane = &run->lanes[index];
         lane->bases[PLAN_IN] = in;
@@ -293,22 +328,15 @@ int run_awaited(struct call *call, int *ranks, int room) {
     return count;
 }
 
-uint64_t run_bytes(const struct run *run) {
-    uint64_t bytes = 0;
-    for (uint64_t index = 0; index < min_u64(run->fragments, PLAN_LANES); index++) {
-        const struct run_lane *lane = &run->lanes[index];
-        bytes += lane->scratch_size + lane->plan.step_count * sizeof(struct plan_step);
-    }
-    return bytes;
-}
-
 void run_free(struct run *run) {
     for (int index = 0; index < PLAN_LANES; index++) {
         struct run_lane *lane = &run->lanes[index];
-        plan_free(&lane->plan);
         free(lane->waits);
         free(lane->bases[PLAN_SCRATCH]);
     }
+    for (unsigned index = 0; index < run->slot_count; index++)
+        plan_free(&run->slots[index].plan);
+    free(run->slots);
     memset(run, 0, sizeof *run);
 }
 

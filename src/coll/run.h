@@ -8,11 +8,17 @@
 struct call;
 struct hub;
 
-struct run_lane {
+/* Fragment f has its plan in slot f % slot_count, so each slot serves one lane. */
+struct run_slot {
     struct plan plan;
-    uint64_t fragment; /* the one that `plan` is for */
-    bool built;
+    uint64_t built_for; /* the fragment, plus 1 */
+};
+
+struct run_lane {
+    struct plan plan; /* a slot's */
+    uint64_t fragment;
     uint32_t left; /* steps */
+    uint32_t waits_room;
     /* By step: how many it still waits for, and once it is ready, the next in its queue. */
     uint32_t *waits;
     struct step_queue {
@@ -27,6 +33,9 @@ struct run {
     const struct plan_spec *spec;
     void (*done)(struct call *call);
     uint64_t fragments; /* 0 until first started */
+    struct run_slot *slots;
+    unsigned slot_count;
+    uint64_t bytes; /* the memory that it keeps between starts */
     unsigned busy_lanes;
     bool broken, stopping;
     struct list errands;
@@ -43,7 +52,5 @@ void run_start(struct call *call, const struct plan_spec *spec, void *in, void *
 void run_stop(struct call *call);
 int run_awaited(struct call *call, int *ranks, int room);
 
-/* The memory that it keeps between starts. */
-uint64_t run_bytes(const struct run *run);
 void run_free(struct run *run);
 void run_free_spares(struct hub *hub);

@@ -364,6 +364,7 @@ weft_status weft_team_shrink(weft_team *parent, weft_team **team, weft_op *op) {
     op = op_or(op, &own);
     worker_enter(worker);
     weft_status status = shrink_post(parent, team, op);
+    worker_flush(worker);
     worker_leave(worker);
     return op_await(status, op, &own);
 }
