@@ -21,6 +21,16 @@ bool fence_reaches_others(void);
 /* False if membarrier has since been forbidden: then only a bounded sleep is safe. */
 bool fence_heavy(void);
 
+/* Between looks at a line that another core will write. Without it, loads pile up on the line, and
+ * its arrival costs a flush of the pipeline. */
+static inline void spin_pause(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
 static inline void fence_full(void) {
 #ifdef __SANITIZE_THREAD__
     static _Atomic int word; /* gcc refuses a bare fence under ThreadSanitizer */

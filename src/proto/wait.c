@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include "base/fd.h"
+#include "base/fence.h"
 #include "proto/worker.h"
 
 #define SPIN_TIME (20 * MICROSECOND)         /* before the first yield, with a core to ourselves */
@@ -47,6 +48,8 @@ int weft_progress(weft_worker *worker) {
     worker_leave(worker);
     if (UNLIKELY(yield))
         sched_yield();
+    else if (!work)
+        spin_pause();
     return (int)min_u64(work, INT32_MAX);
 }
 
@@ -175,6 +178,8 @@ static weft_status wait_for(weft_worker *worker, const struct goal *goal) {
             polls = 0;
             if (!rest(worker, goal, &idle_since))
                 return error_set(WEFT_ERR_TIMEOUT, "nothing happened in the time given");
+        } else {
+            spin_pause();
         }
         if (worker->locked && !(goal->op && op_status(goal->op) != WEFT_PENDING)) {
             worker_leave(worker);
@@ -206,6 +211,7 @@ static ALWAYS_INLINE bool spin_briefly(weft_worker *worker, const struct op *op)
         worker_progress(worker);
         if (op_status(op) != WEFT_PENDING)
             break;
+        spin_pause();
     }
     worker->references--;
     bool ended = op_status(op) != WEFT_PENDING;
