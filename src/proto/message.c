@@ -237,7 +237,7 @@ static NOINLINE void arrive(weft_peer *peer, uint64_t head, const void *bytes, s
     pay(peer, bits, cost);
 }
 
-void message_on_frame(weft_peer *peer, uint64_t head, const void *bytes, size_t size) {
+static NOINLINE void take(weft_peer *peer, uint64_t head, const void *bytes, size_t size) {
     unsigned bits = (uint8_t)(head >> 8);
     struct cursor rest = cursor_over(bytes, size);
     uint64_t tag = cursor_get(&rest, 8);
@@ -256,4 +256,28 @@ void message_on_frame(weft_peer *peer, uint64_t head, const void *bytes, size_t 
     /* What follows is cheaper to leave in the link until its receive has been posted. */
     peer->link->enough = list_empty(&matcher->posted) && !matcher->hashed;
     pay(peer, bits, wire_cost(0, rest.left));
+}
+
+/* The commonest case makes no call: a few words for the oldest receive, which is a plain one. */
+void message_on_frame(weft_peer *peer, uint64_t head, const void *bytes, size_t size) {
+    struct matcher *matcher = &peer->worker->matchers[LANE_TAG];
+    struct inbox *in = &peer->in[LANE_TAG];
+    struct op *op = op_of(matcher->posted.next);
+    const uint64_t *words = bytes;
+    uint64_t length = size - 8;
+    int64_t allowed = in->allowed - wire_cost(0, length);
+    if (UNLIKELY((uint32_t)head != wire_head(FRAME_MESSAGE, LANE_TAG, 0, 0) || length - 8 > 8 ||
+                 matcher->hashed || list_empty(&matcher->posted) || allowed < in->refill_at ||
+                 !pattern_fits(op_pattern(op), peer, words[0], (uint32_t)(head >> 32)) ||
+                 op->bits || op->callback || op->span.layout || length > op->span.length)) {
+        take(peer, head, bytes, size);
+        return;
+    }
+    in->allowed = allowed;
+    copy_bytes(op->span.base, words + 1, length);
+    set_result(op, peer, 0, words[0], length, 0);
+    list_remove(&op->node);
+    peer->link->enough = list_empty(&matcher->posted);
+    /* Pairs with the load in weft_test(). */
+    atomic_store_explicit(&op->status, WEFT_OK, memory_order_release);
 }

@@ -40,17 +40,19 @@ static ALWAYS_INLINE bool send_at_once(weft_peer *to, unsigned bits, uint32_t sp
                  !list_empty(&out->queue)))
         return false;
     struct link *link = to->link;
-    size_t size = (bits & WIRE_DATA ? 24 : 16) + length;
-    void *room = link->ops->reserve(link, size);
-    if (UNLIKELY(!room))
+    uint64_t head = wire_head(FRAME_MESSAGE, bits, 0, space);
+    if (bits & WIRE_DATA) {
+        uint64_t *words = link->ops->reserve(link, 24 + length);
+        if (!words)
+            return false;
+        words[0] = head;
+        words[1] = tag;
+        words[2] = data;
+        copy_bytes(words + 3, body, length);
+        link->ops->commit(link, 24 + length);
+    } else if (UNLIKELY(!link->ops->send(link, head, tag, body, length))) {
         return false;
-    struct cursor frame = cursor_over(room, 24);
-    cursor_put(&frame, wire_head(FRAME_MESSAGE, bits, 0, space), 8);
-    cursor_put(&frame, tag, 8);
-    if (bits & WIRE_DATA)
-        cursor_put(&frame, data, 8);
-    copy_bytes(frame.at, body, length);
-    link->ops->commit(link, size);
+    }
     out->credit -= wire_cost(0, length);
     return true;
 }

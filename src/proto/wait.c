@@ -219,19 +219,23 @@ static ALWAYS_INLINE bool spin_briefly(weft_worker *worker, const struct op *op)
     return ended;
 }
 
-weft_status weft_wait(weft_op *public) {
+static NOINLINE weft_status wait_for_op(weft_op *public) {
     const struct op *op = (const struct op *)public;
     if (UNLIKELY(!op))
-        return error_null(__func__, "op");
+        return error_null("weft_wait", "op");
     if (op_status(op) == WEFT_PENDING) {
         if (UNLIKELY(op->callback))
             return error_set(WEFT_ERR_INVALID,
                              "%s: the op has a callback, which owns its end; use weft_worker_wait",
-                             __func__);
+                             "weft_wait");
         if (!spin_briefly(op->worker, op) && wait_as_user(op->worker, op, NEVER) != WEFT_OK)
             return WEFT_ERR_CLOSED;
     }
     return LIKELY(op_status(op) == WEFT_OK) ? WEFT_OK : weft_test(public);
+}
+
+weft_status weft_wait(weft_op *op) {
+    return LIKELY(op && op_status((struct op *)op) == WEFT_OK) ? WEFT_OK : wait_for_op(op);
 }
 
 weft_status weft_worker_wait(weft_worker *worker, uint64_t timeout_ns) {

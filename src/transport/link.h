@@ -5,6 +5,7 @@
 #pragma once
 
 #include <stdatomic.h>
+#include <string.h>
 #include <weft/core.h>
 
 #include "base/common.h"
@@ -31,6 +32,8 @@ struct link_ops {
      * A commit of the same size follows at once. From then on the frame needs no further call. */
     void *(*reserve)(struct link *link, size_t size);
     void (*commit)(struct link *link, size_t size);
+    /* The two in one, for a frame of two words and `size` bytes. False while the link is full. */
+    bool (*send)(struct link *link, uint64_t first, uint64_t second, const void *bytes, size_t size);
     /* Sends the start of these bytes as part of body `id`, in order with frames, and returns how
      * many it took: 0 while the link is full. They may arrive in smaller pieces. */
     size_t (*send_body)(struct link *link, uint64_t id, uint64_t offset, const void *bytes,
@@ -57,6 +60,20 @@ struct link {
     uint64_t identity;
     const char *where; /* for sentences: "pid 412" or "10.0.0.2:4100" */
 };
+
+/* send() for a transport that has nothing faster. */
+static inline bool link_send_plainly(struct link *link, uint64_t first, uint64_t second,
+                                     const void *bytes, size_t size) {
+    uint64_t *words = link->ops->reserve(link, 16 + size);
+    if (!words)
+        return false;
+    words[0] = first;
+    words[1] = second;
+    if (size)
+        memcpy(words + 2, bytes, size);
+    link->ops->commit(link, 16 + size);
+    return true;
+}
 
 /* In unreachable() and ended(), WEFT_ERR_TIMEOUT means silence: the peer may be alive. */
 struct net_sink {

@@ -1,6 +1,8 @@
-/* One direction of a link in memory: a ring of one-line slots, and a ring of bytes for what does
- * not fit in a slot. One side writes both; the other only says now and then how far it has read.
- * The reader trusts nothing that it finds there. */
+/* One direction of a link in memory: a ring of slots, and a ring of bytes for what does not fit in
+ * a slot. One side writes both; the other only says now and then how far it has read.
+ *
+ * A frame has a cache line of two slots to itself, so that a reader who keeps up never takes a line
+ * from its writer twice. In a burst, where moving lines is the cost, two short frames share one. */
 #pragma once
 
 #include <stdatomic.h>
@@ -8,18 +10,21 @@
 #include "base/common.h"
 
 enum {
-    RING_SLOTS = 512,
-    RING_INLINE = 56,
+    RING_SLOTS = 2048,
+    RING_SLOT_ROOM = 24,
+    RING_LINE_ROOM = 56,
     RING_BYTES = 256 << 10,
     RING_PIECE = 32 << 10,
     RING_FRAME_MAX = RING_PIECE + 64,
-    RING_BODY = 1 << 30, /* in a slot's size: the slot has an id and an offset, for the bytes */
+    /* Flags in a slot's size. */
+    RING_BODY = 1 << 29,   /* the slot has an id and an offset, for the bytes */
+    RING_SHARED = 1 << 30, /* the next slot is in use, be it in this line or the next */
 };
 
 struct ring_slot {
-    /* The count of slots up to this one in the low half, and the size in the high half. */
-    _Alignas(64) _Atomic uint64_t word;
-    uint64_t bytes[RING_INLINE / 8];
+    /* The slot's number plus one in the low half, and the size in the high half. */
+    _Alignas(32) _Atomic uint64_t word;
+    uint64_t bytes[RING_SLOT_ROOM / 8];
 };
 
 /* Counts since the start. They wrap. */
@@ -51,6 +56,19 @@ static inline struct ring_slot *ring_slot(const struct ring_end *end) {
     return &end->ring->slots[end->at.slots % RING_SLOTS];
 }
 
+/* Where a short frame lies, and how long it may be there. */
+static inline char *ring_inline(struct ring_slot *slot) {
+    return (char *)slot + sizeof slot->word;
+}
+
+static inline uint32_t ring_inline_room(const struct ring_end *end) {
+    return end->at.slots % 2 ? RING_SLOT_ROOM : RING_LINE_ROOM;
+}
+
+static inline void ring_pass_slot(struct ring_end *end, uint32_t size) {
+    end->at.slots += size & RING_SHARED ? 1 : 2;
+}
+
 static inline char *ring_bytes(const struct ring_end *end, uint32_t size) {
     return end->ring->bytes + ring_start(end->at.bytes, size) % RING_BYTES;
 }
@@ -63,7 +81,7 @@ static inline void ring_pass_bytes(struct ring_end *end, uint32_t size) {
 
 /* For a slot and `size` bytes beside it, as far as the writer knows. */
 static inline bool ring_has_room(const struct ring_end *end, uint32_t size) {
-    return end->at.slots - end->read.slots < RING_SLOTS &&
+    return end->at.slots - end->read.slots < RING_SLOTS - 2 &&
            (!size || ring_start(end->at.bytes, size) + size - end->read.bytes <= RING_BYTES);
 }
 
@@ -76,11 +94,35 @@ static inline bool ring_refresh(struct ring_end *end) {
     return moved;
 }
 
-static inline void ring_publish(struct ring_end *end, uint32_t size) {
+/* Asks for a line that a burst will soon reach, unless the reader may still need it. */
+static inline void ring_fetch_ahead(const struct ring_end *end) {
+    enum { AHEAD = 32 };
+    const void *line = &end->ring->slots[(end->at.slots + AHEAD) % RING_SLOTS];
+    if (end->at.slots - end->read.slots >= RING_SLOTS - AHEAD - 2)
+        return;
+#ifdef __x86_64__
+    __asm__ volatile("prefetchw (%0)" : : "r"(line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
+/* `share` offers the rest of the line to the next frame; this one must fit in its slot. */
+static ALWAYS_INLINE void ring_publish(struct ring_end *end, uint32_t size, bool share) {
     struct ring_slot *slot = ring_slot(end);
+    uint32_t number = end->at.slots;
+    if (number % 2) {
+        size |= RING_SHARED;
+    } else if (share) {
+        size |= RING_SHARED;
+        /* Old bytes there could pass for the next number. */
+        atomic_store_explicit(&slot[1].word, number, memory_order_relaxed);
+    }
     /* Pairs with the load in ring_peek(). */
-    atomic_store_explicit(&slot->word, (uint64_t)size << 32 | ++end->at.slots,
-                          memory_order_release);
+    atomic_store_explicit(&slot->word, (uint64_t)size << 32 | (number + 1), memory_order_release);
+    ring_pass_slot(end, size);
+    if (share)
+        ring_fetch_ahead(end);
 }
 
 /* ---- The reader ---- */

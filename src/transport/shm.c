@@ -32,6 +32,7 @@ struct pair {
 struct shm_link {
     struct link link;
     struct ring_end out, in;
+    uint32_t sent_in; /* the host's count of polls */
     bool fenced; /* the peer's heavy fences reach us */
     bool hot, ended;
     uint32_t slots_at_sweep;
@@ -75,7 +76,9 @@ static NOINLINE void ring_bell(struct shm_link *shm) {
 }
 
 static ALWAYS_INLINE void publish(struct shm_link *shm, uint32_t size) {
-    ring_publish(&shm->out, size);
+    bool burst = shm->sent_in == shm->host->polls;
+    ring_publish(&shm->out, size, burst && size <= RING_SLOT_ROOM);
+    shm->sent_in = shm->host->polls;
     fence_light(shm->fenced); /* pairs with fence_peers() */
     if (UNLIKELY(!atomic_load_explicit(&shm->out.ring->polled, memory_order_relaxed)))
         ring_bell(shm);
@@ -91,17 +94,40 @@ static NOINLINE bool find_room(struct shm_link *shm, uint32_t size) {
 
 static void *reserve(struct link *link, size_t size) {
     struct shm_link *shm = shm_of(link);
-    uint32_t beside = size > RING_INLINE ? (uint32_t)size : 0;
+    uint32_t beside = size > ring_inline_room(&shm->out) ? (uint32_t)size : 0;
     if (UNLIKELY(!ring_has_room(&shm->out, beside)) && !find_room(shm, beside))
         return NULL;
-    return beside ? (void *)ring_bytes(&shm->out, beside) : ring_slot(&shm->out)->bytes;
+    return beside ? ring_bytes(&shm->out, beside) : ring_inline(ring_slot(&shm->out));
 }
 
 static void commit(struct link *link, size_t size) {
     struct shm_link *shm = shm_of(link);
-    if (size > RING_INLINE)
+    if (size > ring_inline_room(&shm->out))
         ring_pass_bytes(&shm->out, (uint32_t)size);
     publish(shm, (uint32_t)size);
+}
+
+static NOINLINE bool send_any(struct link *link, uint64_t first, uint64_t second, const void *bytes,
+                              size_t size) {
+    return link_send_plainly(link, first, second, bytes, size);
+}
+
+/* A frame of whole words that fits its line is written with no call. */
+static bool send_frame(struct link *link, uint64_t first, uint64_t second, const void *bytes,
+                       size_t size) {
+    struct shm_link *shm = shm_of(link);
+    if (UNLIKELY(size % 8 || 16 + size > ring_inline_room(&shm->out) ||
+                 !ring_has_room(&shm->out, 0)))
+        return send_any(link, first, second, bytes, size);
+    char *room = ring_inline(ring_slot(&shm->out));
+    for (size_t at = 0; at < size; at += 8) {
+        memcpy(room + 16 + at, (const char *)bytes + at, 8);
+        atomic_signal_fence(memory_order_seq_cst); /* or the compiler makes it a call */
+    }
+    memcpy(room, &first, 8);
+    memcpy(room + 8, &second, 8);
+    publish(shm, 16 + (uint32_t)size);
+    return true;
 }
 
 static size_t send_body(struct link *link, uint64_t id, uint64_t offset, const void *bytes,
@@ -128,7 +154,7 @@ static COLD void end(struct shm_link *shm, weft_status status, const char *why) 
 static NOINLINE void deliver_beside(struct shm_link *shm, uint32_t word) {
     const struct net_sink *sink = shm->host->net.sink;
     const struct ring_slot *slot = ring_slot(&shm->in);
-    uint32_t size = word & ~(uint32_t)RING_BODY;
+    uint32_t size = word & ~(uint32_t)(RING_BODY | RING_SHARED);
     if (size - 1 >= RING_FRAME_MAX) {
         end(shm, WEFT_ERR_PEER_LOST, "it broke the protocol: a frame has an impossible size");
         return;
@@ -156,14 +182,16 @@ static ALWAYS_INLINE bool has_frame(const struct shm_link *shm, uint32_t *size) 
 
 /* From the slot that has been peeked at. */
 static ALWAYS_INLINE unsigned drain(struct shm_link *shm, uint32_t size) {
+    void (*frame)(struct link *, const void *, size_t) = shm->host->net.sink->frame;
     unsigned count = 0;
     shm->link.enough = false;
     do {
-        if (LIKELY(size - 1 < RING_INLINE))
-            shm->host->net.sink->frame(&shm->link, ring_slot(&shm->in)->bytes, size);
+        uint32_t length = size & ~(uint32_t)RING_SHARED;
+        if (LIKELY(length - 1 < ring_inline_room(&shm->in)))
+            frame(&shm->link, ring_inline(ring_slot(&shm->in)), length);
         else
             deliver_beside(shm, size);
-        shm->in.at.slots++;
+        ring_pass_slot(&shm->in, size);
         if (UNLIKELY(ring_report_due(&shm->in)))
             report(shm);
     } while (++count < FRAMES_PER_POLL && !shm->link.enough && has_frame(shm, &size));
@@ -352,9 +380,9 @@ static void close_link(struct link *link, bool goodbye) {
     shm_link_free(shm);
 }
 
-static const struct link_ops shm_ops = {"shm",     reserve,    commit,    send_body,
+static const struct link_ops shm_ops = {"shm",     reserve,    commit, send_frame, send_body,
                                         read_peer, write_peer, peer_gone, close_link};
-static const struct link_ops self_ops = {"self",    reserve,    commit,    send_body,
+static const struct link_ops self_ops = {"self",    reserve,    commit, send_frame, send_body,
                                          read_self, write_self, self_gone, close_link};
 
 static weft_status map_private(void **base, uint64_t size) {
