@@ -1,6 +1,7 @@
 /* Monotonic time in nanoseconds. Protocols take theirs from the net, so it can be simulated. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 #include <time.h>
 
@@ -13,6 +14,13 @@ static inline uint64_t clock_now(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec;
+}
+
+/* Whether `time` is certainly still to come. It costs a fifth of clock_now(). */
+static inline bool clock_well_before(uint64_t time) {
+    struct timespec now; /* behind by a tick of the kernel at most, which is 10 ms or less */
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    return (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec + 20 * MILLISECOND < time;
 }
 
 /* Saturates at NEVER. */

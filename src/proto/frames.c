@@ -3,6 +3,7 @@
 #include "proto/fetch.h"
 #include "proto/listener.h"
 #include "proto/peer.h"
+#include "proto/quick.h"
 #include "proto/send.h"
 #include "transport/service.h"
 
@@ -96,7 +97,7 @@ static NOINLINE void dispatch(weft_peer *peer, const void *bytes, size_t size) {
         peer_break(peer, "a frame is of no known kind, or cut short");
 }
 
-static void on_frame(struct link *link, const void *bytes, size_t size) {
+static NOINLINE void sort_frame(struct link *link, const void *bytes, size_t size) {
     weft_peer *peer = link->owner;
     struct cursor frame = cursor_over(bytes, size);
     uint64_t head = cursor_get(&frame, 8);
@@ -104,6 +105,11 @@ static void on_frame(struct link *link, const void *bytes, size_t size) {
         message_on_frame(peer, head, frame.at, frame.left);
     else
         dispatch(peer, bytes, size);
+}
+
+static void on_frame(struct link *link, const void *bytes, size_t size) {
+    if (UNLIKELY(!message_take_short(link->owner, bytes, size)))
+        sort_frame(link, bytes, size);
 }
 
 static void on_ended(struct link *link, weft_status status, const char *why) {

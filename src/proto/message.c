@@ -4,6 +4,7 @@
 #include <inttypes.h>
 
 #include "proto/peer.h"
+#include "proto/quick.h"
 #include "proto/receive.h"
 #include "proto/stream.h"
 
@@ -105,16 +106,6 @@ void message_describe(weft_message *message, bool held, weft_envelope *envelope)
     };
 }
 
-static ALWAYS_INLINE void set_result(struct op *op, weft_peer *source, unsigned bits, uint64_t tag,
-                                     uint64_t length, uint64_t data) {
-    source->lent = true;
-    op->flags = bits & WIRE_DATA ? WEFT_HAS_DATA : 0;
-    op->source = source;
-    op->tag = tag;
-    op->length = length;
-    op->data = data;
-}
-
 static void finish_receive(struct op *op) {
     if (LIKELY(op->length <= op->span.length))
         op_finish(op);
@@ -141,7 +132,8 @@ static void on_stopped(struct op *op, weft_message *message, weft_status status)
 
 void message_deliver(weft_message *message, struct op *op) {
     static const struct transfer_hooks hooks = {on_fetched, on_stopped, .whole = true};
-    set_result(op, message->source, message->bits, message->tag, message->length, message->data);
+    receive_set_result(op, message->source, message->bits, message->tag, message->length,
+                       message->data);
     uint64_t size = min_u64(message->length, op->span.length);
     if (message->bits & WIRE_REMOTE) {
         transfer_start(op, message, 0, 0, size, &hooks);
@@ -237,7 +229,7 @@ static NOINLINE void arrive(weft_peer *peer, uint64_t head, const void *bytes, s
     pay(peer, bits, cost);
 }
 
-static NOINLINE void take(weft_peer *peer, uint64_t head, const void *bytes, size_t size) {
+void message_on_frame(weft_peer *peer, uint64_t head, const void *bytes, size_t size) {
     unsigned bits = (uint8_t)(head >> 8);
     struct cursor rest = cursor_over(bytes, size);
     uint64_t tag = cursor_get(&rest, 8);
@@ -251,33 +243,9 @@ static NOINLINE void take(weft_peer *peer, uint64_t head, const void *bytes, siz
     }
     match_remove_receive(matcher, op);
     span_unpack(&op->span, 0, rest.at, rest.left);
-    set_result(op, peer, bits, tag, rest.left, data);
+    receive_set_result(op, peer, bits, tag, rest.left, data);
     op_finish_unlisted(op);
     /* What follows is cheaper to leave in the link until its receive has been posted. */
     peer->link->enough = list_empty(&matcher->posted) && !matcher->hashed;
     pay(peer, bits, wire_cost(0, rest.left));
-}
-
-/* The commonest case makes no call: a few words for the oldest receive, which is a plain one. */
-void message_on_frame(weft_peer *peer, uint64_t head, const void *bytes, size_t size) {
-    struct matcher *matcher = &peer->worker->matchers[LANE_TAG];
-    struct inbox *in = &peer->in[LANE_TAG];
-    struct op *op = op_of(matcher->posted.next);
-    const uint64_t *words = bytes;
-    uint64_t length = size - 8;
-    int64_t allowed = in->allowed - wire_cost(0, length);
-    if (UNLIKELY((uint32_t)head != wire_head(FRAME_MESSAGE, LANE_TAG, 0, 0) || length - 8 > 8 ||
-                 matcher->hashed || list_empty(&matcher->posted) || allowed < in->refill_at ||
-                 !pattern_fits(op_pattern(op), peer, words[0], (uint32_t)(head >> 32)) ||
-                 op->bits || op->callback || op->span.layout || length > op->span.length)) {
-        take(peer, head, bytes, size);
-        return;
-    }
-    in->allowed = allowed;
-    copy_bytes(op->span.base, words + 1, length);
-    set_result(op, peer, 0, words[0], length, 0);
-    list_remove(&op->node);
-    peer->link->enough = list_empty(&matcher->posted);
-    /* Pairs with the load in weft_test(). */
-    atomic_store_explicit(&op->status, WEFT_OK, memory_order_release);
 }

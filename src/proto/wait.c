@@ -28,7 +28,7 @@ struct goal {
 static unsigned progress_guarded(weft_worker *worker) {
     if (worker->closed)
         return 0;
-    unsigned work = worker_progress(worker);
+    unsigned work = worker_progress(worker, true);
     worker->waiting.activity += work != 0;
     worker->stirred |= work != 0;
     return work;
@@ -39,7 +39,8 @@ int weft_progress(weft_worker *worker) {
         return error_null(__func__, "worker");
     worker_enter(worker);
     worker->references++;
-    unsigned work = UNLIKELY(worker->guarded) ? progress_guarded(worker) : worker_progress(worker);
+    unsigned work =
+        UNLIKELY(worker->guarded) ? progress_guarded(worker) : worker_progress(worker, true);
     worker->references--;
     worker->waiting.idle_polls = work ? 0 : worker->waiting.idle_polls + 1;
     /* The caller may be spinning on us while the peer that it waits for has no core. */
@@ -55,7 +56,7 @@ int weft_progress(weft_worker *worker) {
 
 /* False if there is work. */
 static bool arm(weft_worker *worker, uint64_t deadline) {
-    if (worker_do_chores(worker)) {
+    if (worker_fire_timers(worker) || worker_do_chores(worker)) {
         worker->waiting.activity++;
         return false;
     }
@@ -207,8 +208,9 @@ static ALWAYS_INLINE bool spin_briefly(weft_worker *worker, const struct op *op)
     if (UNLIKELY(worker->guarded))
         return false;
     worker->references++;
-    for (unsigned polls = polls_per_look(worker); polls && !worker->closed; polls--) {
-        worker_progress(worker);
+    for (unsigned polls = 0, most = polls_per_look(worker); polls < most && !worker->closed;
+         polls++) {
+        worker_progress(worker, !polls);
         if (op_status(op) != WEFT_PENDING)
             break;
         spin_pause();

@@ -29,16 +29,24 @@ void worker_add_poller(weft_worker *worker, struct poller *poller) {
     worker->stirred = true;
 }
 
+unsigned worker_fire_timers(weft_worker *worker) {
+    if (!worker->net->simulated && clock_well_before(timers_next(&worker->timers)))
+        return 0;
+    /* What has come in time goes before its deadline. */
+    uint64_t now = worker_now(worker);
+    if (now < timers_next(&worker->timers))
+        return 0;
+    unsigned work = worker->net->ops->poll(worker->net);
+    work += worker_do_chores(worker);
+    return work + timers_fire(&worker->timers, now);
+}
+
 unsigned worker_do_chores(weft_worker *worker) {
     unsigned before = worker->work;
     LIST_EACH (node, &worker->pollers) {
         struct poller *poller = CONTAINER_OF(node, struct poller, node);
         unsigned work = poller->poll(poller);
         worker->work += work;
-    }
-    if (worker->timers.first) {
-        unsigned fired = timers_fire(&worker->timers, worker_now(worker));
-        worker->work += fired;
     }
     if (worker->credits.review)
         credits_review(worker);

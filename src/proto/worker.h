@@ -77,7 +77,8 @@ static inline void worker_leave(weft_worker *worker) {
 /* WEFT_ERR_CLOSED, with its sentence. */
 COLD weft_status worker_closed_error(const char *call);
 
-/* All of progress but the poll and the callbacks. */
+unsigned worker_fire_timers(weft_worker *worker);
+/* All of progress but the timers, the poll and the callbacks. */
 unsigned worker_do_chores(weft_worker *worker);
 /* Lets go of the worker around each callback of the user's, which may close it. */
 unsigned worker_run_callbacks(weft_worker *worker);
@@ -92,11 +93,12 @@ static inline void worker_flush(weft_worker *worker) {
         worker->net->ops->flush(worker->net);
 }
 
-/* For a held worker that is open. The caller has a reference, in case a callback closes it. */
-static ALWAYS_INLINE unsigned worker_progress(weft_worker *worker) {
-    unsigned work = worker->net->ops->poll(worker->net);
-    if (!list_empty(&worker->busy) || !list_empty(&worker->pollers) || worker->timers.first ||
-        worker->credits.review)
+/* For a held worker that is open. The caller has a reference, in case a callback closes it. A loop
+ * that spins may leave the timers out of all but its first turn. */
+static ALWAYS_INLINE unsigned worker_progress(weft_worker *worker, bool timers) {
+    unsigned work = timers && worker->timers.first ? worker_fire_timers(worker) : 0;
+    work += worker->net->ops->poll(worker->net);
+    if (!list_empty(&worker->busy) || !list_empty(&worker->pollers) || worker->credits.review)
         work += worker_do_chores(worker);
     if (worker_has_callbacks(worker))
         work += worker_run_callbacks(worker);

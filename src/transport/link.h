@@ -33,7 +33,8 @@ struct link_ops {
     void *(*reserve)(struct link *link, size_t size);
     void (*commit)(struct link *link, size_t size);
     /* The two in one, for a frame of two words and `size` bytes. False while the link is full. */
-    bool (*send)(struct link *link, uint64_t first, uint64_t second, const void *bytes, size_t size);
+    bool (*send)(struct link *link, uint64_t first, uint64_t second, const void *bytes,
+                 size_t size);
     /* Sends the start of these bytes as part of body `id`, in order with frames, and returns how
      * many it took: 0 while the link is full. They may arrive in smaller pieces. */
     size_t (*send_body)(struct link *link, uint64_t id, uint64_t offset, const void *bytes,

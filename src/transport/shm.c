@@ -33,7 +33,7 @@ struct shm_link {
     struct link link;
     struct ring_end out, in;
     uint32_t sent_in; /* the host's count of polls */
-    bool fenced; /* the peer's heavy fences reach us */
+    bool fenced;      /* the peer's heavy fences reach us */
     bool hot, ended;
     uint32_t slots_at_sweep;
     unsigned visits;
@@ -380,9 +380,9 @@ static void close_link(struct link *link, bool goodbye) {
     shm_link_free(shm);
 }
 
-static const struct link_ops shm_ops = {"shm",     reserve,    commit, send_frame, send_body,
+static const struct link_ops shm_ops = {"shm",     reserve,    commit,    send_frame, send_body,
                                         read_peer, write_peer, peer_gone, close_link};
-static const struct link_ops self_ops = {"self",    reserve,    commit, send_frame, send_body,
+static const struct link_ops self_ops = {"self",    reserve,    commit,    send_frame, send_body,
                                          read_self, write_self, self_gone, close_link};
 
 static weft_status map_private(void **base, uint64_t size) {

@@ -203,7 +203,7 @@ weft_status tcp_link_open(struct host *host, struct connection *connection) {
                                         .reserve = tcp_reserve,
                                         .commit = tcp_commit,
                                         .send = link_send_plainly,
-.send_body = tcp_send_body,
+                                        .send_body = tcp_send_body,
                                         .close = close_link};
     struct tcp_link *tcp = malloc(sizeof *tcp);
     if (!tcp)
