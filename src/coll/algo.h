@@ -60,6 +60,8 @@ void scatter_linear(struct builder *b);
 void allgather_pairwise(struct builder *b);
 void alltoall_pairwise(struct builder *b);
 void reduce_scatter_pairwise(struct builder *b);
+void reduce_linear(struct builder *b);
+void allreduce_linear(struct builder *b);
 void alltoall_one_sided(struct builder *b);
 
 /* ---- algo_recursive.c ---- */

@@ -103,6 +103,34 @@ void reduce_scatter_pairwise(struct builder *b) {
     build_finish(b, out, direct_reduce_scatter(b, b->all, &wide, &partial), count);
 }
 
+/* ---- Linear reductions: in the order of the ranks, as those on a node are ---- */
+
+/* Each rank reduces one slice of the vector, and finishes it at `own`. */
+static void reduce_slice(struct builder *b, const struct layout *slices, struct plan_ref own) {
+    struct layout wide = layout_moved(slices, build_wide(b, b->in, b->count), b->wide_size);
+    uint64_t count = slices->blocks[b->all->me].count;
+    struct plan_ref partial = build_partial(b, own, count);
+    build_finish(b, own, direct_reduce_scatter(b, b->all, &wide, &partial), count);
+}
+
+void allreduce_linear(struct builder *b) {
+    struct layout out = layout_split(b, b->out, b->size, b->count, b->all->size);
+    reduce_slice(b, &out, layout_at(&out, b->all->me));
+    direct_allgather(b, b->all, &out);
+}
+
+void reduce_linear(struct builder *b) {
+    struct layout out = layout_split(b, b->out, b->size, b->count, b->all->size);
+    uint64_t bytes = layout_bytes(&out, b->all->me);
+    bool root = b->all->me == b->call->root;
+    struct plan_ref own = root ? layout_at(&out, b->all->me) : build_scratch(b, bytes);
+    reduce_slice(b, &out, own);
+    if (!root)
+        build_send(b, b->all, b->call->root, own, bytes);
+    for (int i = 1; root && i < b->all->size; i++)
+        layout_receive(b, b->all, ranks_ahead(b->all, i), &out, ranks_ahead(b->all, i));
+}
+
 /* ---- Pairwise alltoall ---- */
 
 /* Whether this fragment has a message for the block. In alltoallv a block ends with a short

@@ -77,12 +77,14 @@ static const struct method methods[COLL_KINDS][ALGO_COUNT] = {
         [ALGO_RAILS]             = {broadcast_rails,             CUT_WHOLE,   2, MIB},
     },
     [COLL_REDUCE] = {
+        [ALGO_LINEAR]            = {reduce_linear,               CUT_WHOLE,   2, MIB},
         [ALGO_KNOMIAL]           = {reduce_knomial,              CUT_WHOLE,   4, 256 * KIB},
         [ALGO_SCATTER_REDUCE]    = {reduce_scatter_reduce,       CUT_WHOLE,   2, MIB},
         [ALGO_DOUBLE_TREE]       = {reduce_double_tree,          CUT_WHOLE,   2, 256 * KIB},
         [ALGO_LEADERS]           = {reduce_leaders,              CUT_WHOLE,   4, 256 * KIB},
     },
     [COLL_ALLREDUCE] = {
+        [ALGO_LINEAR]            = {allreduce_linear,            CUT_WHOLE,   2, MIB},
         [ALGO_KNOMIAL]           = {allreduce_knomial,           CUT_WHOLE,   4, 256 * KIB},
         [ALGO_RECURSIVE]         = {allreduce_recursive,         CUT_WHOLE,   2, 256 * KIB},
         [ALGO_SCATTER_REDUCE]    = {allreduce_scatter_reduce,    CUT_WHOLE,   2, MIB},

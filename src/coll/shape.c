@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "coll/call.h"
+#include "coll/node.h"
 #include "coll/select.h"
 #include "coll/signature.h"
 
@@ -340,11 +341,6 @@ static weft_status force_algorithm(struct call *call, const char *text) {
     return call->shape.algorithm ? WEFT_OK : error_no_memory("a collective");
 }
 
-static const struct driver *choose_driver(struct call *call) {
-    (void)call;
-    return &plan_driver;
-}
-
 /* ---- Calls ---- */
 
 static weft_status call_read(struct call *call, const weft_collective_args *args) {
@@ -378,13 +374,15 @@ weft_status call_make(weft_team *team, const weft_collective_args *args, struct 
         return error_no_memory("a collective");
     call->team = team;
     list_init(&call->node);
+    call->driver = &plan_driver;
     weft_status status = call_read(call, args);
+    if (status == WEFT_OK)
+        status = node_adopt(call);
     if (status != WEFT_OK) {
         call_free(call);
         return status;
     }
     call->signature = signature_of(call);
-    call->driver = choose_driver(call);
     *made = call;
     return WEFT_OK;
 }

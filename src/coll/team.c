@@ -8,6 +8,7 @@
 #include "base/fd.h"
 #include "coll/failure.h"
 #include "coll/make.h"
+#include "coll/node.h"
 #include "coll/select.h"
 #include "coll/shrink.h"
 #include "proto/peer.h"
@@ -121,6 +122,7 @@ static weft_team *team_new(struct hub *hub, struct roster *roster, int size) {
 
 void team_free(weft_team *team) {
     call_drop_idle(team);
+    node_free(team->node);
     for (int rank = 0; rank < team->size; rank++)
         if (team->members[rank].peer)
             peer_release(team->members[rank].peer);
