@@ -76,6 +76,10 @@ static uint64_t arrival_time(struct end *from, size_t size) {
     struct sim *sim = node->sim;
     if (from->other == from)
         return sim->now;
+    if (sim->options.travel)
+        return max_u64(from->other->last_due,
+                       sim->options.travel(&node->net, &from->other->node->net,
+                                           size + PACKET_OVERHEAD, sim->now));
     node->busy_until = max_u64(node->busy_until, sim->now) +
                        (size + PACKET_OVERHEAD) * MICROSECOND / sim->options.bytes_per_us;
     uint64_t delay = sim->options.latency_ns + sim_draw(sim, sim->options.jitter_ns);

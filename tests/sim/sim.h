@@ -10,6 +10,10 @@
 
 struct sim;
 
+/* A model of a network: when `size` bytes arrive that are sent `now`. */
+typedef uint64_t (*sim_travel)(const struct net *from, const struct net *to, size_t size,
+                               uint64_t now);
+
 /* Zero is the default of every field. */
 struct sim_options {
     uint64_t seed;
@@ -21,6 +25,7 @@ struct sim_options {
     uint32_t max_frame;       /* LINK_MIN_FRAME */
     bool boards;              /* links within one host have direct access */
     unsigned refused_percent; /* of direct reads and writes fail */
+    sim_travel travel;        /* in place of the latency, the jitter and the bandwidth */
     const char *const *settings; /* as in weft_context_args */
 };
 
