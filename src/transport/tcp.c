@@ -224,6 +224,9 @@ weft_status tcp_link_open(struct host *host, struct connection *connection) {
     }
     /* Neighbouring buffers would otherwise merge into huge pages, and all be resident. */
     (void)madvise(buffers, BUFFERS_SIZE, MADV_NOHUGEPAGE);
+    /* Inside one kernel nothing congests, and a pacing default such as BBR only stalls the link. */
+    if (connection->same_host)
+        (void)setsockopt(tcp->socket, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
     tcp->out.bytes = buffers + TCP_IN_SIZE;
     list_init(&tcp->reading);
     list_init(&tcp->unsent);
