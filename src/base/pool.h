@@ -5,6 +5,10 @@
 
 #include "base/common.h"
 
+#ifndef __has_feature
+#define __has_feature(name) 0
+#endif
+
 enum { POOL_CLASSES = 20, POOL_STEP = 16, POOL_MAX_BYTES = 1 << 20 };
 
 struct pool {
@@ -14,7 +18,7 @@ struct pool {
 
 /* Classes end at 8 bytes past a multiple of 16, where malloc's own do. */
 static inline size_t pool_class(size_t size) {
-#ifdef __SANITIZE_ADDRESS__
+#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
     return POOL_CLASSES + size; /* no caching, so that a use after free shows */
 #else
     return (size + 7) / POOL_STEP;
