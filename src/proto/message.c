@@ -165,6 +165,8 @@ void message_on_withdraw(weft_peer *peer, const struct control *frame) {
         message_free(message);
     } else if (message_ticket(message)->taker) {
         transfer_abort(message_ticket(message)->taker);
+    } else if ((message->bits & WIRE_LANE) == LANE_STREAM) {
+        stream_withdraw(message);
     }
 }
 

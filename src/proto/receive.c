@@ -49,7 +49,6 @@ static weft_status post(struct op *op, bool now) {
     if (op->source)
         peer_connect(op->source);
     credits_stir(&worker->credits);
-    worker->stirred |= worker->credits.review;
     if (!message && op->source && op->source->status < WEFT_OK) {
         withdraw(op, op->source->status);
     } else if (worker->closed) {
@@ -185,7 +184,6 @@ static weft_status probe(weft_worker *worker, enum lane lane, const weft_recv_ar
     if (worker->closed)
         return worker_closed_error("weft_probe");
     credits_stir(&worker->credits);
-    worker->stirred |= worker->credits.review;
     if (args->source)
         peer_connect(args->source);
     if (!args->source || args->source->status >= WEFT_OK)

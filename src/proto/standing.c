@@ -58,7 +58,6 @@ void standing_post(struct op *op, weft_handler handler) {
     }
     list_append(&matcher->posted, &op->node);
     credits_stir(&worker->credits);
-    worker->stirred |= worker->credits.review;
     if (op->source)
         peer_connect(op->source);
     if (op->source && op->source->status < WEFT_OK)
@@ -107,6 +106,20 @@ static struct handlers *handlers_of(weft_worker *worker) {
     return (struct handlers *)*slot;
 }
 
+/* What the handler has not seen yet goes back to wait for the next. The matcher holds no message
+ * of this id, so they keep their order. */
+static void remove_handler(struct op *op) {
+    weft_worker *worker = op->worker;
+    LIST_EACH (node, &worker->arrivals) {
+        if (message_of(node)->standing == op) {
+            list_remove(node);
+            standing_of(op)->unfinished--;
+            match_add_message(&worker->matchers[LANE_AM], message_of(node));
+        }
+    }
+    withdraw(op, WEFT_ERR_CANCELLED);
+}
+
 static weft_status set_handler(weft_worker *worker, uint64_t id, weft_handler handler, void *user) {
     struct handlers *handlers = handlers_of(worker);
     if (!handlers)
@@ -118,7 +131,7 @@ static weft_status set_handler(weft_worker *worker, uint64_t id, weft_handler ha
         return error_no_memory("a handler");
     }
     if (old)
-        op_cancel(old);
+        remove_handler((struct op *)old);
     if (!new) {
         map_remove(&handlers->ops, id);
         return WEFT_OK;

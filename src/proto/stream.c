@@ -32,22 +32,33 @@ static void take(struct op *op, weft_message *message, uint64_t size) {
     }
 }
 
+/* After a transfer, the op is the first receive again. */
+static void resume(struct op *op) {
+    op->class = &stream_class;
+    list_append(op->peer->stream_receives.next, &op->node);
+    if (satisfied(op))
+        op_finish(op);
+    else if (op->bits & OP_CANCELLED)
+        withdraw(op, WEFT_ERR_CANCELLED);
+}
+
 static void on_fetched(struct op *op, weft_message *message, uint64_t size, bool answered) {
     (void)answered;
     weft_peer *peer = op->peer;
-    op->class = &stream_class;
-    list_append(peer->stream_receives.next, &op->node);
     take(op, message, size);
-    if (satisfied(op))
-        op_finish(op);
+    resume(op);
     serve(peer);
 }
 
-/* A withdrawn message is dropped, so the stream goes on with the next. */
+/* A withdrawn message is dropped, so the stream goes on with the next. If some of it has been
+ * taken, the receive fails, to mark the gap. */
 static void on_stopped(struct op *op, weft_message *message, weft_status status) {
     weft_peer *peer = op->peer;
     bool withdrawn = peer->status == WEFT_OK && !message_ticket(message)->id;
-    transfer_fail(op, message, status);
+    if (withdrawn && !message->tag)
+        resume(op);
+    else
+        transfer_fail(op, message, status);
     if (withdrawn)
         drop_message(message);
     if (peer->status == WEFT_OK)
@@ -101,6 +112,11 @@ void stream_add(weft_peer *peer, weft_message *message) {
         drop_message(message);
     }
     serve(peer);
+}
+
+void stream_withdraw(weft_message *message) {
+    if (!message->tag)
+        drop_message(message);
 }
 
 void stream_drop(weft_peer *peer) {

@@ -6,4 +6,6 @@
 /* Gives arriving bytes straight to the first receive. False, with nothing taken, unless all fit. */
 bool stream_fill(weft_peer *peer, const void *bytes, uint64_t size);
 void stream_add(weft_peer *peer, weft_message *message);
+/* The sender has withdrawn a message that no receive is fetching. */
+void stream_withdraw(weft_message *message);
 void stream_drop(weft_peer *peer);

@@ -365,8 +365,10 @@ static void body(struct op *op, uint64_t offset, const void *bytes, size_t size)
 }
 
 static void withdraw(struct op *op, weft_status status) {
-    if (status == WEFT_ERR_CANCELLED && !op->timeout_ns)
+    if (status == WEFT_ERR_CANCELLED && !op->timeout_ns) {
+        op->bits |= OP_CANCELLED;
         return;
+    }
     /* Only the end of the peer comes here with a helper, and its chunk must land first. */
     if (transfer_of(op)->cell != NO_CELL) {
         struct link *link = op->peer->link;

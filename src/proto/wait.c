@@ -75,7 +75,7 @@ static bool arm(weft_worker *worker, uint64_t deadline) {
 }
 
 void waiting_rouse(weft_worker *worker) {
-    if (worker->stirred && worker->waiting.armed && worker->net) {
+    if ((worker->stirred || worker->credits.review) && worker->waiting.armed && worker->net) {
         worker->waiting.armed = false;
         worker->net->ops->wake(worker->net);
     }
@@ -172,7 +172,8 @@ static weft_status wait_for(weft_worker *worker, const struct goal *goal) {
                 return worker_closed_error("waiting");
             wait_on_condition(worker, NEVER); /* the closing thread ends the op */
         } else if (goal->forever && waiting->threads) {
-            wait_on_condition(worker, clock_now() + MILLISECOND / 2); /* they do our work */
+            /* They do our work, and one that sleeps tells us when it wakes. */
+            wait_on_condition(worker, waiting->sleeping ? NEVER : clock_now() + MILLISECOND / 2);
         } else if (work) {
             idle_since = polls = 0;
         } else if (++polls >= polls_per_look(worker) || !goal->deadline) {

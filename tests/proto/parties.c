@@ -17,24 +17,6 @@ struct party a, b, c;
 struct sim *sim;
 static struct party *const parties[] = {&a, &b, &c};
 
-const char *path_transport(void) {
-    return test_format("%.*s", (int)strcspn(test_variant(), "-"), test_variant());
-}
-
-const char *const *path_settings(const char *another) {
-    const char **settings = test_alloc(4 * sizeof *settings), **next = settings;
-    if (strcmp(path_transport(), "sim") != 0)
-        *next++ = test_format("WEFT_TRANSPORTS=%s", path_transport());
-    if (strstr(test_variant(), "-direct"))
-        *next++ = "WEFT_SHM_COPY=direct";
-    else if (strstr(test_variant(), "-pipeline"))
-        *next++ = "WEFT_SHM_COPY=pipeline";
-    else if (strstr(test_variant(), "-no-cma"))
-        *next++ = "WEFT_CMA=off";
-    *next = another;
-    return settings;
-}
-
 void party_close(struct party *party) {
     weft_worker *worker = party->worker;
     for (size_t i = 0; i < COUNT_OF(parties); i++)
@@ -62,26 +44,20 @@ static void parties_close(void) {
 }
 
 static void party_open(struct party *party, const char *const *settings) {
-    if (party != &a && strcmp(test_variant(), "self") == 0) {
-        party->worker = a.worker;
-    } else if (sim) {
+    if (sim) {
         party->worker = sim_worker(sim, 0);
+    } else if (party != &a && strcmp(test_variant(), "self") == 0) {
+        party->worker = a.worker;
     } else {
         assert_ok(
             weft_context_open(WEFT_ARGS(weft_context_args, .settings = settings), &party->context));
-        assert_ok(weft_worker_open(party->context, NULL, &party->worker));
+        assert_ok(weft_worker_open(
+            party->context, WEFT_ARGS(weft_worker_args, .flags = party->flags), &party->worker));
     }
     assert_ok(weft_worker_address(party->worker, &party->address));
 }
 
-void parties_open(int count, const char *setting) {
-    const char *const *settings = path_settings(setting);
-    if (strcmp(path_transport(), "sim") == 0)
-        sim = sim_open(&(struct sim_options){.seed = test_seed(),
-                                             .jitter_ns = 3000,
-                                             .piece = 20000,
-                                             .boards = strstr(test_variant(), "-direct") != NULL,
-                                             .settings = settings});
+static void open_all(int count, const char *const *settings) {
     assert_in_range(count, 1, COUNT_OF(parties));
     for (int i = 0; i < count; i++)
         party_open(parties[i], settings);
@@ -92,6 +68,23 @@ void parties_open(int count, const char *setting) {
                                      peers[j]));
     }
     atexit(parties_close);
+}
+
+void parties_open_simulated(int count, struct sim_options options) {
+    options.seed = test_seed();
+    sim = sim_open(&options);
+    open_all(count, NULL);
+}
+
+void parties_open(int count, const char *setting) {
+    struct sim_options options = {.jitter_ns = 3000,
+                                  .piece = 20000,
+                                  .boards = strstr(test_variant(), "-direct") != NULL,
+                                  .settings = path_settings(setting)};
+    if (strcmp(path_transport(), "sim") == 0)
+        parties_open_simulated(count, options);
+    else
+        open_all(count, options.settings);
 }
 
 void turn(void) {
@@ -161,19 +154,26 @@ weft_buffer buffer_of(const struct post *post) {
     return (weft_buffer){.base = post->bytes, .length = post->size};
 }
 
+/* With other threads at work, a pending op may have ended already. */
+static void check_posted(const struct post *post) {
+    if (post->posted != WEFT_PENDING ||
+        !((a.flags | b.flags) & (WEFT_LOCKED | WEFT_PROGRESS_THREAD)))
+        assert_status(weft_test(&post->op), post->posted);
+}
+
 struct post *start_send(weft_peer *to, uint64_t size, uint64_t tag, uint64_t flags) {
     struct post *post = post_for_send(size, tag);
     weft_send_args args = {sizeof args, flags, buffer_of(post), .tag = tag};
     post->posted = flags ? weft_send_with(to, &args, &post->op)
                          : weft_send(to, post->bytes, size, tag, &post->op);
-    assert_status(weft_test(&post->op), post->posted);
+    check_posted(post);
     return post;
 }
 
 struct post *start_recv(const struct party *at, weft_peer *from, uint64_t capacity, uint64_t tag) {
     struct post *post = post_for_recv(capacity);
     post->posted = weft_recv(at->worker, from, post->bytes, capacity, tag, &post->op);
-    assert_status(weft_test(&post->op), post->posted);
+    check_posted(post);
     return post;
 }
 
@@ -182,7 +182,7 @@ struct post *start_recv_with(const struct party *at, uint64_t capacity, weft_rec
     args.size = sizeof args;
     args.buffer = buffer_of(post);
     post->posted = weft_recv_with(at->worker, &args, &post->op);
-    assert_status(weft_test(&post->op), post->posted);
+    check_posted(post);
     return post;
 }
 

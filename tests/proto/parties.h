@@ -6,7 +6,7 @@
 #include <weft/weft.h>
 
 #include "sim/sim.h"
-#include "support/test.h"
+#include "support/paths.h"
 
 /* Sent whole on every path, and on none. */
 enum { SMALL = 100, LARGE = 300001 };
@@ -15,6 +15,7 @@ enum { SMALL = 100, LARGE = 300001 };
 extern const char *const transports[4], *const remote_transports[3], *const body_paths[8];
 
 struct party {
+    uint64_t flags; /* of its worker; set before parties_open() */
     weft_context *context;
     weft_worker *worker;
     weft_address address;
@@ -24,12 +25,9 @@ struct party {
 extern struct party a, b, c;
 extern struct sim *sim; /* or NULL */
 
-/* The settings that make the variant's path, and one more unless that is NULL. */
-const char *const *path_settings(const char *another);
-/* The name of the variant's transport. */
-const char *path_transport(void);
-
 void parties_open(int count, const char *setting);
+/* Whatever the variant. */
+void parties_open_simulated(int count, struct sim_options options);
 /* Closes its worker and its context. Its handles stay. */
 void party_close(struct party *party);
 

@@ -177,7 +177,7 @@ TEST_EACH(closed_peer_can_be_opened_anew, remote_transports) {
     assert_ends(start_send(recv->op.source, SMALL, 2, WEFT_DELIVERED), WEFT_OK);
 }
 
-/* ---- Loss. test_processes.c kills real processes. ---- */
+/* ---- Loss. tests/promises kills real processes. ---- */
 
 TEST_EACH(loss_is_reported_after_what_was_sent_and_only_to_those_who_need_the_peer, simulated) {
     parties_open(3, NULL);
