@@ -47,6 +47,10 @@ static const struct test tests[] = {
     {"allgather", measure_allgather, US, FLOATS, "8,4K,256K", "with a block of this size from each rank"},
     {"alltoall", measure_alltoall, US, FLOATS, "8,4K,256K", "with a block of this size for each pair"},
     {"reduce_scatter", measure_reduce_scatter, US, FLOATS, "8,4K,256K", "with a block of this size for each rank"},
+    {"reduce", measure_reduce, US, FLOATS, "8,4K,256K", "a sum of floats, to each root in turn"},
+    {"gather", measure_gather, US, FLOATS, "8,4K,256K", "blocks of this size, to each root in turn"},
+    {"scatter", measure_scatter, US, FLOATS, "8,4K,256K", "blocks of this size, from each root in turn"},
+    {"scan", measure_scan, US, FLOATS, "8,4K,256K", "running sums of floats over the ranks"},
     {"match-posted", measure_match_posted, US, FIXED | DEPTHS, "8", "a message, when receives wait in the other order"},
     {"match-unexpected", measure_match_unexpected, US, FIXED | DEPTHS, "8", "a message, when they are received in reverse"},
     {"startup", measure_startup, MS, PAIR | FIXED, "8", "from opening a context to a first exchange"},
@@ -130,11 +134,8 @@ static double in_unit(enum unit unit, double figure, uint64_t bytes) {
 }
 
 static void print_heading(const struct bench *bench) {
-    weft_peer_info info = {.size = sizeof info, .transport = "self"};
-    if (bench->peer)
-        must(weft_peer_query(bench->peer, &info));
     printf("Weft %s, %d rank%s over %s, %s\n", weft_version(), bench->size,
-           bench->size == 1 ? "" : "s", info.transport,
+           bench->size == 1 ? "" : "s", bench->transport,
            bench->cpus[0] >= 0 && bench->cpus[0] != bench->cpus[1] ? "pinned" : "not pinned");
     printf("%-18s%10s%12s\n", "test", "bytes", "result");
 }
@@ -181,16 +182,8 @@ static void run_test(struct bench *bench, const struct test *test, const struct 
 
 static void run_tests(struct request *request) {
     struct bench bench;
-    bench_open(&bench, request->quick ? QUICK_ROUND_SECONDS : ROUND_SECONDS);
-    if (request->ranks && request->ranks != bench.size)
-        die_of_usage("-n asks for %d ranks, but the launcher started %d", request->ranks,
-                     bench.size);
+    bench_open(&bench, request->quick ? QUICK_ROUND_SECONDS : ROUND_SECONDS, request->ranks);
     fit_to_ranks(request, bench.size);
-    /* The heading names the transport, which is known after first contact. */
-    if (bench.peer) {
-        must(weft_send(bench.peer, NULL, 0, 0, NULL));
-        must(weft_recv(bench.worker, bench.peer, NULL, 0, 0, NULL));
-    }
     if (bench.rank == 0 && !request->json)
         print_heading(&bench);
     for (size_t i = 0; i < request->test_count; i++)

@@ -10,8 +10,9 @@ enum { WINDOW = 32 };
 struct bench {
     weft_team *team;
     weft_worker *worker;
-    weft_peer *peer; /* the other of ranks 0 and 1; NULL on the rest */
-    weft_op watch;   /* ends when that peer does */
+    weft_peer *peer;       /* the other of ranks 0 and 1; NULL on the rest */
+    weft_op watch;         /* ends when that peer does */
+    const char *transport; /* to that peer */
     int rank, size;
     int cpus[2];          /* where ranks 0 and 1 are pinned, or -1 */
     double round_seconds; /* the least that one timed round lasts */
@@ -28,8 +29,8 @@ struct bench {
 
 /* ---- The method ---- */
 
-/* Joins the job, and ends it. */
-void bench_open(struct bench *bench, double round_seconds);
+/* Joins the job, which must have `ranks` unless that is 0, and ends it. */
+void bench_open(struct bench *bench, double round_seconds, int ranks);
 void bench_close(struct bench *bench);
 /* Whether a launcher started this process. */
 bool bench_is_launched(void);
@@ -102,6 +103,12 @@ double measure_bcast(struct bench *bench);
 double measure_allgather(struct bench *bench);
 double measure_alltoall(struct bench *bench);
 double measure_reduce_scatter(struct bench *bench);
+double measure_reduce(struct bench *bench);
+double measure_gather(struct bench *bench);
+double measure_scatter(struct bench *bench);
+double measure_scan(struct bench *bench);
+/* Whether `algorithm` can do that kind of call at this size, on every rank. */
+bool bench_algorithm_fits(struct bench *bench, weft_collective_kind kind);
 
 double measure_startup(struct bench *bench);
 double measure_memory(struct bench *bench); /* returns bytes */

@@ -1,29 +1,50 @@
 /* The tests of collectives: blocking calls on floats, back to back. The size is that of one
- * member's block. They use the short forms, unless an algorithm is forced. */
+ * member's block. The common ones use their short forms, unless an algorithm is forced. */
 #include "bench.h"
 
 static uint64_t floats(const struct bench *bench) {
     return bench->bytes / sizeof(float);
 }
 
-static weft_status forced(struct bench *bench, weft_collective_kind kind, void *out, int root) {
-    return weft_collective_with(bench->team,
-                                WEFT_ARGS(weft_collective_args, .kind = kind, .root = root,
-                                          .in = kind == WEFT_BROADCAST ? NULL : bench->out,
-                                          .out = out, .count = floats(bench), .type = WEFT_F32,
-                                          .reduction = WEFT_SUM, .algorithm = bench->algorithm),
-                                NULL);
+static weft_collective_args describe(const struct bench *bench, weft_collective_kind kind,
+                                     void *out, int root) {
+    return *WEFT_ARGS(weft_collective_args, .kind = kind, .root = root,
+                      .in = kind == WEFT_BROADCAST ? NULL : bench->out, .out = out,
+                      .count = floats(bench), .type = WEFT_F32, .reduction = WEFT_SUM,
+                      .algorithm = bench->algorithm);
+}
+
+static weft_status general(struct bench *bench, weft_collective_kind kind, void *out, int root) {
+    weft_collective_args args = describe(bench, kind, out, root);
+    return weft_collective_with(bench->team, &args, NULL);
+}
+
+bool bench_algorithm_fits(struct bench *bench, weft_collective_kind kind) {
+    /* Preparing sends nothing and touches no buffer, so any two addresses do. */
+    static float in;
+    static float out;
+    weft_collective_args args = describe(bench, kind, &out, 0);
+    weft_collective *collective;
+    args.in = kind == WEFT_BROADCAST ? NULL : &in;
+    weft_status status = weft_collective_prepare(bench->team, &args, &collective);
+    if (status == WEFT_OK)
+        weft_collective_free(collective);
+    else if (status != WEFT_ERR_UNSUPPORTED)
+        must(status);
+    int32_t fits = status == WEFT_OK;
+    must(weft_allreduce(bench->team, &fits, &fits, 1, WEFT_I32, WEFT_MIN, NULL));
+    return fits;
 }
 
 static void barriers(struct bench *bench, uint64_t calls) {
     while (calls--)
-        must(bench->algorithm ? forced(bench, WEFT_BARRIER, NULL, 0)
+        must(bench->algorithm ? general(bench, WEFT_BARRIER, NULL, 0)
                               : weft_barrier(bench->team, NULL));
 }
 
 static void allreduces(struct bench *bench, uint64_t calls) {
     while (calls--)
-        must(bench->algorithm ? forced(bench, WEFT_ALLREDUCE, bench->in, 0)
+        must(bench->algorithm ? general(bench, WEFT_ALLREDUCE, bench->in, 0)
                               : weft_allreduce(bench->team, bench->out, bench->in, floats(bench),
                                                WEFT_F32, WEFT_SUM, NULL));
 }
@@ -34,7 +55,7 @@ static void broadcasts(struct bench *bench, uint64_t calls) {
         for (int root = 0; root < bench->size; root++) {
             void *buffer = root == bench->rank ? bench->out : bench->in;
             must(bench->algorithm
-                     ? forced(bench, WEFT_BROADCAST, buffer, root)
+                     ? general(bench, WEFT_BROADCAST, buffer, root)
                      : weft_broadcast(bench->team, buffer, floats(bench), WEFT_F32, root, NULL));
         }
     }
@@ -42,23 +63,46 @@ static void broadcasts(struct bench *bench, uint64_t calls) {
 
 static void allgathers(struct bench *bench, uint64_t calls) {
     while (calls--)
-        must(bench->algorithm ? forced(bench, WEFT_ALLGATHER, bench->in, 0)
+        must(bench->algorithm ? general(bench, WEFT_ALLGATHER, bench->in, 0)
                               : weft_allgather(bench->team, bench->out, bench->in, floats(bench),
                                                WEFT_F32, NULL));
 }
 
 static void alltoalls(struct bench *bench, uint64_t calls) {
     while (calls--)
-        must(bench->algorithm ? forced(bench, WEFT_ALLTOALL, bench->in, 0)
+        must(bench->algorithm ? general(bench, WEFT_ALLTOALL, bench->in, 0)
                               : weft_alltoall(bench->team, bench->out, bench->in, floats(bench),
                                               WEFT_F32, NULL));
 }
 
 static void reduce_scatters(struct bench *bench, uint64_t calls) {
     while (calls--)
-        must(bench->algorithm ? forced(bench, WEFT_REDUCE_SCATTER, bench->in, 0)
+        must(bench->algorithm ? general(bench, WEFT_REDUCE_SCATTER, bench->in, 0)
                               : weft_reduce_scatter(bench->team, bench->out, bench->in,
                                                     floats(bench), WEFT_F32, WEFT_SUM, NULL));
+}
+
+static void to_each_root(struct bench *bench, weft_collective_kind kind, uint64_t calls) {
+    while (calls--)
+        for (int root = 0; root < bench->size; root++)
+            must(general(bench, kind, bench->in, root));
+}
+
+static void reduces(struct bench *bench, uint64_t calls) {
+    to_each_root(bench, WEFT_REDUCE, calls);
+}
+
+static void gathers(struct bench *bench, uint64_t calls) {
+    to_each_root(bench, WEFT_GATHER, calls);
+}
+
+static void scatters(struct bench *bench, uint64_t calls) {
+    to_each_root(bench, WEFT_SCATTER, calls);
+}
+
+static void scans(struct bench *bench, uint64_t calls) {
+    while (calls--)
+        must(general(bench, WEFT_SCAN, bench->in, 0));
 }
 
 static double time_blocks(struct bench *bench, bench_step step, int out_blocks, int in_blocks) {
@@ -66,10 +110,10 @@ static double time_blocks(struct bench *bench, bench_step step, int out_blocks, 
     return bench_time(bench, step);
 }
 
-static void check_sum(const struct bench *bench, uint64_t first) {
+static void check_sum(const struct bench *bench, int ranks, uint64_t first) {
     for (uint64_t i = 0; i < floats(bench); i++) {
         float sum = 0;
-        for (int rank = 0; rank < bench->size; rank++)
+        for (int rank = 0; rank < ranks; rank++)
             sum += bench_value(bench, rank, first + i);
         bench_require(bench, ((const float *)bench->in)[i] == sum);
     }
@@ -87,7 +131,7 @@ double measure_barrier(struct bench *bench) {
 
 double measure_allreduce(struct bench *bench) {
     double seconds = time_blocks(bench, allreduces, 1, 1);
-    check_sum(bench, 0);
+    check_sum(bench, bench->size, 0);
     return seconds;
 }
 
@@ -113,6 +157,31 @@ double measure_alltoall(struct bench *bench) {
 
 double measure_reduce_scatter(struct bench *bench) {
     double seconds = time_blocks(bench, reduce_scatters, bench->size, 1);
-    check_sum(bench, (uint64_t)bench->rank * floats(bench));
+    check_sum(bench, bench->size, (uint64_t)bench->rank * floats(bench));
+    return seconds;
+}
+
+double measure_reduce(struct bench *bench) {
+    double seconds = time_blocks(bench, reduces, 1, 1);
+    check_sum(bench, bench->size, 0);
+    return seconds / bench->size;
+}
+
+double measure_gather(struct bench *bench) {
+    double seconds = time_blocks(bench, gathers, 1, bench->size);
+    check_blocks(bench, 0);
+    return seconds / bench->size;
+}
+
+double measure_scatter(struct bench *bench) {
+    double seconds = time_blocks(bench, scatters, bench->size, 1);
+    bench_check(bench, bench->in, bench->bytes, bench->size - 1,
+                (uint64_t)bench->rank * floats(bench));
+    return seconds / bench->size;
+}
+
+double measure_scan(struct bench *bench) {
+    double seconds = time_blocks(bench, scans, 1, 1);
+    check_sum(bench, bench->rank + 1, 0);
     return seconds;
 }

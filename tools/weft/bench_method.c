@@ -40,19 +40,30 @@ static int pinned_cpu(void) {
     return !sched_getaffinity(0, sizeof set, &set) && CPU_COUNT(&set) == 1 ? sched_getcpu() : -1;
 }
 
-void bench_open(struct bench *bench, double round_seconds) {
-    *bench = (struct bench){.round_seconds = round_seconds, .cpus = {-1, -1}};
+/* The transport is known after first contact. */
+static void meet_peer(struct bench *bench) {
+    weft_peer_info info = {.size = sizeof info};
+    bench->peer = weft_team_peer(bench->team, !bench->rank);
+    must(bench->peer ? weft_peer_watch(bench->peer, &bench->watch) : WEFT_ERR_INVALID);
+    must(weft_send(bench->peer, NULL, 0, 0, NULL));
+    must(weft_recv(bench->worker, bench->peer, NULL, 0, 0, NULL));
+    must(weft_peer_query(bench->peer, &info));
+    bench->transport = info.transport;
+}
+
+void bench_open(struct bench *bench, double round_seconds, int ranks) {
+    *bench = (struct bench){.round_seconds = round_seconds, .cpus = {-1, -1}, .transport = "self"};
     must(weft_join(NULL, &bench->team));
     bench->worker = weft_team_worker(bench->team);
     bench->rank = weft_rank(bench->team);
     bench->size = weft_size(bench->team);
+    if (ranks && ranks != bench->size)
+        die_of_usage("-n asks for %d ranks, but the launcher started %d", ranks, bench->size);
     if (bench->rank < 2)
         bench->cpus[bench->rank] = pinned_cpu();
     must(weft_allreduce(bench->team, bench->cpus, bench->cpus, 2, WEFT_I32, WEFT_MAX, NULL));
-    if (bench->rank < 2 && bench->size >= 2) {
-        bench->peer = weft_team_peer(bench->team, !bench->rank);
-        must(bench->peer ? weft_peer_watch(bench->peer, &bench->watch) : WEFT_ERR_INVALID);
-    }
+    if (bench->rank < 2 && bench->size >= 2)
+        meet_peer(bench);
 }
 
 void bench_close(struct bench *bench) {

@@ -22,6 +22,7 @@ static const struct command {
     {"run", run_main, "start the ranks of a program on this host"},
     {"bench", bench_main, "measure latency, rate, bandwidth and collectives"},
     {"info", info_main, "show the version, transports, interfaces and settings"},
+    {"tune", tune_main, "find the fastest algorithms for collectives, for WEFT_TUNING"},
     {PROBE_COMMAND, probe_main, NULL},
 };
 
@@ -77,6 +78,17 @@ int parse_ranks(const char *text) {
     if (*end || ranks < 1 || ranks > RANKS_MAX)
         die_of_usage("-n takes a number of ranks from 1 to %d, not \"%s\"", RANKS_MAX, text);
     return (int)ranks;
+}
+
+static void cross_off(void *name, const weft_fact *fact) {
+    const char **sought = name;
+    if (*sought && fact->active && !strcmp(fact->name, *sought))
+        *sought = NULL;
+}
+
+bool setting_is_set(weft_context *context, const char *name) {
+    must(weft_context_describe(context, cross_off, &name));
+    return !name;
 }
 
 void *allocate(size_t count, size_t size) {

@@ -65,18 +65,13 @@ static int set_meeting_point(void) {
     return fd;
 }
 
-static void note_key(void *found, const weft_fact *fact) {
-    if (fact->active && !strcmp(fact->name, "WEFT_KEY"))
-        *(bool *)found = true;
-}
-
 static bool key_is_set(void) {
     const char *key = getenv("WEFT_KEY");
     bool found = key && *key;
     if (!found && getenv("WEFT_CONFIG")) {
         weft_context *context;
         must(weft_context_open(NULL, &context));
-        must(weft_context_describe(context, note_key, &found));
+        found = setting_is_set(context, "WEFT_KEY");
         weft_context_close(context);
     }
     return found;

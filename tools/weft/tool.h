@@ -14,6 +14,7 @@ enum { EXIT_USAGE = 2 };
 int run_main(int argc, char **argv);
 int bench_main(int argc, char **argv);
 int info_main(int argc, char **argv);
+int tune_main(int argc, char **argv);
 
 /* One line on standard error, after the command's name. */
 PRINTF_LIKE(1, 2) void complain(const char *format, ...);
@@ -31,6 +32,9 @@ struct option;
 /* getopt_long(), but a bad option ends the process. `letters` starts with ":" or "+:". */
 int next_option(int argc, char **argv, const char *letters, const struct option *options);
 int parse_ranks(const char *text);
+
+/* Whether it differs from its default. */
+bool setting_is_set(weft_context *context, const char *name);
 
 /* Zeroed. */
 void *allocate(size_t count, size_t size) __attribute__((returns_nonnull));
