@@ -76,3 +76,16 @@ TEST(layer_check_lets_includes_point_only_down) {
     assert_int_not_equal(check_layers_of("examples/a.c", "<base/list.h>").status, 0);
     assert_int_not_equal(check_layers_of("src/unheard_of/a.c", "<stdio.h>").status, 0);
 }
+
+TEST(conda_packages_go_into_the_build_folder_unless_no_fetch_is_set) {
+    pretend_to_be(1000);
+    stand_in("micromamba", "echo \"$@\" >> calls");
+    struct command refused = command_run("NO_FETCH=1 " SOURCE_DIR "/scripts/packages conda");
+    assert_int_equal(refused.status, 1);
+    assert_contains(refused.err, "openmpi=5");
+    assert_contains(refused.err, "pytorch-cpu");
+    assert_int_equal(access("calls", F_OK), -1);
+    command_ok("BUILD=here " SOURCE_DIR "/scripts/packages conda");
+    assert_contains(command_ok("cat calls"),
+                    "/here/conda/openmpi --override-channels -c conda-forge openmpi=5\n");
+}
