@@ -17,6 +17,7 @@ static weft_status context_new(const char *const *settings, const char *file, bo
         free(context);
         return status;
     }
+    regions_init(&context->regions);
     context->references = 1;
     context->fork_generation = fork_generation();
     if (real) {
@@ -55,6 +56,7 @@ void context_release(weft_context *context) {
         return;
     if (context->service)
         service_close(context->service);
+    regions_free(&context->regions);
     settings_free(&context->settings);
     free(context);
 }

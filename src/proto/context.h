@@ -1,11 +1,13 @@
 /* A context. It lasts until it and everything opened on it is closed. */
 #pragma once
 
+#include "proto/region.h"
 #include "proto/upper.h"
 
 struct weft_context {
     struct settings settings;
     struct service *service; /* NULL in a simulation */
+    struct regions regions;
     _Atomic unsigned references;
     unsigned fork_generation;
 };

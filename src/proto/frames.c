@@ -4,6 +4,7 @@
 #include "proto/listener.h"
 #include "proto/peer.h"
 #include "proto/quick.h"
+#include "proto/rma.h"
 #include "proto/send.h"
 #include "transport/service.h"
 
@@ -38,6 +39,8 @@ static struct op *body_op(weft_peer *peer, uint64_t id) {
 }
 
 static void *on_place(struct link *link, uint64_t id, uint64_t offset, size_t size) {
+    if (id == RMA_BODY)
+        return rma_place(link->owner, offset, size);
     struct op *op = body_op(link->owner, id);
     return op && op->class->place ? op->class->place(op, offset, size) : NULL;
 }
@@ -47,6 +50,8 @@ static void on_body(struct link *link, uint64_t id, uint64_t offset, const void 
     struct op *op = body_op(link->owner, id);
     if (op)
         op->class->body(op, offset, bytes, size);
+    else if (id == RMA_BODY)
+        rma_on_body(link->owner, offset, bytes, size);
 }
 
 static void on_packed_body(weft_peer *peer, uint64_t head, struct cursor frame) {
@@ -77,6 +82,10 @@ static const struct {
     [FRAME_STARVED] = {credit_on_starved},
     [FRAME_REFUSE] = {credit_on_refuse},
     [FRAME_NUDGE] = {on_nudge},
+    [FRAME_PUT] = {.other = rma_on_put},
+    [FRAME_GET] = {.other = rma_on_get},
+    [FRAME_ATOMIC] = {.other = rma_on_atomic},
+    [FRAME_ANSWER] = {.other = rma_on_answer},
 };
 
 static NOINLINE void dispatch(weft_peer *peer, const void *bytes, size_t size) {

@@ -7,6 +7,7 @@
 #include "base/fd.h"
 #include "base/log.h"
 #include "proto/receive.h"
+#include "proto/rma.h"
 #include "proto/stream.h"
 #include "transport/address.h"
 
@@ -42,6 +43,8 @@ static void forget_identity(weft_peer *peer) {
 }
 
 void peer_free(weft_peer *peer) {
+    if (peer->rma)
+        rma_free(peer);
     forget_identity(peer);
     list_remove(&peer->all);
     list_remove(&peer->busy);
@@ -165,6 +168,8 @@ void peer_tear_down(weft_peer *peer) {
     receives_withdraw(peer->worker, peer, peer->status);
     withdraw_all(&peer->stream_receives, peer->status);
     withdraw_all(&peer->watches, peer->status);
+    if (peer->rma)
+        rma_tear_down(peer);
     peer->torn_down = true;
     peer->messages--;
     if (log_enabled(LOG_INFO)) {

@@ -14,7 +14,7 @@ struct outbox {
 };
 
 /* Queues of ops that need no credit. Each is pushed in order, independently of the others. */
-enum queue { QUEUE_BODIES, QUEUE_FETCHES, QUEUES };
+enum queue { QUEUE_BODIES, QUEUE_FETCHES, QUEUE_ANSWERS, QUEUE_ACCESSES, QUEUE_REQUESTS, QUEUES };
 
 struct weft_peer {
     weft_worker *worker;
@@ -25,7 +25,8 @@ struct weft_peer {
     bool dialled;
     bool torn_down;
     bool link_ended;
-    bool silent; /* it ended without a sign of its death, so it may be alive */
+    bool silent;     /* it ended without a sign of its death, so it may be alive */
+    struct rma *rma; /* NULL until the first one-sided access in either direction */
     struct outbox out[LANES];
     struct inbox in[LANES];
 
@@ -41,7 +42,7 @@ struct weft_peer {
     unsigned handles;
     size_t messages;
     uint64_t identity;
-    weft_address address; /* if it was opened by one */
+    weft_address address;  /* if it was opened by one */
     const char *transport; /* the name of its link's, kept when that is gone */
     char name[96];
     bool has_rank;

@@ -261,6 +261,20 @@ static weft_status post(weft_peer *to, enum lane lane, const weft_send_args *arg
     return op_posted(op);
 }
 
+void send_notice(struct op *op, uint64_t id, const void *header, uint32_t length) {
+    weft_peer *to = op->peer;
+    struct list *queue = &to->out[LANE_AM].queue;
+    op_unnumber(op);
+    op->class = &send_class;
+    op->lane = LANE_AM;
+    op->space = 0;
+    span_contiguous(&op->span, NULL, 0);
+    *send_of(op) = (struct send){
+        .phase = QUEUED, .bits = LANE_AM, .tag = id, .header = header, .header_length = length};
+    if (to->status != WEFT_OK || !list_empty(queue) || !announce(op, false))
+        peer_enqueue(to, queue, op);
+}
+
 weft_status team_lane_send(weft_peer *to, const weft_send_args *args, weft_op *op) {
     struct span span = {
         .base = args->buffer.base, .length = args->buffer.length, .layout = args->buffer.layout};

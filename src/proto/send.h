@@ -1,8 +1,12 @@
-/* The sender's answers to a receiver's control frames. */
+/* What other protocols need of sends, and the sender's answers to a receiver's control frames. */
 #pragma once
 
 #include "proto/op.h"
 #include "proto/wire.h"
+
+/* Turns an op for its peer, which is in no queue, into the send of an active message that is all
+ * header. Its deadline runs on. */
+void send_notice(struct op *op, uint64_t id, const void *header, uint32_t length);
 
 void send_on_ack(weft_peer *peer, const struct control *frame);
 void send_on_want(weft_peer *peer, const struct control *frame);

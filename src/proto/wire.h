@@ -19,6 +19,10 @@ enum frame_type {
     FRAME_STARVED,  /* lane */
     FRAME_REFUSE,   /* lane */
     FRAME_NUDGE,
+    FRAME_PUT, /* these four are described in proto/rma.h */
+    FRAME_GET,
+    FRAME_ATOMIC,
+    FRAME_ANSWER,
     FRAME_TYPES
 };
 

@@ -46,7 +46,7 @@ static void parties_close(void) {
 static void party_open(struct party *party, const char *const *settings) {
     if (sim) {
         party->worker = sim_worker(sim, 0);
-    } else if (party != &a && strcmp(test_variant(), "self") == 0) {
+    } else if (party != &a && strcmp(path_transport(), "self") == 0) {
         party->worker = a.worker;
     } else {
         assert_ok(

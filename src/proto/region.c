@@ -1,0 +1,264 @@
+/* Opening and closing regions, and offering the allocated ones to local peers. */
+#include "proto/region.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <sched.h>
+#include <sodium.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/fd.h"
+#include "mem/segment.h"
+#include "proto/context.h"
+
+void regions_init(struct regions *regions) {
+    *regions = (struct regions){.directory_fd = -1};
+    pthread_mutex_init(&regions->lock, NULL);
+    list_init(&regions->visitors);
+}
+
+static void drop_directory(struct regions *regions) {
+    segment_unmap((void *)regions->directory, DIRECTORY_SIZE);
+    regions->directory = NULL;
+    fd_close(&regions->directory_fd);
+}
+
+void regions_free(struct regions *regions) {
+    drop_directory(regions);
+    map_free(&regions->by_key);
+    pthread_mutex_destroy(&regions->lock);
+}
+
+/* ---- Visitors ---- */
+
+void visitor_start(struct visitor *visitor, struct regions *regions) {
+    visitor->regions = regions;
+    pthread_mutex_lock(&regions->lock);
+    list_append(&regions->visitors, &visitor->node);
+    pthread_mutex_unlock(&regions->lock);
+}
+
+void visitor_stop(struct visitor *visitor) {
+    pthread_mutex_lock(&visitor->regions->lock);
+    list_remove(&visitor->node);
+    pthread_mutex_unlock(&visitor->regions->lock);
+}
+
+const weft_region *visitor_look_up(struct visitor *visitor, uint64_t key) {
+    struct regions *regions = visitor->regions;
+    visitor_leave(visitor); /* a closer waits for us with the lock held */
+    pthread_mutex_lock(&regions->lock);
+    const weft_region *region = map_get(&regions->by_key, key);
+    visitor->known[key % VISITOR_KNOWN] = (struct known_region){key, regions->closings, region};
+    atomic_store_explicit(&visitor->inside, region, memory_order_relaxed);
+    pthread_mutex_unlock(&regions->lock);
+    return region;
+}
+
+/* ---- Memory ---- */
+
+static uint64_t page_size(void) {
+    return (uint64_t)sysconf(_SC_PAGESIZE);
+}
+
+static weft_status map_memory(weft_region *region, void *at, uint64_t size) {
+    int flags = region->fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
+    void *base = mmap(at, size, PROT_READ | PROT_WRITE, flags | (at ? MAP_FIXED_NOREPLACE : 0),
+                      region->fd, 0);
+    if (base == MAP_FAILED && errno == ENOMEM)
+        return error_set(WEFT_ERR_NO_MEMORY, "out of memory for a region of %" PRIu64 " bytes",
+                         region->extent.length);
+    if (base == MAP_FAILED && !at)
+        return error_errno("cannot map a region of %" PRIu64 " bytes", region->extent.length);
+    if (base != MAP_FAILED) {
+        region->extent.base = (uintptr_t)base;
+        region->mapped_size = size;
+        (void)madvise(base, size, MADV_DONTFORK);
+    }
+    if (at && base != at)
+        return error_set(WEFT_ERR_INVALID,
+                         "weft_region_open: the base %p is in use or not aligned to a page", at);
+    return WEFT_OK;
+}
+
+static weft_status allocate(weft_region *region, void *at) {
+    uint64_t page = page_size();
+    if (region->extent.length > INT64_MAX / 2)
+        return error_no_memory("a region of that length");
+    uint64_t size = round_up(max_u64(region->extent.length, 1), page);
+    weft_status status = segment_create("weft-region", size + page, &region->fd);
+    /* Where segments are forbidden, no peer is connected over shared memory either. */
+    if (status != WEFT_OK && errno != EPERM && errno != EACCES && errno != ENOSYS)
+        return status;
+    if ((status = map_memory(region, at, size)) != WEFT_OK || region->fd < 0)
+        return status;
+    void *plate = mmap(NULL, page, PROT_READ | PROT_WRITE, MAP_SHARED, region->fd, (off_t)size);
+    if (plate == MAP_FAILED)
+        return error_errno("cannot map a region of %" PRIu64 " bytes", region->extent.length);
+    (void)madvise(plate, page, MADV_DONTFORK);
+    region->plate = plate;
+    return WEFT_OK;
+}
+
+static void region_free(weft_region *region) {
+    if (region->plate) {
+        /* The pages go now, however long peers keep their mappings. */
+        (void)madvise(extent_at(&region->extent, 0), region->mapped_size, MADV_REMOVE);
+        munmap(region->plate, page_size());
+    }
+    if (region->mapped_size)
+        munmap(extent_at(&region->extent, 0), region->mapped_size);
+    fd_close(&region->fd);
+    free(region);
+}
+
+/* ---- The table: all with the lock held ---- */
+
+static bool shares_memory(const weft_context *context) {
+    return context->service && (context->settings.transports & TRANSPORT_SHM);
+}
+
+static weft_status make_directory(weft_context *context) {
+    struct regions *regions = &context->regions;
+    uint64_t size = DIRECTORY_SIZE;
+    weft_status status = segment_create("weft-directory", size, &regions->directory_fd);
+    if (status == WEFT_OK)
+        status = segment_map(regions->directory_fd, (void **)&regions->directory, &size);
+    if (status == WEFT_OK)
+        status = context_offer(context, DIRECTORY_TOKEN, regions->directory_fd);
+    if (status != WEFT_OK)
+        drop_directory(regions);
+    return status;
+}
+
+static weft_status offer(weft_region *region) {
+    weft_context *context = region->context;
+    if (region->plate)
+        *region->plate = (struct plate){
+            .key = region->key, .length = region->extent.length, .denied = region->extent.denied};
+    if (!shares_memory(context))
+        return WEFT_OK;
+    weft_status status = context->regions.directory ? WEFT_OK : make_directory(context);
+    if (!region->plate)
+        return WEFT_OK; /* the directory only saves its peers time */
+    if (status == WEFT_OK)
+        status = context_offer(context, region_token(region->key), region->fd);
+    if (status == WEFT_OK)
+        context->regions.directory[directory_slot(region->key)] += ((uint64_t)1 << 32) + 1;
+    return status;
+}
+
+static weft_status enlist(weft_region *region, bool chosen) {
+    struct map *by_key = &region->context->regions.by_key;
+    if (chosen && map_get(by_key, region->key))
+        return error_set(WEFT_ERR_INVALID,
+                         "weft_region_open: another region of this context has the key %#" PRIx64,
+                         region->key);
+    if (!chosen) {
+        do
+            randombytes_buf(&region->key, sizeof region->key);
+        while (map_get(by_key, region->key));
+    }
+    if (!map_put(by_key, region->key, region))
+        return error_no_memory("a region");
+    weft_status status = offer(region);
+    if (status != WEFT_OK)
+        map_remove(by_key, region->key);
+    return status;
+}
+
+/* ---- The public calls ---- */
+
+static weft_status check_args(const char *call, const weft_region_args *args) {
+    struct span span;
+    weft_status status = span_init(&span, call, &(weft_buffer){.memory = args->memory}, SPAN_READ);
+    if (status != WEFT_OK)
+        return status;
+    if (args->key && !(args->flags & WEFT_CHOSEN_KEY))
+        return error_set(WEFT_ERR_INVALID, "%s: a key is given without WEFT_CHOSEN_KEY", call);
+    if (args->flags & WEFT_ALLOCATE)
+        return WEFT_OK;
+    if (!args->base && args->length && args->length != WEFT_ALL_MEMORY)
+        return error_set(WEFT_ERR_INVALID, "%s: the base is NULL; give memory, or WEFT_ALLOCATE",
+                         call);
+    if (args->length > UINTPTR_MAX - (uintptr_t)args->base)
+        return error_set(WEFT_ERR_INVALID, "%s: the region runs past the end of memory", call);
+    return WEFT_OK;
+}
+
+weft_status weft_region_open(weft_context *context, const weft_region_args *args,
+                             weft_region **opened) {
+    if (!opened)
+        return error_null(__func__, "place for the region");
+    *opened = NULL;
+    if (!context || !args)
+        return error_null(__func__, context ? "argument struct" : "context");
+    if (context->fork_generation != fork_generation())
+        return error_set(WEFT_ERR_INVALID,
+                         "%s: the context belongs to the parent process; open one after the fork",
+                         __func__);
+    weft_region_args known;
+    weft_status status = args_read(__func__, &known, sizeof known, args,
+                                   WEFT_ALLOCATE | WEFT_CHOSEN_KEY | TO_READ | TO_WRITE);
+    if (status != WEFT_OK || (status = check_args(__func__, &known)) != WEFT_OK)
+        return status;
+    weft_region *region = malloc(sizeof *region);
+    if (!region)
+        return error_no_memory("a region");
+    *region = (weft_region){
+        .extent = {(uintptr_t)known.base, known.length, known.flags & (TO_READ | TO_WRITE)},
+        .key = known.key,
+        .context = context,
+        .fd = -1};
+    if (known.flags & WEFT_ALLOCATE)
+        status = allocate(region, known.base);
+    if (status == WEFT_OK) {
+        pthread_mutex_lock(&context->regions.lock);
+        status = enlist(region, known.flags & WEFT_CHOSEN_KEY);
+        pthread_mutex_unlock(&context->regions.lock);
+    }
+    if (status != WEFT_OK) {
+        region_free(region);
+        return status;
+    }
+    context_retain(context);
+    *opened = region;
+    return WEFT_OK;
+}
+
+void weft_region_close(weft_region *region) {
+    if (!region || region->context->fork_generation != fork_generation())
+        return;
+    weft_context *context = region->context;
+    struct regions *regions = &context->regions;
+    pthread_mutex_lock(&regions->lock);
+    map_remove(&regions->by_key, region->key);
+    if (region->plate && shares_memory(context)) {
+        regions->directory[directory_slot(region->key)]--;
+        context_withdraw(context, region_token(region->key));
+    }
+    regions->closings++;
+    LIST_EACH (node, &regions->visitors)
+        while (atomic_load(&CONTAINER_OF(node, struct visitor, node)->inside) == region)
+            sched_yield();
+    /* Pairs with mapping_closed(). It comes before the key can be taken again. */
+    if (region->plate)
+        atomic_store(&region->plate->closed, true);
+    pthread_mutex_unlock(&regions->lock);
+    region_free(region);
+    context_release(context);
+}
+
+void *weft_region_base(const weft_region *region) {
+    if (!region)
+        error_write("%s: the region is NULL", __func__);
+    return region ? extent_at(&region->extent, 0) : NULL;
+}
+
+uint64_t weft_region_key(const weft_region *region) {
+    if (!region)
+        error_write("%s: the region is NULL", __func__);
+    return region ? region->key : 0;
+}

@@ -1,0 +1,131 @@
+/* A context's regions, by key. Any thread opens and closes them; each worker looks into them as a
+ * visitor, which takes no lock for a key that it knows. Closing waits until no visitor is inside.
+ */
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <weft/rma.h>
+
+#include "base/list.h"
+#include "base/map.h"
+
+/* Why an access was not allowed. The values travel. */
+enum refusal {
+    ALLOWED,
+    REFUSED_KEY,
+    REFUSED_BOUNDS,
+    REFUSED_READ,
+    REFUSED_WRITE,
+    REFUSED_ALIGNMENT,
+    REFUSALS
+};
+
+/* A region's memory as this process sees it. The base is a number, since it may be 0. */
+struct extent {
+    uintptr_t base;
+    uint64_t length;
+    uint64_t denied; /* WEFT_DENY_READ, WEFT_DENY_WRITE */
+};
+
+/* What an access needs: the flags that would forbid it. */
+enum { TO_READ = WEFT_DENY_READ, TO_WRITE = WEFT_DENY_WRITE };
+
+/* `extent` is NULL for a key that names nothing. */
+static ALWAYS_INLINE enum refusal extent_check(const struct extent *extent, uint64_t offset,
+                                               uint64_t length, uint64_t needs) {
+    if (UNLIKELY(!extent))
+        return REFUSED_KEY;
+    if (UNLIKELY(extent->denied & needs))
+        return extent->denied & needs & TO_WRITE ? REFUSED_WRITE : REFUSED_READ;
+    return UNLIKELY(offset > extent->length || length > extent->length - offset) ? REFUSED_BOUNDS
+                                                                                 : ALLOWED;
+}
+
+static ALWAYS_INLINE char *extent_at(const struct extent *extent, uint64_t offset) {
+    return (char *)(extent->base + offset);
+}
+
+/* ---- What local peers map ---- */
+
+/* The start of the last page of an allocated region's segment. The memory comes before it. */
+struct plate {
+    _Atomic uint64_t closed;
+    uint64_t key, length, denied;
+};
+
+/* The directory tells local peers which keys are worth a fetch. The low half of a key's slot counts
+ * the allocated regions that hash there, and the high half changes whenever one is added. */
+enum { DIRECTORY_SLOTS = 8192, DIRECTORY_SIZE = DIRECTORY_SLOTS * 8 };
+#define DIRECTORY_TOKEN 0x7a3c1f0e5d9b8264U
+
+static inline size_t directory_slot(uint64_t key) {
+    return hash_u64(key) % DIRECTORY_SLOTS;
+}
+
+/* Scrambled, so that small keys do not meet the tokens of other layers. */
+static inline uint64_t region_token(uint64_t key) {
+    return hash_u64(key ^ 0xc6a1d2e94b07f385U);
+}
+
+/* ---- The owner's side ---- */
+
+struct weft_region {
+    struct extent extent;
+    uint64_t key;
+    weft_context *context;
+    uint64_t mapped_size; /* of the memory, if Weft allocated it */
+    struct plate *plate;  /* NULL unless it lies in a segment */
+    int fd;
+};
+
+struct regions {
+    pthread_mutex_t lock;
+    struct map by_key;
+    struct list visitors;
+    _Atomic uint64_t closings;
+    _Atomic uint64_t *directory; /* made with the first region */
+    int directory_fd;
+};
+
+void regions_init(struct regions *regions);
+/* After the service thread has stopped. */
+void regions_free(struct regions *regions);
+
+enum { VISITOR_KNOWN = 64 };
+
+struct visitor {
+    struct list node;
+    struct regions *regions;
+    const weft_region *_Atomic inside;
+    struct known_region {
+        uint64_t key, closings; /* it is valid while no region has been closed since */
+        const weft_region *region;
+    } known[VISITOR_KNOWN];
+};
+
+void visitor_start(struct visitor *visitor, struct regions *regions);
+void visitor_stop(struct visitor *visitor);
+const weft_region *visitor_look_up(struct visitor *visitor, uint64_t key);
+
+/* The region with this key, or NULL. It stays open until the visitor leaves or enters another. */
+static inline const weft_region *visitor_enter(struct visitor *visitor, uint64_t key) {
+    const struct known_region *known = &visitor->known[key % VISITOR_KNOWN];
+    if (UNLIKELY(known->key != key || !known->region))
+        return visitor_look_up(visitor, key);
+    /* This store and the load below pair with their opposites in weft_region_close(). */
+    if (atomic_load_explicit(&visitor->inside, memory_order_relaxed) != known->region)
+        atomic_store(&visitor->inside, known->region);
+    return LIKELY(atomic_load(&visitor->regions->closings) == known->closings)
+               ? known->region
+               : visitor_look_up(visitor, key);
+}
+
+static inline const struct extent *visitor_extent(struct visitor *visitor, uint64_t key) {
+    const weft_region *region = visitor_enter(visitor, key);
+    return region ? &region->extent : NULL;
+}
+
+static inline void visitor_leave(struct visitor *visitor) {
+    atomic_store_explicit(&visitor->inside, NULL, memory_order_release);
+}

@@ -1,0 +1,361 @@
+/* The life of an access: its wait for a route and for fences, direct copies, and its end. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "proto/rma_state.h"
+#include "proto/send.h"
+
+/* ---- Ends ---- */
+
+/* A fence that this op has not passed holds for whatever comes next. */
+static void leave_queue(struct op *op) {
+    struct access *access = access_of(op);
+    struct list *next = op->node.next;
+    if (access->fenced && next != &op->node && next != &op->peer->queues[QUEUE_ACCESSES])
+        access_of(op_of(next))->fenced = true;
+    else if (access->fenced)
+        op->peer->rma->fence = true;
+    access->fenced = false;
+    list_remove(&op->node);
+}
+
+static void let_go(struct op *op) {
+    leave_queue(op);
+    if (access_of(op)->batch)
+        batch_let_go(access_of(op));
+}
+
+void refusal_explain(const weft_peer *peer, const char *what, struct refused refused, char *text,
+                     size_t size) {
+    static const char *const reasons[REFUSALS] = {
+        [REFUSED_KEY] = "it has no region with that key; was the region closed?",
+        [REFUSED_BOUNDS] = "it does not lie inside the region; offsets count from its start",
+        [REFUSED_READ] = "the region has WEFT_DENY_READ",
+        [REFUSED_WRITE] = "the region has WEFT_DENY_WRITE",
+        [REFUSED_ALIGNMENT] = "its address is not aligned to the size of an element"};
+    /* Half of a key is enough to tell which, and too little to use it. */
+    (void)snprintf(text, size, "%s refused %s with the key %s%" PRIx32 ": %s", peer->name, what,
+                   refused.key >> 32 ? "..." : "0x", (uint32_t)refused.key, reasons[refused.why]);
+}
+
+void access_refuse(struct op *op, struct refused refused) {
+    static const char *const names[] = {"a put", "a get", "an atomic", "an earlier access"};
+    const struct access *access = access_of(op);
+    char what[96];
+    char text[sizeof op->sentence];
+    if (access->batch || access->kind == ACCESS_FLUSH)
+        (void)snprintf(what, sizeof what, "%s%s", names[access->kind],
+                       access->batch ? " of a batch" : "");
+    else
+        (void)snprintf(what, sizeof what, "%s of %" PRIu64 " bytes at offset %" PRIu64,
+                       names[access->kind], op->span.length, access->offset);
+    refusal_explain(op->peer, what, refused, text, sizeof text);
+    let_go(op);
+    op_fail(op, WEFT_ERR_DENIED, "%s", text);
+}
+
+void access_withdraw(struct op *op, weft_status status) {
+    static const char *const names[] = {"the put to", "the get from", "the atomic on",
+                                        "the flush of", "the mapping of memory of"};
+    let_go(op);
+    if (status == WEFT_ERR_NO_MEMORY && op->peer->status >= WEFT_OK)
+        op_fail(op, status, "out of memory for %s %s", names[access_of(op)->kind], op->peer->name);
+    else
+        op_fail_early(op, status, names[access_of(op)->kind], op->peer);
+}
+
+void access_succeed(struct op *op) {
+    struct access *access = access_of(op);
+    struct rma *rma = op->peer->rma;
+    if (access->kind == ACCESS_FLUSH && rma->unreported.why) {
+        struct refused refused = rma->unreported;
+        rma->unreported.why = ALLOWED;
+        access_refuse(op, refused);
+        return;
+    }
+    if (access->delivered)
+        fence_full();
+    let_go(op);
+    if (access->has_notice)
+        send_notice(op, access->notice.id, access->notice.bytes, (uint32_t)access->notice.length);
+    else
+        op_finish(op);
+}
+
+/* ---- Leaving QUEUE_ACCESSES ---- */
+
+/* Frames keep their order, so among them a fence only has to wait for gets. A direct access would
+ * overtake them all. */
+static bool pass_fence(struct rma *rma, struct access *access, bool direct) {
+    if (LIKELY(!access->fenced && !rma->behind))
+        return true;
+    if (rma_settled(rma)) {
+        rma->reading = rma->behind = false;
+    } else if (direct || (access->fenced && rma->reading)) {
+        request_answer(rma);
+        return false;
+    } else {
+        rma->behind = true;
+    }
+    access->fenced = false;
+    return true;
+}
+
+static void mark_unflushed(struct rma *rma) {
+    if (list_empty(&rma->unflushed))
+        list_append(&rma->hub->unflushed, &rma->unflushed);
+}
+
+static bool go_by_frames(struct op *op) {
+    struct access *access = access_of(op);
+    weft_peer *peer = op->peer;
+    struct list *queue = &peer->queues[QUEUE_REQUESTS];
+    if (access->now && !(list_empty(queue) && request_is_immediate(op)))
+        return false;
+    if (rma_settled(peer->rma))
+        peer->rma->reading = false;
+    peer->rma->reading |= access->kind == ACCESS_GET;
+    mark_unflushed(peer->rma);
+    leave_queue(op);
+    access->requested = true;
+    if (list_empty(queue) && request_push(op))
+        return true;
+    if (!access->now)
+        peer_enqueue(peer, queue, op);
+    return !access->now;
+}
+
+static enum refusal carry_out(struct op *op, const struct piece *piece,
+                              const struct extent *extent) {
+    const struct access *access = access_of(op);
+    uint64_t offset = piece->range.offset;
+    uint64_t length = piece->range.length;
+    enum refusal why =
+        access->kind == ACCESS_ATOMIC
+            ? update_check(&access->update, extent, offset, length)
+            : extent_check(extent, offset, length, access->kind == ACCESS_PUT ? TO_WRITE : TO_READ);
+    if (UNLIKELY(why))
+        return why;
+    if (access->kind == ACCESS_PUT)
+        piece_read(op, piece, 0, extent_at(extent, offset), length);
+    else if (access->kind == ACCESS_GET)
+        piece_write(op, piece, 0, extent_at(extent, offset), length);
+    else
+        update_apply(&access->update, extent_at(extent, offset), length);
+    return ALLOWED;
+}
+
+/* Pieces are copied for as long as they can be reached. From the first that cannot, the rest go by
+ * frames, which reach any region. */
+static bool admit_pieces(struct op *op) {
+    struct access *access = access_of(op);
+    struct rma *rma = op->peer->rma;
+    struct mapping *mapping = NULL;
+    for (; access->out.piece < access->pieces; access->out.piece++) {
+        struct piece piece = access_piece(op, &access->out);
+        uint64_t key = piece.range.key;
+        if (!mapping || mapping->key != key) {
+            enum route route = mapping_route(rma, key, &mapping);
+            if (route == ROUTE_UNKNOWN || !pass_fence(rma, access, route != ROUTE_FRAMES))
+                return false;
+            if (route == ROUTE_FRAMES)
+                return go_by_frames(op);
+        }
+        struct visitor *visitor = &rma->hub->visitor;
+        enum refusal why =
+            carry_out(op, &piece, mapping ? &mapping->extent : visitor_extent(visitor, key));
+        if (!mapping)
+            visitor_leave(visitor);
+        else if (access->kind != ACCESS_PUT && mapping_closed(mapping))
+            why = REFUSED_KEY;
+        if (UNLIKELY(why)) {
+            access_refuse(op, (struct refused){why, key});
+            return true;
+        }
+    }
+    if (!pass_fence(rma, access, true)) /* an empty batch still has its notice */
+        return false;
+    if (!rma->fence && list_empty(&op->peer->queues[QUEUE_ACCESSES]))
+        rma->hot = mapping;
+    access_succeed(op);
+    return true;
+}
+
+/* False if it has to wait. */
+static bool admit(struct op *op) {
+    struct access *access = access_of(op);
+    weft_status status = WEFT_OK;
+    if (access->kind == ACCESS_FLUSH) {
+        if (!rma_settled(op->peer->rma))
+            return go_by_frames(op);
+    } else if (op->peer->status != WEFT_OK) {
+        return false;
+    } else if (access->kind != ACCESS_MAP) {
+        return admit_pieces(op);
+    } else if (!mapping_pin(op, &status)) {
+        return false;
+    }
+    if (status == WEFT_OK) {
+        access_succeed(op);
+    } else {
+        let_go(op);
+        op_fail(op, status, "%s", weft_last_error());
+    }
+    return true;
+}
+
+static bool push(struct op *op) {
+    return access_of(op)->requested ? request_push(op) : admit(op);
+}
+
+/* ---- Posting ---- */
+
+struct access *access_begin(weft_op *public, weft_peer *peer, enum access_kind kind) {
+    static const struct op_class class = {
+        .withdraw = access_withdraw, .push = push, .place = request_place, .body = request_body};
+    struct op *op = op_begin(public, peer->worker, &class, OP_INTERNAL);
+    struct access *access = access_of(op);
+    op->peer = peer;
+    span_contiguous(&op->span, NULL, 0);
+    access->kind = (uint8_t)kind;
+    access->now = access->delivered = access->has_notice = false;
+    access->fenced = access->requested = access->aimed = false;
+    access->pieces = 1;
+    access->out = access->in = (struct walk){0};
+    access->unanswered = access->bytes_due = 0;
+    access->batch = NULL;
+    return access;
+}
+
+weft_status access_set(struct access *access, const char *call, uint64_t flags,
+                       const weft_notice *notice) {
+    access->now = flags & WEFT_NOW;
+    access->delivered = (flags & WEFT_DELIVERED) || notice;
+    if (access->now && access->delivered)
+        return error_set(WEFT_ERR_INVALID,
+                         "%s: WEFT_NOW cannot wait for WEFT_DELIVERED or for a notice", call);
+    if (!notice)
+        return WEFT_OK;
+    if (notice->length > WEFT_MAX_HEADER)
+        return error_set(WEFT_ERR_INVALID, "%s: the notice has %" PRIu64 " bytes, and may have %d",
+                         call, notice->length, WEFT_MAX_HEADER);
+    if (notice->length && !notice->bytes)
+        return error_null(call, "notice's pointer to its bytes");
+    access->has_notice = true;
+    access->notice = *notice;
+    return WEFT_OK;
+}
+
+weft_status access_post(weft_op *public) {
+    struct op *op = (struct op *)public;
+    struct access *access = access_of(op);
+    weft_peer *peer = op->peer;
+    if (access->kind != ACCESS_FLUSH)
+        peer_connect(peer);
+    struct rma *rma = peer->status < WEFT_OK ? NULL : rma_of(peer);
+    if (UNLIKELY(!rma)) {
+        if (access->kind == ACCESS_FLUSH && peer->rma)
+            list_remove(&peer->rma->unflushed); /* its loss has been reported now */
+        access_withdraw(op, peer->status < WEFT_OK ? peer->status : WEFT_ERR_NO_MEMORY);
+        return op_posted(op);
+    }
+    struct list *queue = &peer->queues[QUEUE_ACCESSES];
+    access->fenced = rma->fence;
+    rma->fence = false;
+    if (list_empty(queue) && admit(op))
+        return op_posted(op);
+    if (access->now) {
+        let_go(op);
+        return op_settle(public, WEFT_AGAIN);
+    }
+    rma->hot = NULL;
+    mark_unflushed(rma);
+    peer_enqueue(peer, queue, op);
+    return op_posted(op);
+}
+
+weft_status access_run(weft_op *op, const weft_op *own) {
+    weft_peer *peer = ((struct op *)op)->peer;
+    weft_worker *worker = peer->worker;
+    bool blocking = op == own && !access_of((struct op *)op)->now;
+    worker_enter(worker);
+    weft_status status = op_for_user(op, access_post(op));
+    bool overdue =
+        blocking && status == WEFT_OK && ++peer->rma->blocking_calls >= BLOCKING_CALLS_PER_PROGRESS;
+    if (overdue)
+        peer->rma->blocking_calls = 0;
+    /* Over frames the link fills up, and that brings progress about. */
+    overdue = overdue && peer->link && peer->link->local;
+    worker_leave(worker);
+    if (overdue)
+        weft_progress(worker);
+    return op_await(status, op, own);
+}
+
+/* ---- Put and get ---- */
+
+static NOINLINE weft_status transfer(const char *call, weft_peer *peer, enum access_kind kind,
+                                     const weft_rma_args *args, weft_op *op) {
+    const uint64_t flags = WEFT_NOW | WEFT_DELIVERED;
+    if (!peer || !args)
+        return op_settle(op, error_null(call, peer ? "argument struct" : "peer"));
+    weft_rma_args copy;
+    weft_status status = WEFT_OK;
+    if (UNLIKELY(args->size != sizeof copy || (args->flags & ~flags))) {
+        status = args_read(call, &copy, sizeof copy, args, flags);
+        args = &copy;
+    }
+    weft_op own;
+    op = op_or(op, &own);
+    struct access *access = access_begin(op, peer, kind);
+    if (status != WEFT_OK ||
+        (status = access_set(access, call, args->flags, args->notice)) != WEFT_OK ||
+        (status = span_init(&((struct op *)op)->span, call, &args->buffer,
+                            kind == ACCESS_PUT ? SPAN_READ : SPAN_WRITE)) != WEFT_OK)
+        return op_settle(op, status);
+    access->key = args->key;
+    access->offset = args->offset;
+    return access_run(op, &own);
+}
+
+static NOINLINE weft_status put_slowly(weft_peer *to, const void *buffer, uint64_t length,
+                                       uint64_t key, uint64_t offset, weft_op *op) {
+    weft_rma_args args = {sizeof args, .buffer = {.base = (void *)buffer, .length = length},
+                          .key = key, .offset = offset};
+    return transfer("weft_put", to, ACCESS_PUT, &args, op);
+}
+
+static NOINLINE weft_status get_slowly(weft_peer *from, void *buffer, uint64_t length, uint64_t key,
+                                       uint64_t offset, weft_op *op) {
+    weft_rma_args args = {sizeof args, .buffer = {.base = buffer, .length = length}, .key = key,
+                          .offset = offset};
+    return transfer("weft_get", from, ACCESS_GET, &args, op);
+}
+
+weft_status weft_put(weft_peer *to, const void *buffer, uint64_t length, uint64_t key,
+                     uint64_t offset, weft_op *op) {
+    const struct mapping *hot = rma_hot(to, key, op);
+    if (UNLIKELY(!hot || !buffer || extent_check(&hot->extent, offset, length, TO_WRITE)))
+        return put_slowly(to, buffer, length, key, offset, op);
+    move_bytes(extent_at(&hot->extent, offset), buffer, length);
+    return rma_done_at_once(op);
+}
+
+weft_status weft_get(weft_peer *from, void *buffer, uint64_t length, uint64_t key, uint64_t offset,
+                     weft_op *op) {
+    const struct mapping *hot = rma_hot(from, key, op);
+    if (LIKELY(hot && buffer && !extent_check(&hot->extent, offset, length, TO_READ))) {
+        move_bytes(buffer, extent_at(&hot->extent, offset), length);
+        if (LIKELY(!mapping_closed(hot)))
+            return rma_done_at_once(op);
+    }
+    return get_slowly(from, buffer, length, key, offset, op);
+}
+
+weft_status weft_put_with(weft_peer *to, const weft_rma_args *args, weft_op *op) {
+    return transfer(__func__, to, ACCESS_PUT, args, op);
+}
+
+weft_status weft_get_with(weft_peer *from, const weft_rma_args *args, weft_op *op) {
+    return transfer(__func__, from, ACCESS_GET, args, op);
+}

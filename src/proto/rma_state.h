@@ -1,0 +1,270 @@
+/* What the files of one-sided access share.
+ *
+ * An access first waits in QUEUE_ACCESSES, in order: for the connection, for a mapping, for a
+ * fence. Then it is carried out on memory that we can reach, or moves on to QUEUE_REQUESTS and
+ * travels as frames. So a full link never holds up an access to mapped memory. */
+#pragma once
+
+#include "base/fence.h"
+#include "proto/region.h"
+#include "proto/rma.h"
+
+struct refused {
+    enum refusal why;
+    uint64_t key;
+};
+
+/* A worker's part, made at its first access in either direction. */
+struct rma_hub {
+    struct attachment attachment;
+    struct visitor visitor;
+    struct poller exit;    /* ends a visit that outlasts the sink's call */
+    struct list unflushed; /* peers with something that a flush or a fence may have to wait for */
+    weft_status lost;      /* what a freed peer left for the next flush of all */
+    char lost_why[256];
+};
+
+/* A local peer's allocated region. */
+struct mapping {
+    struct extent extent;
+    uint64_t key;
+    const struct plate *plate; /* NULL if the peer turned out to offer none */
+    uint64_t slot;             /* then: what its directory said */
+    uint64_t size;
+    unsigned pins; /* by weft_map() */
+    struct list node;
+};
+
+/* Keeps reads and writes of plain memory on their side of it, a write before a read excepted. */
+static ALWAYS_INLINE void keep_order(void) {
+#ifdef __SANITIZE_THREAD__
+    fence_full();
+#else
+    atomic_thread_fence(memory_order_acq_rel);
+#endif
+}
+
+/* Pairs with the store in weft_region_close(). Ask again after reading: closing drops the pages. */
+static ALWAYS_INLINE bool mapping_closed(const struct mapping *mapping) {
+#ifndef __SANITIZE_THREAD__
+    atomic_thread_fence(memory_order_acquire);
+#endif
+    return atomic_load_explicit(&mapping->plate->closed, memory_order_relaxed);
+}
+
+/* A peer's part. */
+struct rma {
+    const struct mapping *hot; /* the last one used, while nothing has to go before an access */
+    unsigned blocking_calls;
+    weft_peer *peer;
+    struct rma_hub *hub;
+    struct list unflushed;
+    bool self; /* it is this very worker */
+
+    /* As the origin. */
+    unsigned unanswered;
+    bool unasked; /* frames have gone out since the last that will be answered */
+    bool reading; /* a get may still be under way */
+    bool fence;   /* the next access comes after a fence */
+    bool behind;  /* frames from before a fence may still be under way */
+    struct refused unreported;
+
+    struct map mappings; /* by key */
+    struct list all_mappings;
+    size_t sweep_at;
+    const _Atomic uint64_t *directory;
+    uint64_t directory_size;
+    bool cannot_map;
+    struct {
+        bool started;
+        uint64_t key, slot;
+        int fd;
+        weft_op op;
+    } fetch;
+
+    /* As the target. */
+    unsigned replies; /* that wait in QUEUE_ANSWERS */
+    struct refused stray, owned;
+    uint64_t owner;   /* the op that `owned` is for */
+    struct range aim; /* of the body that is coming */
+    uint64_t aim_id;
+    bool aimed;
+};
+
+/* NULL without memory. */
+struct rma *rma_make(weft_peer *peer);
+
+static inline struct rma *rma_of(weft_peer *peer) {
+    return LIKELY(peer->rma) ? peer->rma : rma_make(peer);
+}
+
+/* Whether all that was sent as frames has taken effect. */
+static inline bool rma_settled(const struct rma *rma) {
+    return !rma->unasked && !rma->unanswered && list_empty(&rma->peer->queues[QUEUE_REQUESTS]);
+}
+
+/* A word moves as one, so that it can serve as a flag. Regions may overlap local buffers. */
+static ALWAYS_INLINE void move_bytes(void *to, const void *from, size_t size) {
+    uint64_t word;
+    if (size == 8) {
+        memcpy(&word, from, 8);
+        memcpy(to, &word, 8);
+    } else if (size == 4) {
+        memcpy(&word, from, 4);
+        memcpy(to, &word, 4);
+    } else if (size) {
+        memmove(to, from, size);
+    }
+}
+
+/* ---- Atomics, in rma_atomic.c ---- */
+
+/* The values may lie at any alignment. */
+struct update {
+    weft_atomic_kind kind;
+    weft_type type;
+    const char *operand, *compare;
+    char *old;
+};
+
+/* The size of an element, or 0 if the type does not have that kind of atomic. */
+unsigned update_width(weft_atomic_kind kind, weft_type type);
+enum refusal update_check(const struct update *update, const struct extent *extent, uint64_t offset,
+                          uint64_t length);
+void update_apply(const struct update *update, char *target, uint64_t length);
+
+/* ---- Accesses, in rma_access.c ---- */
+
+enum access_kind { ACCESS_PUT, ACCESS_GET, ACCESS_ATOMIC, ACCESS_FLUSH, ACCESS_MAP };
+
+/* A place in an access's pieces. */
+struct walk {
+    uint64_t piece, inside;
+    size_t runs[2]; /* where the last piece was found, in the local and the remote batch */
+};
+
+struct piece {
+    char *local;
+    struct range range;
+};
+
+/* An op's state. Without a batch there is one piece, and the op's span is its local side. */
+struct access {
+    uint8_t kind;
+    bool now, delivered, has_notice;
+    bool fenced;    /* it comes after a fence that has not been passed */
+    bool requested; /* it has left QUEUE_ACCESSES for the link */
+    bool aimed;     /* its current piece is going as a body */
+    uint64_t key, offset, pieces;
+    struct walk out, in;
+    uint64_t unanswered, bytes_due;
+    weft_notice notice;
+    weft_batch *batch;
+    union {
+        struct {
+            weft_batch *remote_batch;
+            const uint64_t *picks, *remote_picks;
+        };
+        struct {
+            struct update update;
+            uint64_t words[2]; /* the short form's operand, and what it compares with */
+        };
+        struct {
+            void **map_base;
+            uint64_t *map_length;
+        };
+    };
+};
+
+_Static_assert(sizeof(struct access) <= OP_STATE_SIZE, "an access fits its op");
+
+static inline struct access *access_of(struct op *op) {
+    return (struct access *)op->state;
+}
+
+/* In rma_batch.c. */
+struct piece batch_piece(const struct access *access, struct walk *walk);
+void batch_let_go(struct access *access);
+
+static inline struct piece access_piece(struct op *op, struct walk *walk) {
+    const struct access *access = access_of(op);
+    return access->batch
+               ? batch_piece(access, walk)
+               : (struct piece){op->span.base, {access->key, access->offset, op->span.length}};
+}
+
+/* Copy some of a piece's local side, from `inside` on. */
+static inline void piece_read(struct op *op, const struct piece *piece, uint64_t inside, void *to,
+                              size_t size) {
+    if (UNLIKELY(op->span.layout))
+        span_pack(&op->span, inside, to, size);
+    else if (size)
+        move_bytes(to, piece->local + inside, size);
+}
+
+static inline void piece_write(struct op *op, const struct piece *piece, uint64_t inside,
+                               const void *from, size_t size) {
+    if (UNLIKELY(op->span.layout))
+        span_unpack(&op->span, inside, from, size);
+    else if (size && piece->local + inside != from) /* it may have landed in place */
+        move_bytes(piece->local + inside, from, size);
+}
+
+/* Begins the op of an access with one empty piece. The worker need not be held. */
+struct access *access_begin(weft_op *op, weft_peer *peer, enum access_kind kind);
+/* Checks the flags and the notice, which may be NULL, and keeps them. */
+weft_status access_set(struct access *access, const char *call, uint64_t flags,
+                       const weft_notice *notice);
+/* With the worker held. */
+weft_status access_post(weft_op *op);
+/* Takes the worker, posts, and waits if the op is `own`. */
+weft_status access_run(weft_op *op, const weft_op *own);
+/* Each ends it, the first by way of its notice. */
+void access_succeed(struct op *op);
+COLD void access_refuse(struct op *op, struct refused refused);
+COLD void access_withdraw(struct op *op, weft_status status);
+COLD void refusal_explain(const weft_peer *peer, const char *what, struct refused refused,
+                          char *text, size_t size);
+
+/* Blocking calls on mapped memory never wait, so a loop of them would serve nobody and miss the
+ * peer's death. Every so many make progress. */
+enum { BLOCKING_CALLS_PER_PROGRESS = 64 };
+
+/* The mapping for a short cut around the op, or NULL. */
+static ALWAYS_INLINE const struct mapping *rma_hot(const weft_peer *peer, uint64_t key,
+                                                   const weft_op *op) {
+    if (UNLIKELY(!peer || peer->worker->guarded || !peer->rma))
+        return NULL;
+    const struct mapping *hot = peer->rma->hot;
+    if (UNLIKELY(!hot || hot->key != key || mapping_closed(hot)))
+        return NULL;
+    return op || LIKELY(++peer->rma->blocking_calls < BLOCKING_CALLS_PER_PROGRESS) ? hot : NULL;
+}
+
+static ALWAYS_INLINE weft_status rma_done_at_once(weft_op *op) {
+    if (op)
+        op->status = WEFT_OK;
+    return WEFT_OK;
+}
+
+/* ---- Requests, in rma_request.c ---- */
+
+/* The op class's push(), place() and body(). */
+bool request_push(struct op *op);
+void *request_place(struct op *op, uint64_t offset, size_t size);
+void request_body(struct op *op, uint64_t offset, const void *bytes, size_t size);
+/* Whether it is one frame that needs no answer. */
+bool request_is_immediate(struct op *op);
+/* Sees to it, if the link has room, that what has been sent will be answered. */
+void request_answer(struct rma *rma);
+
+/* ---- Mappings, in rma_mapping.c ---- */
+
+enum route { ROUTE_UNKNOWN, ROUTE_FRAMES, ROUTE_MAPPED, ROUTE_SELF };
+
+/* How to reach this key of a connected peer. After ROUTE_UNKNOWN, make progress and ask again. */
+enum route mapping_route(struct rma *rma, uint64_t key, struct mapping **mapping);
+/* For ACCESS_MAP. False if it has to wait; otherwise the status is set. */
+bool mapping_pin(struct op *op, weft_status *status);
+/* Drops all that the user does not hold, or with `pinned_too` all. */
+void mappings_drop(struct rma *rma, bool pinned_too);
