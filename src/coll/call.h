@@ -35,7 +35,7 @@ struct call {
     struct plan_spec spec; /* arguments and members; lists that do not reduce are in bytes */
     uint64_t signature;    /* equal at members that agree about the call */
     bool whole;            /* in the team's sequence; otherwise on a subset */
-    bool forced;           /* the caller named the algorithm */
+    bool forced;           /* the caller or a tuning file named the algorithm */
 
     /* Of this start. In place, only the buffer that plan.h names is valid. */
     void *in, *out;

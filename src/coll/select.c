@@ -33,6 +33,7 @@ struct row {
 struct selection {
     struct row *rows;
     size_t count, room;
+    size_t own_count; /* the first rows, which are not built in */
 };
 
 /* ---- Looking up ---- */
@@ -65,7 +66,7 @@ static bool range_has(struct range range, uint64_t value) {
     return value >= range.least && value <= range.most;
 }
 
-void select_plan(const struct selection *selection, struct plan_spec *spec, bool one_sided) {
+bool select_plan(const struct selection *selection, struct plan_spec *spec, bool one_sided) {
     uint64_t bytes = call_bytes(spec);
     enum where where = call_where(spec);
     for (size_t i = 0; i < selection->count; i++) {
@@ -77,8 +78,9 @@ void select_plan(const struct selection *selection, struct plan_spec *spec, bool
             continue;
         spec->choice = row->choice;
         if (algorithm_fits(spec))
-            return;
+            return i < selection->own_count;
     }
+    return false;
 }
 
 uint64_t selection_hash(const struct selection *selection) {
@@ -331,6 +333,7 @@ weft_status selection_parse(const char *text, const char *origin, struct selecti
     if (!*selection)
         return error_no_memory("the selection table");
     weft_status status = text ? add_text(*selection, text, origin) : WEFT_OK;
+    (*selection)->own_count = (*selection)->count;
     if (status == WEFT_OK)
         status = add_text(*selection, selection_builtin, "the built-in table");
     if (status != WEFT_OK) {

@@ -20,8 +20,9 @@ void selection_free(struct selection *selection);
 uint64_t selection_hash(const struct selection *selection);
 
 /* Sets spec->choice from the rest of the spec. Every call has a row. Algorithms that need RMA are
- * passed over unless `one_sided`, on which the members must agree. */
-void select_plan(const struct selection *selection, struct plan_spec *spec, bool one_sided);
+ * passed over unless `one_sided`, on which the members must agree. Returns whether the row is
+ * the user's, and not built in. */
+bool select_plan(const struct selection *selection, struct plan_spec *spec, bool one_sided);
 
 /* Reads the end of a row, such as "knomial radix=4 fragment=64K". */
 weft_status choice_parse(const char *text, enum coll_kind kind, struct plan_choice *choice);

@@ -360,7 +360,7 @@ static weft_status call_read(struct call *call, const weft_collective_args *args
         return status;
     if (args->algorithm)
         return force_algorithm(call, args->algorithm);
-    select_plan(call->team->hub->selection, &call->spec, false);
+    call->forced = select_plan(call->team->hub->selection, &call->spec, false);
     return WEFT_OK;
 }
 

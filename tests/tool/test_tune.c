@@ -1,6 +1,10 @@
 /* `weft tune`. Which algorithm wins depends on the machine, so these check the form of the rows,
  * and that the library takes every one, those in comments too. */
+#include <stdlib.h>
+#include <weft/weft.h>
+
 #include "support/isolate.h"
+#include "support/ranks.h"
 #include "tool.h"
 
 #define ALL_ROWS "sed -E 's/^#(.* # at )/ \\1/' "
@@ -33,6 +37,30 @@ TEST(rows_reach_a_factor_of_four_and_do_not_overlap) {
     assert_string_equal(rows_of("table"),
                         "scatter 0-0 2 one_host\nscatter 64-512 2 one_host\n"
                         "scatter 513-4096 2 one_host\nscatter 32768-524288 2 one_host\n");
+}
+
+/* Added in rank order, each 1 is lost beside 2^24. In pairs, two of them make a 2, which is not. */
+static void add_under_a_row(int rank, void *arg) {
+    (void)arg;
+    weft_team *world;
+    float mine[2] = {rank ? 1 : 0x1p24F, 0};
+    float sum[2];
+    setenv("WEFT_RANK", test_format("%d", rank), 1);
+    assert_ok(weft_join(NULL, &world));
+    assert_ok(weft_allreduce(world, mine, sum, 1, WEFT_F32, WEFT_SUM, NULL));
+    assert_true(sum[0] == 0x1p24F + 2);
+    assert_ok(weft_allreduce(world, mine, sum, 2, WEFT_F32, WEFT_SUM, NULL));
+    assert_true(sum[0] == 0x1p24F);
+    weft_leave(world);
+}
+
+TEST(a_row_goes_before_the_on_node_collectives) {
+    isolate_network();
+    command_ok("printf 'weft-tuning 1\\nallreduce 0-4 4 one_host recursive radix=2' >table");
+    setenv("WEFT_TUNING", "table", 1);
+    setenv("WEFT_MEET", "127.0.0.1:7000", 1);
+    setenv("WEFT_SIZE", "4", 1);
+    ranks_run(4, add_under_a_row, NULL);
 }
 
 static const char *tune_on_two_hosts(int ranks) {
