@@ -97,6 +97,13 @@ double measure_stream_flow(struct bench *bench);
 double measure_match_posted(struct bench *bench);
 double measure_match_unexpected(struct bench *bench);
 
+double measure_put_latency(struct bench *bench);
+double measure_put_flow(struct bench *bench);
+double measure_get(struct bench *bench);
+double measure_fetch_add(struct bench *bench);
+double measure_batch_put(struct bench *bench);
+double measure_batch_get(struct bench *bench);
+
 double measure_barrier(struct bench *bench);
 double measure_allreduce(struct bench *bench);
 double measure_bcast(struct bench *bench);
