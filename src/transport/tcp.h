@@ -14,7 +14,7 @@ enum {
     TCP_PIECE = 256 << 10,
     /* Buffers are touched from their start, so a link of small messages uses a page of each. */
     TCP_IN_SIZE = 2 * (TCP_HEAD + TCP_FRAME_MAX),
-    TCP_OUT_SIZE = TCP_BATCH + TCP_BODY_HEAD + TCP_PIECE + 2 * TCP_HEAD,
+    TCP_OUT_SIZE = TCP_BODY_HEAD + TCP_PIECE + TCP_HEAD, /* with room for a goodbye */
 };
 
 /* The bytes from `start` to `end` wait. Records begin at multiples of 8. */

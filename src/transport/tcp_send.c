@@ -9,7 +9,7 @@
 
 #define BURST_GAP (3 * MICROSECOND) /* after a write; about what another one would cost */
 
-enum { COPIED_BODY_MAX = 8 << 10 };
+enum { COPIED_BODY_MAX = 8 << 10, PIECES_PER_WRITE = 4 };
 
 static size_t waiting(const struct tcp_link *tcp) {
     return tcp->out.end - tcp->out.start;
@@ -72,10 +72,14 @@ static bool make_room(struct tcp_link *tcp) {
     return true;
 }
 
+static uint64_t record_word(enum record_kind kind, size_t size) {
+    return (uint64_t)kind << 32 | size;
+}
+
 /* Returns a cursor at the record's second word. It is not yet part of what waits. */
 static struct cursor begin_record(struct tcp_link *tcp, enum record_kind kind, size_t size) {
     struct cursor record = cursor_over(tcp->out.bytes + tcp->out.end, TCP_OUT_SIZE - tcp->out.end);
-    cursor_put(&record, (uint64_t)kind << 32 | size, TCP_HEAD);
+    cursor_put(&record, record_word(kind, size), TCP_HEAD);
     return record;
 }
 
@@ -116,50 +120,58 @@ void tcp_add_goodbye(struct tcp_link *tcp) {
     tcp->out.end += TCP_HEAD;
 }
 
-/* Writes what waits, the head that has been begun, and the bytes. Once any of the record is out,
- * the rest must follow, so it is copied. Returns `size`, or 0 if none of it went. */
-static size_t write_through(struct tcp_link *tcp, const char *bytes, size_t size) {
+/* Writes what waits and some pieces, in one call. Returns how many of the bytes are on their way:
+ * once any of a record is out the rest must follow, so that rest is copied. */
+static size_t write_through(struct tcp_link *tcp, uint64_t id, uint64_t offset, const char *bytes,
+                            size_t size) {
     static const char zeros[8];
     struct tcp_buffer *out = &tcp->out;
+    uint64_t heads[PIECES_PER_WRITE][TCP_BODY_HEAD / 8];
+    struct iovec parts[2 * PIECES_PER_WRITE + 2] = {{out->bytes + out->start, waiting(tcp)}};
+    size_t count = 0;
+    for (size_t at = 0; at < size; at += TCP_PIECE, count++) {
+        size_t piece = min_u64(size - at, TCP_PIECE);
+        heads[count][0] = record_word(RECORD_BODY, piece);
+        heads[count][1] = id;
+        heads[count][2] = offset + at;
+        parts[2 * count + 1] = (struct iovec){heads[count], TCP_BODY_HEAD};
+        parts[2 * count + 2] = (struct iovec){(char *)bytes + at, piece};
+    }
+    parts[2 * count + 1] = (struct iovec){(char *)zeros, -size % 8};
     size_t before = waiting(tcp);
-    struct iovec parts[] = {{out->bytes + out->start, before + TCP_BODY_HEAD},
-                            {(char *)bytes, size},
-                            {(char *)zeros, -size % 8}};
-    size_t record = TCP_BODY_HEAD + round_up(size, 8);
-    size_t taken = transmit(tcp, parts, COUNT_OF(parts), before + record);
-    if (taken <= before) {
-        consume(tcp, taken);
-        return 0;
-    }
-    size_t from =
-        taken - before > TCP_BODY_HEAD ? min_u64(taken - before - TCP_BODY_HEAD, size) : 0;
-    char *body = out->bytes + out->end + TCP_BODY_HEAD;
-    if (tcp->blocked) {
-        memcpy(body + from, bytes + from, size - from);
-        memset(body + size, 0, -size % 8);
-    }
-    out->end += record;
-    consume(tcp, taken);
-    return size;
+    size_t taken =
+        transmit(tcp, parts, 2 * count + 2, before + count * TCP_BODY_HEAD + round_up(size, 8));
+    consume(tcp, min_u64(taken, before));
+    if (taken <= before || !tcp->blocked)
+        return taken <= before ? 0 : size;
+
+    size_t last = (taken - before - 1) / (TCP_BODY_HEAD + TCP_PIECE);
+    size_t piece = parts[2 * last + 2].iov_len;
+    size_t gone = taken - before - last * (TCP_BODY_HEAD + TCP_PIECE);
+    size_t from = min_u64(max_u64(gone, TCP_BODY_HEAD) - TCP_BODY_HEAD, piece);
+    memcpy(out->bytes, heads[last], TCP_BODY_HEAD);
+    memcpy(out->bytes + TCP_BODY_HEAD + from, bytes + last * TCP_PIECE + from, piece - from);
+    memset(out->bytes + TCP_BODY_HEAD + piece, 0, -piece % 8);
+    out->end = TCP_BODY_HEAD + round_up(piece, 8);
+    consume(tcp, gone);
+    return last * TCP_PIECE + piece;
 }
 
 size_t tcp_send_body(struct link *link, uint64_t id, uint64_t offset, const void *bytes,
                      size_t size) {
     struct tcp_link *tcp = tcp_of(link);
-    size = min_u64(size, TCP_PIECE);
     pthread_mutex_lock(&tcp->host->tcp.lock);
-    if (make_room(tcp)) {
+    if (!make_room(tcp)) {
+        size = 0;
+    } else if (size > COPIED_BODY_MAX) {
+        size = write_through(tcp, id, offset, bytes,
+                             min_u64(size, (size_t)PIECES_PER_WRITE * TCP_PIECE));
+    } else {
         struct cursor record = begin_record(tcp, RECORD_BODY, size);
         cursor_put(&record, id, 8);
         cursor_put(&record, offset, 8);
-        if (size <= COPIED_BODY_MAX) {
-            cursor_write(&record, bytes, size);
-            add_record(tcp, TCP_BODY_HEAD + size);
-        } else {
-            size = write_through(tcp, bytes, size);
-        }
-    } else {
-        size = 0;
+        cursor_write(&record, bytes, size);
+        add_record(tcp, TCP_BODY_HEAD + size);
     }
     tcp->refused |= !size;
     leave_unsent(tcp);
