@@ -247,6 +247,11 @@ static void start_streaming(struct op *op, bool may_take_over) {
         worker_start_timer(op->worker, &transfer->patience, PATIENCE, lose_patience);
 }
 
+/* Whether the sender has withdrawn a message, and we have yet to hear which. */
+static bool in_doubt(const weft_peer *peer) {
+    return atomic_load(&peer->link->board_in->generation) != peer->paths.withdrawals;
+}
+
 /* Once no chunk is left to claim. */
 static void finish_reading(struct op *op) {
     struct transfer *transfer = transfer_of(op);
@@ -259,9 +264,7 @@ static void finish_reading(struct op *op) {
     free_cell(op);
     /* Pairs with the raise in a send's withdraw(): our copies come before this look. */
     fence_full();
-    bool doubtful =
-        atomic_load(&op->peer->link->board_in->generation) != op->peer->paths.withdrawals;
-    if (transfer->read_failed || doubtful)
+    if (transfer->read_failed || in_doubt(op->peer))
         start_streaming(op, false);
     else if (push_failed)
         start_reading(op, false);
@@ -274,6 +277,9 @@ static bool read_chunk(struct op *op) {
     struct transfer *transfer = transfer_of(op);
     struct link *link = op->peer->link;
     uint64_t chunk;
+    /* The buffer may have been freed, and a worker reads its own with no kernel to catch that. */
+    if (in_doubt(op->peer))
+        return false;
     if (claim_front(op, &chunk)) {
         uint64_t offset = chunk * chunk_size(transfer->size);
         uint64_t address = message_ticket(transfer->message)->address + transfer->from;
@@ -282,8 +288,7 @@ static bool read_chunk(struct op *op) {
             !link->ops->read(link, op->span.base + transfer->at + offset, address + offset,
                              min_u64(chunk_size(transfer->size), transfer->size - offset))) {
             /* A withdrawn buffer may be unmapped, which says nothing of the next one. */
-            op->peer->paths.cannot_read =
-                atomic_load(&link->board_in->generation) == op->peer->paths.withdrawals;
+            op->peer->paths.cannot_read = !in_doubt(op->peer);
             transfer->read_failed = true;
             close_claims(op);
         }

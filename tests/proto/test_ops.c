@@ -1,6 +1,7 @@
 /* The life of an op: callbacks, cancellation and deadlines. */
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "proto/parties.h"
 
@@ -135,6 +136,22 @@ TEST_EACH(receive_that_crosses_a_withdrawal_never_gets_the_new_bytes, body_paths
     memset(send->bytes, 0, LARGE);
     assert_ends(recv, WEFT_ERR_CANCELLED);
     assert_contains(weft_op_error(&recv->op), "withdrew");
+}
+
+TEST_EACH(buffer_of_a_cancelled_send_may_be_unmapped_at_once, body_paths) {
+    parties_open(2, NULL);
+    void *bytes = test_alloc_shared(LARGE);
+    weft_op send = {0};
+    assert_status(weft_send(a.b, bytes, LARGE, 1, &send), WEFT_PENDING);
+    await_message(&b, 1);
+    struct post *recv = start_recv(&b, b.a, LARGE, 1);
+    /* More than one poll takes, so that the withdrawal is not seen at once. */
+    for (int i = 0; i < 200; i++)
+        start_send(a.b, 1, 2, 0);
+    weft_cancel(&send);
+    assert_status(weft_test(&send), WEFT_ERR_CANCELLED);
+    assert_int_equal(munmap(bytes, LARGE), 0);
+    assert_ends(recv, WEFT_ERR_CANCELLED);
 }
 
 TEST_EACH(deadline_counts_from_each_post_and_ends_a_blocked_wait, transports) {
