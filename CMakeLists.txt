@@ -40,6 +40,7 @@ set(system_libraries PkgConfig::LINKED Threads::Threads ${CMAKE_DL_LIBS} m)
 # ---- The library: compiled once, linked twice ----
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
+list(FILTER sources EXCLUDE REGEX "/src/frontend/[^/]+/[^/]+$")
 add_library(weft_objects OBJECT ${sources})
 target_compile_options(weft_objects PRIVATE -fPIC -fvisibility=hidden -fno-semantic-interposition)
 target_include_directories(weft_objects PRIVATE include src)
@@ -76,6 +77,7 @@ foreach(source ${sources})
 endforeach()
 
 include(cmake/install.cmake)
+include(cmake/frontends.cmake)
 
 pkg_check_modules(CMOCKA IMPORTED_TARGET cmocka QUIET)
 option(WEFT_TESTS "Define the tests' targets, which need cmocka" ${CMOCKA_FOUND})

@@ -2,26 +2,34 @@
 BUILD ?= build
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
-export NO_FETCH JOBS
+export NO_FETCH JOBS UCX_PREFIX UCC_PREFIX
 
 COMPILE = cmake --build $(BUILD) -j $(JOBS) --target
-CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
+OPTIONS = $(strip $(CMAKE_FLAGS) $(if $(UCX_PREFIX),-DWEFT_UCX_PREFIX=$(UCX_PREFIX)) \
+                  $(if $(UCC_PREFIX),-DWEFT_UCC_PREFIX=$(UCC_PREFIX)))
+CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING $(OPTIONS)
 
-.PHONY: all configure configure-tests demo test test-all install clean
+.PHONY: all headers configure configure-tests demo test test-all install clean
 .NOTPARALLEL:
 
-all: configure
+all: headers configure
 	@$(COMPILE) all
+	@cat $(BUILD)/left-out.txt
+
+headers:
+	@BUILD=$(BUILD) scripts/packages headers
 
 configure:
 	@scripts/packages build
-	@test -f $(BUILD)/build.ninja -a -z "$(CMAKE_FLAGS)" || $(CONFIGURE)
+	@test -f $(BUILD)/build.ninja -a -z "$(OPTIONS)" || $(CONFIGURE)
 
-configure-tests:
+configure-tests: headers
 	@scripts/packages build test
 	@$(CONFIGURE) -DWEFT_TESTS=ON
 
-demo: all
+# It needs no front end, so it does not wait for their headers.
+demo: configure
+	@$(COMPILE) all
 	@BUILD=$(BUILD) scripts/demo
 
 test: configure-tests

@@ -3,6 +3,7 @@
 #   slow_NAME.c      target AREA_slow_NAME, a slow suite
 #   programs/NAME.c  target AREA_NAME, for the area's suites to start
 # Other files of an area are linked into its suites, and those of support and sim into all suites.
+# The suites of a front end link its objects.
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
 add_library(test_base INTERFACE)
@@ -41,24 +42,34 @@ function(add_test_program target source folder)
 endfunction()
 
 function(add_area area)
+    if(area IN_LIST frontends_left_out)
+        add_test(NAME ${area}/left_out COMMAND printf
+                 "[  REASON  ] Left out: %s\\n[  SKIPPED ] 1 test\\n" "${${area}_need}")
+        set_tests_properties(${area}/left_out PROPERTIES LABELS quick SKIP_REGULAR_EXPRESSION .)
+        return()
+    endif()
+    if(TARGET ${area}_objects)
+        set(frontend ${area}_objects)
+    endif()
     add_helpers(${area}_helpers ${area})
     get_target_property(type ${area}_helpers TYPE)
     if(type STREQUAL STATIC_LIBRARY)
-        target_link_libraries(${area}_helpers PRIVATE test_support)
+        target_link_libraries(${area}_helpers PRIVATE ${frontend} test_support)
     endif()
 
     file(GLOB sources CONFIGURE_DEPENDS tests/${area}/programs/*.c)
     set(programs "")
     foreach(source ${sources})
         cmake_path(GET source STEM name)
-        add_test_program(${area}_${name} ${source} tests/${area}/programs ${area}_helpers)
+        add_test_program(${area}_${name} ${source} tests/${area}/programs ${area}_helpers
+                         ${frontend})
         list(APPEND programs ${area}_${name})
     endforeach()
 
     file(GLOB sources CONFIGURE_DEPENDS tests/${area}/test_*.c tests/${area}/slow_*.c)
     foreach(source ${sources})
         cmake_path(GET source STEM name)
-        add_test_program(${area}_${name} ${source} tests/${area} ${area}_helpers)
+        add_test_program(${area}_${name} ${source} tests/${area} ${area}_helpers ${frontend})
         if(programs)
             add_dependencies(${area}_${name} ${programs})
         endif()
