@@ -38,7 +38,7 @@ typedef struct weft_listen_args {
     size_t size;
     uint64_t flags;   /* WEFT_KEYLESS */
     const char *host; /* a name or IP address of this host; NULL for all that it has */
-    uint16_t port;    /* 0 for any that is free */
+    uint16_t port;    /* 0 for any that is free, within WEFT_PORT if that is a range */
     weft_request_handler handler;
     void *user;
 } weft_listen_args;

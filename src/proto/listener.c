@@ -31,7 +31,7 @@ struct weft_listener {
 };
 
 struct weft_request {
-    weft_op turn; /* its callback runs the handler, in order with all other callbacks */
+    weft_op turn;            /* its callback runs the handler, in order with all other callbacks */
     weft_listener *listener; /* until the handler runs, or the listener closes */
     struct list node;
     weft_context *context;
@@ -189,8 +189,9 @@ static weft_status listener_open(weft_worker *worker, const weft_listen_args *ar
                        &listener->gate);
     if (status != WEFT_OK) {
         free(listener);
-        return error_set(status, "%s; check the host (%s) and the port, or pass port 0",
-                         weft_last_error(), args->host ? args->host : "any");
+        return error_set(status, "%s; check the host (%s) and %s", weft_last_error(),
+                         args->host ? args->host : "any",
+                         args->port ? "the port, or pass port 0" : "WEFT_PORT");
     }
     listener->port = gate_port(listener->gate);
     list_append(&listening->listeners, &listener->node);

@@ -57,17 +57,23 @@ static void report(struct race *race, weft_status status, const char *why) {
     dial_drop(dial);
 }
 
-/* Only a refusal shows that the peer is no more: one from its own host, or from all that it has. */
-static void on_lost(struct race *race, weft_status status, const char *why) {
-    bool here = address_host(&dial_of(race)->address) == race->service->machine.host;
+/* Only a refusal shows that the peer is no more: one on this host if it lives here, or else one
+ * from each address that leads away from this host. */
+static bool shown_gone(const struct race *race) {
+    bool here = address_unpack(&dial_of(race)->address).host == race->service->machine.host;
     size_t tried = 0, refusals = 0;
     for (const struct route *route = race->routes; route < race->routes + race->route_count;
          route++) {
-        tried += here || !route->local;
-        refusals += (here || !route->local) && route->refused;
+        if (here == (route->local || ip_is_loopback(&route->ip))) {
+            tried++;
+            refusals += route->refused;
+        }
     }
-    bool silent = race->route_count && (here ? !refusals : refusals < tried);
-    if (status == WEFT_ERR_UNREACHABLE && silent && race->way != WAY_FETCH)
+    return refusals && (here || refusals == tried);
+}
+
+static void on_lost(struct race *race, weft_status status, const char *why) {
+    if (status == WEFT_ERR_UNREACHABLE && race->way != WAY_FETCH && !shown_gone(race))
         dial_of(race)->event->silent = true;
     report(race, status, why);
 }

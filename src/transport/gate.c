@@ -35,7 +35,13 @@ void gate_on_opening(struct arrival *arrival) {
         arrival_refuse(arrival, keyed && credentials->keyless ? ANSWER_KEYLESS : ANSWER_DENIED);
         return;
     }
-    struct greeting welcome = {.token = keyed ? gate->endpoint->identity : 0};
+    const struct address_parts *self = &gate->door.service->self;
+    struct greeting welcome = {0};
+    if (keyed) {
+        welcome.token = gate->endpoint->identity;
+        welcome.address =
+            address_pack(&(struct address_parts){.host = self->host, .port = self->port});
+    }
     if (!handshake_send_greeting(&arrival->handshake, &welcome, NULL, 0))
         arrival_refuse(arrival, ANSWER_BUSY);
     else if (keyed)
@@ -102,13 +108,17 @@ static weft_status let_in(struct endpoint *endpoint, struct arrival *arrival,
     const struct greeting *hello = &arrival->hello;
     uint64_t identity = address_identity(&hello->address);
     bool keyed = arrival->way == WAY_KEYED;
+    /* Of two workers that visit each other, only one may make its socket the connection. */
+    bool crossed = keyed && visit_committed(endpoint, &hello->address) &&
+                   (hello->acquainted || endpoint->identity > identity);
     if (keyed) {
         endpoint_introduce(endpoint, verdict);
-        verdict->acquainted = endpoint_knows(endpoint, identity);
+        verdict->acquainted = endpoint_knows(endpoint, identity) || (crossed && hello->acquainted);
     }
-    if (keyed && (identity == endpoint->identity || could_share_memory(endpoint, hello) ||
-                  endpoint_connected_at(endpoint, identity) != NEVER ||
-                  dial_committed(endpoint, identity))) {
+    if (keyed &&
+        (crossed || identity == endpoint->identity || could_share_memory(endpoint, hello) ||
+         endpoint_connected_at(endpoint, identity) != NEVER ||
+         dial_committed(endpoint, identity))) {
         verdict->answer = ANSWER_INTRODUCED;
         arrival_answer(arrival, verdict);
         return WEFT_OK;
@@ -153,7 +163,10 @@ weft_status gate_open(struct endpoint *endpoint, const struct credentials *crede
                       const union ip *ips, size_t ip_count, uint16_t port, void *owner,
                       struct gate **opened) {
     struct service *service = endpoint->service;
-    struct port_range ports = {port, port};
+    /* A firewall lets the range in. A single WEFT_PORT is taken by the context itself. */
+    struct port_range ports = service->settings->port;
+    if (port || ports.first == ports.last)
+        ports = (struct port_range){port, port};
     struct gate *gate = malloc(sizeof *gate);
     if (!gate)
         return error_no_memory("a listener");

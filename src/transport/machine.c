@@ -72,8 +72,16 @@ static bool has_default_route(const struct defaults *defaults, const char *name)
     return false;
 }
 
-static struct machine_ip judge(const struct ifaddrs *found, const char *interfaces,
-                               const struct defaults *defaults) {
+static bool has_sibling(const struct machine *machine, const struct machine_ip *entry) {
+    for (const struct machine_ip *at = machine->ips; at < machine->ips + machine->ip_count; at++)
+        if (!at->unused && at->ip.any.sa_family == entry->ip.any.sa_family &&
+            strcmp(at->interface, entry->interface) == 0)
+            return true;
+    return false;
+}
+
+static struct machine_ip judge(const struct machine *machine, const struct ifaddrs *found,
+                               const char *interfaces, const struct defaults *defaults) {
     struct machine_ip entry = {.ip = ip_from_socket(found->ifa_addr)};
     (void)snprintf(entry.interface, sizeof entry.interface, "%s", found->ifa_name);
     int position = interfaces ? match_position(interfaces, entry.interface) : 0;
@@ -91,6 +99,9 @@ static struct machine_ip judge(const struct ifaddrs *found, const char *interfac
     if (has_default_route(defaults, entry.interface))
         standing = 0;
     else if (match_position(host_only, entry.interface) >= 0 || found->ifa_flags & IFF_LOOPBACK)
+        standing = 3;
+    /* An address has little room, and one interface must not take it all. */
+    if (standing < 2 && has_sibling(machine, &entry))
         standing = 2;
     entry.rank = (uint64_t)(entry.unused != NULL) << 40 | (uint64_t)(uint32_t)position << 8 |
                  (unsigned)!(found->ifa_flags & IFF_RUNNING) << 3 | standing << 1 |
@@ -130,7 +141,7 @@ static weft_status list_ips(struct machine *machine, const char *interfaces) {
     machine->ips = calloc(room, sizeof *machine->ips);
     for (const struct ifaddrs *found = list; found && machine->ips; found = found->ifa_next) {
         if (is_ip(found)) {
-            struct machine_ip entry = judge(found, interfaces, &defaults);
+            struct machine_ip entry = judge(machine, found, interfaces, &defaults);
             insert_by_rank(machine, &entry);
         }
     }

@@ -148,6 +148,7 @@ static void on_refusal(struct route *route, enum answer answer) {
     } else if (answer == ANSWER_INTERFACE) {
         route_fail(route, WEFT_ERR_UNREACHABLE, "its WEFT_INTERFACES rules this address out");
     } else {
+        route->refused = answer == ANSWER_ELSEWHERE;
         route_fail(route, WEFT_ERR_UNREACHABLE,
                    race->way < WAY_KEYED ? "another job answers" : "that port is not a listener");
     }
@@ -252,16 +253,21 @@ static void route_start(struct route *route) {
 
 static void on_deadline(struct timer *timer) {
     struct race *race = CONTAINER_OF(timer, struct race, deadline);
-    /* A kernel that has accepted us may have a stopped process behind it, which is no failure. */
+    /* A kernel that has accepted us may have a stopped process behind it, which is no failure.
+     * But a port that a user has named may be any server's, until it has answered. */
     for (size_t i = 0; i < race->route_count; i++) {
-        if (race->routes[i].state == ROUTE_OPENED || race->routes[i].state == ROUTE_WON) {
+        enum route_state state = race->routes[i].state;
+        if (state == ROUTE_WON || (state == ROUTE_OPENED && race->way < WAY_KEYED)) {
             race_extend(race);
             return;
         }
     }
     for (struct route *route = race->routes; route < race->routes + race->route_count; route++)
-        if (route->state == ROUTE_CONNECTING && !route->cause[0])
-            note_cause(route, WEFT_ERR_UNREACHABLE, "no answer within WEFT_CONNECT_TIMEOUT");
+        if (route->state != ROUTE_UNTRIED && !route->cause[0])
+            note_cause(route, WEFT_ERR_UNREACHABLE,
+                       route->state == ROUTE_OPENED ? "it accepts, but says nothing within "
+                                                      "WEFT_CONNECT_TIMEOUT"
+                                                    : "no answer within WEFT_CONNECT_TIMEOUT");
     lose(race);
 }
 

@@ -27,7 +27,7 @@ struct route {
     union ip ip;
     uint64_t head_start; /* over the next route */
     unsigned rests, hang_ups;
-    bool refused; /* nothing listens there */
+    bool refused; /* nothing listens there, or another context does */
     struct watch watch;
     struct timer rest;
     struct handshake *handshake; /* while it has a socket */

@@ -135,4 +135,7 @@ bool dials_stop(struct endpoint *endpoint, bool all);
 
 /* ---- visit.c ---- */
 
+/* Whether a visit's hello is out to a listener of the context at this address. Its verdict may
+ * be on the way, and bring a connection with any worker there. */
+bool visit_committed(const struct endpoint *endpoint, const weft_address *address);
 void visits_stop(struct endpoint *endpoint);

@@ -27,6 +27,7 @@ struct visit {
     struct watch lookup_watch;
     weft_reply private;
     uint64_t hello_at;
+    weft_address server; /* from a keyed welcome: only the host and the port of its context */
     /* Once it is accepted. */
     struct route *route;
     struct greeting verdict;
@@ -60,12 +61,27 @@ static void report(struct race *race, weft_status status, const char *why) {
     drop(visit);
 }
 
+bool visit_committed(const struct endpoint *endpoint, const weft_address *address) {
+    struct address_parts wanted = address_unpack(address);
+    LIST_EACH (node, &endpoint->visits) {
+        const struct visit *visit = CONTAINER_OF(node, struct visit, node);
+        struct address_parts server = address_unpack(&visit->server);
+        if (race_winner(&visit->race) && server.port && server.port == wanted.port &&
+            server.host == wanted.host)
+            return true;
+    }
+    return false;
+}
+
 static void on_welcome(struct route *route, const struct greeting *welcome) {
     struct visit *visit = visit_of(route->race);
     struct greeting hello = {.private = visit->private};
     if (visit->race.way == WAY_KEYED) {
         endpoint_introduce(visit->endpoint, &hello);
-        hello.acquainted = endpoint_knows(visit->endpoint, welcome->token);
+        visit->server = (weft_address){{0}}; /* so that an earlier try does not count */
+        hello.acquainted = endpoint_knows(visit->endpoint, welcome->token) ||
+                           visit_committed(visit->endpoint, &welcome->address);
+        visit->server = welcome->address;
     } else if (!(visit->race.service->settings->transports & TRANSPORT_TCP)) {
         report(&visit->race, WEFT_ERR_UNREACHABLE,
                "without its key only TCP can be used; add tcp to WEFT_TRANSPORTS");
