@@ -13,6 +13,7 @@
 #include "base/fd.h"
 #include "mem/segment.h"
 #include "support/command.h"
+#include "support/isolate.h"
 #include "support/ranks.h"
 
 enum { LONG_WAIT_MS = 30000, HOG_LIMIT = 256, CAPTURE_MAX = 1 << 16 };
@@ -192,4 +193,15 @@ const char *captured_errors(void) {
     close(real_errors);
     assert_true(size >= 0);
     return text;
+}
+
+void firewall(int host, const char *rules) {
+    command_require("nft");
+    netns_enter(host);
+    struct command nft = command_run("nft 'table ip weft { %s; }'", rules);
+    netns_enter(NETNS_SWITCH);
+    if (nft.status != 0 && strstr(nft.err, "syntax error"))
+        test_fail("%s", nft.err);
+    if (nft.status != 0)
+        test_skip("nftables does not take the rules: %s", nft.err);
 }

@@ -54,3 +54,7 @@ void hog_release(void);
 /* Sends standard error to a file, from now until captured_errors() returns its text. */
 void capture_errors(void);
 const char *captured_errors(void);
+
+/* Adds nftables rules to a made-up host's table "weft". Skips the test where that cannot be done.
+ */
+void firewall(int host, const char *rules);
