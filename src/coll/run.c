@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "coll/call.h"
+#include "proto/worker.h"
 
 #define NO_STEP UINT32_MAX
 
@@ -137,6 +138,12 @@ static weft_status errand_post(struct errand *errand, weft_peer *peer) {
                       .buffer = {.base = plan_address(bases, step->a), .length = step->length},
                       .tag = call->tag | step->tag, .data = call->signature, .space = space),
             &errand->op);
+    if (UNLIKELY(step->kind == PLAN_GET)) {
+        uint64_t key;
+        memcpy(&key, plan_address(bases, step->a), sizeof key);
+        return rma_get(peer, plan_address(bases, step->to), step->length, key, step->value,
+                       &errand->op);
+    }
     /* Only a receive that has a deadline can be withdrawn once it is matched. */
     if (UNLIKELY(call->op->timeout_ns))
         errand->op.timeout_ns = WEFT_FOREVER;
@@ -163,9 +170,22 @@ static bool errand_start(struct run *run, struct run_lane *lane, const struct pl
     return true;
 }
 
+static NOINLINE bool expose(struct run *run, struct run_lane *lane, const struct plan_step *step) {
+    if (weft_region_open(run->call->team->worker->context,
+                         WEFT_ARGS(weft_region_args, .flags = WEFT_DENY_WRITE,
+                                   .base = plan_address(lane->bases, step->a),
+                                   .length = step->length),
+                         &run->exposed) != WEFT_OK)
+        return out_of_memory(run);
+    uint64_t key = weft_region_key(run->exposed);
+    memcpy(plan_address(lane->bases, step->to), &key, sizeof key);
+    step_done(lane, step);
+    return true;
+}
+
 static bool step_start(struct run *run, struct run_lane *lane, const struct plan_step *step) {
-    if (step->kind <= PLAN_RECEIVE)
-        return errand_start(run, lane, step);
+    if (step->kind < PLAN_COPY)
+        return step->kind == PLAN_EXPOSE ? expose(run, lane, step) : errand_start(run, lane, step);
     if (LIKELY(plan_step_run(step, lane->bases, run->spec->call.reducer))) {
         step_done(lane, step);
         return true;
@@ -234,6 +254,10 @@ static bool lane_begin(struct run *run, struct run_lane *lane, uint64_t fragment
 }
 
 static void run_finish(struct run *run) {
+    if (UNLIKELY(run->exposed)) {
+        rma_close_region(run->call->team->worker, run->exposed);
+        run->exposed = NULL;
+    }
     run->busy_lanes = 0;
     run->done(run->call);
 }

@@ -3,6 +3,8 @@
 #pragma once
 
 #include "base/list.h"
+#include <weft/rma.h>
+
 #include "coll/plan.h"
 
 struct call;
@@ -38,6 +40,7 @@ struct run {
     uint64_t bytes; /* the memory that it keeps between starts */
     unsigned busy_lanes;
     bool broken, stopping;
+    weft_region *exposed; /* by a call of one fragment, until it ends */
     struct list errands;
     struct run_lane lanes[PLAN_LANES];
 };

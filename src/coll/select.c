@@ -66,15 +66,14 @@ static bool range_has(struct range range, uint64_t value) {
     return value >= range.least && value <= range.most;
 }
 
-bool select_plan(const struct selection *selection, struct plan_spec *spec, bool one_sided) {
+bool select_plan(const struct selection *selection, struct plan_spec *spec) {
     uint64_t bytes = call_bytes(spec);
     enum where where = call_where(spec);
     for (size_t i = 0; i < selection->count; i++) {
         const struct row *row = &selection->rows[i];
         if (row->kind != spec->call.kind || !range_has(row->bytes, bytes) ||
             !range_has(row->ranks, (uint64_t)spec->ranks.size) ||
-            (row->where != WHERE_ANY && row->where != where) ||
-            (row->choice.algorithm == ALGO_ONE_SIDED && !one_sided))
+            (row->where != WHERE_ANY && row->where != where))
             continue;
         spec->choice = row->choice;
         if (algorithm_fits(spec))

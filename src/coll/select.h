@@ -19,10 +19,9 @@ void selection_free(struct selection *selection);
 /* Of the rows' meaning, not their spelling. Members compare it. */
 uint64_t selection_hash(const struct selection *selection);
 
-/* Sets spec->choice from the rest of the spec. Every call has a row. Algorithms that need RMA are
- * passed over unless `one_sided`, on which the members must agree. Returns whether the row is
+/* Sets spec->choice from the rest of the spec. Every call has a row. Returns whether the row is
  * the user's, and not built in. */
-bool select_plan(const struct selection *selection, struct plan_spec *spec, bool one_sided);
+bool select_plan(const struct selection *selection, struct plan_spec *spec);
 
 /* Reads the end of a row, such as "knomial radix=4 fragment=64K". */
 weft_status choice_parse(const char *text, enum coll_kind kind, struct plan_choice *choice);

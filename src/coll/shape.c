@@ -331,7 +331,7 @@ static weft_status force_algorithm(struct call *call, const char *text) {
     if (choice_parse(text, call->spec.call.kind, choice) != WEFT_OK)
         return error_set(WEFT_ERR_INVALID, "%s: the algorithm \"%.60s\": %s", name_of(call), text,
                          weft_last_error());
-    if (choice->algorithm == ALGO_ONE_SIDED || !algorithm_fits(&call->spec))
+    if (!algorithm_fits(&call->spec))
         return error_set(WEFT_ERR_UNSUPPORTED,
                          "%s: the algorithm \"%.60s\" cannot do this call on these %d members; "
                          "choose another, or none",
@@ -360,7 +360,7 @@ static weft_status call_read(struct call *call, const weft_collective_args *args
         return status;
     if (args->algorithm)
         return force_algorithm(call, args->algorithm);
-    call->forced = select_plan(call->team->hub->selection, &call->spec, false);
+    call->forced = select_plan(call->team->hub->selection, &call->spec);
     return WEFT_OK;
 }
 

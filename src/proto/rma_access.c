@@ -318,6 +318,15 @@ static NOINLINE weft_status transfer(const char *call, weft_peer *peer, enum acc
     return access_run(op, &own);
 }
 
+weft_status rma_get(weft_peer *from, void *buffer, uint64_t length, uint64_t key, uint64_t offset,
+                    weft_op *op) {
+    struct access *access = access_begin(op, from, ACCESS_GET);
+    span_contiguous(&((struct op *)op)->span, buffer, length);
+    access->key = key;
+    access->offset = offset;
+    return access_post(op);
+}
+
 static NOINLINE weft_status put_slowly(weft_peer *to, const void *buffer, uint64_t length,
                                        uint64_t key, uint64_t offset, weft_op *op) {
     weft_rma_args args = {sizeof args, .buffer = {.base = (void *)buffer, .length = length},

@@ -2,6 +2,8 @@
  * need the worker held, by worker_enter() of proto/worker.h, unless they say otherwise. */
 #pragma once
 
+#include <weft/rma.h>
+
 #include "base/settings.h"
 #include "proto/op.h"
 
@@ -23,6 +25,9 @@ void op_cancel(weft_op *op);
 weft_status peer_open(weft_worker *worker, const weft_address *address, weft_peer **peer);
 void peer_release(weft_peer *peer);
 weft_status peer_watch(weft_peer *peer, weft_op *op);
+weft_status rma_get(weft_peer *from, void *buffer, uint64_t length, uint64_t key, uint64_t offset,
+                    weft_op *op);
+void rma_close_region(weft_worker *worker, weft_region *region);
 
 /* From now on sentences call the peer "rank N". */
 void peer_set_rank(weft_peer *peer, int rank);

@@ -1,6 +1,7 @@
 /* Death, goodbyes, disagreement, deadlines and cancelling: every call ends, and says why. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "coll/crew.h"
 
@@ -57,12 +58,24 @@ TEST(a_death_is_seen_while_the_dead_members_partners_compute) {
     troupe_close(troupe);
 }
 
+/* Every third is a one-sided alltoall, and every third may have some other algorithm forced. */
+static struct recipe any_recipe(uint64_t seed, int size, uint64_t most) {
+    struct recipe recipe = recipe_from(seed, size, most);
+    uint64_t draw = hash_u64(~seed);
+    if (draw % 3 == 0)
+        return (struct recipe){WEFT_ALLTOALL, recipe.count, 0, false, "one_sided", seed};
+    const char *name = weft_collective_algorithm(recipe.kind, (int)(draw / 3 % 6));
+    if (draw % 3 == 1 && name && !strstr("neighbour one_sided leaders rails", name))
+        recipe.algorithm = test_format("%s fragment=20K", name);
+    return recipe;
+}
+
 TEST(a_death_at_any_moment_gives_right_data_or_its_name) {
     for (uint64_t seed = test_seed() * 1000; seed < test_seed() * 1000 + 150; seed++) {
         int size = 3 + (int)(seed % 6);
         struct troupe *troupe = troupe_open(
             size, 2, &(struct sim_options){.seed = seed, .jitter_ns = 9000, .boards = seed % 2});
-        post_all_but(troupe, -1, recipe_from(seed, size, 60000));
+        post_all_but(troupe, -1, any_recipe(seed, size, 60000));
         sim_run(troupe->sim, random_below(60 * MICROSECOND));
         sim_kill(troupe->actors[2].net, random_below(MILLISECOND));
         for (int rank = 0; rank < size; rank++) {
@@ -128,7 +141,7 @@ TEST(members_may_leave_the_moment_that_they_finish) {
     for (uint64_t seed = test_seed() * 1000; seed < test_seed() * 1000 + 60; seed++) {
         struct troupe *troupe =
             troupe_open(6, 1, &(struct sim_options){.seed = seed, .jitter_ns = 150 * MILLISECOND});
-        post_all_but(troupe, -1, recipe_from(seed, 6, 100));
+        post_all_but(troupe, -1, any_recipe(seed, 6, 100));
         for (int left = 0; left < 6;) {
             int before = left;
             for (struct actor *actor = troupe->actors; actor < troupe->actors + 6; actor++) {
@@ -367,7 +380,7 @@ TEST(cancelling_or_closing_at_any_moment_ends_every_call) {
         struct troupe *troupe = troupe_open(
             4, 2, &(struct sim_options){.seed = seed, .jitter_ns = 9000, .boards = seed % 2});
         struct actor *quitter = &troupe->actors[1];
-        post_all_but(troupe, -1, recipe_from(seed, 4, 100000));
+        post_all_but(troupe, -1, any_recipe(seed, 4, 100000));
         sim_run(troupe->sim, random_below(60 * MICROSECOND));
         if (seed % 3 == 0) {
             weft_cancel(&quitter->op);

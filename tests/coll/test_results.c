@@ -7,6 +7,16 @@
 
 static const char *const team_sizes[] = {"1", "2", "3", "4", "5", "6", "7", "8", "9", "15"};
 
+/* Whether the algorithm can do a plain call on this team. */
+static bool must_run(const struct troupe *troupe, const char *name) {
+    int per_host = troupe->size % 3 ? 2 : 3;
+    if (name && strcmp(name, "neighbour") == 0)
+        return troupe->size % 2 == 0;
+    if (name && strcmp(name, "rails") == 0)
+        return troupe->size > per_host && troupe->size % per_host == 0;
+    return !name || strcmp(name, "leaders") != 0 || troupe->size > per_host;
+}
+
 static void run_algorithm(struct troupe *troupe, weft_collective_kind kind, const char *name) {
     const uint64_t counts[] = {0, 1, (uint64_t)troupe->size - 1, 3 * (uint64_t)troupe->size + 1};
     struct recipe recipe = {.kind = kind, .algorithm = name};
@@ -15,7 +25,8 @@ static void run_algorithm(struct troupe *troupe, weft_collective_kind kind, cons
         recipe.in_place = at % 2;
         recipe.root = (int)random_below((uint64_t)troupe->size);
         recipe.seed = random_u64();
-        troupe_run(troupe, recipe);
+        bool ran = troupe_run(troupe, recipe);
+        assert_true(ran == must_run(troupe, name) || recipe.in_place);
     }
     if (!name)
         return;
@@ -67,8 +78,8 @@ TEST(a_barrier_ends_nowhere_before_the_last_member_calls) {
 }
 
 /* Each member starts after a random delay. */
-static void allreduce_unevenly(struct troupe *troupe, weft_collective_args args, void *buffers,
-                               size_t size) {
+static void reduce_unevenly(struct troupe *troupe, weft_collective_args args, void *buffers,
+                            size_t size) {
     int first = (int)random_below((uint64_t)troupe->size);
     for (int step = 0; step < troupe->size; step++) {
         int rank = (first + step) % troupe->size;
@@ -81,28 +92,63 @@ static void allreduce_unevenly(struct troupe *troupe, weft_collective_args args,
         assert_ok(troupe_await(troupe, &troupe->actors[rank].op, SECOND));
 }
 
-TEST(reductions_give_the_same_bits_under_random_delays) {
-    enum { RANKS = 8, COUNT = 3000 };
-    struct troupe *troupe =
-        troupe_open(RANKS, 4, &(struct sim_options){.seed = test_seed(), .jitter_ns = 30000});
-    static float first[COUNT];
-    static float floats[RANKS][COUNT];
-    weft_collective_args args = *WEFT_ARGS(weft_collective_args, .kind = WEFT_ALLREDUCE,
-                                           .count = COUNT, .type = WEFT_F32, .reduction = WEFT_SUM);
-    for (int round = 0; round < 10; round++) {
-        for (int at = 0; at < RANKS * COUNT; at++)
-            floats[at / COUNT][at % COUNT] = 1e6F / (float)(hash_u64((uint64_t)at) % 9973 + 1);
-        allreduce_unevenly(troupe, args, floats, sizeof floats[0]);
+enum { EIGHT = 8, F16_60000 = 0x7b53, BF16_256 = 0x4380, BF16_1 = 0x3f80, BF16_264 = 0x4384 };
+
+static void check_same_bits(struct troupe *troupe, weft_collective_args args) {
+    enum { COUNT = 600 };
+    static float first[EIGHT][EIGHT * COUNT];
+    static float floats[EIGHT][EIGHT * COUNT];
+    args.count = COUNT;
+    args.type = WEFT_F32;
+    for (int round = 0; round < 4; round++) {
+        for (uint64_t at = 0; at < (uint64_t)EIGHT * EIGHT * COUNT; at++)
+            floats[at % EIGHT][at / EIGHT] = 1e6F / (float)(hash_u64(at) % 9973 + 1);
+        reduce_unevenly(troupe, args, floats, sizeof floats[0]);
         if (round == 0)
-            memcpy(first, floats[0], sizeof first);
-        for (int rank = 0; rank < RANKS; rank++)
-            assert_memory_equal(floats[rank], first, sizeof first);
+            memcpy(first, floats, sizeof first);
+        assert_memory_equal(floats, first, sizeof first);
+        for (int rank = 1; rank < EIGHT && args.kind == WEFT_ALLREDUCE; rank++)
+            assert_memory_equal(floats[rank], floats[0], COUNT * sizeof(float));
+    }
+}
+
+/* In each of these kinds, the last rank gets a result over all. */
+static void check_rounding(struct troupe *troupe, weft_collective_args args) {
+    enum { COUNT = 20 };
+    uint16_t halves[EIGHT][EIGHT * COUNT];
+    const uint16_t *result = halves[7] + (args.kind == WEFT_REDUCE_SCATTER ? 7 * COUNT : 0);
+    args.count = COUNT;
+    for (int brain = 0; brain < 2; brain++) {
+        args.type = brain ? WEFT_BF16 : WEFT_F16;
+        args.reduction = brain ? WEFT_SUM : WEFT_AVERAGE;
+        for (int rank = 0; rank < EIGHT; rank++)
+            for (int at = 0; at < EIGHT * COUNT; at++)
+                halves[rank][at] = !brain ? F16_60000 : at % EIGHT == rank ? BF16_256 : BF16_1;
+        reduce_unevenly(troupe, args, halves, sizeof halves[0]);
+        for (int at = 0; at < COUNT; at++)
+            assert_int_equal(result[at], brain ? BF16_264 : F16_60000);
+    }
+}
+
+TEST(every_reduction_gives_the_same_bits_under_random_delays) {
+    const weft_collective_kind kinds[] = {WEFT_REDUCE, WEFT_ALLREDUCE, WEFT_REDUCE_SCATTER,
+                                          WEFT_SCAN};
+    struct troupe *troupe =
+        troupe_open(EIGHT, 4, &(struct sim_options){.seed = test_seed(), .jitter_ns = 30000});
+    for (size_t at = 0; at < COUNT_OF(kinds); at++) {
+        for (int index = 0; weft_collective_algorithm(kinds[at], index); index++) {
+            const char *name = weft_collective_algorithm(kinds[at], index);
+            weft_collective_args args = *WEFT_ARGS(
+                weft_collective_args, .kind = kinds[at], .root = 7, .reduction = WEFT_SUM,
+                .algorithm = test_format("%s radix=3 fragment=512", name));
+            check_same_bits(troupe, args);
+            check_rounding(troupe, args);
+        }
     }
     troupe_close(troupe);
 }
 
 static void sum_halves(weft_team *world) {
-    enum { F16_60000 = 0x7b53, BF16_256 = 0x4380, BF16_1 = 0x3f80, BF16_264 = 0x4384 };
     for (int round = 0; round < 5; round++) {
         uint16_t half = F16_60000;
         uint16_t brain = weft_rank(world) == round ? BF16_256 : BF16_1;
@@ -128,6 +174,21 @@ static void run_every_kind(weft_team *world) {
 
 TEST_EACH(every_kind_works_between_processes, crew_transports) {
     crew_run(3, run_every_kind);
+}
+
+static void run_every_algorithm(weft_team *world) {
+    for (weft_collective_kind kind = WEFT_BARRIER; kind <= WEFT_SCAN; kind++) {
+        for (int index = 0; weft_collective_algorithm(kind, index); index++) {
+            const char *name = weft_collective_algorithm(kind, index);
+            if (strcmp(name, "leaders") != 0 && strcmp(name, "rails") != 0) /* they need hosts */
+                sample_run(world,
+                           (struct recipe){kind, index % 2 ? 40000 : 20001, 1, false, name, 3});
+        }
+    }
+}
+
+TEST_EACH(every_algorithm_works_between_processes, crew_transports) {
+    crew_run(4, run_every_algorithm);
 }
 
 static void run_many_at_once(weft_team *world) {

@@ -21,7 +21,7 @@ static struct plan_choice choose(const struct selection *selection, uint64_t byt
     struct plan_spec spec = {.call = {.kind = COLL_ALLGATHER, .size = 4, .count = bytes / 4},
                              .ranks = {.size = size, .stride = 1},
                              .placement = &placement};
-    select_plan(selection, &spec, false);
+    select_plan(selection, &spec);
     placement_free(&placement);
     return spec.choice;
 }
@@ -51,7 +51,7 @@ TEST(the_built_in_table_has_a_row_for_every_call) {
         struct plan_spec *spec = &model.members[0].spec;
         spec->call.count <<= random_below(30);
         spec->choice.algorithm = ALGO_COUNT;
-        select_plan(table, spec, round % 2);
+        select_plan(table, spec);
         assert_true(algorithm_fits(spec));
         model_close(&model);
     }
