@@ -35,28 +35,45 @@ static const char *route_name(const struct route *route, char text[IP_TEXT_MAX])
     return route->local ? "Unix socket" : ip_text(&route->ip, text);
 }
 
+static void append(char why[WHY_MAX], const char *first, const char *second) {
+    size_t used = strlen(why);
+    (void)snprintf(why + used, WHY_MAX - used, "%s%s", first, second);
+}
+
+/* Routes with one cause share its words, so that all of them fit in the sentence of an op. */
+static void list_routes(const struct race *race, char why[WHY_MAX]) {
+    bool listed[RACE_ROUTES] = {0};
+    for (size_t first = 0; first < race->route_count; first++) {
+        const char *cause = race->routes[first].cause;
+        if (listed[first] || !*cause)
+            continue;
+        for (size_t i = first; i < race->route_count; i++) {
+            char text[IP_TEXT_MAX];
+            if (strcmp(race->routes[i].cause, cause) != 0)
+                continue;
+            append(why, *why ? ", " : "tried ", route_name(&race->routes[i], text));
+            listed[i] = true;
+        }
+        append(why, " (", cause);
+        append(why, ")", "");
+    }
+}
+
 static void lose(struct race *race) {
     char why[WHY_MAX] = "";
     weft_status status = WEFT_ERR_UNREACHABLE;
+    list_routes(race, why);
     for (const struct route *route = race->routes; route < race->routes + race->route_count;
-         route++) {
-        char text[IP_TEXT_MAX];
-        size_t used = strlen(why);
-        if (!route->cause[0])
-            continue;
-        (void)snprintf(why + used, sizeof why - used, "%s %s (%s)", used ? "," : "tried",
-                       route_name(route, text), route->cause);
-        if (route->status != WEFT_ERR_UNREACHABLE)
+         route++)
+        if (route->cause[0] && route->status != WEFT_ERR_UNREACHABLE)
             status = route->status;
-    }
     const char *advice = race->advice;
     if (status == WEFT_ERR_VERSION)
         advice = "use the same Weft on both sides";
     else if (status == WEFT_ERR_DENIED)
         advice = race->way < WAY_KEYED ? "pass the address on unchanged"
                                        : "give both sides the same WEFT_KEY";
-    size_t used = strlen(why);
-    (void)snprintf(why + used, sizeof why - used, "%s%s", used ? "; " : "", advice);
+    append(why, *why ? "; " : "", advice);
     race->ops->lost(race, status, why);
 }
 

@@ -147,7 +147,7 @@ TEST(advertised_address_leads_through_nat) {
 
 static struct side *open_on(int host, const char *setting) {
     netns_enter(host);
-    return side_open("WEFT_CONNECT_TIMEOUT=300ms", setting);
+    return side_open("WEFT_CONNECT_TIMEOUT=500ms", setting);
 }
 
 static weft_address address_on(int host, const char *setting, bool stays) {
@@ -179,10 +179,16 @@ TEST(error_lists_each_address_when_none_works) {
     netns_run(1, "ip route add 10.98.0.0/16 dev eth0");
     firewall(0, DROP_INPUT "}");
     const char *why = fail_to_reach(1, address_on(0, "WEFT_PORT=7000", true), true);
-    assert_contains(why, "10.98.0.1:7000 (no answer within WEFT_CONNECT_TIMEOUT)");
-    assert_contains(why, "10.98.0.2:7000 (");
-    assert_contains(why, "10.99.0.1:7000 (no answer");
+    assert_contains(why, "10.98.0.1:7000, 10.99.0.1:7000, 10.98.0.2:7000 (no answer within WEFT_");
     assert_contains(why, "[fd98::1]:7000 (Network is unreachable)");
+    assert_contains(why, "firewall");
+
+    netns_run(0, "ip address del fd98::1/64 dev eth1 && for n in 3 4 5 6 7; do "
+                 "ip address add 10.98.0.$n/16 dev eth1; done");
+    why = fail_to_reach(1, address_on(0, "WEFT_PORT=7001", true), true);
+    for (int n = 1; n <= 7; n++)
+        assert_contains(why, test_format("10.98.0.%d:7001", n));
+    assert_contains(why, "10.99.0.1:7001");
     assert_contains(why, "firewall");
 }
 

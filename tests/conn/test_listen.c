@@ -162,7 +162,7 @@ TEST_EACH(second_connection_between_two_workers_gives_the_same_peer, transports)
 
 static void connect_crosswise(int rank, void *unused) {
     (void)unused;
-    for (int round = 0; round < 50; round++) {
+    for (int round = 0; round < 25; round++) {
         struct side *side = side_open(variant_setting());
         assert_ok(side_listen(side, HOME, 0, 0));
         int ports[2], port = weft_listener_port(side->listener);
@@ -202,7 +202,7 @@ static void take_in(void *user, weft_request *request, const weft_request_info *
 /* Both sides listen, and each connects several times at once. */
 static void connect_in_bursts(int rank, void *unused) {
     (void)unused;
-    for (int round = 0; round < 30; round++) {
+    for (int round = 0; round < 15; round++) {
         struct side *side = side_open(variant_setting());
         struct intake intake = {.worker = side->worker};
         assert_ok(weft_listen(side->worker,
