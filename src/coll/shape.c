@@ -24,7 +24,7 @@ static const struct kind {
     bool rooted, reduces;
     bool in_at_root, out_at_root; /* only the root has that buffer */
 } kinds[] = {
-    [WEFT_BARRIER] = {NOTHING, NOTHING},
+    [WEFT_BARRIER] = {.in = NOTHING, .out = NOTHING},
     [WEFT_FAN_IN] = {NOTHING, NOTHING, .rooted = true},
     [WEFT_FAN_OUT] = {NOTHING, NOTHING, .rooted = true},
     [WEFT_BROADCAST] = {NOTHING, ONE_BLOCK, .rooted = true},
@@ -34,10 +34,10 @@ static const struct kind {
     [WEFT_GATHERV] = {ONE_BLOCK, LIST, .rooted = true, .out_at_root = true},
     [WEFT_SCATTER] = {BLOCKS, ONE_BLOCK, .rooted = true, .in_at_root = true},
     [WEFT_SCATTERV] = {LIST, ONE_BLOCK, .rooted = true, .in_at_root = true},
-    [WEFT_ALLGATHER] = {ONE_BLOCK, BLOCKS},
-    [WEFT_ALLGATHERV] = {ONE_BLOCK, LIST},
-    [WEFT_ALLTOALL] = {BLOCKS, BLOCKS},
-    [WEFT_ALLTOALLV] = {LIST, LIST},
+    [WEFT_ALLGATHER] = {.in = ONE_BLOCK, .out = BLOCKS},
+    [WEFT_ALLGATHERV] = {.in = ONE_BLOCK, .out = LIST},
+    [WEFT_ALLTOALL] = {.in = BLOCKS, .out = BLOCKS},
+    [WEFT_ALLTOALLV] = {.in = LIST, .out = LIST},
     [WEFT_REDUCE_SCATTER] = {BLOCKS, ONE_BLOCK, .reduces = true},
     [WEFT_REDUCE_SCATTERV] = {LIST, ONE_BLOCK, .reduces = true},
     [WEFT_SCAN] = {ONE_BLOCK, ONE_BLOCK, .reduces = true},

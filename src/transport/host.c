@@ -156,7 +156,8 @@ static bool arm(struct net *net, uint64_t deadline) {
     struct host *host = host_of(net);
     host->arms++;
     /* First, so that no wake-up which comes after the looks below is taken back. */
-    if (clear_wake_ups(host) | (host->tcp.count && !tcp_arm(host)))
+    bool readable = clear_wake_ups(host);
+    if ((host->tcp.count && !tcp_arm(host)) || readable)
         return false;
     if (!shm_arm(host) || atomic_load(&host->attention))
         return false;
