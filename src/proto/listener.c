@@ -178,7 +178,7 @@ static weft_status listener_open(weft_worker *worker, const weft_listen_args *ar
                                  size_t ip_count, weft_listener **opened) {
     struct listening *listening = NULL;
     weft_status status = listening_get("weft_listen", worker, &listening);
-    if (status != WEFT_OK)
+    if (!listening)
         return status;
     weft_listener *listener = malloc(sizeof *listener);
     if (!listener)
@@ -410,8 +410,9 @@ static weft_status connect_post(weft_worker *worker, const weft_connect_args *ar
     static const struct op_class connect_class = {.withdraw = withdraw, .push = hand_over};
     struct listening *listening = NULL;
     weft_status status = listening_get("weft_connect", worker, &listening);
-    if (status == WEFT_OK)
-        status = visit_begin(worker->net->endpoint, credentials, args, ++worker->next_id);
+    if (!listening)
+        return op_settle(public, status);
+    status = visit_begin(worker->net->endpoint, credentials, args, ++worker->next_id);
     if (status != WEFT_OK)
         return op_settle(public, status);
     struct op *op = op_begin(public, worker, &connect_class, 0);

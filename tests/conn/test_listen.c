@@ -1,4 +1,5 @@
 /* Listening and connecting between processes. Rank 0 is the server. */
+#include <pthread.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -277,6 +278,43 @@ static void hand_to_another_worker(int rank, void *unused) {
 
 TEST_EACH(request_goes_to_another_worker_which_outlives_the_listener, transports) {
     ranks_run(2, hand_to_another_worker, NULL);
+}
+
+static void *serve_in_thread(void *argument) {
+    struct side *side = argument;
+    weft_peer *peer;
+    assert_ok(weft_worker_open(side->context, NULL, &side->worker));
+    assert_ok(weft_accept(side->worker, side->request, NULL, 0, &peer));
+    side_exchange(side, peer, 100000);
+    weft_peer_release(peer);
+    weft_worker_close(side->worker);
+    return NULL;
+}
+
+static void thread_for_each_client(int rank, void *unused) {
+    (void)unused;
+    struct side *side = side_open(variant_setting());
+    uint16_t port = side_serve(side, rank, 0);
+    struct side helpers[AT_ONCE];
+    pthread_t threads[AT_ONCE];
+    for (int i = 0; i < AT_ONCE; i++) {
+        if (rank == 0) {
+            helpers[i] =
+                (struct side){.context = side->context, .request = side_await_request(side)};
+            assert_int_equal(pthread_create(&threads[i], NULL, serve_in_thread, &helpers[i]), 0);
+        } else {
+            weft_peer *peer = side_connect(side, HOME, port, 0);
+            side_exchange(side, peer, 100000);
+            weft_peer_release(peer);
+        }
+    }
+    for (int i = 0; rank == 0 && i < AT_ONCE; i++)
+        pthread_join(threads[i], NULL);
+    finish(side, NULL);
+}
+
+TEST_EACH(requests_are_accepted_by_threads_with_workers_of_their_own, transports) {
+    ranks_run(2, thread_for_each_client, NULL);
 }
 
 static const char *const endings[] = {"cancel", "deadline", "client closes", "listener closes",

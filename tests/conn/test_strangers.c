@@ -266,7 +266,7 @@ static void run_out_of_descriptors(int rank, void *unused) {
     (void)unused;
     struct side *side = side_open(variant_setting());
     uint16_t port = side_serve(side, rank, 0);
-    weft_peer *peer;
+    weft_peer *peer = NULL;
     weft_op op = {0};
     if (rank == 0) {
         capture_errors();
