@@ -5,7 +5,8 @@
  * carries its own part of the vector, so that every rank's link to the network is used. */
 #include "coll/algo.h"
 
-/* From this many bytes, the ranks at the top reduce a part each rather than all of it. */
+/* From this many bytes through a host's port, the ranks at the top reduce a part each rather than
+ * all of it. */
 #define HALVING_FROM (16 * KIB)
 
 static bool divides(const struct grouping *grouping, int size) {
@@ -46,7 +47,7 @@ static struct ranks group_of(const struct grouping *grouping, int rank) {
 
 static void allreduce_across(struct builder *b, const struct ranks *group, struct plan_ref wide,
                              struct plan_ref out, uint64_t count) {
-    if (count * b->wide_size < HALVING_FROM)
+    if (b->count * b->wide_size < HALVING_FROM)
         recursive_allreduce(b, group, wide, out, count);
     else
         halving_allreduce(b, group, wide, out, count);

@@ -237,13 +237,16 @@ static void tree_binary(struct tree *tree, const struct ranks *group, int root, 
             tree->children[tree->child_count++].index = node_index(group, root, shift, below[i]);
 }
 
+/* Several fragments take the trees in turn. Were each split between them, a lane would wait for
+ * the depth of one tree at a rank that is near the top of the other. */
 static void double_tree(struct builder *b, int root, bool up, bool down) {
-    struct layout out = layout_split(b, b->out, b->size, b->count, 2);
+    int parts = b->count < b->call->count ? 1 : 2;
+    struct layout out = layout_split(b, b->out, b->size, b->count, parts);
     struct layout in = layout_moved(&out, b->in, b->size);
-    for (int half = 0; half < 2; half++) {
+    for (int half = 0; half < parts; half++) {
         struct tree tree;
         uint64_t count = out.blocks[half].count;
-        tree_binary(&tree, b->all, root, half);
+        tree_binary(&tree, b->all, root, (int)((b->fragment + half) % 2));
         build_strand(b);
         if (up)
             tree_reduce_out(b, &tree, build_wide(b, layout_at(&in, half), count),
