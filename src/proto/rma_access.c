@@ -118,6 +118,7 @@ static bool go_by_frames(struct op *op) {
     mark_unflushed(peer->rma);
     leave_queue(op);
     access->requested = true;
+    access->in = access->out; /* the pieces before have been copied */
     if (list_empty(queue) && request_push(op))
         return true;
     if (!access->now)
@@ -280,12 +281,11 @@ weft_status access_run(weft_op *op, const weft_op *own) {
     bool blocking = op == own && !access_of((struct op *)op)->now;
     worker_enter(worker);
     weft_status status = op_for_user(op, access_post(op));
-    bool overdue =
-        blocking && status == WEFT_OK && ++peer->rma->blocking_calls >= BLOCKING_CALLS_PER_PROGRESS;
+    /* Progress sends what a socket has batched, so there it is made less often. */
+    unsigned most = BLOCKING_CALLS_PER_PROGRESS * (peer->link && peer->link->local ? 1 : 16);
+    bool overdue = blocking && status == WEFT_OK && ++peer->rma->blocking_calls >= most;
     if (overdue)
         peer->rma->blocking_calls = 0;
-    /* Over frames the link fills up, and that brings progress about. */
-    overdue = overdue && peer->link && peer->link->local;
     worker_leave(worker);
     if (overdue)
         weft_progress(worker);

@@ -226,7 +226,7 @@ COLD void access_withdraw(struct op *op, weft_status status);
 COLD void refusal_explain(const weft_peer *peer, const char *what, struct refused refused,
                           char *text, size_t size);
 
-/* Blocking calls on mapped memory never wait, so a loop of them would serve nobody and miss the
+/* Blocking calls that end at once never wait, so a loop of them would serve nobody and miss the
  * peer's death. Every so many make progress. */
 enum { BLOCKING_CALLS_PER_PROGRESS = 64 };
 

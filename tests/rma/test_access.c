@@ -209,7 +209,8 @@ TEST_EACH(now_finishes_or_does_nothing, ways) {
     for (uint64_t i = 0; i < 3000; i++) {
         weft_atomic_args add = {sizeof add, WEFT_NOW, WEFT_ATOMIC_ADD,    WEFT_U64,
                                 1,          &i,       .key = target->key, .offset = 8 * i};
-        weft_rma_args put = {sizeof put, WEFT_NOW, {.base = &i, .length = 8}, target->key, .offset = 8 * i};
+        weft_rma_args put = {
+            sizeof put, WEFT_NOW, {.base = &i, .length = 8}, target->key, .offset = 8 * i};
         while ((status = i % 2 ? weft_put_with(a.b, &put, NULL)
                                : weft_atomic_with(a.b, &add, NULL)) == WEFT_AGAIN)
             turn();
