@@ -205,6 +205,11 @@ WEFT_API void weft_peer_close(weft_peer *peer);
 /* Connects, and ends when the peer does, with the cause as its status: the close callback. */
 WEFT_API WEFT_CHECKED weft_status weft_peer_watch(weft_peer *peer, weft_op *op);
 
+/* A pointer of the caller's that goes with the peer, to find its own state for a message's source.
+ * It starts as NULL and lasts while the caller has a handle. Weft takes no lock for it. */
+WEFT_API void weft_peer_set_user(weft_peer *peer, void *user);
+WEFT_API void *weft_peer_user(const weft_peer *peer);
+
 typedef struct weft_peer_info {
     size_t size;
     weft_status status;    /* WEFT_OK, WEFT_PENDING until connected, or why it ended */

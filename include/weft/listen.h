@@ -17,7 +17,9 @@ typedef struct weft_request weft_request;
 enum {
     /* Also deal with those who lack the key; the listener and the client must both say so. Such a
      * peer is not authenticated, has a new identity for each connection, and always uses TCP. */
-    WEFT_KEYLESS = 1 << 24
+    WEFT_KEYLESS = 1 << 24,
+    /* For a client: act as one that lacks the key, so that each connection is a peer of its own. */
+    WEFT_ANONYMOUS = 1 << 25
 };
 
 /* Valid until its request ends. */
@@ -68,7 +70,7 @@ typedef struct weft_reply {
 
 typedef struct weft_connect_args {
     size_t size;
-    uint64_t flags;   /* WEFT_KEYLESS */
+    uint64_t flags;   /* WEFT_KEYLESS, WEFT_ANONYMOUS */
     const char *host; /* a name or an IP address */
     uint16_t port;
     const void *data; /* private data, for the listener's handler */

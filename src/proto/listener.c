@@ -129,6 +129,10 @@ static weft_status load_credentials(const char *call, const weft_worker *worker,
     weft_status status = check_owner(call, worker->context);
     if (status != WEFT_OK)
         return status;
+    if (flags & WEFT_ANONYMOUS) {
+        *credentials = (struct credentials){.keyless = true};
+        return WEFT_OK;
+    }
     status = job_key_load(worker->context->settings.key, credentials->key);
     credentials->has_key = status == WEFT_OK;
     credentials->keyless = flags & WEFT_KEYLESS;
@@ -442,7 +446,8 @@ weft_status weft_connect_with(weft_worker *worker, const weft_connect_args *args
     *peer = NULL;
     weft_connect_args known;
     struct credentials credentials;
-    weft_status status = args_read("weft_connect", &known, sizeof known, args, WEFT_KEYLESS);
+    weft_status status =
+        args_read("weft_connect", &known, sizeof known, args, WEFT_KEYLESS | WEFT_ANONYMOUS);
     if (status == WEFT_OK)
         status = check_connect(worker, &known);
     if (status == WEFT_OK)

@@ -285,6 +285,15 @@ weft_status weft_peer_watch(weft_peer *peer, weft_op *op) {
     return op_await(status, op, &own);
 }
 
+void weft_peer_set_user(weft_peer *peer, void *user) {
+    if (peer)
+        peer->user = user;
+}
+
+void *weft_peer_user(const weft_peer *peer) {
+    return peer ? peer->user : NULL;
+}
+
 weft_status weft_peer_query(weft_peer *peer, weft_peer_info *info) {
     if (!peer || !info)
         return error_null(__func__, peer ? "place for the answer" : "peer");

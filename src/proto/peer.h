@@ -40,6 +40,7 @@ struct weft_peer {
 
     struct list all, busy, starved; /* in the worker's lists */
     unsigned handles;
+    void *user;
     size_t messages;
     uint64_t identity;
     weft_address address;  /* if it was opened by one */

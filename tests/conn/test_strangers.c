@@ -131,6 +131,30 @@ TEST(keyless_client_is_sent_no_secret_and_its_claim_to_an_identity_is_ignored) {
     side_close(other);
 }
 
+TEST(each_anonymous_connection_is_a_peer_of_its_own) {
+    struct side *server = side_open(), *client = side_open();
+    uint16_t port = listen_at_home(server, WEFT_KEYLESS);
+    weft_peer *accepted[2], *connected[2];
+    for (int i = 0; i < 2; i++) {
+        weft_op op = {0};
+        assert_status(weft_connect_with(client->worker,
+                                        WEFT_ARGS(weft_connect_args, .flags = WEFT_ANONYMOUS,
+                                                  .host = HOME, .port = port),
+                                        &connected[i], &op),
+                      WEFT_PENDING);
+        accepted[i] = side_accept(server);
+        assert_ok(weft_wait(&op));
+    }
+    assert_ptr_not_equal(accepted[0], accepted[1]);
+    assert_ptr_not_equal(connected[0], connected[1]);
+    for (int i = 0; i < 2; i++) {
+        weft_peer_release(accepted[i]);
+        weft_peer_release(connected[i]);
+    }
+    side_close(client);
+    side_close(server);
+}
+
 TEST(keyless_server_is_sent_no_secret) {
     struct side *client = side_open("WEFT_KEY=");
     setenv("XDG_CONFIG_HOME", "/dev/null", 1);

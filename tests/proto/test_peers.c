@@ -60,6 +60,9 @@ TEST_EACH(contact_and_a_later_look_up_give_the_same_peer, remote_transports) {
     assert_received(start_recv(&a, a.b, SMALL, 2), a.b, 2, SMALL);
     assert_ok(weft_peer_open(b.worker, &a.address, sizeof a.address, &b.a));
     assert_ptr_equal(b.a, recv->op.source);
+    assert_null(weft_peer_user(b.a));
+    weft_peer_set_user(b.a, &b);
+    assert_ptr_equal(weft_peer_user(recv->op.source), &b);
     assert_ptr_equal(weft_peer_retain(b.a), b.a);
     weft_peer_release(b.a);
     greet();
