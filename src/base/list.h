@@ -8,9 +8,11 @@ struct list {
 };
 
 /* The body may remove `node`, but no other. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares `node` */
 #define LIST_EACH(node, head)                                                                      \
     for (struct list *node = (head)->next, *node##_next = node->next; node != (head);              \
          node = node##_next, node##_next = node->next)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static inline void list_init(struct list *list) {
     list->next = list->prev = list;

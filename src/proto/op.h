@@ -113,7 +113,7 @@ struct op *op_find(weft_peer *peer, uint64_t id);
 
 /* Stores the result of a call that ended without op_begin(), if there is an op. An error takes the
  * sentence of weft_last_error(). Returns `status`. */
-weft_status op_settle(weft_op *op, weft_status status);
+weft_status op_settle(weft_op *public, weft_status status);
 
 /* The op for a blocking call: `op = op_or(op, &own)`, post, then `return op_await(...)`. */
 static inline weft_op *op_or(weft_op *given, weft_op *own) {

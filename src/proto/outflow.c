@@ -49,12 +49,11 @@ void peer_nudge(weft_peer *peer) {
 }
 
 static bool flush_backlog(weft_peer *peer) {
-    while (!list_empty(&peer->backlog)) {
-        struct waiting_control *next =
-            CONTAINER_OF(peer->backlog.next, struct waiting_control, node);
+    LIST_EACH (node, &peer->backlog) {
+        struct waiting_control *next = CONTAINER_OF(node, struct waiting_control, node);
         if (!write_control(peer->link, next->type, &next->frame))
             return false;
-        list_pop(&peer->backlog);
+        list_remove(node);
         free(next);
         peer->worker->work++;
     }

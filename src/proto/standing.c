@@ -101,8 +101,11 @@ static void free_handlers(struct attachment *attachment) {
 
 static struct handlers *handlers_of(weft_worker *worker) {
     struct attachment **slot = &worker->attachments[ATTACH_HANDLERS];
-    if (!*slot && (*slot = calloc(1, sizeof(struct handlers))))
-        (*slot)->free = free_handlers;
+    struct handlers *new = *slot ? NULL : calloc(1, sizeof *new);
+    if (new) {
+        new->attachment.free = free_handlers;
+        *slot = &new->attachment;
+    }
     return (struct handlers *)*slot;
 }
 

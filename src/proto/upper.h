@@ -19,12 +19,12 @@ weft_status team_lane_probe(weft_worker *worker, const weft_recv_args *args,
                             weft_envelope *envelope, weft_message **claim);
 
 /* The public calls of these names, for a held worker, and with callbacks as above. */
-weft_status message_recv(weft_message *message, const weft_buffer *buffer, weft_op *op);
+weft_status message_recv(weft_message *message, const weft_buffer *buffer, weft_op *public);
 void message_release(weft_message *message);
-void op_cancel(weft_op *op);
+void op_cancel(weft_op *public);
 weft_status peer_open(weft_worker *worker, const weft_address *address, weft_peer **peer);
 void peer_release(weft_peer *peer);
-weft_status peer_watch(weft_peer *peer, weft_op *op);
+weft_status peer_watch(weft_peer *peer, weft_op *public);
 weft_status rma_get(weft_peer *from, void *buffer, uint64_t length, uint64_t key, uint64_t offset,
                     weft_op *op);
 void rma_close_region(weft_worker *worker, weft_region *region);
@@ -35,7 +35,7 @@ void peer_set_rank(weft_peer *peer, int rank);
 void peer_nudge(weft_peer *peer);
 /* Gets the descriptor that a local peer gave to context_offer() under this token, with no progress
  * needed there. Connects first if need be. On WEFT_OK the caller owns `*fd`. */
-weft_status peer_fetch(weft_peer *peer, uint64_t token, int *fd, weft_op *op);
+weft_status peer_fetch(weft_peer *peer, uint64_t token, int *fd, weft_op *public);
 /* These need no worker. The descriptor stays the caller's. WEFT_ERR_UNSUPPORTED in a simulation. */
 weft_status context_offer(weft_context *context, uint64_t token, int fd);
 void context_withdraw(weft_context *context, uint64_t token);
@@ -76,4 +76,4 @@ void worker_stop_timer(weft_worker *worker, struct timer *timer);
  * which it will close. These need no worker held. */
 weft_status context_open_simulated(const char *const *settings, weft_context **context);
 weft_status worker_open_on(weft_context *context, struct net *net, uint64_t flags,
-                           weft_worker **worker);
+                           weft_worker **opened);

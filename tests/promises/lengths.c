@@ -56,7 +56,8 @@ static weft_message *await_hold(enum verb verb, uint64_t length) {
 static void receive_by(enum verb verb, weft_buffer buffer) {
     static const uint8_t zeros[MIB];
     uint8_t *bytes = buffer.base;
-    for (uint64_t at = 1; at < buffer.length; at += 4 * KIB)
+    const uint64_t length = buffer.length;
+    for (uint64_t at = 1; at < length; at += 4 * KIB)
         bytes[at] = 0xff;
     weft_op op = {.length = 1};
     if (verb == TAGGED || verb == IN_PIECES)
@@ -64,14 +65,14 @@ static void receive_by(enum verb verb, weft_buffer buffer) {
                                    WEFT_ARGS(weft_recv_args, .buffer = buffer, .tag = verb),
                                    &op) >= WEFT_OK);
     else if (verb == STREAM)
-        assert_true(weft_stream_recv(self.peers[0], bytes, buffer.length, &op) >= WEFT_OK);
+        assert_true(weft_stream_recv(self.peers[0], bytes, length, &op) >= WEFT_OK);
     else
-        assert_true(weft_message_recv(await_hold(verb, buffer.length), &buffer, &op) >= WEFT_OK);
+        assert_true(weft_message_recv(await_hold(verb, length), &buffer, &op) >= WEFT_OK);
     assert_ok(weft_wait(&op));
-    assert_int_equal(op.length, buffer.length);
-    for (uint64_t at = 0; at < buffer.length; at += MIB) {
+    assert_int_equal(op.length, length);
+    for (uint64_t at = 0; at < length; at += MIB) {
         assert_int_equal(bytes[at], mark_at(at, verb));
-        assert_true(memcmp(bytes + at + 1, zeros, min_u64(MIB, buffer.length - at) - 1) == 0);
+        assert_true(memcmp(bytes + at + 1, zeros, min_u64(MIB, length - at) - 1) == 0);
     }
 }
 

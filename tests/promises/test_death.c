@@ -36,8 +36,9 @@ static _Noreturn void play_victim(struct stage *stage, int rank) {
     if (rank % 2) {
         pid_t child = fork();
         assert_true(child >= 0);
-        while (child == 0)
-            pause();
+        if (child == 0)
+            for (;;)
+                pause();
         sem_post(&stage->ready);
     }
     for (;;) {

@@ -58,7 +58,7 @@ static void party_open(struct party *party, const char *const *settings) {
 }
 
 static void open_all(int count, const char *const *settings) {
-    assert_in_range(count, 1, COUNT_OF(parties));
+    assert_true(count >= 1 && count <= (int)COUNT_OF(parties));
     for (int i = 0; i < count; i++)
         party_open(parties[i], settings);
     for (int i = 0; i < count; i++) {

@@ -9,7 +9,14 @@
 #include "sim/sim.h"
 #include "support/test.h"
 
-enum { RUNS = 120, STEPS = 500, WORKERS = 3, TAGS = 4, SIZE_MOST = 150000, TEXT_SIZE = 1 << 20 };
+enum {
+    RUNS = SANITIZED ? 30 : 120,
+    STEPS = 500,
+    WORKERS = 3,
+    TAGS = 4,
+    SIZE_MOST = 150000,
+    TEXT_SIZE = 1 << 20
+};
 enum { JOBS_MOST = 4 * STEPS, ANY = -1, NOBODY = -2 };
 
 enum kind { SEND, AM_SEND, STREAM_SEND, RECV, AM_RECV, STREAM_RECV };
@@ -43,6 +50,7 @@ static struct {
 
 static uint8_t text[TEXT_SIZE];
 
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): it declares `each` */
 #define EACH_JOB(each) for (struct job *each = run.jobs + 1; each < run.end; each++)
 #define require(job, rule) ((rule) ? (void)0 : broken(job, #rule, __LINE__))
 

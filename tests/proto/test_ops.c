@@ -169,6 +169,47 @@ TEST_EACH(deadline_counts_from_each_post_and_ends_a_blocked_wait, transports) {
     assert_status(weft_wait(&op), WEFT_ERR_TIMEOUT);
 }
 
+enum kind { WATCH, SEND, MATCHED_SEND, ACTIVE_SEND, STREAM_SEND, RECV, STREAM_RECV, KINDS };
+
+static weft_status post_kind(enum kind kind, weft_op *op) {
+    static uint8_t bytes[LARGE];
+    switch (kind) {
+    case WATCH:
+        return weft_peer_watch(a.b, op);
+    case SEND:
+        return weft_send(a.b, bytes, LARGE, 1, op);
+    case MATCHED_SEND:
+        return weft_send_with(a.b, WEFT_ARGS(weft_send_args, .flags = WEFT_MATCHED), op);
+    case ACTIVE_SEND:
+        return weft_am_send(a.b, 1, bytes, LARGE, op);
+    case STREAM_SEND:
+        return weft_stream_send(a.b, bytes, LARGE, op);
+    case RECV:
+        return weft_recv(a.worker, a.b, bytes, LARGE, 1, op);
+    default:
+        return weft_stream_recv(a.b, bytes, LARGE, op);
+    }
+}
+
+TEST_EACH(every_kind_of_op_can_be_cancelled_or_expire_connected_or_not, remote_transports) {
+    parties_open(2, NULL);
+    for (int round = 0; round < 3; round++) {
+        for (enum kind kind = 0; kind < KINDS; kind++) {
+            weft_op op = {.callback = count_call, .timeout_ns = round == 2 ? MILLISECOND : 0};
+            assert_status(post_kind(kind, &op), WEFT_PENDING);
+            if (!op.timeout_ns)
+                weft_cancel(&op);
+            assert_status(await_op(&op), op.timeout_ns ? WEFT_ERR_TIMEOUT : WEFT_ERR_CANCELLED);
+            assert_contains(weft_op_error(&op), op.timeout_ns ? "0.001 s" : "cancelled");
+        }
+        greet();
+    }
+    assert_int_equal(calls, 3 * KINDS);
+    assert_status(
+        weft_probe(b.worker, WEFT_ARGS(weft_recv_args, .ignore = WEFT_ANY_TAG), NULL, NULL),
+        WEFT_AGAIN);
+}
+
 TEST_EACH(op_that_ends_in_time_is_not_touched_at_its_deadline, ((const char *const[]){"sim"})) {
     parties_open(2, NULL);
     struct post *recv = recv_with_op((weft_op){.timeout_ns = SECOND}, SMALL, 1);

@@ -312,8 +312,8 @@ void links_cut(struct node *node, uint64_t notice_ns) {
 }
 
 void links_close_rest(struct node *node) {
-    while (!list_empty(&node->arrivals)) {
-        struct end *end = CONTAINER_OF(node->arrivals.next, struct end, in_arrivals);
+    LIST_EACH (entry, &node->arrivals) {
+        struct end *end = CONTAINER_OF(entry, struct end, in_arrivals);
         assert_false(end->announced);
         close_link(&end->link, true);
     }
