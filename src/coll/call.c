@@ -14,7 +14,7 @@ static struct call *call_at(struct list *node) {
 
 /* ---- Idle calls ---- */
 
-static void take_idle(struct call *call) {
+void call_take_idle(struct call *call) {
     list_remove(&call->node);
     call->team->idle_count--;
     call->team->idle_bytes -= call->kept_bytes;
@@ -22,7 +22,7 @@ static void take_idle(struct call *call) {
 
 static NOINLINE void drop_oldest(weft_team *team) {
     struct call *call = call_at(team->idle.prev);
-    take_idle(call);
+    call_take_idle(call);
     call_free(call);
 }
 
@@ -50,7 +50,7 @@ weft_status call_get(weft_team *team, const weft_collective_args *args, struct c
             continue;
         weft_status status = call_bind(call, args);
         if (LIKELY(status == WEFT_OK))
-            take_idle(call);
+            call_take_idle(call);
         *found = call;
         return status;
     }
@@ -112,12 +112,10 @@ static bool call_number(struct call *call) {
     weft_team *team = call->team;
     call->number = team->sequence;
     if (LIKELY(call->whole))
-        call->tag = ((team->identity >> 32) + team->sequence++) << PLAN_TAG_BITS & ~TAG_SUBSET;
+        call->tag = team_next_tag(team);
     else if (!number_on_subset(call))
         return false;
-    uint64_t at = team->history_count++ % TEAM_HISTORY;
-    team->history[at].tag = call->tag;
-    team->history[at].signature = call->signature;
+    team_remember(team, call->tag, call->signature);
     return true;
 }
 

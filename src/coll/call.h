@@ -96,6 +96,7 @@ void call_free(struct call *call);
 /* Takes an idle call that fits, or makes one; and gives one back that is in no list. */
 weft_status call_get(weft_team *team, const weft_collective_args *args, struct call **found);
 void call_keep_idle(struct call *call);
+void call_take_idle(struct call *call);
 weft_status call_start(struct call *call, weft_op *op, unsigned bits);
 void call_stop(struct call *call);
 /* Ends the op of a call that has stopped. */
@@ -106,3 +107,14 @@ void call_drop_idle(weft_team *team);
  * and one on a subset by a hash. */
 #define TAG_STEP_MASK (((uint64_t)1 << PLAN_TAG_BITS) - 1)
 #define TAG_SUBSET ((uint64_t)1 << 63)
+
+/* Takes the next number of the sequence. */
+static inline uint64_t team_next_tag(weft_team *team) {
+    return ((team->identity >> 32) + team->sequence++) << PLAN_TAG_BITS & ~TAG_SUBSET;
+}
+
+static inline void team_remember(weft_team *team, uint64_t tag, uint64_t signature) {
+    uint64_t at = team->history_count++ % TEAM_HISTORY;
+    team->history[at].tag = tag;
+    team->history[at].signature = signature;
+}

@@ -1,5 +1,6 @@
 /* The public collectives. Each is a set of arguments for call_post(). */
 #include "coll/call.h"
+#include "coll/node.h"
 #include "coll/select.h"
 #include "proto/worker.h"
 
@@ -16,9 +17,16 @@ static weft_status post(weft_team *team, const weft_collective_args *args, weft_
 }
 
 /* The short forms differ only in which of these they have. */
-static weft_status post_plain(weft_collective_kind kind, weft_team *team, const void *in, void *out,
-                              uint64_t count, weft_type type, weft_reduction reduction, int root,
-                              weft_op *op) {
+static ALWAYS_INLINE weft_status post_plain(weft_collective_kind kind, weft_team *team,
+                                            const void *in, void *out, uint64_t count,
+                                            weft_type type, weft_reduction reduction, int root,
+                                            weft_op *op) {
+    if (!op && team) {
+        weft_status status =
+            node_repeat(team, node_key(kind, type, reduction, root), count, in, out);
+        if (LIKELY(status != WEFT_AGAIN))
+            return status;
+    }
     return post(team,
                 WEFT_ARGS(weft_collective_args, .kind = kind, .root = root, .in = in, .out = out,
                           .count = count, .type = type, .reduction = reduction),

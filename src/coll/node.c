@@ -3,7 +3,10 @@
 #include <stdlib.h>
 
 #include "coll/node_state.h"
+#include "proto/worker.h"
 #include "transport/address.h"
+
+enum { RECENT_CALLS = 8 };
 
 static struct job *job_of(const struct call *call) {
     return call->driver_state;
@@ -137,6 +140,63 @@ static void forget(struct call *call) {
     free(call->driver_state);
 }
 
+static const struct driver node_driver = {start, stop, awaited, forget};
+
+/* ---- Repeating: an op and the call's bookkeeping would take longer than a small exchange ---- */
+
+/* Only the plain cases of what call_fits() and call_bind() accept. */
+static bool buffers_fit(const struct call *call, uintptr_t in, uintptr_t out) {
+    if (UNLIKELY((call->needs_in && !in) || (call->needs_out && !out)))
+        return false;
+    if (call->spec.call.in_place)
+        return in == out && in;
+    return !call->may_be_in_place ||
+           (in != out && in != out + call->own_offset && out != in + call->own_offset);
+}
+
+static struct call *find_recent(weft_team *team, uint64_t key, uint64_t count, const void *in,
+                                void *out) {
+    struct list *link = team->idle.next;
+    for (int left = RECENT_CALLS; left && link != &team->idle; left--, link = link->next) {
+        struct call *call = CONTAINER_OF(link, struct call, node);
+        if (call->driver == &node_driver && job_of(call)->key == key &&
+            call->shape.count == count && buffers_fit(call, (uintptr_t)in, (uintptr_t)out))
+            return call;
+    }
+    return NULL;
+}
+
+/* start() finds the stage begun. */
+static NOINLINE weft_status go_on_as_usual(struct call *call) {
+    weft_op own;
+    weft_worker *worker = call->team->worker;
+    call_take_idle(call);
+    weft_status status = call_start(call, op_or(NULL, &own), 0);
+    worker_leave(worker);
+    return op_await(status, &own, &own);
+}
+
+weft_status node_repeat(weft_team *team, uint64_t key, uint64_t count, const void *in, void *out) {
+    worker_enter(team->worker);
+    struct node *node = team->node;
+    struct call *call = find_recent(team, key, count, in, out);
+    if (!call || team->closed || team->failed_from != TEAM_HEALTHY || !list_empty(&node->jobs)) {
+        worker_leave(team->worker);
+        return WEFT_AGAIN;
+    }
+    call->in = (void *)in;
+    call->out = out;
+    call->number = team->sequence;
+    node->call = call;
+    if (!rounds_at_once(node, job_of(call)->stages))
+        return go_on_as_usual(call);
+    node->call = NULL;
+    node->stage = NULL;
+    team_remember(team, team_next_tag(team), call->signature);
+    worker_leave(team->worker);
+    return WEFT_OK;
+}
+
 /* ---- Choosing ---- */
 
 /* The plan that reduces in the order of the ranks, as the node does. */
@@ -147,7 +207,6 @@ static enum algorithm rank_order(enum coll_kind kind) {
 }
 
 weft_status node_adopt(struct call *call) {
-    static const struct driver node_driver = {start, stop, awaited, forget};
     weft_team *team = call->team;
     const struct reducer *reducer = call->spec.call.reducer;
     bool simulated = !address_transports(team_address(team, 0));

@@ -1,13 +1,21 @@
 /* The rounds of one stage: writing our posts, reading the others', and sleeping in between. Writing
  * runs ahead of reading for as long as the desk has room. */
 #include <string.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #include "base/fence.h"
 #include "coll/letter.h"
 #include "coll/node_state.h"
 #include "proto/peer.h"
 
-enum { TURNS_PER_POLL = 16 };
+enum {
+    TURNS_PER_POLL = 16,
+    SPINS = 64,          /* a few exchanges between cores */
+    CROWDED_SPINS = 512, /* a few turns of members on another core */
+    PREFETCHED = 16384   /* up to so many bytes of a round are asked for all at once */
+};
 
 static struct post *post_of(struct desk *desk, uint64_t round) {
     return &desk->posts[round % NODE_POSTS];
@@ -19,8 +27,18 @@ static bool is_posted(const struct node *node, int member, uint64_t round) {
                                 memory_order_acquire) == round + 1;
 }
 
+/* As an index, this stands for the round of a stage that has just one. */
+#define ONLY_ROUND UINT64_MAX
+
+static ALWAYS_INLINE bool is_only(uint64_t index) {
+    return index == ONLY_ROUND;
+}
+
 /* The part of an extent that the stage's round `index` moves. */
-static struct extent piece_of(const struct stage *stage, struct extent whole, uint64_t index) {
+static ALWAYS_INLINE struct extent piece_of(const struct stage *stage, struct extent whole,
+                                            uint64_t index) {
+    if (is_only(index))
+        return whole;
     uint64_t before = min_u64(index * stage->stride, whole.bytes);
     return (struct extent){whole.offset + before, min_u64(whole.bytes - before, stage->stride)};
 }
@@ -37,10 +55,37 @@ static ALWAYS_INLINE void copy(char *to, const char *from, uint64_t bytes) {
         memcpy(to, from, bytes);
 }
 
-/* Where our slice's result lies until it is published. */
-static char *result_of(const struct node *node, const struct stage *stage, uint64_t index) {
-    if (stage->lag && !stage->gathers)
-        return node->own->ring + node->ring_size + index % NODE_LAG * stage->stride;
+/* Such stores do not first read the lines that they replace. */
+static NOINLINE void copy_past_cache(char *to, const char *from, uint64_t bytes) {
+#ifdef __SSE2__
+    uint64_t at = min_u64(-(uintptr_t)to % 64, bytes);
+    memcpy(to, from, at);
+    for (; bytes - at >= 64; at += 64)
+#pragma GCC unroll 4
+        for (uint64_t part = at; part < at + 64; part += 16)
+            _mm_stream_si128((__m128i *)(to + part),
+                             _mm_loadu_si128((const __m128i *)(from + part)));
+    memcpy(to + at, from + at, bytes - at);
+    _mm_sfence();
+#else
+    memcpy(to, from, bytes);
+#endif
+}
+
+static ALWAYS_INLINE void deliver(const struct stage *stage, char *to, const char *from,
+                                  uint64_t bytes) {
+    if (UNLIKELY(stage->streams) && bytes)
+        copy_past_cache(to, from, bytes);
+    else
+        copy(to, from, bytes);
+}
+
+/* Where we reduce into: the output, or private room if we have none or it is not to be cached. */
+static ALWAYS_INLINE char *result_of(const struct node *node, const struct stage *stage,
+                                     uint64_t index) {
+    if (UNLIKELY(stage->streams) || (stage->lag && !stage->gathers))
+        return node->own->ring + node->ring_size +
+               (stage->lag ? index % NODE_LAG * stage->stride : 0);
     return address(node->to, piece_of(stage, stage->takes[node->me], index));
 }
 
@@ -117,23 +162,22 @@ static ALWAYS_INLINE bool can_write(struct node *node) {
     return LIKELY(has_room(node, bytes)) || find_room(node, bytes);
 }
 
-static void write_pieces(const struct node *node, char *data, uint64_t index) {
+static ALWAYS_INLINE void write_pieces(const struct node *node, char *data, uint64_t index) {
     const struct stage *stage = node->stage;
     for (int member = 0; member < node->size; member++, data += stage->stride) {
         if (member != node->me) {
             struct extent piece = piece_of(stage, stage->sends[member], index);
             copy(data, address(node->from, piece), piece.bytes);
-        } else if (stage->lag && index >= stage->lag) {
+        } else if (!is_only(index) && stage->lag && index >= stage->lag) {
             copy(data, result_of(node, stage, index - stage->lag),
                  piece_of(stage, stage->takes[member], index - stage->lag).bytes);
         }
     }
 }
 
-static ALWAYS_INLINE void write_round(struct node *node) {
+static ALWAYS_INLINE void write_round(struct node *node, uint64_t index) {
     const struct stage *stage = node->stage;
     uint64_t round = node->written++;
-    uint64_t index = round - node->begin;
     struct post *post = post_of(node->own, round);
     char *data = post->data;
     uint64_t offset = 0;
@@ -158,14 +202,13 @@ static ALWAYS_INLINE void write_round(struct node *node) {
 
     /* Our piece for ourselves is copied while the post travels. */
     if (!stage->reducer && !stage->keeps_own && node->me >= stage->first && node->me < stage->end)
-        copy(address(node->to, piece_of(stage, stage->takes[node->me], index)),
-             address(node->from, own), own.bytes);
+        deliver(stage, address(node->to, piece_of(stage, stage->takes[node->me], index)),
+                address(node->from, own), own.bytes);
 }
 
 /* ---- Reading ---- */
 
-/* A member that only sent may have gone on from a call about which we disagree. The two desks
- * still show the first round that differs. */
+/* A member that only sent may have gone on from a call about which we disagree. */
 static COLD void disagree(struct node *node, int member, const struct post *theirs) {
     struct call *call = node->call;
     if (theirs->number == (uint32_t)call->number && theirs->signature != call->signature)
@@ -199,6 +242,9 @@ static ALWAYS_INLINE enum arrival look(struct node *node) {
             return POSTS_WRONG;
         node->inputs[member] = (stage->inlined ? post->data : desk->ring + post->offset) +
                                (stage->addressed ? (uint64_t)node->me * stage->stride : 0);
+        if (!stage->inlined && stage->stride * (uint64_t)node->size <= PREFETCHED)
+            for (uint64_t at = 0; at < stage->stride; at += 64)
+                __builtin_prefetch((const char *)node->inputs[member] + at);
     }
     return POSTS_HERE;
 }
@@ -212,8 +258,9 @@ static ALWAYS_INLINE void take_pieces(const struct node *node, uint64_t index, i
         member = member == node->size ? 0 : member;
         struct extent piece = piece_of(stage, stage->takes[member], index);
         if (member != node->me)
-            copy(address(node->to, piece),
-                 (const char *)node->inputs[member] + (member - node->me) * spacing, piece.bytes);
+            deliver(stage, address(node->to, piece),
+                    (const char *)node->inputs[member] + (member - node->me) * spacing,
+                    piece.bytes);
     }
 }
 
@@ -230,16 +277,18 @@ static ALWAYS_INLINE void reduce_pieces(const struct node *node, uint64_t index)
         reducer->combine(to, node->inputs[0], node->inputs[1], count, reducer->user);
     else /* it cannot fail for elements of up to NODE_LEAST bytes */
         (void)!reduce_many(reducer, to, node->inputs, (size_t)stage->end, count);
+    if (UNLIKELY(stage->streams))
+        copy_past_cache(address(node->to, piece_of(stage, stage->takes[node->me], index)), to,
+                        own.bytes);
 }
 
-static ALWAYS_INLINE void read_round(struct node *node) {
+static ALWAYS_INLINE void read_round(struct node *node, uint64_t index) {
     const struct stage *stage = node->stage;
-    uint64_t index = node->read - node->begin;
     if (!stage->reducer)
         take_pieces(node, index, 0);
     else if (stage->end)
         reduce_pieces(node, index);
-    if (stage->gathers && index >= stage->lag)
+    if (!is_only(index) && stage->gathers && index >= stage->lag)
         take_pieces(node, index - stage->lag, (int64_t)stage->stride);
     /* Whoever posts in this stage is through with the one before, which spares us their counters.
      */
@@ -270,20 +319,53 @@ enum round_outcome rounds_advance(struct node *node) {
     for (int turn = 0; turn < TURNS_PER_POLL; turn++) {
         bool wrote = can_write(node);
         if (wrote)
-            write_round(node);
+            write_round(node, node->written - node->begin);
         enum arrival arrival = look(node);
         if (UNLIKELY(arrival == POSTS_WRONG)) {
             disagree(node, node->awaited, post_of(node_desk(node, node->awaited), node->read));
             return ROUNDS_FAILED;
         }
         if (arrival == POSTS_HERE)
-            read_round(node);
+            read_round(node, node->read - node->begin);
         else if (!wrote)
             return turn ? ROUNDS_MOVED : ROUNDS_STUCK;
         if (node->read == node->end)
             return ROUNDS_DONE;
     }
     return ROUNDS_MOVED;
+}
+
+/* Whether a member that last ran on our core has yet to post in this round. If none has, a yield
+ * would only pass the core around among members that wait too. It is a hint, so nothing is ordered.
+ */
+static NOINLINE bool core_is_wanted(const struct node *node) {
+    int core = sched_getcpu();
+    if (atomic_load_explicit(&node->own->core, memory_order_relaxed) != core)
+        atomic_store_explicit(&node->own->core, core, memory_order_relaxed);
+    for (int member = 0; member < node->size; member++) {
+        const struct desk *desk = node_desk(node, member);
+        if (atomic_load_explicit(&desk->core, memory_order_relaxed) == core &&
+            atomic_load_explicit(&desk->posts[node->read % NODE_POSTS].stamp,
+                                 memory_order_relaxed) <= node->read)
+            return true;
+    }
+    return false;
+}
+
+bool rounds_at_once(struct node *node, struct stage *stage) {
+    rounds_begin(node, stage);
+    uint64_t bytes = ring_bytes(node, stage);
+    if (UNLIKELY(!has_room(node, bytes)) && !find_room(node, bytes))
+        return false;
+    write_round(node, ONLY_ROUND);
+    int spins = !node->crowded ? SPINS : core_is_wanted(node) ? 0 : CROWDED_SPINS;
+    for (; look(node) != POSTS_HERE; spins--) {
+        if (!spins)
+            return false;
+        spin_pause();
+    }
+    read_round(node, ONLY_ROUND);
+    return true;
 }
 
 /* The members whose post and whose reading we wait for, or -1. False if there is work. */

@@ -4,8 +4,10 @@
 
 #include "coll/node_state.h"
 
-#define PIECE (32 * KIB)
-#define ONE_SHOT (16 * KIB)
+#define PIPELINED_PIECE (32 * KIB)
+#define ONE_SHOT (16 * KIB)         /* the most that a member reads to reduce a whole vector */
+#define CROWDED_ONE_SHOT (64 * KIB) /* there, a second round costs a turn of every member */
+#define CACHED_OUTPUT (8 * MIB)     /* of all members together */
 
 enum {
     FLAT = 16, /* up to so many members all read each other */
@@ -23,6 +25,7 @@ struct job *job_new(struct call *call) {
     if (!job)
         return NULL;
     job->call = call;
+    job->key = JOB_NO_KEY;
     job->tallies = tallies ? (struct tally *)(job->extents + extents) : NULL;
     list_init(&job->link);
     return job;
@@ -84,19 +87,33 @@ static uint64_t grain_of(const struct stage *stage) {
     return 64 % element ? element : 64;
 }
 
-/* Pieces are small where members work side by side, so that readers start early and find them in
- * cache. Where members take turns on a core, they are large, so that there are few turns. */
-static void cut(const struct node *node, struct stage *stage) {
+static bool is_rooted(enum coll_kind kind) {
+    return kind != COLL_BARRIER && kind != COLL_ALLREDUCE && kind <= COLL_SCATTERV;
+}
+
+/* In bytes, or nearly so. */
+static uint64_t output_of(const struct node *node, const struct stage *stage) {
+    if (stage->lag)
+        return stage->gathers ? stage->longest * (uint64_t)node->size : 0;
+    uint64_t sources = (uint64_t)(stage->end - stage->first);
+    return stage->longest * (stage->reducer ? min_u64(sources, 1) : sources);
+}
+
+/* Where one member writes while the others read, pieces are small, so that they start early.
+ * Where all do both, or take turns on a core, nobody is idle, and large pieces copy faster. */
+static void cut(const struct node *node, const struct coll_call *call, struct stage *stage) {
     uint64_t pieces = stage->addressed ? (uint64_t)node->size : 1;
     uint64_t most = node->round_size / pieces;
     uint64_t grain = grain_of(stage);
-    if (!node->crowded)
-        most = min_u64(most, PIECE);
+    if (!node->crowded && is_rooted(call->kind))
+        most = min_u64(most, PIPELINED_PIECE);
     stage->stride = min_u64(stage->longest, most / grain * grain);
     stage->rounds = stage->longest ? divide_up(stage->longest, stage->stride) : 1;
     /* The user's elements may need more alignment than a post gives. */
     stage->inlined = stage->stride * pieces <= POST_INLINE &&
                      !(stage->reducer && stage->reducer->size % 64 == 0);
+    stage->streams =
+        !call->in_place && output_of(node, stage) >= CACHED_OUTPUT / (uint64_t)node->size;
     stage->lag = min_u64(stage->lag, stage->rounds);
     stage->rounds += stage->lag;
 }
@@ -134,10 +151,10 @@ static void stage_slices(const struct node *node, struct stage *stage, bool gath
 
 static void stage_reduction(const struct node *node, struct job *job, struct stage *stage) {
     const struct coll_call *call = &job->call->spec.call;
-    bool rooted = call->kind == COLL_REDUCE || call->kind == COLL_FANIN;
+    bool rooted = is_rooted(call->kind);
     bool wants = !rooted || node->me == call->root;
     if (node->size > 2 && call->kind != COLL_SCAN &&
-        stage->longest > ONE_SHOT / (uint64_t)node->size) {
+        stage->longest > (node->crowded ? CROWDED_ONE_SHOT : ONE_SHOT) / (uint64_t)node->size) {
         stage_slices(node, stage, wants);
         return;
     }
@@ -159,7 +176,7 @@ static void stage_reduction(const struct node *node, struct job *job, struct sta
 
 static void stage_gather(const struct node *node, const struct coll_call *call,
                          struct stage *stage) {
-    bool rooted = call->kind == COLL_GATHER || call->kind == COLL_GATHERV;
+    bool rooted = is_rooted(call->kind);
     if (rooted && node->me != call->root) {
         stage->from = PLAN_IN;
         send_whole(node, stage);
@@ -241,7 +258,7 @@ bool job_check_tallies(const struct node *node, struct job *job) {
         }
         stage->longest = max_u64(stage->longest, theirs[member].longest);
     }
-    cut(node, stage);
+    cut(node, &job->call->spec.call, stage);
     return true;
 }
 
@@ -277,5 +294,8 @@ void job_stage(const struct node *node, struct job *job) {
     if (job->tallies)
         write_tallies(node, job, stage);
     for (int index = 0; index < job->stage_count; index++)
-        cut(node, &job->stages[index]);
+        cut(node, call, &job->stages[index]);
+    const weft_collective_args *shape = &job->call->shape;
+    if (job->stage_count == 1 && stage->rounds == 1 && !shape->flags && !shape->reducer.reduce)
+        job->key = node_key(shape->kind, shape->type, shape->reduction, shape->root);
 }

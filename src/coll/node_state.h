@@ -31,6 +31,7 @@ struct desk {
     /* Others write these, around a sleep. `awaits` holds members, counted from 1. */
     APART _Atomic bool watched;
     _Atomic int awaits[2];
+    APART _Atomic int core;     /* where this member last ran, if the host is crowded */
     _Alignas(4096) char ring[]; /* `ring_size` bytes, then `round_size` of private room */
 };
 
@@ -48,6 +49,7 @@ struct stage {
     int first, end; /* the members whose posts we read */
     bool inlined;   /* data rides in the posts */
     bool gathers;   /* with a lag: we take the others' results */
+    bool streams;   /* the output is too large to stay in cache */
     bool keeps_own; /* our own piece is in its place already */
     enum plan_space from, to;
     const struct reducer *reducer; /* pieces are reduced into takes[me]; NULL to copy them */
@@ -64,10 +66,13 @@ struct tally {
     uint64_t bytes, longest;
 };
 
+#define JOB_NO_KEY UINT64_MAX
+
 /* A call's `driver_state`. */
 struct job {
     struct list link; /* in node->jobs */
     struct call *call;
+    uint64_t key;    /* for node_repeat(), or JOB_NO_KEY */
     bool by_plan;    /* this start is the plan driver's */
     int stage_count; /* 0 until staged */
     struct stage stages[NODE_STAGES];
@@ -150,6 +155,9 @@ enum round_outcome { ROUNDS_STUCK, ROUNDS_MOVED, ROUNDS_DONE, ROUNDS_FAILED };
 void rounds_begin(struct node *node, struct stage *stage);
 /* A bounded amount of work. After ROUNDS_FAILED the call may be gone. */
 enum round_outcome rounds_advance(struct node *node);
+/* Begins a stage of one round and spins for a moment. If that did not finish it, rounds_advance()
+ * goes on from there. It never fails the call. */
+bool rounds_at_once(struct node *node, struct stage *stage);
 /* False if there is work; otherwise the members that we wait for will wake us. */
 bool rounds_arm(struct node *node);
 int rounds_awaited(struct node *node, int *ranks, int room);

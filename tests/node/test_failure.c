@@ -1,0 +1,162 @@
+/* On-node collectives whose members disagree, die, give up or sleep. Each team has run a call
+ * before, so these faults meet the desks and not the messages that open them. */
+#include <poll.h>
+#include <signal.h>
+#include <string.h>
+
+#include "node/site.h"
+
+enum { LARGE = 1 << 20 };
+
+static bool variant_is(const char *name) {
+    return strcmp(test_variant(), name) == 0;
+}
+
+static void warm_up(weft_team *world) {
+    assert_ok(weft_barrier(world, NULL));
+    assert_on_node(world);
+    ranks_meet();
+}
+
+static void disagreeing(weft_team *world) {
+    int32_t *data = test_alloc(LARGE * sizeof *data);
+    bool odd = weft_rank(world) == 2;
+    assert_ok(weft_allreduce(world, data, data, 1, WEFT_I32, WEFT_SUM, NULL));
+    warm_up(world);
+    weft_status status =
+        odd && variant_is("collective")
+            ? weft_barrier(world, NULL)
+            : weft_allreduce(world, data, data, odd && variant_is("count") ? LARGE : 1,
+                             odd && variant_is("type") ? WEFT_U32 : WEFT_I32,
+                             odd && variant_is("operation") ? WEFT_MAX : WEFT_SUM, NULL);
+    assert_status(status, WEFT_ERR_MISMATCH);
+    assert_contains(weft_last_error(), test_format("disagree on the %s", test_variant()));
+    assert_contains(weft_last_error(), "rank 2");
+    assert_status(weft_barrier(world, NULL), WEFT_ERR_MISMATCH);
+}
+
+static const char *const fields[] = {"collective", "count", "type", "operation"};
+
+TEST_EACH(a_disagreement_names_the_field_and_a_rank_at_every_member, fields) {
+    site_run(4, disagreeing);
+}
+
+static void miscounting(weft_team *world) {
+    char in[8] = {0};
+    char out[8];
+    const uint64_t sent[] = {1, 1, 1};
+    const uint64_t expected[] = {1, 1, weft_rank(world) == 1 ? 2 : 1};
+    warm_up(world);
+    weft_status status = weft_collective_with(
+        world,
+        WEFT_ARGS(weft_collective_args, .kind = WEFT_ALLTOALLV, .in = in, .out = out,
+                  .type = WEFT_U8, .in_blocks = {sent}, .out_blocks = {expected}),
+        NULL);
+    assert_status(status, WEFT_ERR_MISMATCH);
+    assert_contains(weft_last_error(), "rank 2 and rank 1 disagree on the count");
+}
+
+TEST(counts_that_only_two_members_know_are_checked) {
+    site_run(3, miscounting);
+}
+
+static void two_roots(weft_team *world) {
+    char *data = test_alloc(LARGE);
+    int me = weft_rank(world);
+    warm_up(world);
+    assert_ok(weft_broadcast(world, data, me ? 200000 : 1, WEFT_U8, me, NULL));
+    assert_status(weft_barrier(world, NULL), WEFT_ERR_MISMATCH);
+    assert_contains(weft_last_error(), "of an earlier call");
+}
+
+TEST(members_that_only_sent_find_out_in_the_next_call) {
+    site_run(2, two_roots);
+}
+
+static void dying(weft_team *world) {
+    char *data = test_alloc(LARGE);
+    uint64_t count = variant_is("large") ? LARGE : 8;
+    ranks_expect_kill(2);
+    warm_up(world);
+    weft_status status = WEFT_OK;
+    double began = 0;
+    for (int turn = 0; status == WEFT_OK; turn++) {
+        if (weft_rank(world) == 2 && turn == 3)
+            assert_int_equal(raise(SIGKILL), 0);
+        began = now_seconds();
+        status = variant_is("sending")
+                     ? weft_broadcast(world, data, count, WEFT_U8, 0, NULL)
+                     : weft_allreduce(world, data, data, count, WEFT_U8, WEFT_SUM, NULL);
+    }
+    assert_status(status, WEFT_ERR_PEER_LOST);
+    assert_contains(weft_last_error(), "rank 2");
+    assert_true(now_seconds() - began < 1);
+}
+
+static const char *const deaths[] = {"small", "large", "sending"};
+
+TEST_EACH(a_death_fails_every_member_within_a_second, deaths) {
+    site_run(4, dying);
+}
+
+static void giving_up(weft_team *world) {
+    weft_status expected = variant_is("cancel") ? WEFT_ERR_CANCELLED : WEFT_ERR_TIMEOUT;
+    weft_op ops[2] = {{.timeout_ns = variant_is("cancel") ? 0 : 20 * MILLISECOND}};
+    warm_up(world);
+    if (weft_rank(world) == 0) {
+        assert_status(weft_barrier(world, &ops[0]), WEFT_PENDING);
+        assert_status(weft_barrier(world, &ops[1]), WEFT_PENDING);
+        if (variant_is("cancel"))
+            weft_cancel(&ops[0]);
+        assert_status(weft_wait(&ops[0]), expected);
+        assert_contains(weft_last_error(), variant_is("cancel") ? "cancelled" : "waited for rank 1");
+        assert_status(weft_wait(&ops[1]), expected);
+    }
+    ranks_meet();
+    /* Rank 0 did its part in the first, but never in the second. */
+    weft_status status = weft_barrier(world, NULL);
+    assert_true(status == WEFT_OK || status == expected);
+    assert_status(weft_barrier(world, NULL), expected);
+    assert_contains(weft_last_error(), "rank 0");
+}
+
+static const char *const ways[] = {"cancel", "deadline"};
+
+TEST_EACH(giving_up_ends_the_calls_behind_it_and_tells_the_others, ways) {
+    site_run(2, giving_up);
+}
+
+/* ---- Sleeping ---- */
+
+/* Rank 0 waits, for a post or for room, and rank 1 then lets it go on. The team's timer would also
+ * end the sleep, so it is stopped. */
+static void sleeping(weft_team *world) {
+    weft_worker *worker = weft_team_worker(world);
+    bool for_room = variant_is("room");
+    char byte = 0;
+    weft_op op = {0};
+    warm_up(world);
+    if (weft_rank(world) == 1) {
+        ranks_meet();
+        for (int turn = 0; turn < (for_room ? NODE_POSTS : 1); turn++)
+            assert_ok(weft_broadcast(world, &byte, 1, WEFT_U8, !for_room, NULL));
+        ranks_meet();
+        return;
+    }
+    while (weft_broadcast(world, &byte, 1, WEFT_U8, !for_room, &op) == WEFT_OK)
+        continue;
+    worker_stop_timer(worker, &world->tick);
+    struct pollfd sign = {.fd = weft_worker_fd(worker), .events = POLLIN};
+    while (weft_worker_arm(worker) != WEFT_OK || poll(&sign, 1, 20) != 0)
+        assert_true(weft_progress(worker) >= 0);
+    ranks_meet();
+    assert_int_equal(poll(&sign, 1, 10000), 1);
+    assert_ok(weft_wait(&op));
+    ranks_meet();
+}
+
+static const char *const wants[] = {"post", "room"};
+
+TEST_EACH(a_sleeper_is_woken_by_the_member_that_it_waits_for, wants) {
+    site_run(2, sleeping);
+}
