@@ -119,13 +119,23 @@ static void fetched(weft_op *op) {
     vote(node, NODE_VOTING, count_votes);
 }
 
+/* Without a free descriptor a fetch would wait out WEFT_CONNECT_TIMEOUT, and the team with it. */
+static bool can_fetch(void) {
+    int fd = -1;
+    bool can = segment_create("weft-probe", 0, &fd) == WEFT_OK;
+    fd_close(&fd);
+    if (!can)
+        explain(weft_last_error());
+    return can;
+}
+
 static void met(struct call *call) {
     struct node *node = call->team->node;
     if (call->stage != CALL_RUNNING || !(node->votes[0] & VOTE_MAPPED)) {
         count_votes(call);
         return;
     }
-    weft_peer *first = node->me ? team_peer(node->team, 0) : NULL;
+    weft_peer *first = node->me && can_fetch() ? team_peer(node->team, 0) : NULL;
     if (!first) {
         vote(node, NODE_VOTING, count_votes);
         return;

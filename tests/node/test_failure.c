@@ -109,7 +109,8 @@ static void giving_up(weft_team *world) {
         if (variant_is("cancel"))
             weft_cancel(&ops[0]);
         assert_status(weft_wait(&ops[0]), expected);
-        assert_contains(weft_last_error(), variant_is("cancel") ? "cancelled" : "waited for rank 1");
+        assert_contains(weft_last_error(),
+                        variant_is("cancel") ? "cancelled" : "waited for rank 1");
         assert_status(weft_wait(&ops[1]), expected);
     }
     ranks_meet();

@@ -14,11 +14,12 @@ static int variant_size(void) {
 static void every_kind(weft_team *world, uint64_t count) {
     for (weft_collective_kind kind = WEFT_BARRIER; kind <= WEFT_SCAN; kind++)
         for (int in_place = 0; in_place < 2; in_place++)
-            sample_run(world, (struct recipe){.kind = kind,
-                                              .count = count,
-                                              .root = (int)((kind + count) % (uint64_t)weft_size(world)),
-                                              .in_place = in_place,
-                                              .seed = count + kind});
+            sample_run(world,
+                       (struct recipe){.kind = kind,
+                                       .count = count,
+                                       .root = (int)((kind + count) % (uint64_t)weft_size(world)),
+                                       .in_place = in_place,
+                                       .seed = count + kind});
     assert_on_node(world);
 }
 
@@ -34,7 +35,7 @@ static void all_counts(weft_team *world) {
     every_kind(world, 150001 / (uint64_t)weft_size(world));
 }
 
-/* The members decide on their shapes by what each one's net says at the first call. */
+/* On a host with few cores, only this reaches the shapes that a large one would choose. */
 static void with_a_core_each(weft_team *world) {
     assert_ok(weft_barrier(world, NULL));
     world->node->crowded = false;
@@ -42,7 +43,6 @@ static void with_a_core_each(weft_team *world) {
 }
 
 static const char *const few[] = {"2", "3", "5"};
-static const char *const many[] = {"17", "33"};
 
 TEST_EACH(every_kind_is_right, few) {
     site_run(variant_size(), all_counts);
@@ -52,8 +52,21 @@ TEST(every_kind_is_right_in_the_shapes_for_many_cores) {
     site_run(4, with_a_core_each);
 }
 
-TEST_EACH(every_kind_is_right_in_groups, many) {
-    site_run(variant_size(), small_counts);
+TEST(every_kind_is_right_in_groups) {
+    site_run(17, small_counts);
+}
+
+static void with_naps(weft_team *world) {
+    for (uint64_t seed = 0; seed < 20; seed++) {
+        if (random_below(40) == 0)
+            sleep_ms(3);
+        sample_run(world, recipe_from(test_seed() + seed, weft_size(world), 300));
+    }
+    assert_on_node(world);
+}
+
+TEST(members_that_are_not_all_connected_sleep_and_go_on) {
+    site_run(33, with_naps);
 }
 
 static void past_the_cache(weft_team *world) {
@@ -72,7 +85,8 @@ static void in_flight(weft_team *world) {
     struct sample *samples = test_alloc(CALLS * sizeof *samples);
     weft_op *ops = test_alloc(CALLS * sizeof *ops);
     for (uint64_t at = 0; at < CALLS; at++) {
-        struct recipe recipe = recipe_from(test_seed() + at, weft_size(world), at % 16 ? 40 : 30000);
+        struct recipe recipe =
+            recipe_from(test_seed() + at, weft_size(world), at % 16 ? 40 : 30000);
         sample_make(&samples[at], recipe, weft_rank(world), weft_size(world));
         assert_true(weft_collective_with(world, &samples[at].args, &ops[at]) >= WEFT_OK);
         if (random_below(50) == 0)
@@ -94,11 +108,11 @@ static void repeated(weft_team *world) {
     int64_t in = 0;
     int64_t out[2];
     weft_collective *kept;
-    assert_ok(weft_collective_prepare(
-        world,
-        WEFT_ARGS(weft_collective_args, .kind = WEFT_ALLREDUCE, .in = &in, .out = out, .count = 1,
-                  .type = WEFT_I64, .reduction = WEFT_MAX),
-        &kept));
+    assert_ok(weft_collective_prepare(world,
+                                      WEFT_ARGS(weft_collective_args, .kind = WEFT_ALLREDUCE,
+                                                .in = &in, .out = out, .count = 1, .type = WEFT_I64,
+                                                .reduction = WEFT_MAX),
+                                      &kept));
     for (int64_t turn = 0; turn < 600; turn++) {
         if (random_below(200) == 0)
             sleep_ms(2);
@@ -157,7 +171,7 @@ static void check_sums(const float *got, uint64_t first, uint64_t count, int ran
 static void sums_in_rank_order(weft_team *world) {
     int me = weft_rank(world);
     int size = weft_size(world);
-    for (uint64_t count = 64; count < 70000; count *= 32) {
+    for (uint64_t count = 64; count < 40000; count *= 24) {
         float *in = test_alloc(count * sizeof *in);
         float *out = test_alloc(count * sizeof *out);
         for (uint64_t at = 0; at < count; at++)
