@@ -50,7 +50,7 @@ static void miscounting(weft_team *world) {
     weft_status status = weft_collective_with(
         world,
         WEFT_ARGS(weft_collective_args, .kind = WEFT_ALLTOALLV, .in = in, .out = out,
-                  .type = WEFT_U8, .in_blocks = {sent}, .out_blocks = {expected}),
+                  .type = WEFT_U8, .in_blocks.counts = sent, .out_blocks.counts = expected),
         NULL);
     assert_status(status, WEFT_ERR_MISMATCH);
     assert_contains(weft_last_error(), "rank 2 and rank 1 disagree on the count");
