@@ -269,8 +269,9 @@ TEST(bad_arguments_for_a_collective_are_named_and_harm_nothing) {
     assert_refused(try_with(world, (args){0}), "not a kind");
     assert_refused(try_with(world, (args){.kind = WEFT_BARRIER, .flags = 1}), "unknown flag");
     assert_refused(try_with(world, (args){.kind = WEFT_BARRIER, .algorithm = "magic"}), "magic");
-    assert_refused(try_with(world, (args){.kind = WEFT_BARRIER, .subset = {0, 2, 3}}), "not fit");
-    assert_refused(try_with(world, (args){.kind = WEFT_BARRIER, .subset = {1, 1, 2}}),
+    assert_refused(try_with(world, (args){.kind = WEFT_BARRIER, .subset = {0, 2, 3, 0}}),
+                   "not fit");
+    assert_refused(try_with(world, (args){.kind = WEFT_BARRIER, .subset = {1, 1, 2, 0}}),
                    "not in the");
     assert_refused(try_with(world, (args){.kind = WEFT_ALLGATHERV, .type = WEFT_U8}),
                    "counts is NULL");

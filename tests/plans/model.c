@@ -99,20 +99,20 @@ static const struct kind {
     bool at_root[2]; /* only the root has that buffer */
     bool listed, reduces;
 } kinds[COLL_KINDS] = {
-    [COLL_BROADCAST] = {{ONE_BLOCK, ONE_BLOCK}, {true, false}},
-    [COLL_REDUCE] = {{ONE_BLOCK, ONE_BLOCK}, {false, true}, .reduces = true},
-    [COLL_ALLREDUCE] = {{ONE_BLOCK, ONE_BLOCK}, .reduces = true},
-    [COLL_GATHER] = {{ONE_BLOCK, BLOCKS}, {false, true}},
-    [COLL_GATHERV] = {{ONE_BLOCK, BLOCKS}, {false, true}, .listed = true},
-    [COLL_SCATTER] = {{BLOCKS, ONE_BLOCK}, {true, false}},
-    [COLL_SCATTERV] = {{BLOCKS, ONE_BLOCK}, {true, false}, .listed = true},
-    [COLL_ALLGATHER] = {{ONE_BLOCK, BLOCKS}},
-    [COLL_ALLGATHERV] = {{ONE_BLOCK, BLOCKS}, .listed = true},
-    [COLL_ALLTOALL] = {{BLOCKS, BLOCKS}},
-    [COLL_ALLTOALLV] = {{BLOCKS, BLOCKS}, .listed = true},
-    [COLL_REDUCE_SCATTER] = {{BLOCKS, ONE_BLOCK}, .reduces = true},
-    [COLL_REDUCE_SCATTERV] = {{BLOCKS, ONE_BLOCK}, .listed = true, .reduces = true},
-    [COLL_SCAN] = {{ONE_BLOCK, ONE_BLOCK}, .reduces = true},
+    [COLL_BROADCAST] = {.holds = {ONE_BLOCK, ONE_BLOCK}, .at_root = {true, false}},
+    [COLL_REDUCE] = {.holds = {ONE_BLOCK, ONE_BLOCK}, .at_root = {false, true}, .reduces = true},
+    [COLL_ALLREDUCE] = {.holds = {ONE_BLOCK, ONE_BLOCK}, .reduces = true},
+    [COLL_GATHER] = {.holds = {ONE_BLOCK, BLOCKS}, .at_root = {false, true}},
+    [COLL_GATHERV] = {.holds = {ONE_BLOCK, BLOCKS}, .at_root = {false, true}, .listed = true},
+    [COLL_SCATTER] = {.holds = {BLOCKS, ONE_BLOCK}, .at_root = {true, false}},
+    [COLL_SCATTERV] = {.holds = {BLOCKS, ONE_BLOCK}, .at_root = {true, false}, .listed = true},
+    [COLL_ALLGATHER] = {.holds = {ONE_BLOCK, BLOCKS}},
+    [COLL_ALLGATHERV] = {.holds = {ONE_BLOCK, BLOCKS}, .listed = true},
+    [COLL_ALLTOALL] = {.holds = {BLOCKS, BLOCKS}},
+    [COLL_ALLTOALLV] = {.holds = {BLOCKS, BLOCKS}, .listed = true},
+    [COLL_REDUCE_SCATTER] = {.holds = {BLOCKS, ONE_BLOCK}, .reduces = true},
+    [COLL_REDUCE_SCATTERV] = {.holds = {BLOCKS, ONE_BLOCK}, .listed = true, .reduces = true},
+    [COLL_SCAN] = {.holds = {ONE_BLOCK, ONE_BLOCK}, .reduces = true},
 };
 
 static enum holds holds(const struct trial *trial, int member, enum plan_space side) {
