@@ -63,7 +63,9 @@ target_link_options(weft PRIVATE LINKER:-z,nodelete)
 file(GLOB sources CONFIGURE_DEPENDS tools/weft/*.c)
 if(sources)
     add_executable(weft_tool ${sources})
-    target_link_libraries(weft_tool PRIVATE weft PkgConfig::JANSSON Threads::Threads m)
+    target_include_directories(weft_tool PRIVATE src) # for frontend/used.h
+    target_link_libraries(weft_tool PRIVATE weft PkgConfig::JANSSON Threads::Threads m
+                          ${CMAKE_DL_LIBS})
     set_target_properties(weft_tool PROPERTIES OUTPUT_NAME weft RUNTIME_OUTPUT_DIRECTORY bin)
 endif()
 

@@ -20,6 +20,7 @@ static const struct command {
     const char *help; /* NULL for one that only the tool itself starts */
 } commands[] = {
     {"run", run_main, "start the ranks of a program on this host"},
+    {"exec", exec_main, "run a program that was built for UCX on Weft"},
     {"bench", bench_main, "measure latency, rate, bandwidth and collectives"},
     {"info", info_main, "show the version, transports, interfaces and settings"},
     {"tune", tune_main, "find the fastest algorithms for collectives, for WEFT_TUNING"},

@@ -12,6 +12,7 @@ enum { EXIT_USAGE = 2 };
 
 /* Each takes the arguments from its own name on, and returns the exit status. */
 int run_main(int argc, char **argv);
+int exec_main(int argc, char **argv);
 int bench_main(int argc, char **argv);
 int info_main(int argc, char **argv);
 int tune_main(int argc, char **argv);

@@ -1,0 +1,326 @@
+/* Active messages, of both of UCP's interfaces. UCP's flags travel as Weft's immediate data.
+ *
+ * A body that is still with its sender is UCP's rendezvous. Where the handler must have the data at
+ * once, it is fetched first, and the sender's later messages wait behind it. */
+#include "frontend/ucp/request.h"
+
+enum { ID_MAX = UINT16_MAX };
+#define WIRE_FLAGS (UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_RNDV)
+
+struct am_handler {
+    ucp_am_recv_callback_t callback;
+    ucp_am_callback_t old_callback;
+    void *argument;
+    uint32_t flags;
+};
+
+/* It lies just before the data pointer that a handler gets, and is found from that. */
+struct descriptor {
+    _Alignas(16)
+        TAILQ_ENTRY(descriptor) link; /* in the contact's `waiting`, or the worker's `held` */
+    void *block;                      /* to free */
+    weft_message *message;            /* NULL if the body follows */
+    uint64_t length;
+    bool in_handler, given_up;
+    /* While it waits: */
+    ucp_worker_h worker;
+    struct contact *contact;
+    weft_envelope envelope;
+    weft_op *fetch;
+};
+
+/* ---- Descriptors ---- */
+
+/* With `room` bytes behind it, aligned as the worker asks. */
+static struct descriptor *descriptor_new(ucp_worker_h worker, uint64_t length, uint64_t room) {
+    size_t alignment = worker->am_alignment > 16 ? worker->am_alignment : 16;
+    size_t before = (sizeof(struct descriptor) + alignment - 1) / alignment * alignment;
+    void *block;
+    if (room > SIZE_MAX / 2 || posix_memalign(&block, alignment, before + room)) {
+        warn_user("an active message of %zu bytes is dropped, for lack of memory", (size_t)length);
+        return NULL;
+    }
+    struct descriptor *descriptor = (struct descriptor *)((char *)block + before) - 1;
+    *descriptor = (struct descriptor){.block = block, .length = length, .worker = worker};
+    return descriptor;
+}
+
+static void descriptor_free(struct descriptor *descriptor) {
+    weft_message_release(descriptor->message);
+    free(descriptor->fetch);
+    free(descriptor->block);
+}
+
+/* The client is done with it. */
+static void give_up(struct descriptor *descriptor) {
+    descriptor->given_up = true;
+    if (descriptor->in_handler)
+        return;
+    TAILQ_REMOVE(&descriptor->worker->held, descriptor, link);
+    descriptor_free(descriptor);
+}
+
+/* ---- Calling handlers ---- */
+
+static ucp_ep_h reply_ep(ucp_worker_h worker, weft_peer *source) {
+    struct contact *contact = weft_peer_user(source);
+    ucp_ep_h ep = contact ? LIST_FIRST(&contact->eps) : NULL;
+    if (ep || ep_new(worker, &(ucp_ep_params_t){0}, &ep) != UCS_OK ||
+        ep_attach(ep, source) == UCS_OK)
+        return ep;
+    ep_free(ep);
+    return NULL;
+}
+
+static ucs_status_t call_handler(ucp_worker_h worker, const weft_envelope *envelope, void *data,
+                                 uint64_t attributes) {
+    const struct am_handler *handler = &worker->handlers[envelope->tag];
+    ucp_am_recv_param_t param = {.recv_attr = attributes};
+    if (worker->closing)
+        return UCS_OK;
+    if (envelope->data & UCP_AM_SEND_FLAG_REPLY)
+        param.reply_ep = reply_ep(worker, envelope->source);
+    if (param.reply_ep)
+        param.recv_attr |= UCP_AM_RECV_ATTR_FIELD_REPLY_EP;
+    if (handler->callback)
+        return handler->callback(handler->argument, envelope->header, envelope->header_length, data,
+                                 envelope->length, &param);
+    if (!handler->old_callback || (attributes & UCP_AM_RECV_ATTR_FLAG_RNDV))
+        return UCS_OK;
+    return handler->old_callback(handler->argument, data, envelope->length, param.reply_ep,
+                                 attributes ? UCP_CB_PARAM_FLAG_DATA : 0);
+}
+
+static void hand_over(struct descriptor *descriptor, const weft_envelope *envelope) {
+    ucp_worker_h worker = descriptor->worker;
+    descriptor->in_handler = true;
+    ucs_status_t status =
+        call_handler(worker, envelope, descriptor + 1,
+                     descriptor->message ? UCP_AM_RECV_ATTR_FLAG_RNDV : UCP_AM_RECV_ATTR_FLAG_DATA);
+    descriptor->in_handler = false;
+    if (status == UCS_INPROGRESS && !descriptor->given_up)
+        TAILQ_INSERT_TAIL(&worker->held, descriptor, link);
+    else
+        descriptor_free(descriptor);
+}
+
+/* ---- Arrivals ---- */
+
+static bool as_rendezvous(const struct am_handler *handler, const weft_envelope *envelope) {
+    bool remote = !envelope->body && envelope->length;
+    return handler->callback && (remote ? !(envelope->data & UCP_AM_SEND_FLAG_EAGER)
+                                        : envelope->data & UCP_AM_SEND_FLAG_RNDV);
+}
+
+static bool is_ready(const struct descriptor *descriptor) {
+    return !descriptor->fetch || descriptor->fetch->user == NULL;
+}
+
+static void hand_over_waiting(struct contact *contact) {
+    contact->references++;
+    for (struct descriptor *first; (first = TAILQ_FIRST(&contact->waiting)) && is_ready(first);) {
+        TAILQ_REMOVE(&contact->waiting, first, link);
+        contact->references--;
+        if (first->fetch && first->fetch->status != WEFT_OK)
+            descriptor_free(first);
+        else
+            hand_over(first, &first->envelope);
+    }
+    contact_release(contact);
+}
+
+static void on_fetched(weft_op *op) {
+    struct descriptor *descriptor = op->user;
+    op->user = NULL;
+    hand_over_waiting(descriptor->contact);
+}
+
+/* Receiving ends the hold on the header, so that is copied, behind the body. */
+static void take_body(struct descriptor *descriptor, weft_message *message) {
+    char *body = (char *)(descriptor + 1);
+    weft_envelope *envelope = &descriptor->envelope;
+    if (envelope->header_length)
+        envelope->header = memcpy(body + (envelope->length + 7) / 8 * 8, envelope->header,
+                                  envelope->header_length);
+    if (envelope->body || !envelope->length) {
+        if (envelope->body)
+            memcpy(body, envelope->body, envelope->length);
+        weft_message_release(message);
+        return;
+    }
+    *descriptor->fetch = (weft_op){.callback = on_fetched, .user = descriptor};
+    if (weft_message_recv(message, &(weft_buffer){.base = body, .length = envelope->length},
+                          descriptor->fetch) != WEFT_PENDING)
+        descriptor->fetch->user = NULL;
+}
+
+static NOINLINE void arrive_slowly(ucp_worker_h worker, weft_message *message,
+                                   const weft_envelope *envelope) {
+    bool rendezvous = as_rendezvous(&worker->handlers[envelope->tag], envelope);
+    bool fetch = !rendezvous && !envelope->body && envelope->length;
+    uint64_t room = envelope->length > SIZE_MAX / 2
+                        ? envelope->length
+                        : envelope->length + 7 + envelope->header_length;
+    struct descriptor *descriptor = descriptor_new(worker, envelope->length, rendezvous ? 0 : room);
+    if (!descriptor || (fetch && !(descriptor->fetch = malloc(sizeof(weft_op)))) ||
+        !(descriptor->contact = contact_get(envelope->source))) {
+        if (descriptor)
+            descriptor_free(descriptor);
+        weft_message_release(message);
+        return;
+    }
+    descriptor->envelope = *envelope;
+    if (rendezvous)
+        descriptor->message = message;
+    else
+        take_body(descriptor, message);
+    TAILQ_INSERT_TAIL(&descriptor->contact->waiting, descriptor, link);
+    hand_over_waiting(descriptor->contact);
+}
+
+static void on_arrival(void *user, weft_message *message, const weft_envelope *envelope) {
+    ucp_worker_h worker = user;
+    const struct contact *contact = weft_peer_user(envelope->source);
+    if (UNLIKELY(!envelope->body || (envelope->data & UCP_AM_SEND_FLAG_RNDV) ||
+                 ((uintptr_t)envelope->body & (worker->am_alignment - 1)) ||
+                 (worker->handlers[envelope->tag].flags & UCP_AM_FLAG_PERSISTENT_DATA) ||
+                 (contact && !TAILQ_EMPTY(&contact->waiting)))) {
+        arrive_slowly(worker, message, envelope);
+        return;
+    }
+    call_handler(worker, envelope, (void *)envelope->body, 0);
+    weft_message_release(message);
+}
+
+/* ---- Setting handlers ---- */
+
+static ucs_status_t set_handler(ucp_worker_h worker, unsigned id, struct am_handler handler) {
+    if (id >= worker->handler_count) {
+        struct am_handler *grown = realloc(worker->handlers, (id + 1) * sizeof *grown);
+        if (!grown)
+            return UCS_ERR_NO_MEMORY;
+        memset(grown + worker->handler_count, 0, (id + 1 - worker->handler_count) * sizeof *grown);
+        worker->handlers = grown;
+        worker->handler_count = id + 1;
+    }
+    /* Weft's stays when the client's is removed, so that such messages are dropped, as in UCX. */
+    worker->handlers[id] = handler;
+    return status_explained(weft_am_handle(worker->weft, id, on_arrival, worker));
+}
+
+static ucs_status_t set_handler_locked(ucp_worker_h worker, unsigned id,
+                                       struct am_handler handler) {
+    if (id > ID_MAX)
+        return UCS_ERR_INVALID_PARAM;
+    worker_lock(worker);
+    ucs_status_t status = set_handler(worker, id, handler);
+    worker_unlock(worker);
+    return status;
+}
+
+ucs_status_t ucp_worker_set_am_recv_handler(ucp_worker_h worker,
+                                            const ucp_am_handler_param_t *param) {
+    if (!(param->field_mask & UCP_AM_HANDLER_PARAM_FIELD_ID) ||
+        !(param->field_mask & UCP_AM_HANDLER_PARAM_FIELD_CB))
+        return UCS_ERR_INVALID_PARAM;
+    return set_handler_locked(
+        worker, param->id,
+        (struct am_handler){.callback = param->cb,
+                            .argument = FIELD(param, UCP_AM_HANDLER_PARAM_FIELD_ARG, arg, NULL),
+                            .flags = FIELD(param, UCP_AM_HANDLER_PARAM_FIELD_FLAGS, flags, 0)});
+}
+
+ucs_status_t ucp_worker_set_am_handler(ucp_worker_h worker, uint16_t id, ucp_am_callback_t cb,
+                                       void *arg, uint32_t flags) {
+    return set_handler_locked(
+        worker, id, (struct am_handler){.old_callback = cb, .argument = arg, .flags = flags});
+}
+
+void am_close(ucp_worker_h worker) {
+    for (struct descriptor *next, *held = TAILQ_FIRST(&worker->held); held; held = next) {
+        next = TAILQ_NEXT(held, link);
+        descriptor_free(held);
+    }
+    free(worker->handlers);
+}
+
+/* ---- Receiving what a handler has kept ---- */
+
+static weft_status receive_body(struct request *request, struct descriptor *descriptor) {
+    weft_message *message = descriptor->message;
+    if (message) {
+        weft_status status = weft_message_recv(message, &request->buffer, &request->op);
+        if (status != WEFT_ERR_INVALID)
+            descriptor->message = NULL;
+        return status;
+    }
+    request->op.length = descriptor->length;
+    request->op.status = descriptor->length > request->buffer.length ? WEFT_ERR_TRUNCATED : WEFT_OK;
+    size_t length = request->op.status == WEFT_OK ? descriptor->length : request->buffer.length;
+    if (length)
+        memmove(request->buffer.base, descriptor + 1, length);
+    return request->op.status;
+}
+
+ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker, void *data_desc, void *buffer,
+                                      size_t count, const ucp_request_param_t *param) {
+    struct descriptor *descriptor = (struct descriptor *)data_desc - 1;
+    ucs_status_ptr_t result = UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
+    worker_lock(worker);
+    struct request *request = request_new(worker, param, REQUEST_AM_RECV);
+    if (request) {
+        ucs_status_t status = data_describe(request, buffer, count, param,
+                                            descriptor->message ? DATA_IN : DATA_IN_ONE_RUN);
+        result = status == UCS_OK
+                     ? request_posted(request, NULL, receive_body(request, descriptor), param)
+                     : request_returned(request, status, param);
+    }
+    give_up(descriptor);
+    worker_unlock(worker);
+    return result;
+}
+
+void ucp_am_data_release(ucp_worker_h worker, void *data) {
+    worker_lock(worker);
+    give_up((struct descriptor *)data - 1);
+    worker_unlock(worker);
+}
+
+/* ---- Sending ---- */
+
+static weft_status start_send(struct request *request) {
+    weft_send_args args = request_send_args(request);
+    return weft_am_send_with(request->ep->peer, &args, &request->op);
+}
+
+static bool copy_header(struct request *request) {
+    void *copy = data_stage(request)->header = malloc(request->send.header_length);
+    if (copy)
+        request->send.header = memcpy(copy, request->send.header, request->send.header_length);
+    return copy;
+}
+
+ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, size_t header_length,
+                                 const void *buffer, size_t count,
+                                 const ucp_request_param_t *param) {
+    uint32_t flags = PARAM(param, UCP_OP_ATTR_FIELD_FLAGS, flags, 0);
+    if (id > ID_MAX || header_length > WEFT_MAX_HEADER || (header_length && !header) ||
+        ((flags & UCP_AM_SEND_FLAG_EAGER) && (flags & UCP_AM_SEND_FLAG_RNDV)))
+        return UCS_STATUS_PTR(UCS_ERR_INVALID_PARAM);
+    ucs_status_ptr_t result;
+    ucp_worker_h worker = ep->worker;
+    worker_lock(worker);
+    struct request *request = request_for_send(ep, buffer, count, id, param, &result);
+    if (request) {
+        request->send.header = header;
+        request->send.header_length = (uint32_t)header_length;
+        request->send.data = flags & WIRE_FLAGS;
+        request->flags |= flags & WIRE_FLAGS ? WEFT_HAS_DATA : 0;
+        if (header_length && (flags & UCP_AM_SEND_FLAG_COPY_HEADER) && !copy_header(request))
+            result = request_returned(request, UCS_ERR_NO_MEMORY, param);
+        else
+            result = request_submit(request, ep, start_send, param);
+    }
+    worker_unlock(worker);
+    return result;
+}

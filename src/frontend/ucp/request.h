@@ -1,0 +1,175 @@
+/* Requests. The client's handle points just past a `struct request`, at its own part of the same
+ * block, or at the end of a block that it provided.
+ *
+ * A call takes a request, fills in what is to be done, and hands it to request_submit(), or posts
+ * it itself and calls request_posted(). Both give what the call returns. */
+#pragma once
+
+#include "frontend/ucp/objects.h"
+
+enum request_kind { REQUEST_SEND, REQUEST_TAG_RECV, REQUEST_STREAM_RECV, REQUEST_AM_RECV };
+
+enum {
+    REQUEST_FOREIGN = 1 << 0,  /* the client provided the block */
+    REQUEST_RELEASED = 1 << 1, /* it goes back to the pool when it ends */
+    REQUEST_POLLED = 1 << 2,   /* the op has no callback, and holds the status */
+    REQUEST_STAGED = 1 << 3,   /* `staging` is in use */
+    REQUEST_SHORT = 1 << 4,    /* a send that a flush waits for */
+    REQUEST_ON_EP = 1 << 5,    /* it has a reference to `ep`, and is in `list` */
+};
+
+/* A copy of the data as one run of bytes, and whatever else has to be freed at the end. */
+struct staging {
+    void *bytes;
+    const struct generic *generic; /* with `state`: to unpack into at the end */
+    void *state;
+    const ucp_dt_iov_t *pieces; /* or to scatter to */
+    void *header;
+    weft_batch *batch;
+};
+
+struct request {
+    /* What fast paths do not touch comes first, and the rest lies beside the client's part. */
+    _Alignas(16) weft_status (*start)(struct request *request);
+    weft_buffer buffer;
+    weft_layout layout;
+    struct staging staging;
+    uint64_t flags; /* Weft's */
+    union {
+        struct {
+            uint64_t tag, data;
+            const void *header;
+            uint32_t header_length;
+        } send;
+        struct {
+            uint64_t key, offset;
+            weft_atomic_kind kind;
+            uint64_t operand, compare;
+        } access;
+        struct {
+            size_t unit, filled; /* it ends with a multiple of `unit` bytes */
+        } stream;
+        size_t sends_before; /* of a flush */
+    };
+    ucp_ep_h ep;
+    uint64_t sequence;
+    struct requests *list;
+    TAILQ_ENTRY(request) link;
+
+    weft_op op;
+
+    ucp_worker_h worker;
+    /* Of any of UCP's types. The older ones only lack the last argument. */
+    void (*callback)(void);
+    union {
+        void *user_data;
+        struct request *next_spare;
+    };
+    _Atomic int8_t status; /* a ucs_status_t */
+    uint8_t kind, bits;
+};
+
+/* Sends up to this length go whole on every transport, so they end without a receive. */
+enum { SHORT_SEND_MAX = 8 << 10 };
+
+#define PARAM(param, bit, name, otherwise)                                                         \
+    ((param)->op_attr_mask & (bit) ? (param)->name : (otherwise))
+
+static inline struct request *request_of(void *handle) {
+    return (struct request *)handle - 1;
+}
+
+bool requests_grow(ucp_worker_h worker);
+void requests_free(ucp_worker_h worker);
+/* The callback of every request's op. */
+void request_on_end(weft_op *op);
+
+static inline void request_recycle(struct request *request) {
+    request->next_spare = request->worker->spare;
+    request->worker->spare = request;
+}
+
+/* The request that request_take() will give, with its op ready to be posted. NULL without memory.
+ */
+static ALWAYS_INLINE struct request *request_peek(ucp_worker_h worker,
+                                                  const ucp_request_param_t *param) {
+    if (param->op_attr_mask & UCP_OP_ATTR_FIELD_REQUEST) {
+        struct request *request = request_of(param->request);
+        request->op.callback = request_on_end;
+        request->op.timeout_ns = 0;
+        return request;
+    }
+    return LIKELY(worker->spare) || requests_grow(worker) ? worker->spare : NULL;
+}
+
+static ALWAYS_INLINE void request_take(struct request *request, ucp_worker_h worker,
+                                       const ucp_request_param_t *param, enum request_kind kind) {
+    bool foreign = param->op_attr_mask & UCP_OP_ATTR_FIELD_REQUEST;
+    if (!foreign)
+        worker->spare = request->next_spare;
+    request->worker = worker;
+    request->callback = (void (*)(void))PARAM(param, UCP_OP_ATTR_FIELD_CALLBACK, cb.send, NULL);
+    request->user_data = PARAM(param, UCP_OP_ATTR_FIELD_USER_DATA, user_data, NULL);
+    atomic_store_explicit(&request->status, UCS_INPROGRESS, memory_order_relaxed);
+    request->kind = (uint8_t)kind;
+    request->bits = foreign ? REQUEST_FOREIGN : 0;
+}
+
+/* Peeks, takes, and sets `flags`. */
+struct request *request_new(ucp_worker_h worker, const ucp_request_param_t *param,
+                            enum request_kind kind);
+/* For a request that has ended inside its call. */
+ucs_status_ptr_t request_returned(struct request *request, ucs_status_t status,
+                                  const ucp_request_param_t *param);
+/* For one whose op was posted with this result. `ep` is NULL for a receive. */
+ucs_status_ptr_t request_posted(struct request *request, ucp_ep_h ep, weft_status status,
+                                const ucp_request_param_t *param);
+/* Runs `start`, now or once the endpoint has a peer. */
+ucs_status_ptr_t request_submit(struct request *request, ucp_ep_h ep,
+                                weft_status (*start)(struct request *request),
+                                const ucp_request_param_t *param);
+/* For a flush of the endpoint, or of the worker for NULL. */
+ucs_status_ptr_t request_submit_flush(struct request *request, ucp_ep_h ep,
+                                      const ucp_request_param_t *param);
+/* Starts one that has been waiting in a list. */
+void request_resume(struct request *request);
+/* Puts it in a list of the endpoint's or the worker's, until it ends. */
+void request_enlist(struct request *request, ucp_ep_h ep, struct requests *list);
+/* Publishes the status and runs the callback. */
+void request_complete(struct request *request, ucs_status_t status);
+/* Completes those in the worker's `deferred`, and counts them. */
+unsigned requests_run_deferred(ucp_worker_h worker);
+/* Cancels a pending op. If that ends it, its callback runs at once, as UCP's clients expect. */
+void cancel_op_now(weft_op *op);
+/* Makes progress until what a call returned has ended, and frees it. Call it unlocked. */
+ucs_status_t request_await(ucp_worker_h worker, ucs_status_ptr_t returned);
+
+/* ---- datatype.c ---- */
+
+enum data_use { DATA_OUT, DATA_IN, DATA_IN_ONE_RUN };
+
+/* Sets the request's `buffer`. */
+ucs_status_t data_describe(struct request *request, const void *buffer, size_t count,
+                           const ucp_request_param_t *param, enum data_use use);
+struct staging *data_stage(struct request *request);
+/* For a staged request: hands over `received` bytes, and frees what was staged. */
+ucs_status_t data_finish(struct request *request, uint64_t received);
+
+/* Whether the data is one run of bytes in host memory, and the call asks for nothing unusual. */
+static ALWAYS_INLINE bool data_is_plain(const ucp_request_param_t *param, size_t count,
+                                        size_t *length) {
+    ucp_datatype_t type = PARAM(param, UCP_OP_ATTR_FIELD_DATATYPE, datatype, ucp_dt_make_contig(1));
+    return !__builtin_mul_overflow(count, type >> UCP_DATATYPE_SHIFT, length) &&
+           (type & UCP_DATATYPE_CLASS_MASK) == UCP_DATATYPE_CONTIG &&
+           !(param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) &&
+           PARAM(param, UCP_OP_ATTR_FIELD_MEMORY_TYPE, memory_type, 0) == UCS_MEMORY_TYPE_HOST;
+}
+
+/* ---- tag.c ---- */
+
+/* What Weft is to send for a request with `buffer`, `flags` and `send`. */
+weft_send_args request_send_args(const struct request *request);
+/* Takes a request for a send, with `buffer` and `send.tag` set. Otherwise NULL, and `*failed` is
+ * what the call returns. */
+struct request *request_for_send(ucp_ep_h ep, const void *buffer, size_t count, uint64_t tag,
+                                 const ucp_request_param_t *param, ucs_status_ptr_t *failed);

@@ -1,0 +1,237 @@
+/* `weft exec`: runs a program that was built for UCX on Weft's front ends, by setting variables. */
+#include <dlfcn.h>
+#include <errno.h>
+#include <getopt.h>
+#include <limits.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/random.h>
+#include <sys/wait.h>
+
+#include "frontend/used.h"
+#include "tool.h"
+
+static const char usage[] =
+    "Usage: weft exec [--via WAY] COMMAND [ARGUMENTS...]\n"
+    "       weft exec [--via WAY] --print\n\n"
+    "Runs an unchanged program on Weft, as in: weft exec mpirun -n 4 ./app\n\n"
+    "  --via WAY  the interface to serve: ucx (the default)\n"
+    "  --print    print the variables for a job script, and run nothing\n";
+
+enum { VARIABLES_MAX = 40 };
+
+/* What has been put in the environment, in order. */
+static const char *names_set[VARIABLES_MAX];
+static size_t count_set;
+
+/* ---- Variables ---- */
+
+static PRINTF_LIKE(1, 2) char *text_of(const char *format, ...) {
+    char *text;
+    va_list args;
+    va_start(args, format);
+    if (vasprintf(&text, format, args) < 0)
+        die("out of memory");
+    va_end(args);
+    return text;
+}
+
+static void set(const char *name, const char *value) {
+    if (setenv(name, value, 1))
+        die("out of memory");
+    for (size_t i = 0; i < count_set; i++)
+        if (!strcmp(names_set[i], name))
+            return;
+    names_set[count_set++] = name;
+}
+
+/* What the user has set stays. */
+static void suggest(const char *name, const char *value) {
+    if (!getenv(name))
+        set(name, value);
+}
+
+static void extend(const char *name, const char *separator, const char *item) {
+    const char *before = getenv(name);
+    char *list = before && *before ? text_of("%s%s%s", before, separator, item) : NULL;
+    set(name, list ? list : item);
+    free(list);
+}
+
+/* ---- The ways ---- */
+
+/* The path of a file in the folder of libweft, or NULL if it was not built. */
+static char *library(const char *name) {
+    Dl_info info;
+    char folder[PATH_MAX];
+    if (!dladdr(weft_version(), &info) || !realpath(info.dli_fname, folder))
+        die("cannot find the folder of libweft");
+    *strrchr(folder, '/') = 0;
+    char *path = text_of("%s/%s", folder, name);
+    if (!access(path, R_OK))
+        return path;
+    free(path);
+    return NULL;
+}
+
+/* False if it was not built. */
+static bool preload(const char *name) {
+    char *path = library(name);
+    if (!path)
+        return false;
+    if (strpbrk(path, " :"))
+        die("LD_PRELOAD cannot hold %s, because of a space or a colon; install Weft elsewhere",
+            path);
+    if (!getenv("LD_PRELOAD") || !strstr(getenv("LD_PRELOAD"), path))
+        extend("LD_PRELOAD", ":", path);
+    free(path);
+    return true;
+}
+
+static void via_ucx(void) {
+    if (!preload("weft/libucp.so.0"))
+        die("libucp was left out of this build; `make` says what it needs");
+    suggest("OMPI_MCA_pml", "ucx");
+    suggest("OMPI_MCA_osc", "ucx,sm"); /* sm, for shared windows */
+    suggest("OMPI_MCA_spml", "ucx");
+    /* Otherwise Open MPI takes UCX only on InfiniBand. */
+    suggest("OMPI_MCA_pml_ucx_tls", "any");
+    suggest("OMPI_MCA_pml_ucx_devices", "any");
+    suggest("MPIR_CVAR_CH4_NETMOD", "ucx");
+    suggest("MPIR_CVAR_NOLOCAL", "1");
+}
+
+static const struct way {
+    const char *name;
+    void (*prepare)(void);
+    const char *library; /* for the user */
+} ways[] = {
+    {"ucx", via_ucx, "libucp"},
+};
+
+/* Hydra and Slurm pass the whole environment to other hosts. Open MPI passes its own variables, and
+ * those that it is given the names of. Its public list, mca_base_env_list, would forbid -x. */
+static void have_open_mpi_forward(void) {
+    char *names = text_of("LD_PRELOAD");
+    for (char **entry = environ; *entry; entry++) {
+        if (!strncmp(*entry, "WEFT_", 5) || !strncmp(*entry, "UCX_", 4) ||
+            !strncmp(*entry, "FI_", 3)) {
+            char *longer = text_of("%s;%.*s", names, (int)strcspn(*entry, "="), *entry);
+            free(names);
+            names = longer;
+        }
+    }
+    extend("OMPI_MCA_mca_base_env_list_internal", ";", getenv("LD_PRELOAD") ? names : names + 11);
+    free(names);
+    if (!getenv("PMIX_MCA_pmdl_ompi_include_envars"))
+        set("PMIX_MCA_pmdl_ompi_include_envars", "OMPI_*,OPAL_*");
+    extend("PMIX_MCA_pmdl_ompi_include_envars", ",", "LD_PRELOAD,WEFT_*,UCX_*,FI_*");
+}
+
+static void print_variables(void) {
+    for (size_t i = 0; i < count_set; i++) {
+        printf("export %s='", names_set[i]);
+        for (const char *at = getenv(names_set[i]); at && *at; at++)
+            if (*at == '\'')
+                (void)fputs("'\\''", stdout);
+            else
+                putchar(*at);
+        puts("'");
+    }
+}
+
+/* ---- Running, and seeing whether Weft was used ---- */
+
+/* -1 where there are no such sockets, and then nothing is checked. */
+static int listen_for_use(void) {
+    uint64_t random = 0;
+    char name[40];
+    struct sockaddr_un address;
+    (void)!getrandom(&random, sizeof random, 0);
+    (void)snprintf(name, sizeof name, "weft-exec-%016llx", (unsigned long long)random);
+    socklen_t length = used_address(name, &address);
+    int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd >= 0 && !bind(fd, (struct sockaddr *)&address, length) &&
+        !setenv(USED_VARIABLE, name, 1))
+        return fd;
+    if (fd >= 0)
+        close(fd);
+    return -1;
+}
+
+/* Signals from a terminal reach the command by themselves, and a second SIGINT makes mpirun give up
+ * its cleaning. So only those that a process sent are passed on. */
+static int wait_for(pid_t child, const sigset_t *signals) {
+    for (;;) {
+        siginfo_t info;
+        int status;
+        int signal = sigwaitinfo(signals, &info);
+        if (signal == SIGCHLD && waitpid(child, &status, WNOHANG) == child)
+            return WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+        if (signal > 0 && signal != SIGCHLD && info.si_code != SI_KERNEL)
+            kill(child, signal);
+    }
+}
+
+static int run(char **command, const struct way *way) {
+    static const int passed[] = {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2};
+    int reports = listen_for_use();
+    sigset_t signals;
+    sigset_t before;
+    sigemptyset(&signals);
+    for (size_t i = 0; i < COUNT_OF(passed); i++)
+        sigaddset(&signals, passed[i]);
+    (void)signal(SIGCHLD, SIG_DFL);
+    sigprocmask(SIG_BLOCK, &signals, &before);
+    pid_t child = fork();
+    if (child < 0)
+        die("cannot start %s: %m", *command);
+    if (!child) {
+        prctl(PR_SET_PDEATHSIG, SIGTERM);
+        sigprocmask(SIG_SETMASK, &before, NULL);
+        execvp(*command, command);
+        int status = errno == ENOENT ? 127 : 126;
+        complain("cannot start %s: %m", *command);
+        _exit(status);
+    }
+    int status = wait_for(child, &signals);
+    char byte;
+    if (reports >= 0 && status != 126 && status != 127 && recv(reports, &byte, 1, 0) < 0)
+        complain("no process on this host used Weft. Does the program load %s, and may its MPI "
+                 "choose that? For ranks on other hosts, WEFT_LOG=info shows their connections",
+                 way->library);
+    return status;
+}
+
+int exec_main(int argc, char **argv) {
+    static const struct option options[] = {{"via", required_argument, NULL, 'v'},
+                                            {"print", no_argument, NULL, 'p'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {0}};
+    const char *via = ways[0].name;
+    bool print = false;
+    for (int option; (option = next_option(argc, argv, "+:h", options)) != -1;) {
+        if (option == 'h') {
+            (void)fputs(usage, stdout);
+            return 0;
+        }
+        print |= option == 'p';
+        via = option == 'v' ? optarg : via;
+    }
+    const struct way *way = ways;
+    while (strcmp(way->name, via) != 0)
+        if (++way == ways + COUNT_OF(ways))
+            die_of_usage("there is no way \"%s\"", via);
+    if (print == (optind < argc))
+        die_of_usage(print ? "--print takes no command" : "give a command, or --print");
+    way->prepare();
+    have_open_mpi_forward();
+    if (!print)
+        return run(argv + optind, way);
+    print_variables();
+    return 0;
+}
