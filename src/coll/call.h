@@ -87,7 +87,7 @@ COLD void call_lost(struct call *call, int rank, weft_status status, const char 
 /* ---- Between the files that make, keep and fail calls ---- */
 
 /* Checks the arguments and plans. The buffers are bound too. */
-weft_status call_make(weft_team *team, const weft_collective_args *args, struct call **call);
+weft_status call_make(weft_team *team, const weft_collective_args *args, struct call **made);
 /* Whether a call that was made for other arguments can do these. */
 bool call_fits(const struct call *call, const weft_collective_args *args);
 weft_status call_bind(struct call *call, const weft_collective_args *args);

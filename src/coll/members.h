@@ -113,9 +113,9 @@ void roster_release(struct roster *roster);
 /* The team of a whole roster, and that of some ranks of a parent (NULL for all), ours among them.
  */
 weft_status team_make(struct hub *hub, struct roster *roster, int size, int rank, uint64_t id,
-                      weft_team **team);
+                      weft_team **made);
 weft_status team_derive(weft_team *parent, const int *ranks, int size, uint64_t id,
-                        weft_team **team);
+                        weft_team **made);
 /* Frees the unmatched messages of a team that is closed. */
 void team_drop_messages(weft_worker *worker, uint64_t identity);
 

@@ -190,6 +190,7 @@ static void find_edges(struct linker *linker, const uint32_t *heard) {
         for (uint32_t j = 0; j < step->next_count; j++)
             wait_for(linker, i, heard[step->next_first + j]);
         step->next_count = 0;
+        // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): plan_link() frees all of the linker
         for (; access < linker->access_count && linker->accesses[access].step == i; access++)
             order_access(linker, &linker->accesses[access]);
     }

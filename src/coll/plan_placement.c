@@ -29,7 +29,7 @@ static bool number_groups(struct grouping *grouping, int size, const uint64_t *k
 }
 
 static bool grouping_init(struct grouping *grouping, int size, const uint64_t *keys) {
-    grouping->of = malloc((size_t)size * sizeof(int32_t));
+    grouping->of = calloc((size_t)size, sizeof(int32_t));
     grouping->members = malloc((size_t)size * sizeof(int32_t));
     if (!grouping->of || !grouping->members || !number_groups(grouping, size, keys))
         return false;

@@ -195,6 +195,7 @@ static weft_status read_list(struct call *call, const char *which, const weft_bl
     *list = (struct coll_blocks){room, given->offsets ? room + size : NULL};
     uint64_t bytes = 0;
     for (int index = 0; index < size; index++) {
+        // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a kind with lists has elements
         if (given->counts[index] > (MOST_BYTES - bytes) / call->element)
             return error_set(WEFT_ERR_INVALID, "%s: %s.counts[%d] is more than memory holds",
                              name_of(call), which, index);

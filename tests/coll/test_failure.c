@@ -396,9 +396,8 @@ TEST(cancelling_or_closing_at_any_moment_ends_every_call) {
         for (int rank = 0; rank < 4; rank++) {
             weft_status status = troupe_await(troupe, &troupe->actors[rank].op, SECOND);
             /* A worker that closes before it is connected cannot say goodbye. */
-            if (seed % 3 == 1 && status == WEFT_ERR_PEER_LOST)
-                others = status;
-            else if (status == WEFT_ERR_PEER_CLOSED && seed % 3)
+            if ((seed % 3 == 1 && status == WEFT_ERR_PEER_LOST) ||
+                (status == WEFT_ERR_PEER_CLOSED && seed % 3))
                 others = status;
             if (status == WEFT_OK)
                 sample_check(&troupe->actors[rank].sample);

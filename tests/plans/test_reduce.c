@@ -12,7 +12,7 @@ static const char *const sets[] = {"base", "avx2", "avx512"};
 
 static enum reduce_isa chosen_set(void) {
     enum reduce_isa isa = REDUCE_BASE;
-    while (strcmp(sets[isa], test_variant()) != 0)
+    while (isa < REDUCE_AVX512 && strcmp(sets[isa], test_variant()) != 0)
         isa++;
     if (isa > reduce_best_isa())
         test_skip("this processor has no %s", sets[isa]);
