@@ -170,6 +170,8 @@ WEFT_API WEFT_CHECKED weft_status weft_worker_open(weft_context *context,
 WEFT_API void weft_worker_close(weft_worker *worker);
 WEFT_API WEFT_CHECKED weft_status weft_worker_address(const weft_worker *worker,
                                                       weft_address *address);
+/* Says, as weft_peer_open() would, whether these bytes have the form of an address. */
+WEFT_API WEFT_CHECKED weft_status weft_address_check(const void *address, size_t size);
 /* The context that the worker was opened on, lent for as long as the worker is open. */
 WEFT_API weft_context *weft_worker_context(const weft_worker *worker);
 

@@ -19,7 +19,8 @@ enum {
     WEFT_ALLOCATE = 1 << 20,   /* Weft provides the memory, zeroed and aligned to a page */
     WEFT_CHOSEN_KEY = 1 << 21, /* use `key`, which may be 0; otherwise the key is random */
     WEFT_DENY_READ = 1 << 22,  /* no gets, and no atomics that fetch */
-    WEFT_DENY_WRITE = 1 << 23  /* no puts, and no atomics but WEFT_ATOMIC_READ */
+    WEFT_DENY_WRITE = 1 << 23, /* no puts, and no atomics but WEFT_ATOMIC_READ */
+    WEFT_BY_ADDRESS = 1 << 25  /* its offsets are the owner's addresses; not with WEFT_ALLOCATE */
 };
 
 /* As the length of a region with a NULL base: the whole process, with addresses as offsets. */
@@ -27,7 +28,7 @@ enum {
 
 typedef struct weft_region_args {
     size_t size;
-    uint64_t flags; /* WEFT_ALLOCATE, WEFT_CHOSEN_KEY, WEFT_DENY_READ, WEFT_DENY_WRITE */
+    uint64_t flags; /* any of the above */
     void *base;     /* with WEFT_ALLOCATE: NULL, or a free address at which to put the memory */
     uint64_t length;
     uint64_t key;

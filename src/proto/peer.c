@@ -225,6 +225,10 @@ weft_status peer_watch(weft_peer *peer, weft_op *public) {
 
 /* ---- The public calls ---- */
 
+weft_status weft_address_check(const void *address, size_t size) {
+    return address_check(address, size);
+}
+
 weft_status weft_peer_open(weft_worker *worker, const void *address, size_t size,
                            weft_peer **peer) {
     if (!worker || !peer)

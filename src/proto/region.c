@@ -178,6 +178,9 @@ static weft_status check_args(const char *call, const weft_region_args *args) {
         return status;
     if (args->key && !(args->flags & WEFT_CHOSEN_KEY))
         return error_set(WEFT_ERR_INVALID, "%s: a key is given without WEFT_CHOSEN_KEY", call);
+    if ((args->flags & WEFT_ALLOCATE) && (args->flags & WEFT_BY_ADDRESS))
+        return error_set(WEFT_ERR_INVALID, "%s: WEFT_BY_ADDRESS needs memory of the caller's",
+                         call);
     if (args->flags & WEFT_ALLOCATE)
         return WEFT_OK;
     if (!args->base && args->length && args->length != WEFT_ALL_MEMORY)
@@ -200,18 +203,20 @@ weft_status weft_region_open(weft_context *context, const weft_region_args *args
                          "%s: the context belongs to the parent process; open one after the fork",
                          __func__);
     weft_region_args known;
-    weft_status status = args_read(__func__, &known, sizeof known, args,
-                                   WEFT_ALLOCATE | WEFT_CHOSEN_KEY | TO_READ | TO_WRITE);
+    weft_status status =
+        args_read(__func__, &known, sizeof known, args,
+                  WEFT_ALLOCATE | WEFT_CHOSEN_KEY | WEFT_BY_ADDRESS | TO_READ | TO_WRITE);
     if (status != WEFT_OK || (status = check_args(__func__, &known)) != WEFT_OK)
         return status;
     weft_region *region = malloc(sizeof *region);
     if (!region)
         return error_no_memory("a region");
-    *region = (weft_region){
-        .extent = {(uintptr_t)known.base, known.length, known.flags & (TO_READ | TO_WRITE)},
-        .key = known.key,
-        .context = context,
-        .fd = -1};
+    *region = (weft_region){.extent = {(uintptr_t)known.base, known.length,
+                                       known.flags & (TO_READ | TO_WRITE),
+                                       known.flags & WEFT_BY_ADDRESS ? (uintptr_t)known.base : 0},
+                            .key = known.key,
+                            .context = context,
+                            .fd = -1};
     if (known.flags & WEFT_ALLOCATE)
         status = allocate(region, known.base);
     if (status == WEFT_OK) {
@@ -254,7 +259,7 @@ void weft_region_close(weft_region *region) {
 void *weft_region_base(const weft_region *region) {
     if (!region)
         error_write("%s: the region is NULL", __func__);
-    return region ? extent_at(&region->extent, 0) : NULL;
+    return region ? (void *)region->extent.base : NULL;
 }
 
 uint64_t weft_region_key(const weft_region *region) {

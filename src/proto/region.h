@@ -26,6 +26,7 @@ struct extent {
     uintptr_t base;
     uint64_t length;
     uint64_t denied; /* WEFT_DENY_READ, WEFT_DENY_WRITE */
+    uint64_t first;  /* the offset of its first byte */
 };
 
 /* What an access needs: the flags that would forbid it. */
@@ -38,12 +39,13 @@ static ALWAYS_INLINE enum refusal extent_check(const struct extent *extent, uint
         return REFUSED_KEY;
     if (UNLIKELY(extent->denied & needs))
         return extent->denied & needs & TO_WRITE ? REFUSED_WRITE : REFUSED_READ;
+    offset -= extent->first; /* one that lies before wraps round to beyond the end */
     return UNLIKELY(offset > extent->length || length > extent->length - offset) ? REFUSED_BOUNDS
                                                                                  : ALLOWED;
 }
 
 static ALWAYS_INLINE char *extent_at(const struct extent *extent, uint64_t offset) {
-    return (char *)(extent->base + offset);
+    return (char *)(extent->base + offset - extent->first);
 }
 
 /* ---- What local peers map ---- */

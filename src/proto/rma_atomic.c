@@ -19,7 +19,8 @@ enum refusal update_check(const struct update *update, const struct extent *exte
                      : update->old                    ? TO_READ | TO_WRITE
                                                       : TO_WRITE;
     enum refusal why = extent_check(extent, offset, length, needs);
-    if (!why && ((extent->base + offset) & (update_width(update->kind, update->type) - 1)))
+    if (!why &&
+        ((uintptr_t)extent_at(extent, offset) & (update_width(update->kind, update->type) - 1)))
         return REFUSED_ALIGNMENT;
     return why;
 }

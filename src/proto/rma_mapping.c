@@ -45,7 +45,7 @@ static weft_status map_region(struct mapping *mapping, int fd) {
     if (status != WEFT_OK)
         return status;
     const struct plate *plate = (const struct plate *)((char *)base + (size / page - 1) * page);
-    mapping->extent = (struct extent){(uintptr_t)base, plate->length, plate->denied};
+    mapping->extent = (struct extent){(uintptr_t)base, plate->length, plate->denied, 0};
     mapping->size = size;
     mapping->plate = plate;
     if (plate->key != mapping->key || mapping->extent.length > size - page)

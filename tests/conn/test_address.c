@@ -53,7 +53,8 @@ TEST(hosts_with_equal_hashes_differ_by_their_ips) {
 TEST(a_bad_address_is_named_for_what_it_is) {
     weft_address address = address_simulated(1, 1);
     assert_status(address_check(NULL, 64), WEFT_ERR_INVALID);
-    assert_status(address_check(&address, 63), WEFT_ERR_INVALID);
+    assert_ok(weft_address_check(&address, 64));
+    assert_status(weft_address_check(&address, 63), WEFT_ERR_INVALID);
     assert_contains(weft_last_error(), "truncated");
     assert_status(address_check("10.0.0.1:7000", 13), WEFT_ERR_INVALID);
     assert_contains(weft_last_error(), "foreign");

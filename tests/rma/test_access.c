@@ -202,6 +202,27 @@ TEST_EACH(all_memory_takes_addresses_as_offsets, transports) {
     weft_region_close(region);
 }
 
+TEST_EACH(a_region_by_address_has_both_bounds, framed_ways) {
+    parties_open(2, NULL);
+    uint8_t *memory = test_alloc(3 * 64);
+    uintptr_t start = (uintptr_t)memory + 64;
+    weft_region *region;
+    weft_region_args args = {sizeof args, WEFT_BY_ADDRESS, memory + 64, .length = 64};
+    assert_ok(weft_region_open(weft_worker_context(b.worker), &args, &region));
+    assert_ptr_equal(weft_region_base(region), memory + 64);
+    uint64_t key = weft_region_key(region);
+    assert_done(put_delivered(patterned(64, 3), 64, key, start));
+    assert_refused(put_delivered(patterned(8, 4), 8, key, start - 1), "inside the region");
+    assert_refused(put_delivered(patterned(8, 4), 8, key, start + 57), "inside the region");
+    assert_refused(put_delivered(patterned(8, 4), 8, key, 0), "inside the region");
+    assert_pattern(memory + 64, 64, 3);
+    assert_true(all_zero(memory, 64) && all_zero(memory + 128, 64));
+    weft_region_close(region);
+    args.flags |= WEFT_ALLOCATE;
+    assert_status(weft_region_open(weft_worker_context(b.worker), &args, &region),
+                  WEFT_ERR_INVALID);
+}
+
 TEST_EACH(now_finishes_or_does_nothing, ways) {
     parties_open(2, NULL);
     struct target *target = target_open(&b, 8 * 3000, 0);
