@@ -161,6 +161,8 @@ static bool admit_pieces(struct op *op) {
                 return false;
             if (route == ROUTE_FRAMES)
                 return go_by_frames(op);
+            if (mapping && access->batch)
+                piece = batch_stream(access, mapping, piece);
         }
         struct visitor *visitor = &rma->hub->visitor;
         enum refusal why =

@@ -1,6 +1,9 @@
 /* Batches. A batch keeps its list as given, so a strided run costs the same however long it is.
  * It never changes, and its ops and its owner share it by a count. */
 #include <inttypes.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #include "proto/rma_state.h"
 
@@ -44,6 +47,54 @@ struct piece batch_piece(const struct access *access, struct walk *walk) {
         remote->pieces.offset + (there - remote->first) * (uint64_t)remote->pieces.remote_stride;
     return (struct piece){(char *)start, {remote->pieces.key, offset, local->pieces.length}};
 }
+
+/* ---- Batches too large for the caches. memcpy sees only one piece, so it would read each line
+ * before overwriting it, which it does not do in one large copy. ---- */
+
+enum { STREAMED_BATCH_MIN = 16 << 20, STREAMED_PIECE_MIN = 512 };
+
+static void copy_past_caches(char *to, const char *from, size_t size) {
+#ifdef __SSE2__
+    if (size >= STREAMED_PIECE_MIN) {
+        size_t at = -(uintptr_t)to % 64;
+        move_bytes(to, from, at);
+        for (size_t end = size - (size - at) % 64; at < end; at += 16)
+            _mm_stream_si128((void *)(to + at), _mm_loadu_si128((const void *)(from + at)));
+        move_bytes(to + at, from + at, size - at);
+        return;
+    }
+#endif
+    move_bytes(to, from, size);
+}
+
+/* The last piece with this key, and one that is refused, are left to the caller and its checks. */
+struct piece batch_stream(struct access *access, const struct mapping *mapping,
+                          struct piece piece) {
+    const struct extent *extent = &mapping->extent;
+    bool put = access->kind == ACCESS_PUT;
+    if (piece.range.length < STREAMED_PIECE_MIN ||
+        access->pieces < STREAMED_BATCH_MIN / piece.range.length)
+        return piece;
+    for (struct walk ahead = access->out; ++ahead.piece < access->pieces; access->out = ahead) {
+        struct piece next = batch_piece(access, &ahead);
+        if (next.range.key != mapping->key ||
+            extent_check(extent, piece.range.offset, piece.range.length, put ? TO_WRITE : TO_READ))
+            break;
+        /* One line is enough to have the next pages' addresses translated meanwhile. */
+        __builtin_prefetch(next.local);
+        __builtin_prefetch(extent_at(extent, next.range.offset));
+        char *remote = extent_at(extent, piece.range.offset);
+        copy_past_caches(put ? remote : piece.local, put ? piece.local : remote,
+                         piece.range.length);
+        piece = next;
+    }
+#ifdef __SSE2__
+    _mm_sfence();
+#endif
+    return piece;
+}
+
+/* ---- Opening and posting ---- */
 
 /* Whether the last of `count` starts, a stride apart, is still a 64-bit number. */
 static bool strides_fit(uint64_t start, int64_t stride, uint64_t count) {

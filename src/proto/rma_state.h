@@ -184,6 +184,9 @@ static inline struct access *access_of(struct op *op) {
 
 /* In rma_batch.c. */
 struct piece batch_piece(const struct access *access, struct walk *walk);
+/* Given the piece at `out`, it may copy some from there on. Returns the one that is at `out` then,
+ * which has the same key. */
+struct piece batch_stream(struct access *access, const struct mapping *mapping, struct piece piece);
 void batch_let_go(struct access *access);
 
 static inline struct piece access_piece(struct op *op, struct walk *walk) {

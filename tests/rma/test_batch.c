@@ -48,6 +48,33 @@ TEST_EACH(pieces_of_any_size_reach_several_regions, ways) {
     assert_true(all_zero(local + used, ROOM - used));
 }
 
+static const char *const mapped_way[] = {"shm-allocated"};
+
+/* It is large enough to be copied past the caches, at every alignment. */
+TEST_EACH(a_large_batch_is_exact_and_checked, mapped_way) {
+    enum { COUNT = 9001, LENGTH = 2001, STRIDE = 2003, ROOM = COUNT * STRIDE };
+    parties_open(2, NULL);
+    struct target *targets[] = {target_open(&b, ROOM, 0), target_open(&b, ROOM, 0)};
+    uint8_t *local = patterned(COUNT * LENGTH, 1);
+    weft_pieces list[] = {
+        {local, targets[0]->key, 0, LENGTH, COUNT - 9, LENGTH, STRIDE},
+        {local + (COUNT - 9) * LENGTH, targets[1]->key, 0, LENGTH, 9, LENGTH, STRIDE}};
+    weft_batch *batch = batch_of(list, 2);
+    assert_done(put_all(batch));
+    for (size_t i = 0; i < COUNT; i++) {
+        const uint8_t *there = targets[i >= COUNT - 9]->bytes + i % (COUNT - 9) * STRIDE;
+        assert_true(!memcmp(there, local + i * LENGTH, LENGTH) && all_zero(there + LENGTH, 2));
+    }
+    memset(local, 0, COUNT * LENGTH);
+    assert_done(weft_batch_get(a.b, batch, NULL, fresh_op()));
+    assert_pattern(local, COUNT * LENGTH, 1);
+    weft_batch_close(batch);
+    list[0].offset = 20 * STRIDE;
+    batch = batch_of(list, 1);
+    assert_refused(put_all(batch), "inside the region");
+    weft_batch_close(batch);
+}
+
 TEST_EACH(strides_may_differ_and_run_backwards, ways) {
     enum { COUNT = 40000 }; /* more requests than may await an answer */
     parties_open(2, NULL);

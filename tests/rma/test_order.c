@@ -1,6 +1,9 @@
 /* What waits for what: fences, flushes, an idle target, and accesses that end early. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
 #include "proto/rma_state.h"
 #include "rma/fixture.h"
@@ -36,6 +39,24 @@ TEST_EACH(allocated_regions_need_nothing_of_their_owner, shm_only) {
     }
     assert_in_range(a.b->rma->mappings.count, 1, 17);
     assert_done(flush());
+}
+
+TEST_EACH(a_region_that_cannot_be_mapped_is_reached_by_frames, shm_only) {
+    parties_open(2, NULL);
+    struct target *target = target_open(&b, 4096 * MIB, WEFT_ALLOCATE);
+    char text[64] = "";
+    FILE *file = fopen("/proc/self/statm", "r");
+    assert_true(file && fgets(text, sizeof text, file) && !fclose(file));
+    struct rlimit limit;
+    assert_int_equal(getrlimit(RLIMIT_AS, &limit), 0);
+    limit.rlim_cur = strtoull(text, NULL, 10) * (uint64_t)getpagesize() + 2048 * MIB;
+    assert_int_equal(setrlimit(RLIMIT_AS, &limit), 0);
+    assert_done(put_delivered("far", 4, target->key, 4000 * MIB));
+    assert_string_equal((char *)target->bytes + 4000 * MIB, "far");
+    void *base;
+    assert_status(outcome(weft_map(a.b, target->key, &base, NULL, fresh_op())),
+                  WEFT_ERR_UNSUPPORTED);
+    assert_contains(weft_op_error(last_op()), "mapping failed");
 }
 
 TEST_EACH(a_fence_holds_a_direct_access_behind_frames, shm_only) {
