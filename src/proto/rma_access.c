@@ -191,11 +191,9 @@ static bool admit(struct op *op) {
     if (access->kind == ACCESS_FLUSH) {
         if (!rma_settled(op->peer->rma))
             return go_by_frames(op);
-    } else if (op->peer->status != WEFT_OK) {
-        return false;
     } else if (access->kind != ACCESS_MAP) {
-        return admit_pieces(op);
-    } else if (!mapping_pin(op, &status)) {
+        return op->peer->status == WEFT_OK && admit_pieces(op);
+    } else if (op->peer->status != WEFT_OK || !mapping_pin(op, &status)) {
         return false;
     }
     if (status == WEFT_OK) {

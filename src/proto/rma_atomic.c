@@ -146,7 +146,7 @@ static weft_status post(const char *call, weft_peer *to, const weft_atomic_args 
         (struct update){args->kind, args->type, args->operand, args->compare, args->old};
     if (short_form) {
         access->update.operand = memcpy(&access->words[0], args->operand, 8);
-        if (args->kind == WEFT_ATOMIC_COMPARE_SWAP)
+        if (args->compare && args->kind == WEFT_ATOMIC_COMPARE_SWAP)
             access->update.compare = memcpy(&access->words[1], args->compare, 8);
     }
     span_contiguous(&((struct op *)op)->span, args->old,

@@ -214,12 +214,12 @@ static inline void piece_write(struct op *op, const struct piece *piece, uint64_
 }
 
 /* Begins the op of an access with one empty piece. The worker need not be held. */
-struct access *access_begin(weft_op *op, weft_peer *peer, enum access_kind kind);
+struct access *access_begin(weft_op *public, weft_peer *peer, enum access_kind kind);
 /* Checks the flags and the notice, which may be NULL, and keeps them. */
 weft_status access_set(struct access *access, const char *call, uint64_t flags,
                        const weft_notice *notice);
 /* With the worker held. */
-weft_status access_post(weft_op *op);
+weft_status access_post(weft_op *public);
 /* Takes the worker, posts, and waits if the op is `own`. */
 weft_status access_run(weft_op *op, const weft_op *own);
 /* Each ends it, the first by way of its notice. */

@@ -109,7 +109,7 @@ static void gets_in_turn(struct bench *bench, uint64_t calls) {
 static void expose_pattern(struct bench *bench, struct exposed *exposed) {
     bench_buffers(bench, bench->rank == 1 ? bench->bytes : 0, bench->rank == 0 ? bench->bytes : 0);
     expose(bench, exposed, bench->bytes);
-    if (bench->out)
+    if (exposed->bytes && bench->out)
         memcpy(exposed->bytes, bench->out, bench->bytes);
 }
 
