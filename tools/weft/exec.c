@@ -1,4 +1,5 @@
-/* `weft exec`: runs a program that was built for UCX on Weft's front ends, by setting variables. */
+/* `weft exec`: runs a program that was built for UCX or libfabric on Weft's front ends, by setting
+ * variables. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <getopt.h>
@@ -19,7 +20,7 @@ static const char usage[] =
     "Usage: weft exec [--via WAY] COMMAND [ARGUMENTS...]\n"
     "       weft exec [--via WAY] --print\n\n"
     "Runs an unchanged program on Weft, as in: weft exec mpirun -n 4 ./app\n\n"
-    "  --via WAY  the interface to serve: ucx (the default)\n"
+    "  --via WAY  the interface that an MPI is to use: ucx (the default) or ofi\n"
     "  --print    print the variables for a job script, and run nothing\n";
 
 enum { VARIABLES_MAX = 40 };
@@ -92,9 +93,36 @@ static bool preload(const char *name) {
     return true;
 }
 
+/* False if the provider was not built. */
+static bool offer_provider(void) {
+    char *folder = library("libfabric/libweft-fi.so");
+    if (!folder)
+        return false;
+    *strrchr(folder, '/') = 0;
+    if (!getenv("FI_PROVIDER_PATH") || !strstr(getenv("FI_PROVIDER_PATH"), folder))
+        extend("FI_PROVIDER_PATH", ":", folder);
+    free(folder);
+    return preload("weft/libweft-ofi-first.so");
+}
+
+static void via_ofi(void) {
+    if (!offer_provider())
+        die("the libfabric provider was left out of this build; `make` says what it needs");
+    suggest("OMPI_MCA_pml", "cm");
+    suggest("OMPI_MCA_mtl", "ofi");
+    suggest("OMPI_MCA_mtl_ofi_provider_include", "weft");
+    suggest("OMPI_MCA_osc", "rdma,sm");
+    suggest("OMPI_MCA_osc_rdma_btls", "ofi");
+    suggest("OMPI_MCA_btl", "ofi,self");
+    suggest("OMPI_MCA_btl_ofi_provider_include", "weft");
+    suggest("MPIR_CVAR_CH4_NETMOD", "ofi");
+    suggest("MPIR_CVAR_NOLOCAL", "1");
+}
+
 static void via_ucx(void) {
     if (!preload("weft/libucp.so.0"))
         die("libucp was left out of this build; `make` says what it needs");
+    offer_provider();
     suggest("OMPI_MCA_pml", "ucx");
     suggest("OMPI_MCA_osc", "ucx,sm"); /* sm, for shared windows */
     suggest("OMPI_MCA_spml", "ucx");
@@ -110,7 +138,8 @@ static const struct way {
     void (*prepare)(void);
     const char *library; /* for the user */
 } ways[] = {
-    {"ucx", via_ucx, "libucp"},
+    {"ucx", via_ucx, "libucp or libfabric"},
+    {"ofi", via_ofi, "libfabric"},
 };
 
 /* Hydra and Slurm pass the whole environment to other hosts. Open MPI passes its own variables, and

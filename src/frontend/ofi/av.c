@@ -206,17 +206,23 @@ static int av_bind(struct fid *fid, struct fid *other, uint64_t flags) {
     return 0;
 }
 
+void av_release(struct av *av) {
+    if (--av->references)
+        return;
+    free(av->entries);
+    free(av);
+}
+
 static int av_close(struct fid *fid) {
     struct av *av = (struct av *)fid;
     if (av->users)
-        return refuse(FI_EBUSY, "the address vector still has an endpoint or a set");
+        return refuse(FI_EBUSY, "the address vector is still bound to an endpoint");
     if (av->eq) {
         eq_forget(av->eq, fid);
         av->eq->waiter.users--;
     }
     av->domain->users--;
-    free(av->entries);
-    free(av);
+    av_release(av);
     return 0;
 }
 
@@ -235,6 +241,7 @@ int av_open(struct fid_domain *domain, struct fi_av_attr *attr, struct fid_av **
     *av = (struct av){.fid = {{FI_CLASS_AV, context, &fid_ops}, &ops},
                       .domain = (struct domain *)domain,
                       .lock = PTHREAD_MUTEX_INITIALIZER,
+                      .references = 1,
                       .asynchronous = attr->flags & FI_EVENT};
     if (attr->type == FI_AV_UNSPEC)
         attr->type = FI_AV_TABLE;

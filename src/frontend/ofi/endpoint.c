@@ -171,8 +171,14 @@ static int endpoint_bind(struct fid *fid, struct fid *other, uint64_t flags) {
 
 /* ---- Closing ---- */
 
+static bool is_unsettled(const struct endpoint *ep) {
+    weft_peer_info info = {.size = sizeof info};
+    return ep->injects ||
+           (ep->peer && weft_peer_query(ep->peer, &info) == WEFT_OK && info.status == WEFT_PENDING);
+}
+
 void endpoint_drain(struct endpoint *ep) {
-    for (int waits = 0; ep->injects && waits < INJECT_WAITS;) {
+    for (int waits = 0; is_unsettled(ep) && waits < INJECT_WAITS;) {
         size_t before = ep->injects;
         (void)!weft_worker_wait(ep->worker, INJECT_WAIT_NS);
         waits = ep->injects < before ? 0 : waits + 1;

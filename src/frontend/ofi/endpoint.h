@@ -92,7 +92,8 @@ int endpoint_open_shared_tx(struct fid_domain *domain, struct fi_tx_attr *attr,
 /* Opens the worker, and the listener if its name calls for one, unless that has been done. */
 int endpoint_start(struct endpoint *ep);
 int endpoint_enable(struct endpoint *ep);
-/* With the guard held. Waits, while they move, for injects: the program has no way to. */
+/* With the guard held. Waits a bounded time for what the program takes for done: injects, and
+ * the connection that it has accepted. */
 void endpoint_drain(struct endpoint *ep);
 
 /* ---- inbox.c ---- */

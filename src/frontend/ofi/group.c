@@ -59,7 +59,7 @@ static int set_address(struct fid_av_set *fid, fi_addr_t *address) {
 
 static int set_close(struct fid *fid) {
     struct address_set *set = (struct address_set *)fid;
-    set->av->users--;
+    av_release(set->av);
     free(set->members.items);
     free(set);
     return 0;
@@ -89,7 +89,7 @@ int group_set_open(struct fid_av *av, struct fi_av_set_attr *attr, struct fid_av
         return -FI_ENOMEM;
     *set =
         (struct address_set){{{FI_CLASS_AV_SET, context, &fid_ops}, &ops}, .av = (struct av *)av};
-    set->av->users++;
+    set->av->references++;
     int error = fill(set, attr);
     if (error)
         set_close(&set->fid.fid);

@@ -320,10 +320,12 @@ struct av {
     struct eq *eq;
     bool asynchronous;
     _Atomic unsigned users;
+    _Atomic unsigned references; /* its own, and one for each set, which may outlast it */
 };
 
 int av_open(struct fid_domain *domain, struct fi_av_attr *attr, struct fid_av **opened,
             void *context);
+void av_release(struct av *av);
 /* A copy, with a serial of 0 if there is no such entry. */
 struct av_entry av_get(struct av *av, fi_addr_t address);
 /* One more than the highest address ever given out. */
