@@ -4,8 +4,9 @@
 #include <unistd.h>
 
 #include "frontend/ucp/objects.h"
+#include "frontend/ucx_settings.h"
 
-enum { TLS, NET_DEVICES, LOG_LEVEL, KNOWN, VALUE_MAX = 512 };
+enum { TLS, NET_DEVICES, LOG_LEVEL, KNOWN, VALUE_MAX = UCX_VALUE_MAX };
 
 static const struct known {
     const char *name, *otherwise, *weft_name, *help;
@@ -30,16 +31,6 @@ bool config_is_quiet(void) {
 }
 
 /* ---- Reading ---- */
-
-static bool is_word_of(const char *word, size_t length, const char *words) {
-    for (const char *at = words; *at; at += strspn(at, " ")) {
-        size_t size = strcspn(at, " ");
-        if (size == length && !strncasecmp(at, word, length))
-            return true;
-        at += size;
-    }
-    return false;
-}
 
 static bool is_later_rank(void) {
     static const char *const names[] = {"PMIX_RANK", "PMI_RANK", "SLURM_PROCID", "RANK"};
@@ -115,67 +106,13 @@ void ucp_config_print(const ucp_config_t *config, FILE *stream, const char *titl
     }
 }
 
-/* ---- Translating. Each gives Weft's value, "" for its default, or NULL if there is none. ---- */
-
-/* A job that names its fabric wants to reach other hosts, so a fabric's name allows TCP. */
-static const char *transports_for(const char *list) {
-    bool negated = *list == '^';
-    bool shm = false;
-    bool tcp = false;
-    bool self = false;
-    for (const char *at = list + negated; *at; at += strspn(at, ",")) {
-        at += *at == '\\';
-        size_t length = strcspn(at, ",:");
-        bool all = is_word_of(at, length, "all");
-        shm |= all || is_word_of(at, length, "sm shm mm") ||
-               (!negated && is_word_of(at, length, "posix sysv xpmem cma knem"));
-        tcp |= all || is_word_of(at, length, "tcp") ||
-               (!negated && is_word_of(at, length,
-                                       "ib rc rc_v rc_x rc_verbs rc_mlx5 ud ud_v ud_x ud_verbs "
-                                       "ud_mlx5 dc dc_x dc_mlx5 srd ugni"));
-        self |= is_word_of(at, length, "self");
-        at += strcspn(at, ",");
-    }
-    if (shm != negated)
-        return tcp != negated ? "" : "shm";
-    if (tcp != negated)
-        return "tcp";
-    return self != negated ? "self" : NULL;
-}
-
-/* Names with a port, such as mlx5_0:1, are no interfaces. */
-static const char *interfaces_for(const char *list, char *room) {
-    size_t used = 0;
-    *room = 0;
-    if (*list == '^') {
-        warn_user("UCX_NET_DEVICES=%s is ignored; name the interfaces to use", list);
-        return room;
-    }
-    for (const char *at = list; *at; at += strspn(at, ",")) {
-        size_t length = strcspn(at, ",");
-        if (is_word_of(at, length, "all"))
-            return "";
-        if (length && !memchr(at, ':', length))
-            used += (size_t)snprintf(room + used, VALUE_MAX - used, "%s%.*s", used ? "," : "",
-                                     (int)length, at);
-        at += length;
-    }
-    return room;
-}
-
-static const char *log_for(const char *level) {
-    size_t length = strlen(level);
-    if (is_word_of(level, length, "error warn diag"))
-        return "";
-    if (is_word_of(level, length, "debug trace req data async func poll"))
-        return "debug";
-    return is_word_of(level, length, "info")    ? "info"
-           : is_word_of(level, length, "fatal") ? "off"
-                                                : NULL;
-}
+/* ---- Opening ---- */
 
 static ucs_status_t open_with(const ucp_config_t *config, weft_context **context) {
     char interfaces[VALUE_MAX];
+    if (*config->values[NET_DEVICES] == '^')
+        warn_user("UCX_NET_DEVICES=%s is ignored; name the interfaces to use",
+                  config->values[NET_DEVICES]);
     const char *values[KNOWN] = {transports_for(config->values[TLS]),
                                  interfaces_for(config->values[NET_DEVICES], interfaces),
                                  log_for(config->values[LOG_LEVEL])};

@@ -1,0 +1,75 @@
+/* The UCX settings that libucp and libucc honour. Each translation gives Weft's value, "" for its
+ * default, or NULL if there is none. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+
+enum { UCX_VALUE_MAX = 512 };
+
+static inline bool is_word_of(const char *word, size_t length, const char *words) {
+    for (const char *at = words; *at; at += strspn(at, " ")) {
+        size_t size = strcspn(at, " ");
+        if (size == length && !strncasecmp(at, word, length))
+            return true;
+        at += size;
+    }
+    return false;
+}
+
+/* A job that names its fabric wants to reach other hosts, so a fabric's name allows TCP. */
+static inline const char *transports_for(const char *list) {
+    bool negated = *list == '^';
+    bool shm = false;
+    bool tcp = false;
+    bool self = false;
+    for (const char *at = list + negated; *at; at += strspn(at, ",")) {
+        at += *at == '\\';
+        size_t length = strcspn(at, ",:");
+        bool all = is_word_of(at, length, "all");
+        shm |= all || is_word_of(at, length, "sm shm mm") ||
+               (!negated && is_word_of(at, length, "posix sysv xpmem cma knem"));
+        tcp |= all || is_word_of(at, length, "tcp") ||
+               (!negated && is_word_of(at, length,
+                                       "ib rc rc_v rc_x rc_verbs rc_mlx5 ud ud_v ud_x ud_verbs "
+                                       "ud_mlx5 dc dc_x dc_mlx5 srd ugni"));
+        self |= is_word_of(at, length, "self");
+        at += strcspn(at, ",");
+    }
+    if (shm != negated)
+        return tcp != negated ? "" : "shm";
+    if (tcp != negated)
+        return "tcp";
+    return self != negated ? "self" : NULL;
+}
+
+/* Names with a port, such as mlx5_0:1, are no interfaces. `room` and `list` fit UCX_VALUE_MAX. */
+static inline const char *interfaces_for(const char *list, char *room) {
+    size_t used = 0;
+    *room = 0;
+    if (*list == '^')
+        return room;
+    for (const char *at = list; *at; at += strspn(at, ",")) {
+        size_t length = strcspn(at, ",");
+        if (is_word_of(at, length, "all"))
+            return "";
+        if (length && !memchr(at, ':', length))
+            used += (size_t)snprintf(room + used, UCX_VALUE_MAX - used, "%s%.*s", used ? "," : "",
+                                     (int)length, at);
+        at += length;
+    }
+    return room;
+}
+
+static inline const char *log_for(const char *level) {
+    size_t length = strlen(level);
+    if (is_word_of(level, length, "error warn diag"))
+        return "";
+    if (is_word_of(level, length, "debug trace req data async func poll"))
+        return "debug";
+    return is_word_of(level, length, "info")    ? "info"
+           : is_word_of(level, length, "fatal") ? "off"
+                                                : NULL;
+}
