@@ -117,6 +117,16 @@ static void via_ofi(void) {
     suggest("OMPI_MCA_btl_ofi_provider_include", "weft");
     suggest("MPIR_CVAR_CH4_NETMOD", "ofi");
     suggest("MPIR_CVAR_NOLOCAL", "1");
+    if (!preload("weft/libucc.so.1"))
+        return;
+    suggest("OMPI_MCA_coll_ucc_enable", "1");
+    suggest("OMPI_MCA_coll_ucc_priority", "100");
+    /* Each rank of Open MPI goes around UCC if its own datatype is a derived one. That hangs a
+     * legal program whose ranks give different types, which MPI allows in all collectives but
+     * these. */
+    suggest("OMPI_MCA_coll_ucc_cts", "barrier,allreduce,reduce,reduce_scatter,reduce_scatter_block,"
+                                     "ibarrier,iallreduce,ireduce,ireduce_scatter,"
+                                     "ireduce_scatter_block");
 }
 
 static void via_ucx(void) {

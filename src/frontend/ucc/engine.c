@@ -1,0 +1,141 @@
+/* Execution engines for host threads: a queue of events each. As in UCC, the event given to a
+ * triggered post counts as having happened, so the collective starts at once. */
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "frontend/ucc/objects.h"
+
+#define WAIT_SLICE_NS 1000000
+
+struct event {
+    ucc_ev_t public;
+    struct event *next;
+};
+
+struct queue {
+    struct event *first, **end;
+};
+
+struct ucc_ee {
+    struct ucc_context *context;
+    pthread_mutex_t lock;
+    struct queue posted; /* from us */
+    struct queue set;    /* from the client; a triggered post or a wait takes one */
+};
+
+static void push(struct ucc_ee *ee, struct queue *queue, struct event *event) {
+    pthread_mutex_lock(&ee->lock);
+    *queue->end = event;
+    queue->end = &event->next;
+    pthread_mutex_unlock(&ee->lock);
+    if (ee->context->worker)
+        weft_worker_wake(ee->context->worker);
+}
+
+static struct event *pop(struct ucc_ee *ee, struct queue *queue) {
+    pthread_mutex_lock(&ee->lock);
+    struct event *event = queue->first;
+    if (event)
+        queue->first = event->next;
+    if (!queue->first)
+        queue->end = &queue->first;
+    pthread_mutex_unlock(&ee->lock);
+    return event;
+}
+
+static struct event *pop_either(struct ucc_ee *ee) {
+    struct event *event = pop(ee, &ee->posted);
+    return event ? event : pop(ee, &ee->set);
+}
+
+ucc_status_t ucc_ee_create(ucc_team_h team, const ucc_ee_params_t *params, ucc_ee_h *ee) {
+    if (!team || !params || !ee)
+        return complain_of_null(__func__);
+    if (params->ee_type != UCC_EE_CPU_THREAD)
+        return complain(UCC_ERR_NOT_SUPPORTED,
+                        "ucc_ee_create: device streams are not supported; use UCC_EE_CPU_THREAD");
+    struct ucc_ee *made = calloc(1, sizeof *made);
+    if (!made)
+        return complain_of_memory();
+    made->context = team->context;
+    atomic_fetch_add(&made->context->references, 1);
+    pthread_mutex_init(&made->lock, NULL);
+    made->posted.end = &made->posted.first;
+    made->set.end = &made->set.first;
+    *ee = made;
+    return UCC_OK;
+}
+
+ucc_status_t ucc_ee_destroy(ucc_ee_h ee) {
+    if (!ee)
+        return complain_of_null(__func__);
+    for (struct event *event; (event = pop_either(ee));)
+        free(event);
+    pthread_mutex_destroy(&ee->lock);
+    front_context_release(ee->context);
+    free(ee);
+    return UCC_OK;
+}
+
+ucc_status_t ucc_ee_get_event(ucc_ee_h ee, ucc_ev_t **ev) {
+    if (!ee || !ev)
+        return complain_of_null(__func__);
+    struct event *event = pop(ee, &ee->posted);
+    if (!event)
+        return UCC_ERR_NOT_FOUND;
+    *ev = &event->public;
+    return UCC_OK;
+}
+
+ucc_status_t ucc_ee_ack_event(ucc_ee_h ee, ucc_ev_t *ev) {
+    if (!ee || !ev)
+        return complain_of_null(__func__);
+    free(ev);
+    return UCC_OK;
+}
+
+ucc_status_t ucc_ee_set_event(ucc_ee_h ee, ucc_ev_t *ev) {
+    if (!ee || !ev)
+        return complain_of_null(__func__);
+    struct event *event = calloc(1, sizeof *event);
+    if (!event)
+        return complain_of_memory();
+    event->public = *ev;
+    push(ee, &ee->set, event);
+    return UCC_OK;
+}
+
+/* Another thread that waits on the worker can take our wake-up, so each sleep is short. */
+ucc_status_t ucc_ee_wait(ucc_ee_h ee, ucc_ev_t *ev) {
+    if (!ee || !ev)
+        return complain_of_null(__func__);
+    struct event *event;
+    while (!(event = pop_either(ee))) {
+        weft_status status = weft_worker_wait(ee->context->worker, WAIT_SLICE_NS);
+        if (status != WEFT_OK && status != WEFT_ERR_TIMEOUT)
+            return complain_of(status, weft_last_error());
+    }
+    *ev = event->public;
+    free(event);
+    return UCC_OK;
+}
+
+ucc_status_t ucc_collective_triggered_post(ucc_ee_h ee, ucc_ev_t *ee_event) {
+    if (!ee || !ee_event)
+        return complain_of_null(__func__);
+    if (ee_event->ev_type != UCC_EVENT_COMPUTE_COMPLETE)
+        return complain(UCC_ERR_NOT_IMPLEMENTED,
+                        "%s: only UCC_EVENT_COMPUTE_COMPLETE can start a collective", __func__);
+    struct event *event = calloc(1, sizeof *event);
+    if (!event)
+        return complain_of_memory();
+    event->public = (ucc_ev_t){.ev_type = UCC_EVENT_COLLECTIVE_POST, .req = ee_event->req};
+    ucc_status_t status = ucc_collective_post(ee_event->req);
+    if (status != UCC_OK) {
+        free(event);
+        return status;
+    }
+    free(pop(ee, &ee->set));
+    push(ee, &ee->posted, event);
+    return UCC_OK;
+}

@@ -1,0 +1,158 @@
+/* A request's life. All checks are made at init, since a client that falls back to another library
+ * on a refusal needs it before anything is sent. Once its status is published, a request is the
+ * client's: another thread, or its own callback, may finalize it. */
+#include <stdlib.h>
+
+#include "frontend/ucc/request.h"
+
+static ucc_status_t request_status(const struct request *request) {
+    return __atomic_load_n(&request->public.status, __ATOMIC_ACQUIRE);
+}
+
+/* Pairs with the client's read in ucc_collective_test(). */
+static void request_publish(struct request *request, ucc_status_t status) {
+    __atomic_store_n(&request->public.status, status, __ATOMIC_RELEASE);
+}
+
+static void count_pending(struct ucc_context *context, unsigned change) {
+    atomic_uint *pending = &context->pending;
+    if (context->threaded)
+        atomic_fetch_add_explicit(pending, change, memory_order_relaxed);
+    else
+        atomic_store_explicit(pending, atomic_load_explicit(pending, memory_order_relaxed) + change,
+                              memory_order_relaxed);
+}
+
+/* ---- Ending ---- */
+
+static ucc_status_t request_outcome(struct request *request) {
+    if (request->op.status != WEFT_OK)
+        return complain_of(request->op.status, weft_op_error(&request->op));
+    ucc_status_t status = request->reduce_status;
+    for (int at = 0; at < 2 && status == UCC_OK; at++)
+        if (request->stages[at] && request->stages[at]->written)
+            status = stage_unpack(request->stages[at]);
+    return status;
+}
+
+static void request_end(struct request *request, ucc_status_t status) {
+    ucc_coll_callback_t callback = request->callback;
+    request_publish(request, status);
+    if (callback.cb)
+        callback.cb(callback.data, status);
+}
+
+static void collective_ended(weft_op *op) {
+    struct request *request = op->user;
+    count_pending(request->context, -1U);
+    request_end(request, request_outcome(request));
+}
+
+static void request_free(struct request *request) {
+    weft_collective_free(request->collective);
+    if (request->stages[0] || request->stages[1]) {
+        free(request->stages[0]);
+        free(request->stages[1]);
+    }
+    free(request);
+}
+
+ucc_status_t ucc_collective_finalize(ucc_coll_req_h request) {
+    if (!request)
+        return complain_of_null(__func__);
+    if (request_status((struct request *)request) == UCC_INPROGRESS)
+        return complain(UCC_ERR_INVALID_PARAM, "ucc_collective_finalize: the request is in "
+                                               "progress; make progress until it has ended");
+    request_free((struct request *)request);
+    return UCC_OK;
+}
+
+/* ---- Beginning ---- */
+
+/* Weft takes 0 for no deadline, and that also serves for one that is centuries away. */
+static uint64_t nanoseconds(double seconds) {
+    return seconds < 1e10 ? (uint64_t)(seconds * 1e9) + 1 : 0;
+}
+
+ucc_status_t ucc_collective_init(ucc_coll_args_t *coll_args, ucc_coll_req_h *request,
+                                 ucc_team_h team) {
+    if (!coll_args || !request || !team)
+        return complain_of_null(__func__);
+    if (team->status != UCC_OK || !team->team)
+        return complain(UCC_ERR_INVALID_PARAM, "ucc_collective_init: the team has not been made; "
+                                               "call ucc_team_create_test until it succeeds");
+    uint64_t flags = MASKED(coll_args, UCC_COLL_ARGS_FIELD_FLAGS, flags, 0);
+    bool timed = flags & UCC_COLL_ARGS_FLAG_TIMEOUT;
+    if (timed && !(coll_args->timeout >= 0))
+        return complain(UCC_ERR_INVALID_PARAM,
+                        "ucc_collective_init: the timeout is %g; give seconds, 0 or more",
+                        coll_args->timeout);
+    /* Most of it is the op's inside, which needs no clearing. */
+    struct request *made = malloc(sizeof *made);
+    if (!made)
+        return complain_of_memory();
+    made->public.status = UCC_OPERATION_INITIALIZED;
+    made->persistent = flags & UCC_COLL_ARGS_FLAG_PERSISTENT;
+    made->awaited = flags & UCC_COLL_ARGS_HINT_OPTIMIZE_LATENCY;
+    made->context = team->context;
+    made->collective = NULL;
+    made->callback = MASKED(coll_args, UCC_COLL_ARGS_FIELD_CB, cb, (ucc_coll_callback_t){0});
+    made->stages[0] = made->stages[1] = NULL;
+    made->reduce_status = UCC_OK;
+    made->op.callback = collective_ended;
+    made->op.user = made;
+    made->op.timeout_ns = timed ? nanoseconds(coll_args->timeout) : 0;
+    ucc_status_t status = request_prepare(made, team, coll_args);
+    if (status == UCC_OK)
+        *request = &made->public;
+    else
+        request_free(made);
+    return status;
+}
+
+/* An error that is returned ends the request with no callback: clients finalize it themselves. */
+static ucc_status_t request_start(struct request *request) {
+    ucc_status_t status = UCC_OK;
+    for (int at = 0; at < 2 && status == UCC_OK; at++)
+        if (request->stages[at] && request->stages[at]->read)
+            status = stage_pack(request->stages[at]);
+    if (status == UCC_OK && request->collective) {
+        struct ucc_context *context = request->context;
+        request_publish(request, UCC_INPROGRESS);
+        count_pending(context, 1);
+        if (weft_collective_start(request->collective, &request->op) == WEFT_PENDING)
+            return UCC_OK;
+        count_pending(context, -1U);
+        status = request_outcome(request);
+    }
+    if (status == UCC_OK)
+        request_end(request, status);
+    else
+        request_publish(request, status);
+    return status;
+}
+
+ucc_status_t ucc_collective_post(ucc_coll_req_h request) {
+    if (!request)
+        return complain_of_null(__func__);
+    struct request *ours = (struct request *)request;
+    ucc_status_t status = request_status(ours);
+    if (status != UCC_OPERATION_INITIALIZED && !(status == UCC_OK && ours->persistent))
+        return complain(UCC_ERR_INVALID_PARAM,
+                        "ucc_collective_post: only a persistent request that has succeeded can be "
+                        "posted again");
+    return request_start(ours);
+}
+
+ucc_status_t ucc_collective_init_and_post(ucc_coll_args_t *coll_args, ucc_coll_req_h *request,
+                                          ucc_team_h team) {
+    ucc_status_t status = ucc_collective_init(coll_args, request, team);
+    if (status != UCC_OK)
+        return status;
+    status = ucc_collective_post(*request);
+    if (status != UCC_OK) {
+        ucc_collective_finalize(*request);
+        *request = NULL;
+    }
+    return status;
+}

@@ -1,0 +1,280 @@
+/* Making teams: from a map onto the context's members, through the team's own allgather, or from a
+ * parent. The client's allgather runs only inside ucc_team_create_test(), on the client's thread.
+ */
+#include <inttypes.h>
+#include <limits.h>
+#include <stdlib.h>
+
+#include "frontend/ucc/objects.h"
+
+/* Threads may finish making teams of the same members in different orders, so such a team takes its
+ * id from rank 0. The client's ids are moved clear of those, and of the context's own team. */
+#define ID_OF_CLIENT ((uint64_t)1 << 63)
+
+struct team_card {
+    weft_address address;
+    uint64_t id;
+};
+
+static ucc_status_t settle(struct ucc_team *team, weft_status status) {
+    if (status != WEFT_OK)
+        return complain_of(status, weft_last_error());
+    if (team->team) {
+        team->rank = weft_rank(team->team);
+        team->size = weft_size(team->team);
+    }
+    return UCC_OK;
+}
+
+/* ---- From a map ---- */
+
+/* UINT64_MAX if the map is of no known kind. */
+static uint64_t map_entry(const ucc_ep_map_t *map, uint64_t rank) {
+    switch (map->type) {
+    case UCC_EP_MAP_FULL:
+        return rank;
+    case UCC_EP_MAP_STRIDED:
+        return map->strided.start + rank * (uint64_t)map->strided.stride;
+    case UCC_EP_MAP_ARRAY:
+        if (map->array.map && map->array.elem_size == sizeof(uint32_t))
+            return ((const uint32_t *)map->array.map)[rank];
+        if (map->array.map && map->array.elem_size == sizeof(uint64_t))
+            return ((const uint64_t *)map->array.map)[rank];
+        return UINT64_MAX;
+    case UCC_EP_MAP_CB:
+        return map->cb.cb ? map->cb.cb(rank, map->cb.cb_ctx) : UINT64_MAX;
+    default:
+        return UINT64_MAX;
+    }
+}
+
+static ucc_status_t select_members(struct ucc_team *team, const ucc_ep_map_t *map, uint64_t id) {
+    weft_team *world = team->context->world;
+    uint64_t members = (uint64_t)weft_size(world);
+    if (map->ep_num < 1 || map->ep_num > members)
+        return complain(UCC_ERR_INVALID_PARAM,
+                        "ucc_team_create_post: a team of %" PRIu64
+                        " does not fit a context of %" PRIu64,
+                        map->ep_num, members);
+    int *ranks = malloc(map->ep_num * sizeof *ranks);
+    if (!ranks)
+        return complain_of_memory();
+    ucc_status_t status = UCC_OK;
+    for (uint64_t rank = 0; rank < map->ep_num && status == UCC_OK; rank++) {
+        uint64_t entry = map_entry(map, rank);
+        ranks[rank] = (int)entry;
+        if (entry >= members)
+            status = complain(UCC_ERR_INVALID_PARAM,
+                              "ucc_team_create_post: the map takes rank %" PRIu64
+                              " to none of the context's %" PRIu64 " endpoints",
+                              rank, members);
+    }
+    if (status == UCC_OK)
+        status = settle(team, weft_team_select(world, ranks, (int)map->ep_num, id, &team->team));
+    free(ranks);
+    return status;
+}
+
+/* ---- Through an allgather ---- */
+
+static ucc_status_t open_addresses(struct ucc_team *team, const weft_address *addresses, int count,
+                                   uint64_t id) {
+    const weft_team_args *args =
+        WEFT_ARGS(weft_team_args, .id = id, .members = count, .addresses = addresses);
+    return settle(team, weft_team_open(team->context->worker, args, &team->team, NULL));
+}
+
+static ucc_status_t write_card(struct ucc_team *team, const ucc_oob_coll_t *oob) {
+    if (oob_check(oob, "ucc_team_create_post") != UCC_OK)
+        return UCC_ERR_INVALID_PARAM;
+    team->oob = *oob;
+    team->rank = (int)oob->oob_ep;
+    team->size = (int)oob->n_oob_eps;
+    team->cards = calloc((size_t)team->size + 1, sizeof *team->cards);
+    if (!team->cards)
+        return complain_of_memory();
+    team->cards->address = team->context->address;
+    team->cards->id = (uint64_t)atomic_fetch_add(&team->context->teams_made, 1) + 1;
+    return UCC_INPROGRESS;
+}
+
+static ucc_status_t open_cards(struct ucc_team *team) {
+    const struct team_card *cards = team->cards + 1;
+    weft_address *addresses = malloc((size_t)team->size * sizeof *addresses);
+    if (!addresses)
+        return complain_of_memory();
+    for (int rank = 0; rank < team->size; rank++)
+        addresses[rank] = cards[rank].address;
+    ucc_status_t status = open_addresses(team, addresses, team->size, cards[0].id);
+    free(addresses);
+    return status;
+}
+
+static ucc_status_t test_allgather(struct ucc_team *team) {
+    const ucc_oob_coll_t *oob = &team->oob;
+    ucc_status_t status = UCC_OK;
+    if (!team->gathering)
+        status = oob->allgather(team->cards, team->cards + 1, sizeof *team->cards, oob->coll_info,
+                                &team->oob_request);
+    if (status >= UCC_OK) {
+        team->gathering = true;
+        status = oob->req_test(team->oob_request);
+        if (status > UCC_OK)
+            return UCC_INPROGRESS;
+        oob->req_free(team->oob_request);
+    }
+    if (status != UCC_OK)
+        return complain(status, "ucc_team_create_test: the client's allgather failed: %s",
+                        ucc_status_string(status));
+    return open_cards(team);
+}
+
+/* ---- Creating ---- */
+
+static struct ucc_team *team_new(struct ucc_context *context) {
+    struct ucc_team *team = calloc(1, sizeof *team);
+    if (team) {
+        team->context = context;
+        atomic_fetch_add(&context->references, 1);
+    }
+    return team;
+}
+
+static void team_free(struct ucc_team *team) {
+    weft_team_close(team->team);
+    front_context_release(team->context);
+    free(team->cards);
+    free(team);
+}
+
+static ucc_status_t hand_over(struct ucc_team *team, ucc_team_h *new_team) {
+    ucc_status_t status = team->status;
+    if (status < UCC_OK) {
+        team_free(team);
+        return status;
+    }
+    *new_team = team;
+    return UCC_OK;
+}
+
+static ucc_status_t find_members(struct ucc_team *team, const ucc_team_params_t *params) {
+    uint64_t size = MASKED(params, UCC_TEAM_PARAM_FIELD_TEAM_SIZE, team_size, 0);
+    uint64_t id = MASKED(params, UCC_TEAM_PARAM_FIELD_ID, id, 0) | ID_OF_CLIENT;
+    ucc_ep_map_t map = {0};
+    if (params->mask & UCC_TEAM_PARAM_FIELD_EP_MAP)
+        map = params->ep_map;
+    else if (params->mask & UCC_TEAM_PARAM_FIELD_EP_LIST)
+        map = (ucc_ep_map_t){UCC_EP_MAP_ARRAY, size, .array = {params->ep_list, sizeof(uint64_t)}};
+    if (params->mask & UCC_TEAM_PARAM_FIELD_OOB)
+        return write_card(team, &params->oob);
+    if (map.type && team->context->world)
+        return select_members(team, &map, id);
+    if (size == 1 || map.ep_num == 1)
+        return open_addresses(team, &team->context->address, 1, id);
+    return complain(UCC_ERR_INVALID_PARAM, "ucc_team_create_post: give the team an oob, or give "
+                                           "it an ep_map and its context an oob");
+}
+
+/* The size and the rank can each be given in several fields. */
+static bool params_agree(const struct ucc_team *team, const ucc_team_params_t *params) {
+    uint64_t size = (uint64_t)team->size;
+    uint64_t rank = (uint64_t)team->rank;
+    bool ep_is_rank = (params->mask & UCC_TEAM_PARAM_FIELD_EP_RANGE) &&
+                      params->ep_range == UCC_COLLECTIVE_EP_RANGE_CONTIG;
+    return MASKED(params, UCC_TEAM_PARAM_FIELD_TEAM_SIZE, team_size, size) == size &&
+           MASKED(params, UCC_TEAM_PARAM_FIELD_EP_MAP, ep_map.ep_num, size) == size &&
+           (!ep_is_rank || MASKED(params, UCC_TEAM_PARAM_FIELD_EP, ep, rank) == rank);
+}
+
+ucc_status_t ucc_team_create_post(ucc_context_h *contexts, uint32_t num_contexts,
+                                  const ucc_team_params_t *team_params, ucc_team_h *new_team) {
+    if (!contexts || !num_contexts || !*contexts || !team_params || !new_team)
+        return complain_of_null(__func__);
+    *new_team = NULL;
+    if (num_contexts > 1)
+        return complain(UCC_ERR_NOT_SUPPORTED, "ucc_team_create_post: give one context");
+    struct ucc_team *team = team_new(*contexts);
+    if (!team)
+        return complain_of_memory();
+    team->ordering =
+        MASKED(team_params, UCC_TEAM_PARAM_FIELD_ORDERING, ordering, UCC_COLLECTIVE_POST_ORDERED);
+    team->outstanding =
+        MASKED(team_params, UCC_TEAM_PARAM_FIELD_OUTSTANDING_COLLS, outstanding_colls, UINT64_MAX);
+    team->sync_type =
+        MASKED(team_params, UCC_TEAM_PARAM_FIELD_SYNC_TYPE, sync_type, team->context->sync_type);
+    team->status = find_members(team, team_params);
+    if (team->status >= UCC_OK && !params_agree(team, team_params))
+        team->status = complain(UCC_ERR_INVALID_PARAM,
+                                "ucc_team_create_post: the oob or the map makes this member rank "
+                                "%d of %d, and ep, team_size or ep_num says otherwise",
+                                team->rank, team->size);
+    return hand_over(team, new_team);
+}
+
+ucc_status_t ucc_team_create_from_parent(uint64_t my_ep, uint32_t included, ucc_team_h parent_team,
+                                         ucc_team_h *new_team) {
+    if (!parent_team || !new_team)
+        return complain_of_null(__func__);
+    *new_team = NULL;
+    if (!parent_team->team || (included && my_ep > INT_MAX))
+        return complain(UCC_ERR_INVALID_PARAM,
+                        "%s: give a parent that is ready, and an ep below 2^31", __func__);
+    struct ucc_team *team = team_new(parent_team->context);
+    if (!team)
+        return complain_of_memory();
+    team->ordering = parent_team->ordering;
+    team->outstanding = parent_team->outstanding;
+    team->sync_type = parent_team->sync_type;
+    weft_status status = weft_team_split(parent_team->team, included ? 0 : -1, (int)my_ep,
+                                         &team->team, &team->split);
+    team->status = status == WEFT_PENDING ? UCC_INPROGRESS : settle(team, status);
+    return hand_over(team, new_team);
+}
+
+ucc_status_t ucc_team_create_test(ucc_team_h team) {
+    if (!team)
+        return complain_of_null(__func__);
+    if (team->status != UCC_INPROGRESS)
+        return team->status;
+    if (team->context->worker)
+        weft_progress(team->context->worker);
+    if (team->cards)
+        return team->status = test_allgather(team);
+    weft_status status = weft_test(&team->split);
+    return team->status = status == WEFT_PENDING ? UCC_INPROGRESS : settle(team, status);
+}
+
+ucc_status_t ucc_team_destroy(ucc_team_h team) {
+    if (!team)
+        return complain_of_null(__func__);
+    bool begun = team->cards ? team->gathering : weft_test(&team->split) == WEFT_PENDING;
+    if (team->status == UCC_INPROGRESS && begun)
+        return complain(UCC_ERR_INVALID_PARAM, "ucc_team_destroy: the team is still being made; "
+                                               "call ucc_team_create_test until it ends");
+    team_free(team);
+    return UCC_OK;
+}
+
+ucc_status_t ucc_team_get_attr(ucc_team_h team, ucc_team_attr_t *team_attr) {
+    if (!team || !team_attr)
+        return complain_of_null(__func__);
+    uint64_t mask = team_attr->mask;
+    if (mask & UCC_TEAM_ATTR_FIELD_EPS)
+        return complain(UCC_ERR_NOT_IMPLEMENTED,
+                        "ucc_team_get_attr: there is no list of eps; they run from 0 to size - 1");
+    if (mask & UCC_TEAM_ATTR_FIELD_POST_ORDERING)
+        team_attr->ordering = team->ordering;
+    if (mask & UCC_TEAM_ATTR_FIELD_OUTSTANDING_CALLS)
+        team_attr->outstanding_colls = team->outstanding;
+    if (mask & UCC_TEAM_ATTR_FIELD_EP)
+        team_attr->ep = (uint64_t)team->rank;
+    if (mask & UCC_TEAM_ATTR_FIELD_EP_RANGE)
+        team_attr->ep_range = UCC_COLLECTIVE_EP_RANGE_CONTIG;
+    if (mask & UCC_TEAM_ATTR_FIELD_SYNC_TYPE)
+        team_attr->sync_type = team->sync_type;
+    if (mask & UCC_TEAM_ATTR_FIELD_MEM_PARAMS)
+        team_attr->mem_params = (ucc_mem_map_params_t){0};
+    if (mask & UCC_TEAM_ATTR_FIELD_SIZE)
+        team_attr->size = (uint32_t)team->size;
+    return UCC_OK;
+}
