@@ -46,7 +46,8 @@ TEST(attributes_and_options_can_be_read_back) {
     ucc_context_config_print(config, stream, "Title",
                              UCC_CONFIG_PRINT_CONFIG | UCC_CONFIG_PRINT_HEADER);
     fclose(stream);
-    assert_string_equal(text, "# Title\nUCC_NODE_LOCAL_ID=2\nWEFT_TRANSPORTS=pigeon\n");
+    assert_string_equal(
+        text, "# Title\nWEFT_INTERFACES=lo\nUCC_NODE_LOCAL_ID=2\nWEFT_TRANSPORTS=pigeon\n");
     warnings_capture();
     ucc_context_h context;
     assert_int_equal(ucc_context_create(lib, &(ucc_context_params_t){0}, config, &context),
