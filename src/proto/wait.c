@@ -58,9 +58,10 @@ int weft_progress(weft_worker *worker) {
 static bool arm(weft_worker *worker, uint64_t deadline) {
     if (worker_fire_timers(worker) || worker_do_chores(worker)) {
         worker->waiting.activity++;
+        worker->stirred = true;
         return false;
     }
-    if (worker_has_callbacks(worker) || worker->credits.review)
+    if ((worker_has_callbacks(worker) && !worker_callbacks_taken(worker)) || worker->credits.review)
         return false;
     LIST_EACH (node, &worker->pollers) {
         struct poller *poller = CONTAINER_OF(node, struct poller, node);
@@ -75,9 +76,13 @@ static bool arm(weft_worker *worker, uint64_t deadline) {
 }
 
 void waiting_rouse(weft_worker *worker) {
-    if ((worker->stirred || worker->credits.review) && worker->waiting.armed && worker->net) {
-        worker->waiting.armed = false;
-        worker->net->ops->wake(worker->net);
+    struct waiting *waiting = &worker->waiting;
+    if ((worker->stirred || worker->credits.review) && worker->net) {
+        if (waiting->armed)
+            worker->net->ops->wake(worker->net);
+        if (waiting->watched)
+            beacon_light(&waiting->beacon);
+        waiting->armed = waiting->watched = false;
     }
     worker->stirred = false;
 }
@@ -245,27 +250,56 @@ weft_status weft_worker_wait(weft_worker *worker, uint64_t timeout_ns) {
     return worker ? wait_as_user(worker, NULL, timeout_ns) : error_null(__func__, "worker");
 }
 
-int weft_worker_fd(const weft_worker *worker) {
+static bool uses_beacon(const weft_worker *worker) {
+    return worker->locked && !worker->net->simulated;
+}
+
+/* The descriptor, or an error. The beacon is made at first use. */
+static int descriptor(weft_worker *worker, const char *call) {
+    if (!worker->net)
+        return worker_closed_error(call);
+    if (!uses_beacon(worker))
+        return worker->net->fd;
+    weft_status status = beacon_open(&worker->waiting.beacon, worker->net->fd);
+    return status == WEFT_OK ? worker->waiting.beacon.fd : status;
+}
+
+int weft_worker_fd(const weft_worker *given) {
+    weft_worker *worker = (weft_worker *)given;
     if (!worker)
         return error_null(__func__, "worker");
-    return worker->net ? worker->net->fd : worker_closed_error(__func__);
+    worker_enter(worker);
+    int fd = descriptor(worker, __func__);
+    worker_leave(worker);
+    return fd;
+}
+
+static weft_status arm_for_user(weft_worker *worker) {
+    struct waiting *waiting = &worker->waiting;
+    if (worker->closed)
+        return worker_closed_error("weft_worker_arm");
+    if (waiting->sleeping && !waiting->armed)
+        return WEFT_AGAIN; /* arming would take back the wake-up of a thread that still sleeps */
+    if (uses_beacon(worker)) {
+        weft_status status = beacon_open(&waiting->beacon, worker->net->fd);
+        if (status != WEFT_OK)
+            return status;
+        beacon_clear(&waiting->beacon);
+    }
+    if (!arm(worker, waiting->sleeping ? waiting->sleep_deadline : NEVER) ||
+        atomic_exchange(&waiting->woken, false)) {
+        worker->stirred |= waiting->sleeping;
+        return WEFT_AGAIN;
+    }
+    waiting->watched = uses_beacon(worker);
+    return WEFT_OK;
 }
 
 weft_status weft_worker_arm(weft_worker *worker) {
     if (!worker)
         return error_null(__func__, "worker");
     worker_enter(worker);
-    struct waiting *waiting = &worker->waiting;
-    weft_status status = WEFT_AGAIN;
-    if (worker->closed)
-        status = worker_closed_error(__func__);
-    else if (waiting->sleeping && !waiting->armed)
-        status = WEFT_AGAIN; /* arming would take back the wake-up of a thread that still sleeps */
-    else if (arm(worker, waiting->sleeping ? waiting->sleep_deadline : NEVER) &&
-             !atomic_exchange(&waiting->woken, false))
-        status = WEFT_OK;
-    else
-        worker->stirred |= waiting->sleeping;
+    weft_status status = arm_for_user(worker);
     worker_leave(worker);
     return status;
 }
@@ -274,6 +308,7 @@ void weft_worker_wake(weft_worker *worker) {
     if (!worker || !worker->net)
         return;
     atomic_store(&worker->waiting.woken, true);
+    beacon_light(&worker->waiting.beacon);
     worker->net->ops->wake(worker->net);
 }
 
@@ -287,6 +322,7 @@ static void *run_progress_thread(void *argument) {
 }
 
 weft_status waiting_start(weft_worker *worker, bool with_thread) {
+    beacon_init(&worker->waiting.beacon);
     pthread_condattr_t attributes;
     pthread_condattr_init(&attributes);
     pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);

@@ -71,11 +71,10 @@ static void run_callback(weft_worker *worker, struct op *op) {
 
 /* One thread at a time runs them, so that handlers see messages in order. */
 unsigned worker_run_callbacks(weft_worker *worker) {
-    if (worker->locked) {
-        if (worker->callbacks_running && !pthread_equal(worker->callback_thread, pthread_self()))
-            return 0;
+    if (worker_callbacks_taken(worker))
+        return 0;
+    if (worker->locked)
         worker->callback_thread = pthread_self();
-    }
     worker->callbacks_running++;
     unsigned count = 0;
     for (; worker_has_callbacks(worker) && (count < CALLBACKS_MAX || worker->closed); count++) {
@@ -214,10 +213,10 @@ static void shut_down(weft_worker *worker) {
     receives_withdraw(worker, NULL, WEFT_ERR_CLOSED);
     linger(worker, deadline);
     worker->net = NULL;
+    beacon_close(&worker->waiting.beacon);
     net->ops->close(net, deadline);
     /* If another thread is in a callback, it runs the rest, and the caller waits for that. */
-    while (!worker_run_callbacks(worker) && worker->locked && worker->callbacks_running &&
-           !pthread_equal(worker->callback_thread, pthread_self()))
+    while (!worker_run_callbacks(worker) && worker_callbacks_taken(worker))
         pthread_cond_wait(&worker->waiting.condition, &worker->lock);
     pthread_cond_broadcast(&worker->waiting.condition);
 }

@@ -9,6 +9,7 @@
 #include "proto/credit.h"
 #include "proto/match.h"
 #include "proto/upper.h"
+#include "transport/beacon.h"
 #include "transport/link.h"
 
 /* How threads wait on a worker. One sleeps on the net, and any others on the condition. */
@@ -25,6 +26,10 @@ struct waiting {
     unsigned shun_yield; /* waits to come that sleep instead, since a yield cost a time slice */
     bool has_thread;
     pthread_t thread;
+    /* A locked worker's descriptor. On the net's own, a thread that goes back to sleep would take
+     * a wake-up away before the event loop has seen it. */
+    struct beacon beacon;
+    bool watched; /* an event loop has armed it, and it has not been lit since */
 };
 
 struct weft_worker {
@@ -85,6 +90,12 @@ unsigned worker_run_callbacks(weft_worker *worker);
 
 static inline bool worker_has_callbacks(const weft_worker *worker) {
     return !list_empty(&worker->ended) || !list_empty(&worker->arrivals);
+}
+
+/* Whether another thread is running callbacks. It then runs those that are due, too. */
+static inline bool worker_callbacks_taken(const weft_worker *worker) {
+    return worker->locked && worker->callbacks_running &&
+           !pthread_equal(worker->callback_thread, pthread_self());
 }
 
 /* For the end of a call after which the caller may stay away: no burst is to be waited for. */

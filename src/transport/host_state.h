@@ -14,8 +14,8 @@ enum { BELL_BITS = 64, SHM_HOT_MAX = 16 };
 /* A worker's page for its local peers. Each has a bit of `rung`, by its identity. */
 struct bell {
     APART _Atomic uint64_t rung;
-    _Atomic bool asleep; /* whoever clears it sends a byte on the pair's socket */
-    APART bool fences;   /* the worker's heavy fences reach other processes */
+    _Atomic uint64_t asleep; /* the number of this sleep, until a byte is on a pair's socket */
+    APART bool fences;       /* the worker's heavy fences reach other processes */
     struct cookie cookie;
 };
 

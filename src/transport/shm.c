@@ -64,15 +64,19 @@ uint64_t shm_pair_size(void) {
 
 /* ---- Sending ---- */
 
-/* The raise of `rung` and the look at `asleep` pair with their opposites in shm_arm(). */
+/* The raise of `rung` and the look at `asleep` pair with their opposites in shm_arm(). Other
+ * writers are excused only once the byte has gone: the sleeper may have closed this link, or we may
+ * die. */
 static NOINLINE void ring_bell(struct shm_link *shm) {
     atomic_fetch_or(&shm->bell->rung, shm->our_bit);
-    if (!atomic_load(&shm->bell->asleep) || !atomic_exchange(&shm->bell->asleep, false))
+    uint64_t sleep = atomic_load(&shm->bell->asleep);
+    if (!sleep)
         return;
-    if (shm->connection)
-        (void)send(shm->connection->socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
-    else
+    if (!shm->connection)
         host_wake(shm->host);
+    else if (send(shm->connection->socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) != 1)
+        return;
+    atomic_compare_exchange_strong(&shm->bell->asleep, &sleep, 0);
 }
 
 static ALWAYS_INLINE void publish(struct shm_link *shm, uint32_t size) {
@@ -302,7 +306,7 @@ bool shm_arm(struct host *host) {
         cool(links, 0);
     LIST_EACH (node, &links->refused)
         atomic_store(&CONTAINER_OF(node, struct shm_link, refused)->out.ring->wants_room, 1);
-    atomic_store(&links->bell->asleep, true);
+    atomic_store(&links->bell->asleep, host->arms);
     if (needs_fence)
         fence_peers();
     bool work = any_frame_due(links);

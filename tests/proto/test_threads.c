@@ -226,6 +226,62 @@ TEST_EACH(event_loop_is_woken_by_contact_messages_room_deadlines_and_goodbye, re
     assert_status(weft_test(&op), WEFT_ERR_PEER_CLOSED);
 }
 
+TEST_EACH(send_from_a_peer_that_was_closed_takes_no_wake_up_from_another, real_transports) {
+    parties_open(3, NULL);
+    greet();
+    start_send(c.b, 1, 1, 0);
+    assert_received(start_recv(&b, b.c, 1, 1), b.c, 1, 1);
+    settle();
+    struct post *recv = start_recv(&b, b.c, 1, 2);
+    weft_peer_close(b.a);
+    arm();
+    assert_ok(start_send(a.b, 1, 1, 0)->posted); /* A has not heard yet */
+    assert_ok(start_send(c.b, 1, 2, 0)->posted);
+    assert_true(readable(5000));
+    assert_received(recv, b.c, 2, 1);
+}
+
+TEST_EACH(progress_thread_takes_no_wake_up_from_an_event_loop, real_transports) {
+    b.flags = WEFT_PROGRESS_THREAD;
+    parties_open(2, NULL);
+    greet();
+    struct post *recv = start_recv(&b, b.a, 1, 1);
+    arm();
+    assert_ok(start_send(a.b, 1, 1, 0)->posted);
+    assert_ok(watch_op(&recv->op));
+    let_it_sleep();
+    assert_true(readable(5000));
+
+    arm();
+    assert_false(readable(5));
+    weft_worker_wake(b.worker);
+    let_it_sleep();
+    assert_true(readable(5000));
+}
+
+static void stay_until_released(weft_op *op) {
+    (void)op;
+    for (inside++; !handled;)
+        sleep_ms(1);
+}
+
+TEST_EACH(callbacks_that_wait_for_another_thread_keep_nobody_awake, real_transports) {
+    b.flags = WEFT_PROGRESS_THREAD;
+    parties_open(2, NULL);
+    weft_op ops[] = {{.callback = stay_until_released}, {.callback = stay_until_released}};
+    for (size_t i = 0; i < COUNT_OF(ops); i++) {
+        assert_status(weft_recv(b.worker, NULL, NULL, 0, 1, &ops[i]), WEFT_PENDING);
+        weft_cancel(&ops[i]);
+        while (!inside)
+            sleep_ms(1);
+    }
+    assert_ok(weft_worker_arm(b.worker));
+    handled++;
+    assert_true(readable(20000));
+    while (inside < COUNT_OF(ops))
+        sleep_ms(1);
+}
+
 TEST_EACH(arming_is_refused_while_a_callback_is_due, with_self) {
     parties_open(2, NULL);
     weft_op op = {.callback = weft_cancel};
