@@ -35,6 +35,7 @@ struct transfer {
     uint64_t from, at, size;
     enum phase phase;
     bool unanswered;
+    bool chose; /* it had a choice of path, and counts as running */
     uint64_t landed;
     uint64_t trial_start; /* 0 outside a trial */
     enum path trial_path;
@@ -165,7 +166,7 @@ static void conclude(struct op *op, weft_status status) {
     weft_message *message = transfer->message;
     if (status == WEFT_OK && transfer->trial_start)
         record_trial(op);
-    op->peer->paths.running -= transfer->phase != WAITING;
+    op->peer->paths.running -= transfer->chose;
     op->peer->paths.in_trial &= !transfer->trial_start;
     list_remove(&op->node);
     free_cell(op);
@@ -300,7 +301,7 @@ static bool read_chunk(struct op *op) {
     return true;
 }
 
-/* False if it has to wait, because a trial runs alone. */
+/* False if it has to wait, because a trial runs alone, or waits for the running ones to end. */
 static bool choose_path(struct op *op, enum path *path) {
     struct transfer *transfer = transfer_of(op);
     struct paths *paths = &op->peer->paths;
@@ -313,7 +314,7 @@ static bool choose_path(struct op *op, enum path *path) {
     struct trials *trials = &paths->classes[size_class(transfer->size)];
     unsigned turn = trials->transfers % TRIAL_PERIOD;
     bool trial = turn < PATHS * TRIAL_RUNS;
-    if (paths->in_trial || (trial && paths->running))
+    if (paths->in_trial || (trial && paths->running) || !list_empty(&paths->parked))
         return false;
     trials->transfers++;
     *path = trial ? (enum path)(turn / TRIAL_RUNS) : trials->chosen;
@@ -338,7 +339,8 @@ static bool push(struct op *op) {
         list_append(&paths->parked, &op->node);
         return true;
     }
-    paths->running++;
+    transfer_of(op)->chose = choice;
+    paths->running += choice;
     if (path == PATH_STREAMED) {
         start_streaming(op, choice);
         return true;

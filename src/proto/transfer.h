@@ -23,7 +23,7 @@ struct paths {
     struct trials classes[SIZE_CLASSES];
     bool in_trial;
     bool cannot_read, cannot_write;
-    unsigned running;     /* transfers that have left the queue */
+    unsigned running;     /* with a choice of path; the others may wait long for their sender */
     uint32_t cells_taken; /* a bit for each cell of the board */
     uint16_t next_ticket;
     uint64_t withdrawals; /* how many raises of the generation word have been explained */

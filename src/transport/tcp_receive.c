@@ -1,6 +1,7 @@
 /* Receiving over TCP. A few hot sockets are read in each poll, and epoll tells of the others. The
  * bulk of a body lands where the sink wants it. */
 #include <errno.h>
+#include <poll.h>
 #include <stdio.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
@@ -48,6 +49,11 @@ static COLD void end_by_socket(struct tcp_link *tcp, int error) {
     pthread_mutex_unlock(&tcp->host->tcp.lock);
     if (!error || error == ECONNRESET || error == EPIPE) {
         end(tcp, WEFT_ERR_PEER_LOST, "its process ended or hung up without a goodbye");
+        return;
+    }
+    if (error == EFAULT) {
+        end(tcp, WEFT_ERR_TIMEOUT,
+            "a buffer or region on this side is not accessible host memory; check its address");
         return;
     }
     char why[160];
@@ -253,9 +259,12 @@ bool tcp_arm(struct host *host) {
     pthread_mutex_lock(&links->lock);
     LIST_EACH (node, &links->open) {
         struct tcp_link *tcp = CONTAINER_OF(node, struct tcp_link, node);
+        /* With nothing left to write, no write would ever show that there is room again. */
+        if (tcp->blocked && !tcp->out.end)
+            tcp->blocked = poll(&(struct pollfd){tcp->socket, POLLOUT, 0}, 1, 0) == 0;
         if (tcp->blocked && !tcp->ended && !tcp->hot)
             work |= !tcp_watch(tcp, EPOLLIN | EPOLLOUT);
-        if (tcp->refused && (!tcp->blocked || !tcp->out.end)) {
+        if (tcp->refused && !tcp->blocked) {
             tcp->refused = false;
             work = true;
         }

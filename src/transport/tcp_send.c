@@ -23,8 +23,10 @@ static size_t transmit(struct tcp_link *tcp, struct iovec *parts, size_t count, 
         : count == 1
             ? send(tcp->socket, parts->iov_base, total, flags)
             : sendmsg(tcp->socket, &(struct msghdr){.msg_iov = parts, .msg_iovlen = count}, flags);
-    if (sent < 0 && errno != EAGAIN && errno != EINTR && errno != ENOBUFS && errno != ENOMEM)
+    if (sent < 0 && errno != EAGAIN && errno != EINTR && errno != ENOBUFS && errno != ENOMEM) {
         tcp->error = errno;
+        shutdown(tcp->socket, SHUT_RDWR); /* after EFAULT, say, the socket itself is sound */
+    }
     size_t taken = tcp->error ? total : sent < 0 ? 0 : (size_t)sent;
     tcp->blocked = taken < total;
     return taken;
@@ -142,8 +144,10 @@ static size_t write_through(struct tcp_link *tcp, uint64_t id, uint64_t offset, 
     size_t taken =
         transmit(tcp, parts, 2 * count + 2, before + count * TCP_BODY_HEAD + round_up(size, 8));
     consume(tcp, min_u64(taken, before));
-    if (taken <= before || !tcp->blocked)
-        return taken <= before ? 0 : size;
+    if (taken <= before || tcp->error)
+        return 0;
+    if (!tcp->blocked)
+        return size;
 
     size_t last = (taken - before - 1) / (TCP_BODY_HEAD + TCP_PIECE);
     size_t piece = parts[2 * last + 2].iov_len;

@@ -1,7 +1,9 @@
 /* How bodies travel: layouts that differ on the two sides, and the two paths of large ones. */
 #include <string.h>
+#include <sys/mman.h>
 
 #include "proto/parties.h"
+#include "proto/peer.h"
 
 enum shape { CONTIGUOUS, IOVEC, STRIDED, BACKWARDS, CALLBACKS, SHAPES };
 enum { BLOCK = 53, STRIDE = 64, GAP_BYTE = 0xee };
@@ -187,6 +189,74 @@ TEST_EACH(absent_sender_delays_nothing_where_direct_access_works, direct_paths) 
         assert_ok(weft_wait(&recv->op));
         assert_received(recv, b.a, tag, LARGE);
     }
+}
+
+TEST_EACH(body_that_needs_its_absent_sender_holds_up_no_other, direct_paths) {
+    parties_open(2, NULL);
+    greet();
+    struct shaped *from = shaped_filled(STRIDED, LARGE);
+    assert_status(
+        weft_send_with(a.b, WEFT_ARGS(weft_send_args, .buffer = from->buffer, .tag = 1), &from->op),
+        WEFT_PENDING);
+    start_send(a.b, LARGE, 2, 0);
+    await_message(&b, 2);
+    if (sim)
+        sim_pause(sim_net_of(sim, a.worker), true);
+    start_recv(&b, b.a, LARGE, 1);
+    struct post *recv = post_for_recv(LARGE);
+    recv->op.timeout_ns = 5 * SECOND;
+    assert_status(weft_recv(b.worker, b.a, recv->bytes, LARGE, 2, &recv->op), WEFT_PENDING);
+    assert_ok(weft_wait(&recv->op));
+    assert_received(recv, b.a, 2, LARGE);
+}
+
+TEST(flow_of_bodies_does_not_starve_one_of_another_size) {
+    open_simulation((struct sim_options){0}, NULL);
+    enum { FLOWING = 2 << 20, COUNT = 12 };
+    exchange(8, FLOWING); /* their trial is over */
+    for (int i = 0; i < SIZE_CLASSES; i++)
+        b.a->paths.classes[i].chosen = PATH_STREAMED;
+    uint8_t *bytes = test_alloc(FLOWING);
+    weft_op *sends = test_alloc(COUNT * sizeof *sends), receives[2] = {0};
+    for (int i = 0; i < COUNT; i++)
+        assert_status(weft_send(a.b, bytes, FLOWING, 1, &sends[i]), WEFT_PENDING);
+    start_send(a.b, LARGE, 2, 0);
+    await_message(&b, 2);
+    /* Each begins while the last is under way. */
+    struct post *other = NULL;
+    for (int i = 0; i < COUNT; i++) {
+        assert_status(weft_recv(b.worker, b.a, bytes, FLOWING, 1, &receives[i % 2]), WEFT_PENDING);
+        if (i)
+            assert_ok(await_op(&receives[(i - 1) % 2]));
+        else
+            other = start_recv(&b, b.a, LARGE, 2);
+        if (i == COUNT / 2)
+            assert_ok(weft_test(&other->op));
+    }
+    assert_ok(await_op(&receives[(COUNT - 1) % 2]));
+}
+
+static const char *const faulty_sides[] = {"tcp-sender", "tcp-receiver"};
+
+TEST_EACH(buffer_that_the_kernel_cannot_reach_ends_both_ops, faulty_sides) {
+    parties_open(2, NULL);
+    greet();
+    enum { SIZE = 32 << 20 };
+    bool sender = strstr(test_variant(), "sender");
+    char *bad = mmap(NULL, SIZE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    /* The start of a body is copied by hand, with the record before it. */
+    assert_int_equal(mprotect(bad, sender ? 0 : MIB + 100 * KIB, PROT_READ | PROT_WRITE), 0);
+    char *good = test_alloc(SIZE);
+    weft_op send = {.timeout_ns = 10 * SECOND}, recv = send;
+    assert_status(weft_recv(b.worker, b.a, sender ? good : bad, SIZE, 1, &recv), WEFT_PENDING);
+    assert_status(weft_send_with(a.b,
+                                 WEFT_ARGS(weft_send_args, .flags = sender ? 0 : WEFT_DELIVERED,
+                                           .buffer = {sender ? bad : good, SIZE}, .tag = 1),
+                                 &send),
+                  WEFT_PENDING);
+    assert_status(await_op(&recv), WEFT_ERR_PEER_LOST);
+    assert_status(await_op(&send), WEFT_ERR_PEER_LOST);
+    assert_contains(weft_op_error(sender ? &send : &recv), "buffer");
 }
 
 TEST_EACH(many_large_messages_can_be_under_way_in_both_directions, body_paths) {

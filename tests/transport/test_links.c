@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "sim/sim.h"
@@ -11,11 +12,13 @@
 #include "transport/address.h"
 #include "transport/host.h"
 #include "transport/service.h"
+#include "transport/tcp.h"
 
 static const char *const all[] = {"self", "shm", "tcp", "sim"};
 static const char *const between_two[] = {"shm", "tcp", "sim"};
 static const char *const between_processes[] = {"shm", "tcp"};
 static const char *const with_boards[] = {"shm", "sim"};
+static const char *const only_tcp[] = {"tcp"};
 
 enum { BODY_ID = 77, MOST_ITEMS = 1 << 22 };
 
@@ -414,6 +417,27 @@ TEST_EACH(room_wakes_a_sender_that_was_refused, between_two) {
     while (b->frames < a->frames_sent)
         side_poll(b);
     assert_wakes(a);
+    close_both();
+}
+
+/* The test writes to the socket itself, so that it fills with nothing left in the link's buffer. */
+TEST_EACH(sender_sleeps_when_its_socket_fills_between_two_records, only_tcp) {
+    connect_both();
+    const int socket = tcp_of(a->link)->socket;
+    char *bytes = test_alloc(MIB);
+    for (int turns = 0; turns < 2; turns++, sleep_ms(100))
+        while (send(socket, bytes, MIB, MSG_DONTWAIT) > 0)
+            turns = 0;
+    assert_int_equal(a->link->ops->send_body(a->link, BODY_ID, 0, bytes, MIB), 0);
+    a->net->ops->poll(a->net);
+    assert_true(a->net->ops->arm(a->net, NEVER));
+
+    while (poll(&(struct pollfd){socket, POLLOUT, 0}, 1, 0) == 0)
+        (void)!recv(tcp_of(b->link)->socket, bytes, MIB, MSG_DONTWAIT);
+    assert_wakes(a);
+    /* With nothing more to send, the room is no reason to stay awake. */
+    arm_when_idle(a, NEVER);
+    assert_int_equal(poll(&(struct pollfd){a->net->fd, POLLIN, 0}, 1, 5), 0);
     close_both();
 }
 
