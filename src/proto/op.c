@@ -5,6 +5,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "base/fd.h"
 #include "proto/peer.h"
 
 static void expire(struct timer *timer) {
@@ -122,6 +123,8 @@ void weft_cancel(weft_op *public) {
     if (!op || atomic_load_explicit(&op->status, memory_order_acquire) != WEFT_PENDING)
         return;
     weft_worker *worker = op->worker;
+    if (worker->fork_generation != fork_generation())
+        return;
     worker_enter(worker);
     op_cancel(public);
     worker_leave(worker);

@@ -1,6 +1,7 @@
 /* Posting receives, probing, and receiving what a probe or a handler holds. */
 #include "proto/receive.h"
 
+#include "base/fd.h"
 #include "proto/peer.h"
 
 static void withdraw(struct op *op, weft_status status) {
@@ -245,6 +246,10 @@ void weft_message_release(weft_message *message) {
     if (!message)
         return;
     weft_worker *worker = message->source->worker;
+    /* A forked child has no link to answer on, and may have inherited a lock that is taken. */
+    if (UNLIKELY(worker->locked || (message->bits & WIRE_NUMBERED)) &&
+        worker->fork_generation != fork_generation())
+        return;
     worker_enter(worker);
     message_release(message);
     worker_leave(worker);

@@ -8,7 +8,10 @@
 static void serve(weft_peer *peer);
 
 static void withdraw(struct op *op, weft_status status) {
-    op_fail_early(op, status, "the stream from", op->peer);
+    weft_peer *peer = op->peer;
+    op_fail_early(op, status, "the stream from", peer);
+    if (peer->status >= WEFT_OK)
+        serve(peer); /* the next receive may want no bytes */
 }
 
 static const struct op_class stream_class = {.withdraw = withdraw};

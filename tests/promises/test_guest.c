@@ -204,3 +204,35 @@ static void fork_in_traffic(int rank, void *unused) {
 TEST_EACH(child_that_closes_what_it_inherited_does_not_harm_its_parent, transports) {
     ranks_run(2, fork_in_traffic, NULL);
 }
+
+static void fork_with_large_messages(int rank, void *unused) {
+    (void)unused;
+    self_join(rank, 0, NULL);
+    uint8_t *out = test_alloc(LARGE), *in = test_alloc(LARGE);
+    pattern_fill(out, LARGE, 1);
+    weft_op send = {0};
+    weft_message *held;
+    assert_status(weft_send(self.peers[1 - rank], out, LARGE, 1, &send), WEFT_PENDING);
+    while (weft_probe(self.worker, WEFT_ARGS(weft_recv_args, .tag = 1), NULL, &held) != WEFT_OK)
+        progress_for(20 * MICROSECOND);
+    ranks_meet();
+    pid_t child = fork();
+    assert_true(child >= 0);
+    if (child == 0) {
+        weft_cancel(&send);
+        weft_message_release(held);
+        _exit(weft_test(&send) != WEFT_PENDING);
+    }
+    int status;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+    assert_ok(weft_message_recv(held, &(weft_buffer){.base = in, .length = LARGE}, NULL));
+    assert_pattern(in, LARGE, 1);
+    assert_ok(weft_wait(&send));
+    self_meet();
+    self_close();
+}
+
+TEST_EACH(child_may_cancel_and_release_what_it_inherited, transports) {
+    ranks_run(2, fork_with_large_messages, NULL);
+}

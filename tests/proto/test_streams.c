@@ -112,6 +112,13 @@ TEST_EACH(receive_that_ends_early_says_what_it_took, transports) {
     assert_int_equal(hear(second, WEFT_ERR_CANCELLED), 7);
 }
 
+TEST_EACH(empty_receive_ends_when_the_one_before_it_is_cancelled, transports) {
+    stream_open();
+    struct post *first = listen_for(SMALL, 0, 0), *empty = listen_for(0, 0, 0);
+    weft_cancel(&first->op);
+    assert_ok(weft_test(&empty->op));
+}
+
 /* Leaves a large send announced at B, where nothing has been asked of it. */
 static struct post *say_large(void) {
     struct post *send = say(LARGE, 0);
