@@ -246,6 +246,14 @@ weft_status weft_wait(weft_op *op) {
     return LIKELY(op && op_status((struct op *)op) == WEFT_OK) ? WEFT_OK : wait_for_op(op);
 }
 
+weft_status weft_wait_at_most(weft_op *public, uint64_t timeout_ns) {
+    const struct op *op = (const struct op *)public;
+    if (!op || op->callback || op_status(op) != WEFT_PENDING)
+        return weft_wait(public);
+    weft_status status = wait_as_user(op->worker, op, timeout_ns);
+    return status == WEFT_ERR_CLOSED ? status : weft_test(public);
+}
+
 weft_status weft_worker_wait(weft_worker *worker, uint64_t timeout_ns) {
     return worker ? wait_as_user(worker, NULL, timeout_ns) : error_null(__func__, "worker");
 }

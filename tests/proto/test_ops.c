@@ -233,3 +233,18 @@ TEST_EACH(worker_wait_returns_for_work_or_at_its_time, transports) {
     while (weft_test(&recv->op) == WEFT_PENDING)
         assert_ok(weft_worker_wait(b.worker, WEFT_FOREVER));
 }
+
+TEST_EACH(bounded_wait_leaves_the_op_pending, remote_transports) {
+    parties_open(2, NULL);
+    greet();
+    struct post *post = start_recv(&b, b.a, SMALL, 1);
+    assert_status(weft_wait_at_most(&post->op, 0), WEFT_PENDING);
+    assert_status(weft_wait_at_most(&post->op, 3000000), WEFT_PENDING);
+    assert_ends(start_send(a.b, SMALL, 1, 0), WEFT_OK);
+    assert_ok(weft_wait_at_most(&post->op, WEFT_FOREVER));
+    assert_received(post, b.a, 1, SMALL);
+
+    post = recv_with_op((weft_op){.timeout_ns = 1000000}, SMALL, 2);
+    assert_status(weft_wait_at_most(&post->op, 5000000000), WEFT_ERR_TIMEOUT);
+    assert_status(weft_wait_at_most(NULL, 0), WEFT_ERR_INVALID);
+}
