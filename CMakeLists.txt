@@ -29,6 +29,15 @@ if(WEFT_SANITIZE)
     add_link_options(-fsanitize=${WEFT_SANITIZE})
 endif()
 
+# pip installs no system package, so it names in one line those that are missing.
+if(SKBUILD)
+    execute_process(COMMAND ${CMAKE_COMMAND} -E env NO_FETCH=1 sh scripts/packages build
+                    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} ERROR_VARIABLE missing)
+    if(missing MATCHES "^Weft needs[^\n]*")
+        message(FATAL_ERROR " ${CMAKE_MATCH_0}")
+    endif()
+endif()
+
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LINKED REQUIRED IMPORTED_TARGET libsodium inih)
@@ -80,6 +89,7 @@ endforeach()
 
 include(cmake/install.cmake)
 include(cmake/frontends.cmake)
+include(cmake/python.cmake)
 
 pkg_check_modules(CMOCKA IMPORTED_TARGET cmocka QUIET)
 option(WEFT_TESTS "Define the tests' targets, which need cmocka" ${CMOCKA_FOUND})

@@ -41,7 +41,8 @@ test-all: configure-tests
 	@scripts/packages slow || true
 	@BUILD=$(BUILD) scripts/packages conda || true
 	@$(COMPILE) all quick_tests slow_tests
-	@scripts/run-tests $(BUILD) -R '$(or $(SUITE),.)'
+	@test "$(SUITE)" = python || scripts/run-tests $(BUILD) -R '$(or $(SUITE),.)'
+	@test "$(or $(SUITE),python)" != python || BUILD=$(BUILD) scripts/python test
 
 install: all
 	@cmake --install $(BUILD) --prefix "$(PREFIX)"

@@ -1,0 +1,151 @@
+import ctypes
+import time
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal as same
+
+import weft
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__ = array.__dlpack__
+
+
+class OldDLPack:
+    def __init__(self, array):
+        self.__dlpack__ = lambda stream=None: array.__dlpack__()
+
+
+def random_view(random, shape):
+    """A view with this shape, of permuted, stepped and reversed axes, and the array under it."""
+    order = random.permutation(len(shape))
+    steps = random.choice([1, 1, 2, -1, -3], len(shape))
+    whole = random.integers(0, 2**30, [shape[axis] * abs(steps[axis]) for axis in order], "i4")
+    return whole, lambda a: a.transpose(np.argsort(order))[tuple(np.s_[::s] for s in steps)]
+
+
+def test_any_strides_on_either_side(ranks, transport):
+    @ranks(2)
+    def _(world):
+        random = np.random.default_rng(1)
+        for turn in range(90):
+            shape = random.integers(
+                1, 40 if turn % 10 == 0 else 6, random.integers(1, 5 - (turn % 10 == 0))
+            )
+            (source, from_cut), (target, to_cut) = (random_view(random, shape) for _ in range(2))
+            wrap = [np.asarray, OnlyDLPack, OldDLPack][turn % 3]
+            if world.rank == 0:
+                world.send(wrap(from_cut(source)), 1, turn)
+            else:
+                expected = target.copy()
+                to_cut(expected)[...] = from_cut(source)
+                assert world.recv(wrap(to_cut(target)), 0, turn).length == 4 * shape.prod()
+                same(target, expected)
+        assert world.peer(1 - world.rank).transport == transport
+
+
+def test_large_strided_and_listed_messages(ranks, transport):
+    @ranks(2)
+    def _(world):
+        data = np.arange(1_200_000, dtype="i4").reshape(100, 120, 100)
+        if world.rank == 0:
+            world.send(data.T, 1)
+            world.send([b"head", bytearray(), data], 1)
+        else:
+            same(world.recv(out := np.zeros_like(data).T, 0).length, data.nbytes)
+            same(out, data.T)
+            world.recv([head := bytearray(4), out := np.zeros_like(data)], 0)
+            assert head == b"head"
+            same(out, data)
+
+
+def test_dlpack_keeps_types_and_rights(ranks):
+    @ranks(2)
+    def _(world):
+        for code in "bHiQefdFD":
+            world.allreduce(OnlyDLPack(x := np.arange(5).astype(code)))
+            same(x, 2 * np.arange(5))
+        x.flags.writeable = False
+        with pytest.raises(ValueError, match="read-only"):
+            world.allreduce(OnlyDLPack(x))
+
+
+def test_device_memory_gets_the_librarys_refusal(world, me):
+    class SaysCuda:
+        def __dlpack__(self, max_version):
+            capsule = np.zeros(4).__dlpack__()
+            pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+            tensor = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+            ctypes.c_int32.from_address(tensor + 8).value = 2
+            return capsule
+
+    for call in world.allreduce, me.send, me.recv, world.worker.expose:
+        with pytest.raises(weft.UnsupportedError, match="host memory"):
+            call(SaysCuda())
+
+
+def test_matching(ranks):
+    @ranks(3)
+    def _(world):
+        got = bytearray(8)
+        if world.rank:
+            world.peer(0).send(b"space", 0x10, space=world.rank)
+            world.peer(0).send(b"x" * world.rank, 0x10 + world.rank, until="matched")
+            return
+        assert world.recv(got, 2, None) == (world.peer(2), 0x12, 2)
+        while not (found := world.worker.probe(None)):
+            time.sleep(0.001)
+        assert found == (world.peer(1), 0x11, 1)
+        assert world.worker.probe(0x20) is None
+        assert world.worker.recv(got, 0x10, ignore=0xF) == found
+        assert world.rank_of(world.worker.recv(got, 0x10, space=2).source) == 2
+        with pytest.raises(weft.TruncatedError):
+            world.peer(1).recv(short := bytearray(2), 0x10, space=1)
+        assert short == b"sp"
+
+
+def test_objects_keep_their_order_and_stay_apart_from_bytes(ranks, transport):
+    big = {"a": np.arange(300_000.0), "f": np.ones((3, 4), order="F"), "s": np.arange(9)[::2]}
+
+    @ranks(2)
+    def _(world):
+        if world.rank == 0:
+            world.send(b"raw", 1)
+            for value in None, big, "last":
+                world.send_object(value, 1)
+            return
+        assert world.recv_object() is None
+        np.testing.assert_equal(world.recv_object(0), big)
+        assert world.recv_object(0, None) == "last"
+        assert world.recv(bytearray(9)).length == 3
+
+
+def test_goodbye_ends_a_watch_and_a_receive(ranks, transport):
+    @ranks(2)
+    def _(world):
+        world.allgather_object(None)
+        if world.rank == 0:
+            for call in world.peer(1).watch, lambda: world.recv(bytearray(1), 1):
+                with pytest.raises(weft.PeerClosedError, match="rank 1"):
+                    call()
+
+
+def test_bad_arguments_say_why(me):
+    for error, words, call in [
+        (ValueError, "-1 is not", lambda: me.send(b"", -1)),
+        (ValueError, "space", lambda: me.send(b"", space=2**32)),
+        (ValueError, "until", lambda: me.send(b"", until="later")),
+        (ValueError, "read-only", lambda: me.recv(b"abc")),
+        (ValueError, "read-only", lambda: me.recv([bytearray(1), b"abc"])),
+        (ValueError, "contiguous", lambda: me.send([np.zeros(4)[::2]])),
+        (ValueError, "address", lambda: me.worker.peer(b"nonsense")),
+        (ValueError, "WEFT_CMA", lambda: weft.Worker({"WEFT_CMA": "perhaps"})),
+        (ValueError, "WEFT_CMA", lambda: weft.join({"WEFT_CMA": "perhaps"})),
+        (TypeError, "_object", lambda: me.send("text")),
+        (TypeError, "Python objects", lambda: me.send(np.zeros(1, [("a", "i4"), ("b", "O")]))),
+    ]:
+        with pytest.raises(error, match=words):
+            call()
+    me.send(np.zeros(1, [("Odd", "i4")]))

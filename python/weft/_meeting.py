@@ -1,0 +1,55 @@
+"""The exchange of addresses through a store that may still hold those of an earlier attempt.
+
+torchrun keeps its store across restarts, and a group that is made again has its old name. So rank 0
+calls with a fresh token, the others answer whichever call they see, and only a list that holds
+their own fresh token counts.
+"""
+
+import secrets
+import time
+from typing import Any
+
+from ._errors import DeadlineError
+
+TOKEN = 16
+
+
+def exchange(store: Any, rank: int, size: int, address: bytes, timeout: float) -> list[bytes]:
+    card = secrets.token_bytes(TOKEN) + address
+    deadline = time.monotonic() + timeout
+    cards = lead(store, size, card, deadline) if rank == 0 else follow(store, rank, card, deadline)
+    return [cards[at + TOKEN : at + len(card)] for at in range(0, len(cards), len(card))]
+
+
+def pause(turn: int, deadline: float, awaited: str) -> None:
+    if time.monotonic() > deadline:
+        raise DeadlineError(f"the group's timeout passed while it waited for {awaited} to join")
+    time.sleep(min(0.0002 * turn, 0.05))
+
+
+def lead(store: Any, size: int, card: bytes, deadline: float) -> bytes:
+    call = card[:TOKEN].hex()
+    store.set("weft/call", call)
+    cards, turn = [card], 0
+    while len(cards) < size:
+        key = f"weft/{call}/{len(cards)}"
+        if store.check([key]):
+            cards.append(store.get(key))
+        else:
+            pause(turn := turn + 1, deadline, f"rank {len(cards)}")
+    store.set(f"weft/{call}/all", b"".join(cards))
+    return b"".join(cards)
+
+
+def follow(store: Any, rank: int, card: bytes, deadline: float) -> bytes:
+    answered, turn = None, 0
+    while True:
+        call = store.get("weft/call").decode() if store.check(["weft/call"]) else None
+        if answered and store.check([f"weft/{answered}/all"]):
+            cards: bytes = store.get(f"weft/{answered}/all")
+            if card in cards:
+                return cards
+        if call != answered:
+            store.set(f"weft/{call}/{rank}", card)
+            answered = call
+        pause(turn := turn + 1, deadline, "rank 0, or a rank that rank 0 waits for,")

@@ -1,0 +1,320 @@
+"""Teams and their collectives."""
+
+from __future__ import annotations
+
+import threading
+from array import array
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from queue import SimpleQueue
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from . import _core, _pickled
+from ._base import Closing, Data, blocking
+from ._core import ALLREDUCE, Handle, Op, collective
+from ._errors import InvalidError
+from ._worker import Envelope, Peer, Receiver, Settings, Worker, open_handles
+
+T = TypeVar("T")
+Counts: TypeAlias = Sequence[int] | None
+Time: TypeAlias = float | None
+Reduction: TypeAlias = Literal[
+    "sum", "product", "min", "max", "mean", "and", "or", "xor", "bit_and", "bit_or", "bit_xor"
+]
+
+ADDRESS_SIZE = 64
+
+
+def join(settings: Settings = None, *, progress_thread: bool = False) -> Team:
+    """The team of all ranks of the job, on a worker of its own, which closes with it."""
+    outcome: SimpleQueue[tuple[Handle, Handle] | Exception] = SimpleQueue()
+
+    def meet() -> None:
+        try:
+            outcome.put(open_handles(settings, progress_thread, True))
+        except Exception as error:
+            outcome.put(error)
+
+    # Joining is one call that may take minutes, and Ctrl-C must not wait for it.
+    threading.Thread(target=meet, name="weft-join", daemon=True).start()
+    handles = outcome.get()
+    if isinstance(handles, Exception):
+        raise handles
+    worker = Worker.__new__(Worker)
+    worker._adopt(handles[0])
+    return Team.__new__(Team)._adopt(worker, handles[1], owns_worker=True)
+
+
+class Team(Closing):
+    """Ordered workers that call the same collectives in the same order.
+
+    `join` gives the team of a whole job. The constructor makes one from every member's address,
+    and sends nothing; `id` tells apart teams of the same members.
+
+    A collective returns its output, or None where this member has none. Without `out` it works in
+    place. Buffers hold their elements in C order, and their shapes do not matter. `counts` gives
+    each member's block a number of elements of its own.
+    """
+
+    def __init__(self, worker: Worker, addresses: Iterable[bytes], id: int = 0) -> None:
+        addresses = list(addresses)
+        if any(len(address) != ADDRESS_SIZE for address in addresses):
+            raise InvalidError(f"an address has {ADDRESS_SIZE} bytes; use Worker.address")
+        self._adopt(worker, _core.team_open(worker._handle, b"".join(addresses), id))
+
+    def _adopt(self, worker: Worker, handle: Handle, owns_worker: bool = False) -> Team:
+        self.worker = worker
+        self.rank, self.size = _core.team_place(handle)
+        self._handle = handle
+        self._owns_worker = owns_worker
+        return self
+
+    def __repr__(self) -> str:
+        return f"<weft.Team, rank {self.rank} of {self.size}>"
+
+    def close(self) -> None:
+        """End the pending collectives with ClosedError. It is no barrier."""
+        self._handle.close()
+        if self._owns_worker:
+            self.worker.close()
+
+    # ---- Members and messages ----
+
+    def peer(self, rank: int) -> Peer:
+        return self.worker._peer(_core.team_peer(self._handle, rank))
+
+    def rank_of(self, peer: Peer) -> int | None:
+        rank = _core.team_rank_of(self._handle, peer._handle)
+        return None if rank < 0 else rank
+
+    def _source(self, rank: int | None) -> Receiver:
+        return self.worker if rank is None else self.peer(rank)
+
+    def isend(self, data: Data, to: int, tag: int = 0, *, timeout: Time = None) -> Op[None]:
+        """Short for `peer(to).isend`. Messages belong to the worker, so its teams share tags."""
+        return self.peer(to).isend(data, tag, timeout=timeout)
+
+    send = blocking(isend)
+
+    def irecv(
+        self, data: Data, source: int | None = None, tag: int | None = 0, *, timeout: Time = None
+    ) -> Op[Envelope]:
+        """Short for `peer(source).irecv`, or with None for `worker.irecv`."""
+        return self._source(source).irecv(data, tag, timeout=timeout)
+
+    recv = blocking(irecv)
+
+    def send_object(self, value: object, to: int, tag: int = 0, *, timeout: Time = None) -> None:
+        self.peer(to).send_object(value, tag, timeout=timeout)
+
+    def recv_object(
+        self, source: int | None = None, tag: int | None = 0, *, timeout: Time = None
+    ) -> Any:
+        return self._source(source).recv_object(tag, timeout=timeout)
+
+    # ---- Other teams ----
+
+    def _child(self, handle: Handle) -> Team:
+        return Team.__new__(Team)._adopt(self.worker, handle)
+
+    def select(self, ranks: Iterable[int], id: int = 0) -> Team:
+        """The team of these ranks, in this order. Only they call it, and it sends nothing."""
+        return self._child(_core.team_select(self._handle, array("i", ranks).tobytes(), id))
+
+    def duplicate(self) -> Team:
+        """The same members, with a sequence of collectives of their own."""
+        return self._child(_core.team_select(self._handle, None, 0))
+
+    def isplit(self, colour: int | None, key: int = 0, *, timeout: Time = None) -> Op[Team | None]:
+        """A team for each colour, ordered by key and then by rank. No colour gives None."""
+
+        def child(handle: Handle | None) -> Team | None:
+            return self._child(handle) if handle else None
+
+        return _core.team_divide(
+            self._handle, timeout, child, -1 if colour is None else colour, key
+        )
+
+    split = blocking(isplit)
+
+    def ishrink(self, *, timeout: Time = None) -> Op[Team]:
+        """After a failure, the team of the survivors. Each of them calls it."""
+        return _core.team_divide(self._handle, timeout, self._child)
+
+    shrink = blocking(ishrink)
+
+    # ---- Collectives ----
+
+    def ibarrier(self, *, timeout: Time = None) -> Op[None]:
+        """End after all have called."""
+        return collective(self._handle, _core.BARRIER, None, None, None, 0, None, None, timeout)
+
+    barrier = blocking(ibarrier)
+
+    def ifan_in(self, root: int = 0, *, timeout: Time = None) -> Op[None]:
+        """The root ends after all have called."""
+        return collective(self._handle, _core.FAN_IN, None, None, None, root, None, None, timeout)
+
+    fan_in = blocking(ifan_in)
+
+    def ifan_out(self, root: int = 0, *, timeout: Time = None) -> Op[None]:
+        """All end after the root has called."""
+        return collective(self._handle, _core.FAN_OUT, None, None, None, root, None, None, timeout)
+
+    fan_out = blocking(ifan_out)
+
+    def ibroadcast(self, data: Data, root: int = 0, *, timeout: Time = None) -> Op[Data]:
+        """Copy the root's `data` to the others'."""
+        return collective(
+            self._handle, _core.BROADCAST, None, data, None, root, None, None, timeout
+        )
+
+    broadcast = blocking(ibroadcast)
+
+    def ireduce(
+        self,
+        data: Data,
+        op: Reduction = "sum",
+        root: int = 0,
+        *,
+        out: Data = None,
+        timeout: Time = None,
+    ) -> Op[Data]:
+        """Reduce to the root. The others' buffers stay as they are."""
+        return collective(self._handle, _core.REDUCE, data, out, op, root, None, None, timeout)
+
+    reduce = blocking(ireduce)
+
+    def iallreduce(
+        self, data: Data, op: Reduction = "sum", *, out: Data = None, timeout: Time = None
+    ) -> Op[Data]:
+        """Reduce, with the same bits at every member."""
+        return collective(self._handle, ALLREDUCE, data, out, op, 0, None, None, timeout)
+
+    # Spelled out, because `blocking` would add a fifth to the time of a small one.
+    def allreduce(
+        self, data: Data, op: Reduction = "sum", *, out: Data = None, timeout: Time = None
+    ) -> Data:
+        """Reduce, with the same bits at every member."""
+        return collective(self._handle, ALLREDUCE, data, out, op, 0, None, None, timeout).finish()
+
+    def iscan(
+        self, data: Data, op: Reduction = "sum", *, out: Data = None, timeout: Time = None
+    ) -> Op[Data]:
+        """Rank r gets the reduction over ranks 0 to r."""
+        return collective(self._handle, _core.SCAN, data, out, op, 0, None, None, timeout)
+
+    scan = blocking(iscan)
+
+    def igather(
+        self, data: Data, out: Data, root: int = 0, *, counts: Counts = None, timeout: Time = None
+    ) -> Op[Data]:
+        """The root's `out` gets a block from each member. The others' is not used."""
+        return collective(self._handle, _core.GATHER, data, out, None, root, counts, None, timeout)
+
+    gather = blocking(igather)
+
+    def iscatter(
+        self, data: Data, out: Data, root: int = 0, *, counts: Counts = None, timeout: Time = None
+    ) -> Op[Data]:
+        """Each member gets its block of the root's `data`. The others' is not used."""
+        return collective(self._handle, _core.SCATTER, data, out, None, root, counts, None, timeout)
+
+    scatter = blocking(iscatter)
+
+    def iallgather(
+        self, data: Data, out: Data, *, counts: Counts = None, timeout: Time = None
+    ) -> Op[Data]:
+        """`out` gets a block from each member. `data` may be this member's block of it."""
+        return collective(self._handle, _core.ALLGATHER, data, out, None, 0, counts, None, timeout)
+
+    allgather = blocking(iallgather)
+
+    def ialltoall(
+        self,
+        data: Data,
+        out: Data = None,
+        *,
+        counts: Counts = None,
+        out_counts: Counts = None,
+        timeout: Time = None,
+    ) -> Op[Data]:
+        """Block r of `data` goes to rank r, and block r of `out` comes from it."""
+        ours, theirs = counts, counts if out_counts is None else out_counts
+        return collective(self._handle, _core.ALLTOALL, data, out, None, 0, ours, theirs, timeout)
+
+    alltoall = blocking(ialltoall)
+
+    def ireduce_scatter(
+        self,
+        data: Data,
+        out: Data,
+        op: Reduction = "sum",
+        *,
+        counts: Counts = None,
+        timeout: Time = None,
+    ) -> Op[Data]:
+        """Rank r gets the reduction of block r."""
+        kind = _core.REDUCE_SCATTER
+        return collective(self._handle, kind, data, out, op, 0, counts, None, timeout)
+
+    reduce_scatter = blocking(ireduce_scatter)
+
+    # ---- Collectives of pickles: the lengths, then the bytes ----
+
+    def broadcast_object(self, value: object = None, root: int = 0, *, timeout: Time = None) -> Any:
+        """The root's value. The root gets its own back, not a copy."""
+        data = _pickled.flat(value) if self.rank == root else b""
+        (length,) = self.broadcast(array("Q", [len(data)]), root, timeout=timeout)
+        got = self.broadcast(data or bytearray(length), root, timeout=timeout)
+        return value if self.rank == root else _pickled.load(got)
+
+    def _lengths(self, data: bytes, timeout: Time) -> Sequence[int]:
+        lengths = array("Q", [len(data)]) * self.size
+        self.allgather(lengths[:1], lengths, timeout=timeout)
+        return lengths
+
+    def allgather_object(self, value: T, *, timeout: Time = None) -> list[T]:
+        """Every member's value, by rank."""
+        data = _pickled.flat(value)
+        counts = self._lengths(data, timeout)
+        got = self.allgather(data, bytearray(sum(counts)), counts=counts, timeout=timeout)
+        return load_each(got, counts)
+
+    def gather_object(self, value: T, root: int = 0, *, timeout: Time = None) -> list[T] | None:
+        """At the root, every member's value."""
+        data = _pickled.flat(value)
+        counts = self._lengths(data, timeout)
+        out = bytearray(sum(counts)) if self.rank == root else None
+        self.gather(data, out, root, counts=counts, timeout=timeout)
+        return None if out is None else load_each(out, counts)
+
+    def scatter_object(
+        self, values: Sequence[object] | None = None, root: int = 0, *, timeout: Time = None
+    ) -> Any:
+        """This member's item of the root's values."""
+        parts = self._pickle_each(values) if self.rank == root else [b""] * self.size
+        counts = self.broadcast(array("Q", map(len, parts)), root, timeout=timeout)
+        out = bytearray(counts[self.rank])
+        return _pickled.load(
+            self.scatter(b"".join(parts), out, root, counts=counts, timeout=timeout)
+        )
+
+    def alltoall_object(self, values: Sequence[T], *, timeout: Time = None) -> list[T]:
+        """Item r goes to rank r, and item r of the result comes from it."""
+        parts = self._pickle_each(values)
+        ours = array("Q", map(len, parts))
+        theirs = self.alltoall(ours[:], timeout=timeout)
+        out = bytearray(sum(theirs))
+        self.alltoall(b"".join(parts), out, counts=ours, out_counts=theirs, timeout=timeout)
+        return load_each(out, theirs)
+
+    def _pickle_each(self, values: Sequence[object] | None) -> list[bytes]:
+        if values is None or len(values) != self.size:
+            raise InvalidError(f"give a value for each of the {self.size} members")
+        return [_pickled.flat(value) for value in values]
+
+
+def load_each(data: bytearray, lengths: Sequence[int]) -> list[Any]:
+    ends = zip(accumulate(lengths), lengths, strict=True)
+    return [_pickled.load(memoryview(data)[end - length : end]) for end, length in ends]

@@ -1,0 +1,194 @@
+"""PyTorch's Work, and the thread that finishes those that nobody waits for.
+
+DDP blocks on a future in C++ and never calls `wait`, so a thread must make the progress. It also
+gives the overlap with the backward pass, and sleeps while nothing is pending.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeAlias
+
+import torch
+import torch.distributed as dist
+
+from . import _core
+from ._core import Op
+from ._worker import Worker
+
+Tensor: TypeAlias = Any
+Copies: TypeAlias = list[tuple[Tensor, Tensor]]  # to, from
+
+
+def copy_back(copies: Copies) -> None:
+    # The one mode that may write both to leaves that need gradients and to inference tensors.
+    with torch.inference_mode():
+        for to, source in copies:
+            to.copy_(source)
+
+
+def backend_error(place: str, error: Exception) -> Exception:
+    failure: Exception = dist.DistBackendError(f"weft, {place}: {error}")
+    failure.__cause__ = error
+    return failure
+
+
+class Engine:
+    """The worker of all groups of a process, so that waiting in one group advances the others."""
+
+    def __init__(self) -> None:
+        self.worker = Worker()
+        self._pending: dict[Work, None] = {}
+        self._changed = threading.Condition()
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="weft-work", daemon=True)
+        self._thread.start()
+
+    def add(self, work: Work) -> None:
+        with self._changed:
+            self._pending[work] = None
+            self._changed.notify()
+            if not self._closing:
+                _core.nudge(self.worker._handle)
+
+    def take(self, work: Work) -> None:
+        """The caller waits itself, and two threads that spin would be slower than one."""
+        with self._changed:
+            if self._pending.pop(work, False) is None and not self._closing:
+                _core.nudge(self.worker._handle)
+
+    def _run(self) -> None:
+        while self._turn():
+            pass
+
+    def _turn(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._pending or self._closing)
+            if self._closing:
+                return False
+            awaited = {work: work.first_pending() for work in self._pending}
+            ended = [work for work, op in awaited.items() if op is None]
+            for work in ended:
+                del self._pending[work]
+        for work in ended:
+            work.conclude()
+        if not ended:
+            _core.wait_any(self.worker._handle, *filter(None, awaited.values()))
+        return True
+
+    def close(self) -> None:
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+            _core.nudge(self.worker._handle)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+        self.worker.close()
+        for work in list(self._pending):
+            work.conclude()
+
+
+class Work(dist.Work):  # type: ignore[misc]
+    def __init__(
+        self,
+        engine: Engine,
+        place: str,
+        ops: Sequence[Op[Any]],
+        outputs: list[Tensor],
+        copies: Copies,
+        source_rank: Callable[[], int] | None = None,
+    ) -> None:
+        super().__init__()
+        self._engine = engine
+        self._place = place
+        self._ops = ops
+        self._outputs = outputs
+        self._copies = copies
+        self._find_source = source_rank
+        self._lock = threading.Lock()
+        self._ended = False
+        self._error: Exception | None = None
+        self._promise: Any = None
+        self._future: Any = None
+        if self.first_pending():
+            engine.add(self)
+        else:
+            self.conclude()
+
+    def first_pending(self) -> Op[Any] | None:
+        for op in self._ops:
+            if not op.ended:
+                return op
+        return None
+
+    def conclude(self) -> None:
+        """After all ops have ended. Any thread may call it, and more than once."""
+        with self._lock:
+            if self._ended:
+                return
+            try:
+                for op in self._ops:
+                    op.wait()
+                if self._copies:
+                    copy_back(self._copies)
+            except Exception as error:
+                self._error = backend_error(self._place, error)
+            self._ended = True
+            promise = self._promise
+        if promise is not None:
+            promise.set_result(None)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self._ended:
+            deadline = time.monotonic() + timeout.total_seconds() if timeout else None
+            self._engine.take(self)
+            try:
+                for op in self._ops:
+                    if not op.done(deadline and max(0, deadline - time.monotonic())):
+                        raise dist.DistBackendError(f"weft, {self._place}: no end within {timeout}")
+            except BaseException:
+                self._engine.add(self)
+                raise
+            self.conclude()
+        if self._error:
+            raise self._error
+        return True
+
+    def get_future(self) -> Any:
+        with self._lock:
+            if self._future is not None:
+                return self._future
+            promise = torch.futures.Future()
+            # C++ sees an exception only if a callback raises it; one that is set crashes DDP.
+            self._future = promise.then(lambda _: self.result())
+            if not self._ended:
+                self._promise = promise
+                return self._future
+        promise.set_result(None)
+        return self._future
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+    def is_completed(self) -> bool:
+        if not self._ended and all(op.done() for op in self._ops):
+            self.conclude()
+        return self._ended
+
+    def is_success(self) -> bool:
+        return self._error is None
+
+    def exception(self) -> Exception | None:
+        return self._error
+
+    def _source_rank(self) -> int:
+        if self._find_source is None:
+            raise ValueError("only a receive has a source")
+        self.wait()
+        return self._find_source()
+
+    source_rank = _source_rank
