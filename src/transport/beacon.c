@@ -8,7 +8,8 @@
 #include "base/fd.h"
 
 void beacon_init(struct beacon *beacon) {
-    beacon->fd = beacon->event_fd = -1;
+    beacon->fd = -1;
+    atomic_init(&beacon->event_fd, -1);
 }
 
 static bool watch(const struct beacon *beacon, int fd) {
