@@ -87,5 +87,5 @@ TEST(conda_packages_go_into_the_build_folder_unless_no_fetch_is_set) {
     assert_int_equal(access("calls", F_OK), -1);
     command_ok("BUILD=here " SOURCE_DIR "/scripts/packages conda");
     assert_contains(command_ok("cat calls"),
-                    "/here/conda/openmpi --override-channels -c conda-forge openmpi=5\n");
+                    "/here/conda/openmpi --override-channels -c conda-forge mpi4py openmpi=5\n");
 }

@@ -32,6 +32,11 @@ ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *para
     if (!(params->field_mask & UCP_MEM_MAP_PARAM_FIELD_LENGTH) ||
         (fixed && (!allocate || !address)))
         return UCS_ERR_INVALID_PARAM;
+    /* Open MPI allocates nothing for a dynamic window, and adds the address to each offset. */
+    if (!params->length) {
+        allocate = fixed = false;
+        address = NULL;
+    }
     ucp_mem_h memh = malloc(sizeof *memh);
     if (!memh)
         return UCS_ERR_NO_MEMORY;
