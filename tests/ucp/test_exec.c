@@ -1,0 +1,50 @@
+/* `weft exec`, the library's symbols, and one stock program as a smoke test. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "mpi/job.h"
+
+#define LIBUCP BUILD_DIR "/lib/weft/libucp.so.0"
+
+static void need_a_plain_build(void) {
+    if (*BUILD_SANITIZE)
+        test_skip("other programs lack the sanitizer's runtime");
+}
+
+TEST(the_library_has_ucps_functions_and_needs_nothing_of_ucx) {
+    need_a_plain_build();
+    command_require("nm");
+    assert_string_equal(command_ok("nm -D --defined-only " LIBUCP " | grep -c ' T ucp_'"), "120\n");
+    assert_string_equal(command_ok("nm -D " LIBUCP " | grep -E ' uc[smt]_| T [^u]' || true"), "");
+}
+
+TEST(printed_variables_serve_a_job_script_and_keep_the_users) {
+    need_a_plain_build();
+    const char *out = command_ok(
+        "export OMPI_MCA_osc=sm LD_PRELOAD=libm.so.6; eval \"$(" WEFT " exec --print)\"; "
+        "eval \"$(" WEFT " exec --print)\"; echo $OMPI_MCA_pml $OMPI_MCA_osc $LD_PRELOAD");
+    assert_contains(out, "ucx sm libm.so.6:");
+    assert_null(strstr(strstr(out, "libucp.so.0") + 1, "libucp.so.0"));
+}
+
+TEST(it_passes_the_status_on_and_says_if_weft_was_not_used) {
+    need_a_plain_build();
+    struct command run = command_run(WEFT " exec sh -c 'exit 7'");
+    assert_int_equal(run.status, 7);
+    assert_contains(run.err, "no process on this host used Weft");
+    assert_int_equal(command_run(WEFT " exec ./missing").status, 127);
+    assert_int_equal(command_run(WEFT " exec").status, 2);
+    assert_int_equal(command_run(WEFT " exec --via pigeon true").status, 2);
+}
+
+static const char *const smoke[] = {"openmpi4-shm"};
+
+TEST_EACH(an_mpi_program_runs_with_one_notice_of_ignored_settings, smoke) {
+    struct job job = job_prepare(2);
+    job_build(&job, "p2p");
+    struct command run = command_run("UCX_RNDV_THRESH=1 " WEFT " exec %s ./p2p", job.launcher);
+    assert_string_equal(run.out, "passed\n");
+    assert_string_equal(
+        run.err,
+        "weft (libucp): these settings are UCX's, and Weft ignores them: UCX_RNDV_THRESH\n");
+}

@@ -1,0 +1,89 @@
+/* Mapped memory, put, get and atomics. */
+#include <string.h>
+
+#include "ucp/pair.h"
+
+enum { SIZE = 200000 };
+
+static ucp_mem_h memh;
+static ucp_rkey_h rkey;
+
+/* Memory of b's, which is allocated for NULL, and a's key to it. */
+static char *expose(void *address, size_t length) {
+    ucp_mem_map_params_t params = {UCP_MEM_MAP_PARAM_FIELD_ADDRESS |
+                                       UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                                       UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+                                   address, length, .flags = address ? 0 : UCP_MEM_MAP_ALLOCATE};
+    ucp_mem_attr_t attr = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
+    void *packed;
+    size_t size;
+    pair_open(UCS_THREAD_MODE_SINGLE);
+    assert_int_equal(ucp_mem_map(b.context, &params, &memh), UCS_OK);
+    assert_int_equal(ucp_mem_query(memh, &attr), UCS_OK);
+    assert_int_equal(ucp_rkey_pack(b.context, memh, &packed, &size), UCS_OK);
+    assert_int_equal(ucp_ep_rkey_unpack(a.ep, packed, &rkey), UCS_OK);
+    ucp_rkey_buffer_release(packed);
+    return attr.address;
+}
+
+static void withdraw(void) {
+    ucp_mem_unmap(b.context, memh);
+    pair_close();
+    ucp_rkey_destroy(rkey);
+}
+
+TEST_EACH(puts_and_gets_reach_only_the_mapping, transports) {
+    char *out = patterned(SIZE, 1), *in = test_alloc(SIZE),
+         *memory = expose(test_alloc(SIZE), SIZE);
+    uint64_t at = (uintptr_t)memory;
+    assert_true(ucp_put_nbi(a.ep, out, SIZE - 20, at, rkey) >= UCS_OK);
+    ucp_dt_local_sgl_t local = {UCP_DT_LOCAL_SGL_FIELD_BUFFERS | UCP_DT_LOCAL_SGL_FIELD_LENGTHS,
+                                (void *[]){out + SIZE - 5, out + SIZE - 20},
+                                .lengths = (size_t[]){5, 15}};
+    ucp_dt_remote_sgl_t remote = {
+        UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS | UCP_DT_REMOTE_SGL_FIELD_RKEYS,
+        (uint64_t[]){at + SIZE - 5, at + SIZE - 20}, .rkeys = (ucp_rkey_h[]){rkey, rkey}};
+    assert_done(ucp_put_nbx(a.ep, &local, 2, UCP_REMOTE_ADDR_INVALID, UCP_RKEY_INVALID,
+                            PARAM(UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE,
+                                  .datatype = ucp_dt_make_sgl(), .remote = &remote)));
+    assert_int_equal(ucp_worker_fence(a.worker), UCS_OK);
+    assert_true(ucp_get_nbi(a.ep, in, SIZE, at, rkey) >= UCS_OK);
+    assert_done(ucp_ep_flush_nbx(a.ep, &plain));
+    assert_pattern(in, SIZE, 1);
+    assert_int_equal(finished(ucp_get_nbx(a.ep, in, 2, at + SIZE - 1, rkey, &plain)),
+                     UCS_ERR_INVALID_ADDR);
+    assert_int_equal(ucp_ep_rkey_unpack(a.ep, out, &(ucp_rkey_h){0}), UCS_ERR_INVALID_PARAM);
+    withdraw();
+}
+
+TEST_EACH(atomics_of_both_widths_follow_ucps_table, transports) {
+    const struct {
+        ucp_atomic_op_t op;
+        uint64_t operand, reply, after;
+    } steps[] = {{UCP_ATOMIC_OP_SWAP, 12, 0, 12}, {UCP_ATOMIC_OP_ADD, 3, 0, 15},
+                 {UCP_ATOMIC_OP_AND, 6, 0, 6},    {UCP_ATOMIC_OP_OR, 3, 0, 7},
+                 {UCP_ATOMIC_OP_XOR, 2, 0, 5},    {UCP_ATOMIC_OP_CSWAP, 4, 9, 5},
+                 {UCP_ATOMIC_OP_CSWAP, 5, 9, 9}};
+    uint64_t *word = (uint64_t *)expose(NULL, 16);
+    for (size_t width = 4; width <= 8; width += 4, word++) {
+        for (size_t i = 0; i < COUNT_OF(steps); i++) {
+            uint64_t before = *word, reply = steps[i].reply;
+            assert_done(ucp_atomic_fetch_nb(a.ep, (ucp_atomic_fetch_op_t)steps[i].op,
+                                            steps[i].operand, &reply, width, (uintptr_t)word, rkey,
+                                            NULL));
+            assert_true(reply == before && *word == steps[i].after);
+        }
+    }
+    void *direct = NULL;
+    bool local = !strcmp(test_variant(), "sm");
+    assert_int_equal(ucp_rkey_ptr(rkey, (uintptr_t)(word - 1), &direct),
+                     local ? UCS_OK : UCS_ERR_UNREACHABLE);
+    assert_true(!local || (direct && *(uint64_t *)direct == 9));
+    withdraw();
+}
+
+TEST(an_empty_mapping_has_no_address) {
+    assert_null(expose(NULL, 0));
+    assert_done(ucp_put_nbx(a.ep, NULL, 0, 0, rkey, &plain));
+    withdraw();
+}
