@@ -249,11 +249,12 @@ TEST_EACH(buffer_that_the_kernel_cannot_reach_ends_both_ops, faulty_sides) {
     char *good = test_alloc(SIZE);
     weft_op send = {.timeout_ns = 10 * SECOND}, recv = send;
     assert_status(weft_recv(b.worker, b.a, sender ? good : bad, SIZE, 1, &recv), WEFT_PENDING);
-    assert_status(weft_send_with(a.b,
-                                 WEFT_ARGS(weft_send_args, .flags = sender ? 0 : WEFT_DELIVERED,
-                                           .buffer = {sender ? bad : good, SIZE}, .tag = 1),
-                                 &send),
-                  WEFT_PENDING);
+    assert_status(
+        weft_send_with(a.b,
+                       WEFT_ARGS(weft_send_args, .flags = sender ? 0 : WEFT_DELIVERED,
+                                 .buffer = {.base = sender ? bad : good, .length = SIZE}, .tag = 1),
+                       &send),
+        WEFT_PENDING);
     assert_status(await_op(&recv), WEFT_ERR_PEER_LOST);
     assert_status(await_op(&send), WEFT_ERR_PEER_LOST);
     assert_contains(weft_op_error(sender ? &send : &recv), "buffer");
