@@ -81,8 +81,12 @@ static weft_status read_args(const char *name, weft_collective_args *ours,
                              const weft_collective_args *given) {
     if (!given)
         return error_null(name, "argument struct");
-    weft_status status =
-        args_read(name, ours, sizeof *ours, given, WEFT_IN_PLACE | WEFT_BYTE_OFFSETS);
+    const uint64_t flags = WEFT_IN_PLACE | WEFT_BYTE_OFFSETS;
+    weft_status status = WEFT_OK;
+    if (LIKELY(given->size == sizeof *ours && !(given->flags & ~flags)))
+        *ours = *given;
+    else
+        status = args_read(name, ours, sizeof *ours, given, flags);
     if (status == WEFT_OK && ((unsigned)ours->memory > WEFT_MEMORY_HOST || ours->stream))
         return error_set(WEFT_ERR_UNSUPPORTED,
                          "%s: collectives take only host memory; copy the data there first", name);
