@@ -3,6 +3,7 @@
  */
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "frontend/ucc/request.h"
 
@@ -47,7 +48,7 @@ struct reading {
     uint64_t flags;
     int members, me;
     bool is_root, in_place;
-    weft_collective_args call;
+    weft_collective_args *call;
 };
 
 /* One of the two buffers, once it is read. */
@@ -64,12 +65,12 @@ struct side {
 
 static ucc_status_t read_members(struct reading *reading, struct ucc_team *team) {
     const ucc_coll_args_t *args = reading->args;
-    weft_subset *subset = &reading->call.subset;
+    weft_subset *subset = &reading->call->subset;
     reading->members = team->size;
     reading->me = team->rank;
     /* Weft checks it, in the kinds that have one. */
-    reading->call.root = args->root < (uint64_t)team->size ? (int)args->root : -1;
-    reading->is_root = reading->call.root == team->rank;
+    reading->call->root = args->root < (uint64_t)team->size ? (int)args->root : -1;
+    reading->is_root = reading->call->root == team->rank;
     if (args->mask & UCC_COLL_ARGS_FIELD_ACTIVE_SET) {
         uint64_t start = args->active_set.start;
         uint64_t size = args->active_set.size;
@@ -98,7 +99,7 @@ static ucc_status_t read_members(struct reading *reading, struct ucc_team *team)
 
 static ucc_status_t read_memory(struct reading *reading, ucc_memory_type_t memory) {
     if (memory == UCC_MEMORY_TYPE_CUDA || memory == UCC_MEMORY_TYPE_CUDA_MANAGED)
-        reading->call.memory = WEFT_MEMORY_CUDA;
+        reading->call->memory = WEFT_MEMORY_CUDA;
     else if (memory != UCC_MEMORY_TYPE_HOST && memory != UCC_MEMORY_TYPE_UNKNOWN)
         return complain(UCC_ERR_NOT_SUPPORTED,
                         "ucc_collective_init: the memory type %d is not supported", (int)memory);
@@ -194,7 +195,7 @@ static void choose_sides(struct reading *reading, struct side *src, struct side 
     reading->in_place = (reading->flags & UCC_COLL_ARGS_FLAG_IN_PLACE) && src->shape && dst->shape;
     if (!reading->in_place)
         return;
-    reading->call.flags = WEFT_IN_PLACE;
+    reading->call->flags = WEFT_IN_PLACE;
     *(form->src_at_root ? &dst->shape : &src->shape) = UNUSED;
     if (form->kind == WEFT_REDUCE_SCATTER)
         dst->shape = BLOCKS;
@@ -205,7 +206,7 @@ static void choose_sides(struct reading *reading, struct side *src, struct side 
 static ucc_status_t prepare(struct reading *reading, const struct side *src,
                             const struct side *dst) {
     const struct form *form = reading->form;
-    weft_collective_args *call = &reading->call;
+    weft_collective_args *call = reading->call;
     /* Where a member has both buffers, the one with every member's block sets the count. */
     const struct side *lead = !dst->shape || (form->src_at_root && src->shape) ? src : dst;
     const struct side *other = lead == src ? dst : src;
@@ -244,12 +245,17 @@ ucc_status_t request_prepare(struct request *request, struct ucc_team *team,
     if (!type || (type & (type - 1)) || type > UCC_COLL_TYPE_SCATTERV)
         return REFUSE("%#x is not a type of collective", type);
     const struct form *form = &forms[__builtin_ctz(type)];
+    /* GCC would clear a struct this large by `rep stos`, which takes longer than all the rest. */
+    static const weft_collective_args blank = {.size = sizeof blank};
+    weft_collective_args call;
+    memcpy(&call, &blank, sizeof call);
+    call.kind = form->kind;
     struct reading reading = {.request = request,
                               .team = team,
                               .args = args,
                               .form = form,
                               .flags = MASKED(args, UCC_COLL_ARGS_FIELD_FLAGS, flags, 0),
-                              .call = {.size = sizeof reading.call, .kind = form->kind}};
+                              .call = &call};
     struct side src = {0};
     struct side dst = {0};
     ucc_status_t status = read_members(&reading, team);

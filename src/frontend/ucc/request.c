@@ -5,6 +5,8 @@
 
 #include "frontend/ucc/request.h"
 
+enum { BRIEF_POLLS = 64 };
+
 static ucc_status_t request_status(const struct request *request) {
     return __atomic_load_n(&request->public.status, __ATOMIC_ACQUIRE);
 }
@@ -93,7 +95,8 @@ ucc_status_t ucc_collective_init(ucc_coll_args_t *coll_args, ucc_coll_req_h *req
         return complain_of_memory();
     made->public.status = UCC_OPERATION_INITIALIZED;
     made->persistent = flags & UCC_COLL_ARGS_FLAG_PERSISTENT;
-    made->awaited = flags & UCC_COLL_ARGS_HINT_OPTIMIZE_LATENCY;
+    made->awaited = (flags & UCC_COLL_ARGS_HINT_OPTIMIZE_LATENCY) &&
+                    !(coll_args->mask & UCC_COLL_ARGS_FIELD_CB);
     made->context = team->context;
     made->collective = NULL;
     made->callback = MASKED(coll_args, UCC_COLL_ARGS_FIELD_CB, cb, (ucc_coll_callback_t){0});
@@ -110,6 +113,16 @@ ucc_status_t ucc_collective_init(ucc_coll_args_t *coll_args, ucc_coll_req_h *req
     return status;
 }
 
+/* A blocking MPI call would poll all of MPI's other sources between our polls, and when cores are
+ * short each of them yields. The bound is for members that wait for those sources to move. */
+static void poll_briefly(struct ucc_context *context) {
+    for (int polls = 0; polls < BRIEF_POLLS; polls++) {
+        weft_progress(context->worker);
+        if (!atomic_load_explicit(&context->pending, memory_order_relaxed))
+            return;
+    }
+}
+
 /* An error that is returned ends the request with no callback: clients finalize it themselves. */
 static ucc_status_t request_start(struct request *request) {
     ucc_status_t status = UCC_OK;
@@ -118,10 +131,15 @@ static ucc_status_t request_start(struct request *request) {
             status = stage_pack(request->stages[at]);
     if (status == UCC_OK && request->collective) {
         struct ucc_context *context = request->context;
+        /* Alone, so that no callback of the client's runs inside its post. */
+        bool awaited = request->awaited && !context->threaded && !context->pending;
         request_publish(request, UCC_INPROGRESS);
         count_pending(context, 1);
-        if (weft_collective_start(request->collective, &request->op) == WEFT_PENDING)
+        if (weft_collective_start(request->collective, &request->op) == WEFT_PENDING) {
+            if (awaited)
+                poll_briefly(context);
             return UCC_OK;
+        }
         count_pending(context, -1U);
         status = request_outcome(request);
     }

@@ -21,7 +21,7 @@ struct stage {
 struct request {
     ucc_coll_req_t public; /* clients read its status with no call, from any thread */
     bool persistent;
-    bool awaited; /* the client says that it will only wait for it */
+    bool awaited; /* it has no callback, and the client asks for latency */
     struct ucc_context *context;
     weft_collective *collective; /* NULL if there is nothing to move */
     ucc_coll_callback_t callback;
@@ -31,7 +31,7 @@ struct request {
     weft_op op;
 };
 
-/* Checks and translates the arguments, and sets the last five fields but the op. */
+/* Checks and translates the arguments, and sets `collective`, `stages` and `reduced`. */
 ucc_status_t request_prepare(struct request *request, struct ucc_team *team,
                              const ucc_coll_args_t *args);
 
