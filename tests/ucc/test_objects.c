@@ -318,3 +318,15 @@ TEST_EACH(threads_make_and_destroy_contexts_in_any_order, transports) {
     make_boards();
     ranks_run(2, run_makers, NULL);
 }
+
+/* ---- The tool ---- */
+
+TEST(weft_exec_chooses_it_for_open_mpi) {
+    if (access(BUILD_DIR "/lib/weft/libucp.so.0", R_OK))
+        test_skip("weft exec needs libucp, which was left out of this build");
+    const char *variables =
+        command_ok("OMPI_MCA_coll_ucc_cts=^ " BUILD_DIR "/bin/weft exec --print");
+    assert_contains(variables, "/lib/weft/libucc.so.1");
+    assert_contains(variables, "OMPI_MCA_coll_ucc_enable='1'");
+    assert_null(strstr(variables, "coll_ucc_cts"));
+}

@@ -117,6 +117,9 @@ static void via_ofi(void) {
     suggest("OMPI_MCA_btl_ofi_provider_include", "weft");
     suggest("MPIR_CVAR_CH4_NETMOD", "ofi");
     suggest("MPIR_CVAR_NOLOCAL", "1");
+}
+
+static void offer_ucc(void) {
     if (!preload("weft/libucc.so.1"))
         return;
     suggest("OMPI_MCA_coll_ucc_enable", "1");
@@ -133,6 +136,7 @@ static void via_ucx(void) {
     if (!preload("weft/libucp.so.0"))
         die("libucp was left out of this build; `make` says what it needs");
     offer_provider();
+    offer_ucc();
     suggest("OMPI_MCA_pml", "ucx");
     suggest("OMPI_MCA_osc", "ucx,sm"); /* sm, for shared windows */
     suggest("OMPI_MCA_spml", "ucx");
