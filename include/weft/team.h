@@ -89,7 +89,8 @@ WEFT_API weft_status weft_reduce_scatter(weft_team *team, const void *in, void *
 
 /* ---- Collectives: the general form ---- */
 
-/* "Blocks" is a buffer with a block for each member. "Listed" blocks have their own counts. */
+/* "Blocks" is a buffer with a block for each member. "Listed" blocks have their own counts. Where
+ * the list covers a member's one block too, its `count` must be the listed one, or 0. */
 typedef enum weft_collective_kind {
     WEFT_BARRIER = 1,
     WEFT_FAN_IN,          /* the root ends after all have called */

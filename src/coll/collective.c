@@ -1,4 +1,5 @@
 /* The public collectives. Each is a set of arguments for call_post(). */
+#include "base/fd.h"
 #include "coll/call.h"
 #include "coll/node.h"
 #include "coll/select.h"
@@ -160,6 +161,8 @@ void weft_collective_free(weft_collective *collective) {
     struct call *call = (struct call *)collective;
     weft_team *team = call->team;
     weft_worker *worker = team->worker;
+    if (worker->fork_generation != fork_generation())
+        return;
     worker_enter(worker);
     call->persistent = false;
     if (call->stage == CALL_IDLE)

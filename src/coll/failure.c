@@ -269,7 +269,7 @@ static void blame_finished(struct call *call, int rank) {
                   team_name(team, rank).text, kind);
     else
         call_fail(call, WEFT_ERR_MISMATCH,
-                  "%s and %s disagree on the collective or its root: the first is long past the %s "
+                  "%s and %s disagree on the collective or its root: the first is past the %s "
                   "in which the second waits for it",
                   team_name(team, rank).text, team_name(team, team->rank).text, kind);
 }
@@ -301,7 +301,7 @@ static bool examine(struct call *call) {
         if (ask)
             letter_send(team, ranks[at],
                         (struct letter){.kind = LETTER_ASK,
-                                        .number = call->number,
+                                        .number = call->whole ? call->number : call->channel,
                                         .tag = call->tag,
                                         .value = call->signature});
     }
@@ -309,7 +309,7 @@ static bool examine(struct call *call) {
 }
 
 /* Of the sequence, only the oldest call asks: the others may just be waiting for the same member.
- */
+ * Calls on subsets take turns, a few in each tick. */
 static void tick(struct timer *timer) {
     weft_team *team = CONTAINER_OF(timer, weft_team, tick);
     greet(team);
@@ -317,15 +317,18 @@ static void tick(struct timer *timer) {
         return;
     failure_start_watch(team);
     bool oldest = true;
-    int subsets = 0;
+    unsigned subsets = 0;
     LIST_EACH (node, &team->calls) {
         struct call *call = call_at(node);
-        if (call->stage != CALL_RUNNING || (call->whole ? !oldest : subsets++ >= ASKING_SUBSETS))
+        if (call->stage != CALL_RUNNING ||
+            (call->whole ? !oldest : subsets++ / ASKING_SUBSETS != team->subset_turn))
             continue;
         oldest = oldest && !call->whole;
         if (!examine(call))
             return;
     }
+    if (++team->subset_turn * ASKING_SUBSETS >= subsets)
+        team->subset_turn = 0;
 }
 
 void failure_start_watch(weft_team *team) {
@@ -356,6 +359,15 @@ static const uint64_t *find_signature(weft_team *team, uint64_t tag) {
     return NULL;
 }
 
+static bool is_past(weft_team *team, const struct letter *ask) {
+    if (find_call(team, ask->tag))
+        return false;
+    if (!(ask->tag & TAG_SUBSET))
+        return ask->number < team->sequence;
+    uint64_t nth = ((ask->tag - (ask->number & ~TAG_STEP_MASK)) & ~TAG_SUBSET) >> PLAN_TAG_BITS;
+    return nth <= (uintptr_t)map_get(&team->channels, ask->number);
+}
+
 /* A call that we have not reached needs no answer: the member asks again. */
 static void answer(weft_team *team, const struct letter *ask) {
     bool whole = !(ask->tag & TAG_SUBSET);
@@ -364,13 +376,17 @@ static void answer(weft_team *team, const struct letter *ask) {
         tell(team, ask->rank);
     if (signature && *signature != ask->value)
         disagree(team, whole ? ask->number : team->sequence, *signature, ask->rank, ask->value);
-    else if (!signature && whole && ask->number < team->sequence)
-        letter_send(team, ask->rank, (struct letter){.kind = LETTER_FINISHED, .tag = ask->tag});
+    else if (is_past(team, ask))
+        letter_send(
+            team, ask->rank,
+            (struct letter){.kind = LETTER_FINISHED, .tag = ask->tag, .value = signature != NULL});
 }
 
+/* Plans that agree always meet. On the node, an earlier disagreement may have put the rounds out of
+ * step. */
 static void note_finished(weft_team *team, const struct letter *letter) {
     struct call *call = find_call(team, letter->tag);
-    if (!call)
+    if (!call || (letter->value && call->driver == &plan_driver))
         return;
     call->finished_rank = letter->rank;
     call->finished_how = letter->kind == LETTER_CLOSED ? WEFT_ERR_PEER_CLOSED : WEFT_ERR_MISMATCH;

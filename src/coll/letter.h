@@ -6,8 +6,9 @@
 
 enum letter_kind {
     LETTER_HELLO = 1,
-    LETTER_ASK,      /* I am stalled in call `number`, with this `tag` and signature (`value`) */
-    LETTER_FINISHED, /* I ended the call with this `tag` so long ago that I forget its signature */
+    LETTER_ASK, /* I am stalled in call or channel `number`, with `tag` and signature `value` */
+    LETTER_FINISHED, /* I have ended the call with this `tag`; `value` is 1 if I know that we agree
+                      */
     LETTER_CLOSED,   /* I have closed the team; `tag` is that of the letter that this answers */
     LETTER_FAILED,   /* from call `number` on, with status -`value`; the bytes are the sentence */
     /* Those of shrink.c. */

@@ -91,7 +91,8 @@ struct weft_team {
 
     struct timer tick, verdict, quiet;
     struct cause cause, suspicion;
-    unsigned telling; /* notices of the failure that are not yet on their way */
+    unsigned telling;     /* notices of the failure that are not yet on their way */
+    unsigned subset_turn; /* which of the calls on subsets the next tick examines */
     struct shrink *shrink;
 
     struct list link; /* in hub->teams */

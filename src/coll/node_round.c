@@ -196,7 +196,7 @@ static ALWAYS_INLINE void write_round(struct node *node, uint64_t index) {
         write_pieces(node, data, index);
     post->signature = node->call->signature;
     post->longest = stage->longest;
-    post->number = (uint32_t)node->call->number;
+    post->mark = node->mark;
     post->offset = (uint32_t)offset;
     publish(node, &post->stamp, round + 1);
 
@@ -211,9 +211,10 @@ static ALWAYS_INLINE void write_round(struct node *node, uint64_t index) {
 /* A member that only sent may have gone on from a call about which we disagree. */
 static COLD void disagree(struct node *node, int member, const struct post *theirs) {
     struct call *call = node->call;
-    if (theirs->number == (uint32_t)call->number && theirs->signature != call->signature)
+    if (theirs->mark / NODE_STAGES == node->mark / NODE_STAGES &&
+        theirs->signature != call->signature)
         call_disagrees(call, member, theirs->signature);
-    else if (theirs->number == (uint32_t)call->number)
+    else if (theirs->mark == node->mark)
         call_miscounted(call, member, theirs->longest, node->stage->longest);
     else
         call_fail(call, WEFT_ERR_MISMATCH,
@@ -238,7 +239,7 @@ static ALWAYS_INLINE enum arrival look(struct node *node) {
         struct desk *desk = node_desk(node, member);
         const struct post *post = post_of(desk, node->read);
         if (UNLIKELY(post->signature != node->call->signature || post->longest != stage->longest ||
-                     post->number != (uint32_t)node->call->number))
+                     post->mark != node->mark))
             return POSTS_WRONG;
         node->inputs[member] = (stage->inlined ? post->data : desk->ring + post->offset) +
                                (stage->addressed ? (uint64_t)node->me * stage->stride : 0);
@@ -308,6 +309,7 @@ static char *base_of(const struct call *call, enum plan_space space) {
 
 void rounds_begin(struct node *node, struct stage *stage) {
     node->stage = stage;
+    node->mark = (uint32_t)node->call->number * NODE_STAGES + stage->number;
     node->from = base_of(node->call, stage->from);
     node->to = base_of(node->call, stage->to);
     node->begin = node->read;

@@ -38,7 +38,8 @@ static struct stage *add_stage(const struct node *node, struct job *job) {
     const struct coll_call *call = &job->call->spec.call;
     struct extent *extents = job->extents + 2 * (size_t)node->size * (size_t)job->stage_count;
     struct stage *stage = &job->stages[job->stage_count++];
-    *stage = (struct stage){.end = node->size,
+    *stage = (struct stage){.number = (uint32_t)(stage - job->stages),
+                            .end = node->size,
                             .from = call->in_place ? PLAN_OUT : PLAN_IN,
                             .to = PLAN_OUT,
                             .reducer = call->reducer,

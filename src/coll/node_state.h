@@ -20,7 +20,7 @@ struct post {
     APART _Atomic uint64_t stamp; /* the round, plus one; it releases all the rest */
     uint64_t signature;
     uint64_t longest; /* of the stage, since a signature holds only a hash of a large count */
-    uint32_t number;  /* of the call */
+    uint32_t mark;    /* twice the number of the call, plus that of the stage */
     uint32_t offset;  /* in the desk's ring, unless the data is inline */
     char data[POST_INLINE];
 };
@@ -44,6 +44,7 @@ enum stage_sends { SENDS_NOTHING, SENDS_ONE /* sends[me], for all */, SENDS_EACH
 
 /* Round k of a stage moves the kth `stride` bytes of every extent. */
 struct stage {
+    uint32_t number; /* within its call, from 0 */
     enum stage_sends sends_what;
     bool addressed; /* the posts that we read have a piece for each member */
     int first, end; /* the members whose posts we read */
@@ -101,6 +102,7 @@ struct node {
     const char *from;
     char *to;
     uint64_t begin, end; /* the stage's rounds */
+    uint32_t mark;       /* as in its posts */
     int awaited;         /* the posts of round `read` from earlier members are here */
 
     uint64_t written, read;

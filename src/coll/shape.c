@@ -271,6 +271,14 @@ static bool in_place(const struct call *call, const weft_collective_args *args) 
                                  : out && out == in + call->own_offset;
 }
 
+/* In the kinds with one list, at a member that has it. */
+static uint64_t own_listed_count(const struct call *call) {
+    const struct coll_call *coll = &call->spec.call;
+    const uint64_t *counts =
+        coll->in_blocks.counts ? coll->in_blocks.counts : coll->out_blocks.counts;
+    return counts[call->spec.ranks.me];
+}
+
 /* Whether a buffer that holds this must have an address. */
 static bool needs_address(const struct call *call, enum holds holds,
                           const struct coll_blocks *list) {
@@ -279,11 +287,8 @@ static bool needs_address(const struct call *call, enum holds holds,
         return false;
     if (!call->lists)
         return coll->count != 0;
-    if (holds == ONE_BLOCK) {
-        const uint64_t *counts =
-            coll->in_blocks.counts ? coll->in_blocks.counts : coll->out_blocks.counts;
-        return counts[call->spec.ranks.me] != 0;
-    }
+    if (holds == ONE_BLOCK)
+        return own_listed_count(call) != 0;
     bool absolute = list->displacements && (call->shape.flags & WEFT_BYTE_OFFSETS);
     for (int index = 0; index < call->spec.ranks.size; index++)
         if (list->counts[index] && !(absolute && list->displacements[index]))
@@ -310,6 +315,19 @@ static void read_buffers(struct call *call, const weft_collective_args *args) {
     }
     call->needs_in = needs_address(call, in, &coll->in_blocks);
     call->needs_out = needs_address(call, out, out_list);
+}
+
+/* Beside a list, `count` may be left out. If it is given, it tells how much the buffer holds. */
+static weft_status check_own_count(const struct call *call) {
+    if (!call->lists || !call->shape.count || call->spec.call.in_place ||
+        kind_of(call)->in == kind_of(call)->out)
+        return WEFT_OK;
+    uint64_t listed = own_listed_count(call) / count_unit(call);
+    if (listed == call->shape.count)
+        return WEFT_OK;
+    return error_set(WEFT_ERR_INVALID,
+                     "%s: the count of rank %d is %" PRIu64 ", but its list gives it %" PRIu64,
+                     name_of(call), call->team->rank, call->shape.count, listed);
 }
 
 weft_status call_bind(struct call *call, const weft_collective_args *args) {
@@ -356,7 +374,9 @@ static weft_status call_read(struct call *call, const weft_collective_args *args
     if (status != WEFT_OK)
         return status;
     read_buffers(call, args);
-    status = call_bind(call, args);
+    status = check_own_count(call);
+    if (status == WEFT_OK)
+        status = call_bind(call, args);
     if (status != WEFT_OK)
         return status;
     if (args->algorithm)

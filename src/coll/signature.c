@@ -7,7 +7,8 @@
 #include "coll/failure.h"
 #include "coll/select.h"
 
-/* In the order of blame: another count may lead to another algorithm, but not the reverse. */
+/* In the order of blame: another count may lead to another algorithm, but not the reverse. The last
+ * is a hash of all that the others leave out, so it also catches what their folding hides. */
 enum field { KIND, TYPE, REDUCTION, ROOT, COUNT, TABLE, ALGORITHM, FIELDS };
 
 static const struct {
@@ -18,10 +19,10 @@ static const struct {
     [KIND] = {"collective", 0, 5, "call the same collectives in the same order"},
     [TYPE] = {"type", 5, 5, "pass the same type"},
     [REDUCTION] = {"operation", 10, 4, "pass the same reduction"},
-    [ROOT] = {"root", 14, 10, "name the same root"},
-    [COUNT] = {"count", 24, 22, "pass the same count"},
-    [TABLE] = {"selection table", 46, 10, "have the same WEFT_TUNING and version of Weft"},
-    [ALGORITHM] = {"algorithm", 56, 8, "force the same one or none, and agree on WEFT_IN_PLACE"},
+    [ROOT] = {"root", 14, 9, "name the same root"},
+    [COUNT] = {"count", 23, 18, "pass the same count"},
+    [TABLE] = {"selection table", 41, 9, "have the same WEFT_TUNING and version of Weft"},
+    [ALGORITHM] = {"algorithm", 50, 14, "force the same one or none, and agree on WEFT_IN_PLACE"},
 };
 
 static uint64_t field_mask(enum field field) {
@@ -80,13 +81,17 @@ uint64_t signature_of(const struct call *call) {
     uint64_t type = shape->reducer.reduce
                         ? WEFT_COMPLEX_LONG_DOUBLE + 1 + shape->reducer.element_size % 11
                         : (uint64_t)shape->type;
-    uint64_t tuning =
-        hash_u64(choice->fragment * 64 + (uint64_t)choice->radix + call->forced * 32U);
+    uint64_t count = shared_count(call);
+    uint64_t table = selection_hash(call->team->hub->selection);
+    const uint64_t parts[] = {choice->algorithm, (uint64_t)choice->radix, choice->fragment,
+                              call->forced,      (uint64_t)shape->root,   count,
+                              call->element};
+    uint64_t rest = table;
+    for (size_t at = 0; at < COUNT_OF(parts); at++)
+        rest = hash_u64(rest + parts[at]);
     return field_put(KIND, call->spec.call.kind) | field_put(TYPE, type) |
            field_put(REDUCTION, shape->reduction) | field_fold(ROOT, (uint64_t)shape->root) |
-           field_fold(COUNT, shared_count(call)) |
-           field_put(TABLE, selection_hash(call->team->hub->selection)) |
-           field_put(ALGORITHM, choice->algorithm + tuning * 16);
+           field_fold(COUNT, count) | field_put(TABLE, table) | field_put(ALGORITHM, rest);
 }
 
 struct word {

@@ -264,6 +264,19 @@ TEST_EACH(disagreement_between_processes_fails_only_that_team, crew_transports) 
     crew_run(4, quarrel_on_duplicates);
 }
 
+TEST(any_two_radixes_or_fragment_sizes_are_told_apart) {
+    for (int step = 1; step <= 124; step++) {
+        struct troupe *troupe = troupe_open(2, 1, NULL);
+        struct recipe recipe = {.kind = WEFT_ALLREDUCE, .count = 4, .algorithm = "knomial radix=2"};
+        troupe_post(troupe, 0, recipe);
+        recipe.algorithm = step <= 62 ? test_format("knomial radix=%d", step + 2)
+                                      : test_format("knomial radix=2 fragment=%dK", step);
+        troupe_post(troupe, 1, recipe);
+        expect_all_but(troupe, -1, WEFT_ERR_MISMATCH, "the algorithm");
+        troupe_close(troupe);
+    }
+}
+
 TEST(an_empty_call_is_checked_too) {
     struct troupe *troupe = troupe_open(4, 1, NULL);
     post_all_but(troupe, 1, allreduce);
@@ -290,6 +303,40 @@ TEST(a_member_that_ran_far_ahead_does_not_leave_another_hanging) {
         troupe, 2,
         (struct recipe){.kind = WEFT_SCATTER, .count = 1, .root = 1, .algorithm = "linear"});
     troupe_expect(troupe, 2, WEFT_ERR_MISMATCH, "rank 1 and rank 2 disagree on the collective");
+    troupe_close(troupe);
+}
+
+static weft_status post_on_all(struct actor *actor, weft_collective_kind kind, int root,
+                               uint64_t tag, weft_op *op) {
+    return weft_collective_with(actor->team,
+                                WEFT_ARGS(weft_collective_args, .kind = kind, .root = root,
+                                          .type = WEFT_U8, .subset = {0, 1, 3, tag}),
+                                op);
+}
+
+TEST(nor_does_one_that_ran_far_ahead_on_a_subset) {
+    struct troupe *troupe = troupe_open(3, 1, NULL);
+    struct actor *actors = troupe->actors;
+    for (int round = 0; round < 200; round++)
+        assert_ok(post_on_all(&actors[1], WEFT_GATHER, 0, 7, NULL));
+    assert_status(post_on_all(&actors[2], WEFT_SCATTER, 1, 7, &actors[2].op), WEFT_PENDING);
+    troupe_expect(troupe, 2, WEFT_ERR_MISMATCH, "rank 1 and rank 2 disagree on the collective");
+    troupe_close(troupe);
+}
+
+TEST(a_disagreement_is_found_behind_many_subsets_that_wait) {
+    struct troupe *troupe = troupe_open(3, 1, NULL);
+    weft_op waiting[2][40] = {0};
+    for (int rank = 0; rank < 2; rank++) {
+        struct actor *actor = &troupe->actors[rank];
+        for (uint64_t tag = 0; tag < COUNT_OF(waiting[rank]); tag++)
+            assert_status(post_on_all(actor, WEFT_SCATTER, 2, tag, &waiting[rank][tag]),
+                          WEFT_PENDING);
+    }
+    sim_run(troupe->sim, 2 * SECOND);
+    for (int rank = 0; rank < 2; rank++)
+        post_on_all(&troupe->actors[rank], WEFT_SCATTER, !rank, 99, &troupe->actors[rank].op);
+    expect_all_but(troupe, 2, WEFT_ERR_MISMATCH, "the root");
     troupe_close(troupe);
 }
 

@@ -2,8 +2,11 @@
 #include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "coll/crew.h"
+#include "coll/members.h"
 #include "transport/address.h"
 
 #define assert_refused(call, words)                                                                \
@@ -249,6 +252,49 @@ TEST(bad_arguments_for_a_team_are_named) {
 static weft_status try_with(weft_team *team, weft_collective_args args) {
     args.size = sizeof args;
     return weft_collective_with(team, &args, NULL);
+}
+
+TEST(a_members_own_block_must_be_as_long_as_its_list_says) {
+    const weft_collective_kind kinds[] = {WEFT_GATHERV, WEFT_SCATTERV, WEFT_ALLGATHERV,
+                                          WEFT_REDUCE_SCATTERV};
+    struct troupe *troupe = troupe_open(1, 1, NULL);
+    const uint64_t counts[] = {5};
+    int32_t in[5] = {0};
+    int32_t out[5];
+    for (size_t at = 0; at < 3 * COUNT_OF(kinds); at++) {
+        weft_collective_args args = {.kind = kinds[at / 3],
+                                     .in = in,
+                                     .out = out,
+                                     .count = (uint64_t[]){5, 2, 0}[at % 3],
+                                     .type = WEFT_I32,
+                                     .reduction = WEFT_SUM,
+                                     .in_blocks.counts = counts,
+                                     .out_blocks.counts = counts};
+        if (args.count != 2)
+            assert_ok(try_with(troupe->actors[0].team, args));
+        else
+            assert_refused(try_with(troupe->actors[0].team, args), "but its list gives it 5");
+    }
+    troupe_close(troupe);
+}
+
+TEST(a_forked_child_that_frees_a_collective_leaves_the_team_alone) {
+    struct troupe *troupe = troupe_open(1, 1, NULL);
+    weft_team *team = troupe->actors[0].team;
+    weft_collective *barrier;
+    assert_ok(weft_collective_prepare(team, WEFT_ARGS(weft_collective_args, .kind = WEFT_BARRIER),
+                                      &barrier));
+    size_t holds = team->holds;
+    pid_t child = fork();
+    if (child == 0) {
+        weft_collective_free(barrier);
+        _exit(team->holds != holds);
+    }
+    int status = -1;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+    weft_collective_free(barrier);
+    troupe_close(troupe);
 }
 
 TEST(bad_arguments_for_a_collective_are_named_and_harm_nothing) {

@@ -73,6 +73,88 @@ TEST(members_that_only_sent_find_out_in_the_next_call) {
     site_run(2, two_roots);
 }
 
+/* Rank 3 falls one round behind, so its second stage meets the others' first. */
+static void one_round_behind(weft_team *world) {
+    char *data = test_alloc(LARGE);
+    int32_t one = 1;
+    int32_t sum = 0;
+    warm_up(world);
+    uint64_t two_rounds = world->node->crowded ? 200000 : 60000;
+    assert_ok(weft_rank(world) == 3 ? weft_gather(world, data, NULL, 1, WEFT_U8, 0, NULL)
+                                    : weft_broadcast(world, data, two_rounds, WEFT_U8, 0, NULL));
+    assert_status(weft_allreduce(world, &one, &sum, 1, WEFT_I32, WEFT_SUM, NULL),
+                  WEFT_ERR_MISMATCH);
+    assert_contains(weft_last_error(), "of an earlier call");
+}
+
+TEST(groups_do_not_take_one_stage_for_the_other) {
+    site_run(17, one_round_behind);
+}
+
+static void make_progress(void *worker) {
+    assert_true(weft_progress(worker) >= 0);
+}
+
+/* Rank 1 gets ahead, and then waits for a round that rank 0 never writes. */
+static void rounds_ahead(weft_team *world) {
+    char *data = test_alloc(LARGE);
+    int me = weft_rank(world);
+    warm_up(world);
+    assert_ok(weft_broadcast(world, data, me ? 200000 : 1, WEFT_U8, me, NULL));
+    weft_op op = {.timeout_ns = 5 * SECOND};
+    weft_broadcast(world, data, 1, WEFT_U8, 0, &op);
+    assert_status(weft_wait(&op), me ? WEFT_ERR_MISMATCH : WEFT_OK);
+    ranks_meet_while(make_progress, weft_team_worker(world));
+}
+
+TEST(a_member_that_is_through_with_a_call_is_not_awaited_in_it) {
+    site_run(2, rounds_ahead);
+}
+
+static void expect_right_or_mismatch(weft_team *team, struct recipe recipe) {
+    struct sample sample;
+    weft_op op = {.timeout_ns = 10 * SECOND};
+    sample_make(&sample, recipe, weft_rank(team), weft_size(team));
+    (void)!weft_collective_with(team, &sample.args, &op);
+    if (weft_wait(&op) == WEFT_OK) {
+        sample_check(&sample);
+        return;
+    }
+    assert_status(weft_wait(&op), WEFT_ERR_MISMATCH);
+    sample_free(&sample);
+}
+
+/* One member differs in one call, perhaps by leaving the node for a plan, and then all agree. */
+static void quarrelling(weft_team *world) {
+    int size = weft_size(world);
+    for (uint64_t seed = test_seed() * 1000; seed < test_seed() * 1000 + 16; seed++) {
+        weft_team *team;
+        assert_ok(weft_team_duplicate(world, &team));
+        if (seed % 5)
+            assert_ok(weft_barrier(team, NULL));
+        struct recipe recipe = recipe_from(seed, size, 100000);
+        if (weft_rank(team) == (int)(hash_u64(~seed) % (uint64_t)size)) {
+            if (seed % 4 == 0)
+                recipe.count = recipe.count * 3 + 1;
+            else if (seed % 4 == 1)
+                recipe.root = (recipe.root + 1) % size;
+            else if (seed % 4 == 2)
+                recipe.kind = recipe.kind % WEFT_SCAN + 1;
+            else
+                recipe.algorithm = weft_collective_algorithm(recipe.kind, 0);
+        }
+        expect_right_or_mismatch(team, recipe);
+        for (uint64_t later = 1; later <= 2; later++)
+            expect_right_or_mismatch(team, recipe_from(seed + (later << 32), size, 100000));
+        ranks_meet_while(make_progress, weft_team_worker(world));
+        weft_team_close(team);
+    }
+}
+
+TEST(any_disagreement_ends_without_wrong_data_in_later_calls_too) {
+    site_run(3, quarrelling);
+}
+
 static void dying(weft_team *world) {
     char *data = test_alloc(LARGE);
     uint64_t count = variant_is("large") ? LARGE : 8;
