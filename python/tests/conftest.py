@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import secrets
@@ -42,6 +43,7 @@ def processes():
             os._exit(1)
 
     def run(function, size, dying=()):
+        gc.collect()  # so that no earlier test's service thread is there at the fork
         fork = multiprocessing.get_context("fork").Process
         members = [fork(target=member, args=(function, rank)) for rank in range(size)]
         deadline = time.monotonic() + 50

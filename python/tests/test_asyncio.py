@@ -16,8 +16,9 @@ def only_the_descriptor_wakes(monkeypatch):
     monkeypatch.setattr(_aio, "LOOK_EVERY", 1000)
 
 
-def test_ops_are_awaited_together(ranks, transport):
-    @ranks(3)
+@pytest.mark.parametrize("progress_thread", [False, True])
+def test_ops_are_awaited_together(ranks, transport, progress_thread):
+    @ranks(3, progress_thread=progress_thread)
     def _(world):
         async def ring(tag):
             for turn in range(20):

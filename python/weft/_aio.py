@@ -12,9 +12,7 @@ from ._errors import ClosedError
 
 T = TypeVar("T")
 
-# Another thread that makes progress can take a wake-up that was meant for the loop, and a worker
-# that closes gives none.
-LOOK_EVERY = 0.02
+LOOK_EVERY = 0.1  # seconds; the descriptor of a worker that has closed gives no wake-up
 
 
 class Pump:
