@@ -1,4 +1,5 @@
 """mpi4py: pickled objects, buffers and a window."""
+
 from array import array
 
 from mpi4py import MPI
