@@ -226,6 +226,22 @@ TEST(endpoints_share_a_receive_context) {
     nodes_close();
 }
 
+TEST(endpoints_of_different_address_formats_reach_each_other) {
+    char in[2];
+    a = node_start();
+    wish()->addr_format = FI_SOCKADDR_IN;
+    b = node_start();
+    nodes_introduce(2, (struct node *[]){a, b});
+    assert_fi(fi_recv(a->ep, &in[A], 1, NULL, FI_ADDR_UNSPEC, NULL));
+    assert_fi(fi_recv(b->ep, &in[B], 1, NULL, FI_ADDR_UNSPEC, NULL));
+    POST(fi_inject(a->ep, "b", 1, B));
+    POST(fi_inject(b->ep, "a", 1, A));
+    expect(a->rx, 0, NULL);
+    expect(b->rx, 0, NULL);
+    assert_memory_equal(in, "ab", 2);
+    nodes_close();
+}
+
 TEST_EACH(an_endpoint_with_a_port_is_reached_by_host_and_port, transports) {
     wish()->addr_format = FI_SOCKADDR_IN;
     wish()->caps |= FI_DIRECTED_RECV;

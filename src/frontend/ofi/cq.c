@@ -34,7 +34,8 @@ void cq_add_error(struct cq *cq, struct completion completion, int error, weft_s
     }
     *completion.failure = (struct failure){error, status, overflow};
     memcpy(completion.failure->sentence, sentence, size);
-    cq_add(cq, completion);
+    cq->ring[cq->tail++ & cq->mask] = completion;
+    waiter_notify(&cq->waiter);
 }
 
 static ALWAYS_INLINE ssize_t take(struct cq *cq, char *to, size_t most, fi_addr_t *sources) {

@@ -63,11 +63,8 @@ static void stop_thread(struct domain *domain) {
 
 /* ---- Domains ---- */
 
-static int domain_close(struct fid *fid) {
-    struct domain *domain = (struct domain *)fid;
+static void domain_free(struct domain *domain) {
     struct fabric *fabric = domain->fabric;
-    if (domain->users)
-        return refuse(FI_EBUSY, "the domain still has %u open objects", domain->users);
     if (domain->has_thread)
         stop_thread(domain);
     if (domain->eq)
@@ -78,6 +75,13 @@ static int domain_close(struct fid *fid) {
     pthread_mutex_unlock(&fabric->lock);
     fabric->users--;
     free(domain);
+}
+
+static int domain_close(struct fid *fid) {
+    struct domain *domain = (struct domain *)fid;
+    if (domain->users)
+        return refuse(FI_EBUSY, "the domain still has %u open objects", domain->users);
+    domain_free(domain);
     return 0;
 }
 
@@ -128,7 +132,7 @@ static int domain_open(struct fid_fabric *fabric, struct fi_info *info, struct f
     if (!error && automatic)
         error = start_thread(domain);
     if (error)
-        domain_close(&domain->fid.fid);
+        domain_free(domain);
     else
         *opened = &domain->fid;
     return error;
@@ -156,7 +160,7 @@ int fabric_open(struct fi_fabric_attr *attr, struct fid_fabric **opened, void *c
     struct fabric *fabric = malloc(sizeof *fabric);
     if (!fabric)
         return -FI_ENOMEM;
-    *fabric = (struct fabric){.fid = {{FI_CLASS_FABRIC, context, &fid_ops}, &ops},
+    *fabric = (struct fabric){.fid = {{FI_CLASS_FABRIC, context, &fid_ops}, .ops = &ops},
                               .lock = PTHREAD_MUTEX_INITIALIZER};
     *opened = &fabric->fid;
     return 0;

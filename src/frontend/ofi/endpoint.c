@@ -125,7 +125,8 @@ static int bind_cq(struct endpoint *ep, struct cq *cq, uint64_t flags) {
 
 static int bind_counter(struct endpoint *ep, struct counter *counter, uint64_t flags) {
     static const uint64_t bits[DIRECTIONS] = {FI_SEND, FI_RECV, FI_WRITE, FI_READ};
-    if (flags & ~(FI_SEND | FI_RECV | FI_WRITE | FI_READ))
+    /* Remote accesses may be named, but they are counted only with FI_RMA_EVENT. */
+    if (flags & ~(FI_SEND | FI_RECV | FI_WRITE | FI_READ | FI_REMOTE_READ | FI_REMOTE_WRITE))
         return refuse(FI_EBADFLAGS, "a counter counts FI_SEND, FI_RECV, FI_WRITE and FI_READ");
     for (int direction = 0; direction < DIRECTIONS; direction++)
         if (counter->domain != ep->domain || ((flags & bits[direction]) && ep->counters[direction]))

@@ -81,12 +81,12 @@ static inline struct endpoint *endpoint_of(void *fid) {
 
 /* ---- endpoint.c. These take the guard themselves. ---- */
 
-int endpoint_open_active(struct fid_domain *domain, struct fi_info *info, struct fid_ep **opened,
+int endpoint_open_active(struct fid_domain *fid, struct fi_info *info, struct fid_ep **opened,
                          void *context);
 int endpoint_open_passive(struct fid_fabric *fabric, struct fi_info *info, struct fid_pep **opened,
                           void *context);
-int endpoint_open_shared_rx(struct fid_domain *domain, struct fi_rx_attr *attr,
-                            struct fid_ep **opened, void *context);
+int endpoint_open_shared_rx(struct fid_domain *fid, struct fi_rx_attr *attr, struct fid_ep **opened,
+                            void *context);
 int endpoint_open_shared_tx(struct fid_domain *domain, struct fi_tx_attr *attr,
                             struct fid_stx **opened, void *context);
 /* Opens the worker, and the listener if its name calls for one, unless that has been done. */
@@ -206,7 +206,7 @@ void request_set_pieces(struct request *request, const struct iovec *pieces, siz
 
 static ALWAYS_INLINE void request_set_buffer(struct request *request, const struct iovec *pieces,
                                              size_t count, size_t length) {
-    request->buffer.base = count ? pieces->iov_base : NULL;
+    request->buffer.base = count && pieces ? pieces->iov_base : NULL;
     request->buffer.length = length;
     request->buffer.layout = NULL;
     if (UNLIKELY(count > 1))

@@ -7,7 +7,7 @@ struct event {
     const struct fid *fid; /* NULL if the program wrote it */
     struct fi_info *info;  /* ours until the event has been read */
     struct fi_eq_err_entry error;
-    size_t least, size; /* a reader's buffer may cut it down to the first */
+    size_t size; /* a reader's buffer may cut it short */
     _Alignas(8) char bytes[];
 };
 
@@ -20,7 +20,7 @@ static struct event *event_new(struct eq *eq, uint32_t kind, const struct fid *f
         pthread_mutex_unlock(&eq->lock);
         return NULL;
     }
-    *event = (struct event){.kind = kind, .fid = fid, .least = head_size, .size = head_size + size};
+    *event = (struct event){.kind = kind, .fid = fid, .size = head_size + size};
     if (head_size)
         memcpy(event->bytes, head, head_size);
     if (size)
@@ -92,7 +92,7 @@ struct goal {
 
 static ssize_t take_event(const struct goal *goal, struct event *event) {
     size_t size = event->size < goal->size ? event->size : goal->size;
-    if (size < event->least)
+    if (event->info && size < sizeof(struct fi_eq_cm_entry))
         return -FI_ETOOSMALL;
     if (goal->kind)
         *goal->kind = event->kind;

@@ -127,8 +127,10 @@ static void leave(struct group *group) {
 }
 
 void groups_close(struct endpoint *ep) {
-    while (!chain_empty(&ep->groups))
-        leave(OWNER(ep->groups.next, struct group, link));
+    for (struct chain *link = ep->groups.next, *next; link != &ep->groups; link = next) {
+        next = link->next;
+        leave(OWNER(link, struct group, link));
+    }
 }
 
 static int group_close(struct fid *fid) {

@@ -26,7 +26,10 @@
 
 #define ASKED_BY_UTILITY_PROVIDER (1ULL << 59)
 #define OR(hint, otherwise) ((hint) ? (hint) : (otherwise))
+#define AT_LEAST(hint, least) ((hint) > (least) ? (hint) : (least))
 
+/* Programs are tried with the limit that other providers have. More is there for the asking. */
+enum { USUAL_PIECES = 4 };
 enum { QUEUE_SIZE = 1024, QUEUE_MAX = 1 << 20, OBJECTS_MAX = 1 << 16, ERROR_DATA_MAX = 1024 };
 
 /* The hints, with zeroes for the parts that are missing. */
@@ -138,7 +141,7 @@ static bool acceptable(const struct wishes *w, enum fi_ep_type type) {
 static uint64_t choose_caps(const struct wishes *w, enum fi_ep_type type) {
     uint64_t caps = w->info.caps | w->tx.caps | w->rx.caps;
     if (!caps && type == FI_EP_RDM)
-        caps = PRIMARY | CONNECTIONLESS_CAPS;
+        caps = PRIMARY | FI_DIRECTED_RECV;
     if (!(caps & PRIMARY))
         caps |= PRIMARY & ~FI_COLLECTIVE;
     if ((caps & (FI_MSG | FI_TAGGED | FI_COLLECTIVE)) && !(caps & MESSAGE_MODIFIERS))
@@ -163,14 +166,14 @@ static void describe_endpoint(struct fi_info *info, const struct wishes *w, enum
                                          .op_flags = w->tx.op_flags,
                                          .msg_order = order,
                                          .inject_size = INJECT_MAX,
-                                         .size = w->tx.size > QUEUE_SIZE ? w->tx.size : QUEUE_SIZE,
-                                         .iov_limit = PIECES_MAX,
+                                         .size = AT_LEAST(w->tx.size, QUEUE_SIZE),
+                                         .iov_limit = AT_LEAST(w->tx.iov_limit, USUAL_PIECES),
                                          .rma_iov_limit = 1};
     *info->rx_attr = (struct fi_rx_attr){.caps = info->caps & rx_caps(w),
                                          .op_flags = w->rx.op_flags,
                                          .msg_order = order,
-                                         .size = w->rx.size > QUEUE_SIZE ? w->rx.size : QUEUE_SIZE,
-                                         .iov_limit = PIECES_MAX};
+                                         .size = AT_LEAST(w->rx.size, QUEUE_SIZE),
+                                         .iov_limit = AT_LEAST(w->rx.iov_limit, USUAL_PIECES)};
     *info->ep_attr =
         (struct fi_ep_attr){.type = type,
                             .protocol_version = 1,

@@ -189,7 +189,8 @@ static ssize_t receive_rarely(struct request *request, const struct transfer *t,
 }
 
 static ALWAYS_INLINE ssize_t receive_held(struct endpoint *ep, const struct transfer *t) {
-    ssize_t length = length_of(t);
+    /* Programs post no buffer at all, whatever its length, for messages that are empty. */
+    ssize_t length = t->count == 1 && t->pieces && !t->pieces->iov_base ? 0 : length_of(t);
     if (UNLIKELY(length < 0))
         return length;
     if (UNLIKELY(!ep->enabled))

@@ -14,7 +14,17 @@ static size_t own_size(const void *bytes) {
                                 : sizeof(weft_address);
 }
 
+/* It reads no more than the shortest name has. */
+static bool starts_as_worker(const void *bytes) {
+    weft_address start = {0};
+    memcpy(&start, bytes, sizeof(sa_family_t));
+    return weft_address_check(&start, sizeof start) == WEFT_OK;
+}
+
 size_t name_size(uint32_t format, const void *bytes) {
+    /* Two sides may have come by different formats, and each can reach the other's kind. */
+    if (own_size(bytes) == sizeof(weft_address) && starts_as_worker(bytes))
+        return sizeof(weft_address);
     switch (format) {
     case FI_FORMAT_UNSPEC:
         return sizeof(weft_address);
@@ -59,7 +69,7 @@ int name_resolve(union name *name, uint32_t format, const char *node, const char
                       node ? node : "", service ? service : "", gai_strerror(error));
     /* Both sides of a connection choose alike, however their resolvers sort the families. */
     const struct addrinfo *best = found;
-    for (const struct addrinfo *next = found; next; next = next->ai_next)
+    for (const struct addrinfo *next = found->ai_next; next; next = next->ai_next)
         if (next->ai_family == AF_INET && best->ai_family != AF_INET)
             best = next;
     bool known = name_read(name, FI_SOCKADDR, best->ai_addr, best->ai_addrlen);

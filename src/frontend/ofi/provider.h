@@ -124,7 +124,7 @@ static inline uint16_t name_port(const union name *name) {
     return ntohs(name->in.sin_port); /* it lies in the same place in both families */
 }
 
-/* How many bytes the name at `bytes` takes in this format, or 0 if it is of another. */
+/* How many bytes the name at `bytes` takes in this format. */
 size_t name_size(uint32_t format, const void *bytes);
 /* Reads no more than the name's own kind has. False if `size` is less, or the format another. */
 bool name_read(union name *name, uint32_t format, const void *bytes, size_t size);
@@ -180,7 +180,7 @@ int waiter_control(struct waiter *waiter, int command, void *argument);
 
 /* ---- set.c: wait sets and poll sets ---- */
 
-int set_join(struct fid_wait *set, struct waiter *waiter);
+int set_join(struct fid_wait *fid, struct waiter *waiter);
 void set_leave(struct waiter *waiter);
 int set_open_wait(struct fid_fabric *fabric, struct fi_wait_attr *attr, struct fid_wait **opened);
 int set_open_poll(struct fid_domain *domain, struct fi_poll_attr *attr, struct fid_poll **opened);

@@ -65,7 +65,7 @@ static int start_dial(struct endpoint *ep, struct route *route, const union name
 }
 
 static int route_open(struct endpoint *ep, fi_addr_t address, const struct av_entry *entry) {
-    if (address >= ep->route_count) {
+    if (!ep->routes || address >= ep->route_count) {
         size_t count = address + 1 + address / 2;
         struct route *routes = reallocarray(ep->routes, count, sizeof *routes);
         if (!routes)
