@@ -220,7 +220,7 @@ static void gather_far_apart(struct member *member) {
     ucc_coll_args_t args = {
         .coll_type = UCC_COLL_TYPE_ALLGATHERV,
         .src.info = info_of(&mine, 4, UCC_DT_UINT8),
-        .dst.info_v = {all + 2, (void *)counts, (void *)backwards, UCC_DT_INT32}};
+        .dst.info_v = {all + 2, (void *)counts, (void *)backwards, .datatype = UCC_DT_INT32}};
     run(member, args);
     assert_memory_equal(all, ((int32_t[]){11, 0, 10}), sizeof all);
 

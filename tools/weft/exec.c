@@ -124,7 +124,7 @@ static void offer_ucc(void) {
         return;
     suggest("OMPI_MCA_coll_ucc_enable", "1");
     suggest("OMPI_MCA_coll_ucc_priority", "100");
-    /* Each rank of Open MPI goes around UCC if its own datatype is a derived one. That hangs a
+    /* Each rank of Open MPI goes around UCC if its own datatype is a derived one. That can hang a
      * legal program whose ranks give different types, which MPI allows in all collectives but
      * these. */
     suggest("OMPI_MCA_coll_ucc_cts", "barrier,allreduce,reduce,reduce_scatter,reduce_scatter_block,"

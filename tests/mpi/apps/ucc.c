@@ -1,0 +1,104 @@
+/* What Open MPI's coll/ucc hands to libucc and coll.c leaves out, from threads on split
+ * communicators. With an argument, ranks give a collective different datatypes instead. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include "app.h"
+
+enum { THREADS = 3 };
+
+static void check_library(void) {
+    Dl_info info;
+    CHECK(dladdr(dlsym(RTLD_DEFAULT, "ucc_collective_post"), &info));
+    CHECK(strstr(info.dli_fname, "/weft/libucc.so"));
+}
+
+/* Blocks lie before the buffer's address, which MPI allows. */
+static void listed(MPI_Comm comm, int me, int members, int count) {
+    int counts[members], places[members], root = members - 1;
+    for (int member = 0; member < members; member++) {
+        counts[member] = count - member % 2;
+        places[member] = -member * count;
+    }
+    int *all = ints((long)members * count, -1), *last = all + (long)root * count;
+    int *mine = ints(count, me), *back = ints(count, -1);
+    MPI_Gatherv(mine, counts[me], MPI_INT, last, counts, places, MPI_INT, root, comm);
+    for (int member = 0; member < members && me == root; member++)
+        CHECK(holds(last + places[member], counts[member], member));
+    MPI_Request request;
+    MPI_Iscatterv(last, counts, places, MPI_INT, back, counts[me], MPI_INT, root, comm, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    CHECK(holds(back, counts[me], me));
+
+    memcpy(last + places[me], mine, count * sizeof *mine);
+    MPI_Allgatherv(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, last, counts, places, MPI_INT, comm);
+    for (int member = 0; member < members; member++)
+        CHECK(holds(last + places[member], counts[member], member));
+
+    for (long i = 0; i < (long)members * count; i++)
+        all[i] = (int)i + me;
+    MPI_Reduce_scatter(all, back, counts, MPI_INT, MPI_MAX, comm);
+    for (int i = 0; i < counts[me]; i++)
+        CHECK(back[i] == me * count - me / 2 + i + members - 1);
+    free(all);
+    free(mine);
+    free(back);
+}
+
+static void in_place(MPI_Comm comm, int me, int members) {
+    int blocks[members];
+    for (int member = 0; member < members; member++)
+        blocks[member] = 100 * me + member;
+    MPI_Alltoall(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, blocks, 1, MPI_INT, comm);
+    for (int member = 0; member < members; member++)
+        CHECK(blocks[member] == 100 * member + me);
+    double real = me + 1;
+    MPI_Reduce(me ? &real : MPI_IN_PLACE, &real, 1, MPI_DOUBLE, MPI_SUM, 0, comm);
+    CHECK(real == (me ? me + 1 : members * (members + 1) / 2));
+}
+
+static void *use_communicator(void *argument) {
+    MPI_Comm comm = *(MPI_Comm *)argument;
+    int me, members;
+    MPI_Comm_rank(comm, &me);
+    MPI_Comm_size(comm, &members);
+    for (int count = 1; count < 200000; count *= 50) {
+        listed(comm, me, members, count);
+        in_place(comm, me, members);
+    }
+    return NULL;
+}
+
+static void scatter_columns(void) {
+    int *matrix = ints(3L * size, 0), column[3];
+    MPI_Datatype spread, narrow;
+    MPI_Type_vector(3, 1, size, MPI_INT, &spread);
+    MPI_Type_create_resized(spread, 0, sizeof(int), &narrow);
+    MPI_Type_commit(&narrow);
+    MPI_Scatter(matrix, 1, narrow, column, 3, MPI_INT, 0, WORLD);
+    for (int row = 0; row < 3; row++)
+        CHECK(column[row] == matrix[row * size + rank]);
+    free(matrix);
+}
+
+int main(int argc, char **argv) {
+    (void)argv;
+    start(MPI_THREAD_MULTIPLE);
+    check_library();
+    if (argc > 1) {
+        scatter_columns();
+        return finish();
+    }
+    MPI_Comm comms[THREADS];
+    pthread_t threads[THREADS];
+    for (int i = 0; i < THREADS; i++)
+        MPI_Comm_split(WORLD, i ? 0 : rank % 2, -rank, &comms[i]);
+    for (int i = 0; i < THREADS; i++)
+        CHECK(!pthread_create(&threads[i], NULL, use_communicator, &comms[i]));
+    for (int i = 0; i < THREADS; i++)
+        pthread_join(threads[i], NULL);
+    /* The others are never freed, so their teams outlive the context. */
+    MPI_Comm_free(&comms[0]);
+    return finish();
+}
