@@ -25,7 +25,7 @@ static size_t record_size(unsigned bits, uint64_t header_length, uint64_t length
            round_up(header_length, 8) + bytes_kept(bits, length);
 }
 
-static void charge(weft_message *message, int sign) {
+static ALWAYS_INLINE void charge(weft_message *message, int sign) {
     weft_peer *peer = message->source;
     enum lane lane = message->bits & WIRE_LANE;
     int64_t cost = sign * wire_cost(message->bits, message->header_length +
@@ -35,7 +35,7 @@ static void charge(weft_message *message, int sign) {
     peer->messages += (size_t)sign;
 }
 
-static weft_message *message_new(weft_peer *peer, const struct arrival *arrival) {
+static ALWAYS_INLINE weft_message *message_new(weft_peer *peer, const struct arrival *arrival) {
     size_t size = record_size(arrival->bits, arrival->header_length, arrival->length);
     weft_message *message = pool_get(&peer->worker->pool, size);
     uint64_t id = arrival->id;
@@ -225,10 +225,24 @@ static NOINLINE void arrive(weft_peer *peer, uint64_t head, const void *bytes, s
         return;
     }
     struct matcher *matcher = &peer->worker->matchers[bits & WIRE_LANE];
-    if ((bits & WIRE_LANE) != LANE_STREAM || (bits & WIRE_NUMBERED) ||
-        !stream_fill(peer, arrival.body, arrival.length))
-        keep(peer, &arrival, match_find_receive(matcher, peer, arrival.tag, arrival.space));
+    keep(peer, &arrival, match_find_receive(matcher, peer, arrival.tag, arrival.space));
     pay(peer, bits, cost);
+}
+
+/* A whole message with no header and no answer, for a handler. */
+static NOINLINE void hand_over(weft_peer *peer, struct op *op, uint64_t head, uint64_t tag,
+                               uint64_t data, struct cursor body) {
+    struct arrival arrival = {.bits = (uint8_t)(head >> 8) & ~(unsigned)WIRE_NUMBERED,
+                              .space = (uint32_t)(head >> 32),
+                              .tag = tag,
+                              .data = data,
+                              .length = body.left,
+                              .body = (const char *)body.at};
+    weft_message *message = message_new(peer, &arrival);
+    if (!message)
+        return;
+    standing_take(op, message);
+    pay(peer, arrival.bits, wire_cost(0, body.left));
 }
 
 void message_on_frame(weft_peer *peer, uint64_t head, const void *bytes, size_t size) {
@@ -239,7 +253,15 @@ void message_on_frame(weft_peer *peer, uint64_t head, const void *bytes, size_t 
     struct matcher *matcher = &peer->worker->matchers[bits & WIRE_LANE];
     bool plain = !(head & wire_head(0, WIRE_NUMBERED, UINT16_MAX, 0)) && !rest.bad;
     struct op *op = plain ? match_find_receive(matcher, peer, tag, (uint32_t)(head >> 32)) : NULL;
-    if (UNLIKELY(!op || (op->bits & OP_STANDING) || rest.left > op->span.length)) {
+    if (op && (op->bits & OP_STANDING)) {
+        hand_over(peer, op, head, tag, data, rest);
+        return;
+    }
+    if (plain && (bits & WIRE_LANE) == LANE_STREAM && stream_fill(peer, rest.at, rest.left)) {
+        pay(peer, bits, wire_cost(0, rest.left));
+        return;
+    }
+    if (UNLIKELY(!op || rest.left > op->span.length)) {
         arrive(peer, head, bytes, size);
         return;
     }

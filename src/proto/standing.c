@@ -36,7 +36,7 @@ static void withdraw(struct op *op, weft_status status) {
 }
 
 void standing_take(struct op *op, weft_message *message) {
-    if (!(message->bits & WIRE_REMOTE))
+    if (UNLIKELY(message->bits & WIRE_NUMBERED) && !(message->bits & WIRE_REMOTE))
         message_answer(message, false);
     message->standing = op;
     standing_of(op)->unfinished++;

@@ -102,7 +102,10 @@ bool stream_fill(weft_peer *peer, const void *bytes, uint64_t size) {
         return false;
     span_unpack(&op->span, op->length, bytes, size);
     op->length += size;
-    serve(peer);
+    if (satisfied(op))
+        op_finish(op);
+    if (!list_empty(&peer->stream_receives))
+        serve(peer);
     peer->link->enough = list_empty(&peer->stream_receives);
     return true;
 }
@@ -143,7 +146,8 @@ static bool available(weft_peer *peer, uint64_t wanted) {
     return found >= wanted && list_empty(&peer->stream_receives);
 }
 
-static weft_status post(weft_peer *from, uint64_t flags, const struct span *span, weft_op *public) {
+static ALWAYS_INLINE weft_status post(weft_peer *from, uint64_t flags, const struct span *span,
+                                      weft_op *public) {
     struct op *op = op_begin(public, from->worker, &stream_class, 0);
     op->peer = op->source = from;
     op->tag = op->length = op->data = op->flags = 0;
@@ -154,7 +158,8 @@ static weft_status post(weft_peer *from, uint64_t flags, const struct span *span
     if ((flags & WEFT_NOW) && !from->torn_down && !available(from, wanted))
         return op_settle(public, WEFT_AGAIN);
     list_append(&from->stream_receives, &op->node);
-    serve(from);
+    if (!span->length || !list_empty(&from->stream_messages))
+        serve(from);
     if (from->torn_down && !list_empty(&op->node))
         withdraw(op, from->status);
     return op_posted(op);
@@ -185,6 +190,12 @@ static weft_status receive_public(const char *call, weft_peer *from, const weft_
 }
 
 weft_status weft_stream_recv(weft_peer *from, void *buffer, uint64_t length, weft_op *op) {
+    if (LIKELY(from && buffer && !from->worker->guarded)) {
+        weft_op own;
+        op = op_or(op, &own);
+        return op_await(post(from, 0, &(struct span){.base = buffer, .length = length}, op), op,
+                        &own);
+    }
     weft_recv_args args = {.size = sizeof args, .buffer = {.base = buffer, .length = length}};
     return receive_public(__func__, from, &args, op);
 }

@@ -25,10 +25,10 @@ struct goal {
     uint64_t deadline;
 };
 
-static unsigned progress_guarded(weft_worker *worker) {
+static ALWAYS_INLINE unsigned progress_guarded(weft_worker *worker, bool timers) {
     if (worker->closed)
         return 0;
-    unsigned work = worker_progress(worker, true);
+    unsigned work = worker_progress(worker, timers);
     worker->waiting.activity += work != 0;
     worker->stirred |= work != 0;
     return work;
@@ -40,7 +40,7 @@ int weft_progress(weft_worker *worker) {
     worker_enter(worker);
     worker->references++;
     unsigned work =
-        UNLIKELY(worker->guarded) ? progress_guarded(worker) : worker_progress(worker, true);
+        UNLIKELY(worker->guarded) ? progress_guarded(worker, true) : worker_progress(worker, true);
     worker->references--;
     worker->waiting.idle_polls = work ? 0 : worker->waiting.idle_polls + 1;
     /* The caller may be spinning on us while the peer that it waits for has no core. */
@@ -167,7 +167,7 @@ static weft_status wait_for(weft_worker *worker, const struct goal *goal) {
     uint64_t activity = waiting->activity;
     uint64_t idle_since = 0;
     for (unsigned polls = 0;;) {
-        unsigned work = progress_guarded(worker);
+        unsigned work = progress_guarded(worker, !polls);
         if (goal->op ? op_status(goal->op) != WEFT_PENDING
                      : !goal->forever && (waiting->activity != activity ||
                                           (waiting->woken && atomic_exchange(&waiting->woken, 0))))
