@@ -1,5 +1,6 @@
 /* Promises 3 and 6: a completed send arrives with no further call, and objects close in any order.
  */
+#include <stdlib.h>
 
 #include "promises/traffic.h"
 
@@ -91,13 +92,17 @@ TEST_EACH(completed_sends_arrive_though_the_sender_leaves_with_input_unread, tra
 
 enum action { CLOSE_CONTEXT, CLOSE_WORKER, CLOSE_PEER, RELEASE_PEER, RELEASE_MESSAGE, ACTIONS };
 
-static void close_in_random_order(weft_peer *peer, weft_message *held) {
-    enum action order[ACTIONS] = {0};
-    for (enum action action = 1; action < ACTIONS; action++) {
+static void shuffle(unsigned *order, unsigned count) {
+    for (unsigned action = 0; action < count; action++) {
         uint64_t place = random_below(action + 1);
         order[action] = order[place];
         order[place] = action;
     }
+}
+
+static void close_in_random_order(weft_peer *peer, weft_message *held) {
+    unsigned order[ACTIONS] = {0};
+    shuffle(order, ACTIONS);
     /* The traffic posts on the peer until it has ended, so it has a handle of its own. */
     weft_peer *handle = weft_peer_retain(peer);
     for (size_t i = 0; i < ACTIONS; i++) {
@@ -152,4 +157,100 @@ static void open_and_close(int rank, void *unused) {
 
 TEST_EACH(objects_close_in_any_order_with_ops_pending, body_paths) {
     ranks_run(2, open_and_close, NULL);
+}
+
+/* ---- The same with regions, a batch and accesses ---- */
+
+enum { OWN_KEY = 1, ALLOCATED_KEY, REGION_SIZE = 4 * LARGE };
+enum { CLOSE_OWN = RELEASE_MESSAGE, CLOSE_ALLOCATED, CLOSE_BATCH, RMA_ACTIONS };
+enum access { PUT, GET, ATOMIC, BATCH_PUT, BATCH_GET, FLUSH, ACCESSES };
+
+static unsigned accesses_pending;
+
+/* The op and its buffer go at once, so that a sanitizer sees any later touch. */
+static void end_access(weft_op *op) {
+    weft_status status = weft_test(op);
+    assert_true(status == WEFT_OK || status == WEFT_ERR_DENIED || status == WEFT_ERR_CLOSED ||
+                status == WEFT_ERR_PEER_CLOSED);
+    assert_true(accesses_pending-- > 0);
+    free(op);
+}
+
+static void post_access(weft_peer *peer, enum access kind, uint64_t key, weft_batch *batch) {
+    weft_op *op = calloc(1, sizeof *op + REGION_SIZE);
+    assert_non_null(op);
+    op->callback = end_access;
+    uint64_t *bytes = (uint64_t *)(op + 1);
+    weft_rma_args put = {sizeof put, .buffer = {.base = bytes, .length = REGION_SIZE}, .key = key,
+                         .notice = &(weft_notice){1, bytes, 8}};
+    accesses_pending++;
+    weft_status status = kind == PUT      ? weft_put_with(peer, &put, op)
+                         : kind == GET    ? weft_get(peer, bytes, REGION_SIZE, key, 0, op)
+                         : kind == ATOMIC ? weft_atomic(peer, WEFT_ATOMIC_ADD, 1, bytes, key, 0, op)
+                         : kind == BATCH_PUT ? weft_batch_put(peer, batch, NULL, op)
+                         : kind == BATCH_GET ? weft_batch_get(peer, batch, NULL, op)
+                                             : weft_flush(self.worker, NULL, op);
+    if (status != WEFT_PENDING)
+        end_access(op);
+    if (random_below(4) == 0)
+        assert_ok(weft_fence(self.worker, peer));
+}
+
+static weft_region *open_region(void *base, uint64_t key) {
+    weft_region_args args = {sizeof args, WEFT_CHOSEN_KEY | (base ? 0 : WEFT_ALLOCATE), base,
+                             REGION_SIZE, .key = key};
+    weft_region *region;
+    assert_ok(weft_region_open(self.context, &args, &region));
+    return region;
+}
+
+static void close_under_accesses(int rank, void *unused) {
+    (void)unused;
+    uint8_t *local = test_alloc(LARGE);
+    weft_pieces pieces[] = {{local, ALLOCATED_KEY, 0, 1000, 100, 2000, 3000},
+                            {local + 1000, OWN_KEY, 0, 1000, 100, 2000, 3000}};
+    int descriptors = 0;
+    for (int round = 0; round < 20; round++) {
+        self_join(rank, 0, NULL);
+        weft_peer *peer = self.peers[1 - rank];
+        void *memory = calloc(1, REGION_SIZE);
+        weft_region *own = open_region(memory, OWN_KEY);
+        weft_region *allocated = open_region(NULL, ALLOCATED_KEY);
+        weft_batch *batch;
+        assert_ok(weft_batch_open(pieces, COUNT_OF(pieces), &batch));
+        self_meet();
+        for (int i = 0; i < 12; i++)
+            post_access(peer, random_below(ACCESSES), OWN_KEY + random_below(2), batch);
+        weft_peer *handle = weft_peer_retain(peer);
+        unsigned order[RMA_ACTIONS] = {0};
+        shuffle(order, RMA_ACTIONS);
+        for (size_t i = 0; i < RMA_ACTIONS; i++) {
+            if (self.worker)
+                progress_for(random_below(300 * MICROSECOND));
+            if (order[i] == CLOSE_CONTEXT)
+                weft_context_close(self.context);
+            else if (order[i] == CLOSE_WORKER)
+                weft_worker_close(self.worker), self.worker = NULL;
+            else if (order[i] == CLOSE_PEER)
+                weft_peer_close(handle), weft_peer_release(handle);
+            else if (order[i] == RELEASE_PEER)
+                weft_peer_release(peer);
+            else if (order[i] == CLOSE_OWN)
+                weft_region_close(own), free(memory);
+            else if (order[i] == CLOSE_ALLOCATED)
+                weft_region_close(allocated);
+            else
+                weft_batch_close(batch);
+        }
+        assert_int_equal(accesses_pending, 0);
+        self = (struct self){0};
+        if (round == 0)
+            descriptors = count_entries("/proc/self/fd");
+    }
+    assert_int_equal(count_entries("/proc/self/fd"), descriptors);
+    assert_int_equal(count_lines("/proc/self/maps", "memfd:"), 0);
+}
+
+TEST_EACH(regions_and_batches_close_in_any_order_with_accesses_pending, transports) {
+    ranks_run(2, close_under_accesses, NULL);
 }
