@@ -94,7 +94,8 @@ enum {
     WEFT_HAS_DATA = 1 << 1,  /* 64 bits of immediate data go along */
     WEFT_DELIVERED = 1 << 2, /* end only when the peer's worker has it */
     WEFT_MATCHED = 1 << 3,   /* end only when a receive has taken it */
-    WEFT_PARTIAL = 1 << 4    /* a stream receive ends as soon as it has any bytes */
+    WEFT_PARTIAL = 1 << 4,   /* a stream receive ends as soon as it has any bytes */
+    WEFT_ONE_SEND = 1 << 12  /* with WEFT_PARTIAL: it takes bytes of one send only */
 };
 
 /* The op's status, without making progress. Any thread may ask. */

@@ -42,7 +42,7 @@ typedef struct weft_send_args {
 
 typedef struct weft_recv_args {
     size_t size;
-    uint64_t flags; /* WEFT_NOW; for streams also WEFT_PARTIAL */
+    uint64_t flags; /* WEFT_NOW; for streams also WEFT_PARTIAL, WEFT_ONE_SEND */
     weft_buffer buffer;
     weft_peer *source; /* NULL for any */
     uint64_t tag;

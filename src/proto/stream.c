@@ -77,7 +77,8 @@ static void serve(weft_peer *peer) {
         bool remote = message && (message->bits & WIRE_REMOTE);
         if (remote && message_ticket(message)->taker)
             return;
-        if (op->length == op->span.length || (satisfied(op) && (!message || remote))) {
+        if (op->length == op->span.length ||
+            (satisfied(op) && (!message || remote || (op->mask & WEFT_ONE_SEND)))) {
             op_finish(op);
             continue;
         }
@@ -169,8 +170,9 @@ static weft_status receive_public(const char *call, weft_peer *from, const weft_
                                   weft_op *op) {
     weft_recv_args copy;
     struct span span;
-    weft_status status = from ? receive_check(call, &args, &copy, WEFT_NOW | WEFT_PARTIAL, &span)
-                              : error_null(call, "peer");
+    weft_status status =
+        from ? receive_check(call, &args, &copy, WEFT_NOW | WEFT_PARTIAL | WEFT_ONE_SEND, &span)
+             : error_null(call, "peer");
     if (status == WEFT_OK && !op && (args->flags & WEFT_PARTIAL))
         status = error_set(WEFT_ERR_INVALID, "%s: WEFT_PARTIAL needs an op for the length", call);
     if (status == WEFT_OK && args->handler)
