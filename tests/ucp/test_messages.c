@@ -199,6 +199,16 @@ TEST_EACH(streams_give_whole_elements_and_mix_with_polling, transports) {
     memcpy(in + 8, data, 3);
     ucp_stream_data_release(b.ep, data);
 
+    for (int i = 0; i < 2; i++)
+        assert_done(ucp_stream_send_nbx(a.ep, out, 5, &plain));
+    assert_done(ucp_tag_send_nbx(a.ep, NULL, 0, 1, &plain));
+    assert_done(ucp_tag_recv_nbx(b.worker, NULL, 0, 1, ALL, &plain));
+    for (int i = 0; i < 2; i++) {
+        PROGRESS_UNTIL((data = ucp_stream_recv_data_nb(b.ep, &length)));
+        assert_int_equal(length, 5);
+        ucp_stream_data_release(b.ep, data);
+    }
+
     assert_int_equal(ucp_stream_worker_poll(b.worker, &ready, 1, 0), 0);
     void *send = ucp_stream_send_nbx(a.ep, out + 11, LARGE - 11, &plain);
     PROGRESS_UNTIL(ucp_stream_worker_poll(b.worker, &ready, 1, 0));

@@ -31,7 +31,7 @@ static size_t count_set;
 
 /* ---- Variables ---- */
 
-static PRINTF_LIKE(1, 2) char *text_of(const char *format, ...) {
+static PRINTF_LIKE(1, 2) __attribute__((returns_nonnull)) char *text_of(const char *format, ...) {
     char *text;
     va_list args;
     va_start(args, format);
@@ -87,7 +87,8 @@ static bool preload(const char *name) {
     if (strpbrk(path, " :"))
         die("LD_PRELOAD cannot hold %s, because of a space or a colon; install Weft elsewhere",
             path);
-    if (!getenv("LD_PRELOAD") || !strstr(getenv("LD_PRELOAD"), path))
+    const char *before = getenv("LD_PRELOAD");
+    if (!before || !strstr(before, path))
         extend("LD_PRELOAD", ":", path);
     free(path);
     return true;
@@ -99,7 +100,8 @@ static bool offer_provider(void) {
     if (!folder)
         return false;
     *strrchr(folder, '/') = 0;
-    if (!getenv("FI_PROVIDER_PATH") || !strstr(getenv("FI_PROVIDER_PATH"), folder))
+    const char *known = getenv("FI_PROVIDER_PATH");
+    if (!known || !strstr(known, folder))
         extend("FI_PROVIDER_PATH", ":", folder);
     free(folder);
     return preload("weft/libweft-ofi-first.so");

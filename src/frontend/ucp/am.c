@@ -116,11 +116,21 @@ static bool is_ready(const struct descriptor *descriptor) {
     return !descriptor->fetch || descriptor->fetch->user == NULL;
 }
 
+/* Takes the first off the list, if it is ready. Handlers may re-enter, so each turn asks anew. */
+static struct descriptor *next_ready(struct contact *contact) {
+    struct descriptor *first = TAILQ_FIRST(&contact->waiting);
+    if (!first || !is_ready(first))
+        return NULL;
+    TAILQ_REMOVE(&contact->waiting, first, link);
+    if (TAILQ_FIRST(&contact->waiting) == first)
+        __builtin_unreachable(); /* which the analyzer cannot tell from the macro */
+    contact->references--;
+    return first;
+}
+
 static void hand_over_waiting(struct contact *contact) {
     contact->references++;
-    for (struct descriptor *first; (first = TAILQ_FIRST(&contact->waiting)) && is_ready(first);) {
-        TAILQ_REMOVE(&contact->waiting, first, link);
-        contact->references--;
+    for (struct descriptor *first; (first = next_ready(contact));) {
         if (first->fetch && first->fetch->status != WEFT_OK)
             descriptor_free(first);
         else
@@ -142,7 +152,7 @@ static void take_body(struct descriptor *descriptor, weft_message *message) {
     if (envelope->header_length)
         envelope->header = memcpy(body + (envelope->length + 7) / 8 * 8, envelope->header,
                                   envelope->header_length);
-    if (envelope->body || !envelope->length) {
+    if (!descriptor->fetch) {
         if (envelope->body)
             memcpy(body, envelope->body, envelope->length);
         weft_message_release(message);

@@ -183,7 +183,7 @@ unsigned requests_run_deferred(ucp_worker_h worker) {
     TAILQ_CONCAT(&due, &worker->deferred, link);
     for (struct request *request; (request = TAILQ_FIRST(&due)); count++) {
         TAILQ_REMOVE(&due, request, link);
-        publish(request, UCS_OK);
+        publish(request, request->outcome);
     }
     return count;
 }
@@ -195,12 +195,14 @@ ucs_status_ptr_t request_returned(struct request *request, ucs_status_t status,
     bool matched = status == UCS_OK || (receive && status == UCS_ERR_MESSAGE_TRUNCATED);
     bool wanted = param->op_attr_mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
     status = unstage(request, status);
-    if (receive && matched && wanted) {
+    if (receive && matched && wanted &&
+        !((request->bits & REQUEST_WILDCARD) && request->callback)) {
         publish(request, status);
         return request + 1;
     }
-    if (status == UCS_OK && wanted) {
+    if (wanted && (receive ? matched : status == UCS_OK)) {
         /* Clients fill in such a request after the call, so its callback has to wait. */
+        request->outcome = status;
         TAILQ_INSERT_TAIL(&worker->deferred, request, link);
         if (worker->sleeps)
             weft_worker_wake(worker->weft);

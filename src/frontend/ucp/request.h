@@ -16,6 +16,7 @@ enum {
     REQUEST_STAGED = 1 << 3,   /* `staging` is in use */
     REQUEST_SHORT = 1 << 4,    /* a send that a flush waits for */
     REQUEST_ON_EP = 1 << 5,    /* it has a reference to `ep`, and is in `list` */
+    REQUEST_WILDCARD = 1 << 6, /* a receive whose callback must not run inside its call */
 };
 
 /* A copy of the data as one run of bytes, and whatever else has to be freed at the end. */
@@ -49,7 +50,8 @@ struct request {
         struct {
             size_t unit, filled; /* it ends with a multiple of `unit` bytes */
         } stream;
-        size_t sends_before; /* of a flush */
+        size_t sends_before;  /* of a flush */
+        ucs_status_t outcome; /* while it is deferred */
     };
     ucp_ep_h ep;
     uint64_t sequence;

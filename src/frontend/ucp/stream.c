@@ -53,8 +53,9 @@ static void read_stream(ucp_ep_h ep, struct request *target, void *to, size_t le
     stream->op->user = ep;
     stream->op->timeout_ns = 0;
     stream->target = target;
-    weft_recv_args args = {
-        sizeof args, partial ? WEFT_PARTIAL : 0, {.base = to, .length = length}, .source = NULL};
+    /* ucx_perftest counts on getting each send's bytes apart from the next's. */
+    uint64_t flags = (partial ? WEFT_PARTIAL : 0) | (target ? 0 : WEFT_ONE_SEND);
+    weft_recv_args args = {sizeof args, flags, {.base = to, .length = length}, .source = NULL};
     stream->busy = weft_stream_recv_with(ep->peer, &args, stream->op) == WEFT_PENDING;
     if (stream->busy)
         ep->references++;
@@ -118,7 +119,7 @@ static ucs_status_t fill(ucp_ep_h ep, struct request *request) {
         size_t filled = request->op.length = request->stream.filled;
         if (filled == request->buffer.length)
             return UCS_OK;
-        if (filled >= unit) {
+        if (unit && filled >= unit) {
             request->op.length -= filled % unit;
             return filled % unit ? put_back(stream, request, filled % unit) : UCS_OK;
         }

@@ -112,6 +112,9 @@ static NOINLINE ucs_status_ptr_t receive_slowly(ucp_worker_h worker, void *buffe
     ucs_status_ptr_t result = UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
     struct request *request = request_new(worker, param, REQUEST_TAG_RECV);
     if (request) {
+        /* MPICH 5 ties a receive from any source to its shared-memory twin after the call. */
+        if (!message && mask != UINT64_MAX)
+            request->bits |= REQUEST_WILDCARD;
         ucs_status_t status = data_describe(request, buffer, count, param, DATA_IN);
         weft_recv_args args = {sizeof args, request->flags, request->buffer, .tag = tag,
                                .ignore = ~mask};

@@ -52,7 +52,7 @@ static void after_a_probe(int count, int claim) {
     if (claim)
         MPI_Mrecv(in, count, MPI_INT, &message, &status);
     else
-        MPI_Recv(in, count, MPI_INT, left, 20, WORLD, &status);
+        MPI_Recv(in, count, MPI_INT, MPI_ANY_SOURCE, 20, WORLD, &status);
     check_status(&status, left, 20, count);
     MPI_Wait(&send, MPI_STATUS_IGNORE);
     CHECK(holds(in, count, left));
