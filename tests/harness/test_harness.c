@@ -68,7 +68,7 @@ TEST(made_up_hosts_reach_each_other) {
 }
 
 TEST(denied_system_call_fails_with_the_chosen_error) {
-    deny_system_call(SYS_getppid, EACCES);
-    assert_int_equal(syscall(SYS_getppid), -1);
+    deny_system_call(SYS_getsid, EACCES); /* one that no sanitizer needs */
+    assert_int_equal(syscall(SYS_getsid, 0), -1);
     assert_int_equal(errno, EACCES);
 }
