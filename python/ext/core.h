@@ -137,6 +137,8 @@ struct op *op_new(struct handle *on, uint64_t timeout_ns, enum outcome outcome, 
  * arguments can run any code, and releases the GIL if the call may copy much. */
 bool op_begin(struct op *op, struct handle *on, uint64_t bytes, void **pointer);
 PyObject *op_posted(struct op *op, struct handle *on, weft_status status);
+/* For a call whose arguments are a peer and a timeout. */
+PyObject *op_on_peer(PyObject *args, weft_status (*post)(weft_worker *, weft_peer *, weft_op *));
 /* Gives up an op that was never posted, and returns NULL. */
 PyObject *op_abandon(struct op *op);
 /* Frees what dropped ops held, if they have ended. */

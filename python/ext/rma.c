@@ -130,15 +130,7 @@ static PyObject *fence(PyObject *Py_UNUSED(module), PyObject *object) {
 }
 
 static PyObject *flush(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *object;
-    uint64_t timeout;
-    void *pointer;
-    struct handle *peer =
-        PyArg_ParseTuple(args, "OO&", &object, to_time, &timeout) ? handle_of(object, PEER) : NULL;
-    struct op *op = peer ? op_new(peer, timeout, GIVES_RESULT, Py_None) : NULL;
-    if (!op || !op_begin(op, peer, 0, &pointer))
-        return op_abandon(op);
-    return op_posted(op, peer, weft_flush(peer->worker->pointer, pointer, &op->flight->op));
+    return op_on_peer(args, weft_flush);
 }
 
 /* ---- Batches ---- */

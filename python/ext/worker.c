@@ -114,7 +114,7 @@ static PyObject *peer_transport(PyObject *Py_UNUSED(module), PyObject *object) {
     return status == WEFT_OK ? PyUnicode_FromString(info.transport) : none_or_raise(status);
 }
 
-static PyObject *peer_watch(PyObject *Py_UNUSED(module), PyObject *args) {
+PyObject *op_on_peer(PyObject *args, weft_status (*post)(weft_worker *, weft_peer *, weft_op *)) {
     PyObject *object;
     uint64_t timeout;
     void *pointer;
@@ -123,7 +123,15 @@ static PyObject *peer_watch(PyObject *Py_UNUSED(module), PyObject *args) {
     struct op *op = peer ? op_new(peer, timeout, GIVES_RESULT, Py_None) : NULL;
     if (!op || !op_begin(op, peer, 0, &pointer))
         return op_abandon(op);
-    return op_posted(op, peer, weft_peer_watch(pointer, &op->flight->op));
+    return op_posted(op, peer, post(peer->worker->pointer, pointer, &op->flight->op));
+}
+
+static weft_status post_watch(weft_worker *Py_UNUSED(worker), weft_peer *peer, weft_op *op) {
+    return weft_peer_watch(peer, op);
+}
+
+static PyObject *peer_watch(PyObject *Py_UNUSED(module), PyObject *args) {
+    return op_on_peer(args, post_watch);
 }
 
 PyMethodDef worker_functions[] = {{"open", open_worker, METH_VARARGS, NULL},
