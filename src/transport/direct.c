@@ -5,7 +5,6 @@
 #include <poll.h>
 #include <sodium.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/uio.h>
 
 #include "base/clock.h"
@@ -14,10 +13,6 @@
 struct cookie direct_cookie(uint64_t *home) {
     randombytes_buf(home, sizeof *home);
     return (struct cookie){*home, (uintptr_t)home};
-}
-
-void direct_permit(void) {
-    (void)prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
 }
 
 /* Whether the peer has died, replaced its program or hung up, or does within that time. */

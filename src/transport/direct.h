@@ -18,8 +18,6 @@ struct direct {
 
 /* Makes up a cookie, whose value must stay at `home`. */
 struct cookie direct_cookie(uint64_t *home);
-/* Lets the user's other processes reach this one, where Yama would allow only its ancestors. */
-void direct_permit(void);
 bool direct_read(struct direct *direct, void *to, uint64_t from, size_t size);
 bool direct_write(struct direct *direct, uint64_t to, const void *from, size_t size);
 /* A link's bar(). A write that is inside the kernel gets `patience`, or a second if that is more.

@@ -16,6 +16,7 @@
 #include "base/log.h"
 #include "mem/segment.h"
 #include "transport/address.h"
+#include "transport/ptracer.h"
 #include "transport/ring.h"
 
 enum {
@@ -466,7 +467,7 @@ weft_status shm_link_open(struct host *host, struct connection *connection) {
         shm->link.board_out = &shm->pair->boards[out];
         shm->link.board_in = &shm->pair->boards[in];
         if (connection)
-            direct_permit();
+            ptracer_allow_job();
     } else {
         notes_skip(&connection->notes, "direct copies", "WEFT_CMA is off %s",
                    host->settings->cma ? "there" : "here");
