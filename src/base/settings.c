@@ -67,7 +67,7 @@ static const struct setting table[] = {
     {"WEFT_FABRIC_PROVIDER", STRING, FIELD(fabric_provider), NULL,
      "The libfabric provider of the fabric transport, if not the first that suits", NULL, 0},
     {"WEFT_ZERO_COPY", CHOICE, FIELD(zero_copy), "auto",
-     "Whether NICs move data in place; auto leaves out the regions of providers in software",
+     "Whether NICs move data in place; auto means on verbs, and not on libfabric",
      uses, 0},
     {"WEFT_PORT", PORTS, FIELD(port), NULL,
      "Where each context listens, if not on any free port", NULL, 0},

@@ -399,6 +399,10 @@ static weft_status open_path(struct rail *rail) {
     weft_context *context = port->worker->context;
     if (context->settings.zero_copy == ZERO_COPY_OFF)
         return error_set(WEFT_ERR_UNSUPPORTED, "WEFT_ZERO_COPY is off");
+    if (!port->device->severs && context->settings.zero_copy != ZERO_COPY_ON)
+        return error_set(WEFT_ERR_UNSUPPORTED,
+                         "%s cannot stop a write under way, so it needs WEFT_ZERO_COPY=on",
+                         port->device->name);
     if (!port->device->max_access)
         return error_set(WEFT_ERR_UNSUPPORTED, "%s has no RMA", port->device->name);
     struct nic *nic = port->nic;

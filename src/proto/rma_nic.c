@@ -23,12 +23,8 @@ void rma_on_lease(weft_peer *peer, const struct control *frame) {
     if (!rail || !rail->connected)
         return;
     struct loan loan = {0};
-    weft_status status;
-    if (rail->port->device->in_software &&
-        peer->worker->context->settings.zero_copy != ZERO_COPY_ON)
-        status = error_set(WEFT_ERR_UNSUPPORTED, "%s works in software", rail->port->device->name);
-    else if ((status = pin_lend(&rail->port->pins, key, &loan)) == WEFT_OK &&
-             !map_put(&rail->lent, key, rail))
+    weft_status status = pin_lend(&rail->port->pins, key, &loan);
+    if (status == WEFT_OK && !map_put(&rail->lent, key, rail))
         status = error_no_memory("a lease");
     if (status != WEFT_OK && status != WEFT_ERR_DENIED)
         notes_fall_back(&peer->notes, "zero copy to regions", "%s", weft_last_error());

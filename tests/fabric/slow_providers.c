@@ -38,6 +38,17 @@ TEST_EACH(rxm_on_tcp, nic_suites) {
     run_suites("tcp;ofi_rxm");
 }
 
+/* Not the suites of accesses, which close regions under them: see docs/fabric.md. */
+static const char *const message_suites[] = {
+    "proto/test_tagged proto/test_bodies proto/test_peers proto/test_handlers proto/test_ops",
+    "coll/test_results coll/test_failure"};
+
+TEST_EACH(rxm_on_tcp_with_zero_copy, message_suites) {
+    enter_network();
+    setenv("TEST_ZERO_COPY", "1", 1);
+    run_suites("tcp;ofi_rxm");
+}
+
 TEST_EACH(shm, nic_suites) {
     enter_network();
     run_suites("shm");

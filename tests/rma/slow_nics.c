@@ -24,15 +24,19 @@ static uint64_t in_place(const weft_peer *peer) {
     return 0;
 }
 
-static void open_with_rails(void) {
+static void open_with(const char *setting) {
     if (!strcmp(test_variant(), "fabric") && !getenv("TEST_PROVIDER"))
         isolate_network();
     weft_context *context;
     if (weft_context_open(WEFT_ARGS(weft_context_args, .settings = path_settings(NULL)), &context))
         test_skip("%s", weft_last_error());
     weft_context_close(context);
-    parties_open(2, "WEFT_ZERO_COPY=on");
+    parties_open(2, setting);
     greet();
+}
+
+static void open_with_rails(void) {
+    open_with("WEFT_ZERO_COPY=on");
     unsigned all = (1U << a.b->link->device_count) - 1;
     assert_true(all);
     while (rails_ready(a.b) != all || rails_ready(b.a) != all)
@@ -53,6 +57,14 @@ static struct target *leased_target(uint64_t size) {
     for (uint64_t before = in_place(a.b); in_place(a.b) == before;)
         assert_done(weft_get(a.b, &byte, 1, target->key, 0, fresh_op()));
     return target;
+}
+
+TEST_EACH(by_default_only_verbs_moves_bodies_in_place, drivers) {
+    bool expected = !strcmp(test_variant(), "verbs");
+    open_with(NULL);
+    for (uint64_t seed = 0; seed < 10 || (expected && !in_place(b.a)); seed++)
+        move(patterned(SIZE, seed), test_alloc(SIZE), SIZE, seed);
+    assert_int_equal(in_place(b.a) != 0, expected);
 }
 
 TEST_EACH(memory_that_is_mapped_anew_sends_and_receives_its_new_bytes, drivers) {

@@ -33,8 +33,13 @@ static void pass(weft_peer *to, const struct party *at, weft_peer *from, uint64_
 
 /* The first body is streamed, while the rails are made. */
 static void open_with(struct sim_options options) {
+    static const char *const opt_in[] = {"WEFT_ZERO_COPY=on", NULL};
     options.rails += !options.rails;
     options.rails_shared = strstr(test_variant(), "-shared");
+    if (options.rails_shared) {
+        assert_null(options.settings);
+        options.settings = opt_in;
+    }
     parties_open_simulated(3, options);
     pass(a.b, &b, b.a, BLOCK);
     settle();
@@ -73,6 +78,18 @@ TEST_EACH(large_bodies_are_written_in_place_in_both_directions, kinds) {
     assert_int_equal(sim_counts(sim).body_bytes, streamed);
     start_send(a.b, BIG, 5, 0);
     assert_received(start_recv(&b, b.a, BLOCK, 5), b.a, 5, BIG);
+}
+
+TEST_EACH(a_nic_that_cannot_stop_a_write_moves_nothing_in_place_by_default, simulated) {
+    parties_open_simulated(3, (struct sim_options){.rails = 1, .rails_shared = true});
+    struct target *target = leased_target(BIG, 0);
+    for (uint64_t round = 0; round < 3; round++) {
+        pass(a.b, &b, b.a, BIG);
+        assert_done(put_delivered(patterned(BIG, round), BIG, target->key, 0));
+        assert_pattern(target->bytes, BIG, round);
+        sim_run(sim, SECOND);
+    }
+    assert_int_equal(sim_counts(sim).rail_jobs, 0);
 }
 
 TEST_EACH(a_body_of_one_piece_takes_four_frames_and_one_write, simulated) {

@@ -55,6 +55,8 @@ static void make_environment_private(const char *folder) {
     const char *provider = getenv("TEST_PROVIDER");
     if (provider)
         setenv("WEFT_FABRIC_PROVIDER", provider, 1);
+    if (getenv("TEST_ZERO_COPY"))
+        setenv("WEFT_ZERO_COPY", "on", 1);
     const char *names[] = {"HOME",          "TMPDIR",         "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR",
                            "XDG_DATA_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME"};
     for (size_t i = 0; i < COUNT_OF(names); i++)

@@ -11,7 +11,8 @@
  *
  * With TEST_NETWORK=verbs or fabric, a suite has only its variants that begin with "tcp", and they
  * take that transport in its place. Tests with "socket" or "kernel" in their names are left out, as
- * are encrypted variants. TEST_PROVIDER becomes WEFT_FABRIC_PROVIDER.
+ * are encrypted variants. TEST_PROVIDER becomes WEFT_FABRIC_PROVIDER, and TEST_ZERO_COPY sets
+ * WEFT_ZERO_COPY=on.
  *
  * BUILD_DIR and SOURCE_DIR are string literals: BUILD_DIR "/bin/weft". */
 #pragma once
