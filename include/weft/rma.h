@@ -46,6 +46,9 @@ WEFT_API WEFT_CHECKED weft_status weft_region_open(weft_context *context,
 /* Once it returns, nothing touches the memory, and the key is refused. What Weft allocated is
  * freed. */
 WEFT_API void weft_region_close(weft_region *region);
+/* The same, but what Weft allocated keeps its address and contents, as the caller's own memory,
+ * until weft_region_close(). The key is free for another region. */
+WEFT_API void weft_region_revoke(weft_region *region);
 /* They give NULL and 0 for NULL. */
 WEFT_API void *weft_region_base(const weft_region *region);
 WEFT_API uint64_t weft_region_key(const weft_region *region);

@@ -3,12 +3,15 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/error.h"
 #include "base/fd.h"
+
+enum { PRIVATE_STEP = 2 * MIB }; /* that much is held twice meanwhile */
 
 weft_status segment_create(const char *name, uint64_t size, int *fd) {
     fd_begin();
@@ -39,4 +42,27 @@ weft_status segment_map(int fd, void **base, uint64_t *size) {
 void segment_unmap(void *base, uint64_t size) {
     if (base)
         munmap(base, size);
+}
+
+void segment_discard(int fd, uint64_t offset, uint64_t size) {
+    if (size)
+        (void)fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)size);
+}
+
+/* A private mapping follows the segment until a page is written, so each page that holds data is
+ * written, with no change. Discarding spares such copies. */
+void segment_make_private(int fd, void *base, uint64_t size) {
+    const uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    const int flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE;
+    if (mmap(base, size, PROT_READ | PROT_WRITE, flags, fd, 0) == MAP_FAILED)
+        return;
+    (void)madvise(base, size, MADV_DONTFORK);
+    for (off_t data = 0; (data = lseek(fd, data, SEEK_DATA)) >= 0 && (uint64_t)data < size;) {
+        uint64_t start = (uint64_t)data / PRIVATE_STEP * PRIVATE_STEP;
+        uint64_t end = min_u64(start + PRIVATE_STEP, size);
+        for (uint64_t at = start; at < end; at += page)
+            (void)atomic_fetch_or((volatile _Atomic char *)base + at, 0);
+        segment_discard(fd, start, end - start);
+        data = (off_t)end;
+    }
 }

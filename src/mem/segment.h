@@ -10,3 +10,8 @@ weft_status segment_create(const char *name, uint64_t size, int *fd);
  * `*size` is what was mapped. The descriptor is not needed afterwards. */
 weft_status segment_map(int fd, void **base, uint64_t *size);
 void segment_unmap(void *base, uint64_t size);
+/* Frees these pages, which then read as zeros in every shared mapping. */
+void segment_discard(int fd, uint64_t offset, uint64_t size);
+/* Turns our mapping of the segment's first `size` bytes into private memory with the same contents.
+ * Other threads may use it meanwhile. */
+void segment_make_private(int fd, void *base, uint64_t size);

@@ -150,7 +150,7 @@ static void await_device_copies(const weft_region *region) {
 static void region_free(weft_region *region) {
     if (region->plate) {
         /* The pages go now, however long peers keep their mappings. */
-        (void)madvise(extent_at(&region->extent, 0), region->mapped_size, MADV_REMOVE);
+        segment_discard(region->fd, 0, region->mapped_size);
         munmap(region->plate, page_size());
     }
     if (region->mapped_size)
@@ -284,9 +284,12 @@ weft_status weft_region_open(weft_context *context, const weft_region_args *args
     return WEFT_OK;
 }
 
-void weft_region_close(weft_region *region) {
-    if (!region || region->context->fork_generation != fork_generation())
-        return;
+static bool is_ours(const weft_region *region) {
+    return region && region->context->fork_generation == fork_generation();
+}
+
+/* Takes the region out of the table, and waits for the accesses that this process serves. */
+static void withdraw(weft_region *region) {
     weft_context *context = region->context;
     struct regions *regions = &context->regions;
     pthread_mutex_lock(&regions->lock);
@@ -306,6 +309,27 @@ void weft_region_close(weft_region *region) {
     pthread_mutex_unlock(&regions->lock);
     if (region->extent.denied & MAY_BE_DEVICE)
         await_device_copies(region);
+    region->revoked = true;
+}
+
+void weft_region_revoke(weft_region *region) {
+    if (!is_ours(region) || region->revoked)
+        return;
+    pthread_mutex_lock(&region->context->regions.lock);
+    bool pinned = !list_empty(&region->pins); /* a NIC may be receiving into these very pages */
+    pthread_mutex_unlock(&region->context->regions.lock);
+    withdraw(region);
+    /* A local peer copies without telling us, so it may be in the middle of a put. */
+    if (region->plate && region->mapped_size && !pinned)
+        segment_make_private(region->fd, extent_at(&region->extent, 0), region->mapped_size);
+}
+
+void weft_region_close(weft_region *region) {
+    if (!is_ours(region))
+        return;
+    weft_context *context = region->context;
+    if (!region->revoked)
+        withdraw(region);
     region_free(region);
     context_release(context);
 }

@@ -93,6 +93,7 @@ struct weft_region {
     int fd;
     struct device *device; /* where it lies, or NULL */
     bool owns_device_memory;
+    bool revoked; /* it is out of the table */
     /* For NICs, under the lock. */
     struct list pins;
     bool unpinnable;

@@ -140,6 +140,34 @@ TEST_EACH(a_closed_region_is_refused, ways) {
         assert_true(all_zero(target->bytes, LARGE));
 }
 
+TEST_EACH(a_revoked_region_is_refused_and_keeps_its_memory, ways) {
+    parties_open(2, NULL);
+    struct target *target = target_open(&b, 5 * MIB, 0);
+    uint8_t *bytes = patterned(target->length, 1);
+    void *mapped;
+    assert_done(put_delivered(bytes, target->length, target->key, 0));
+    bool maps = outcome(weft_map(a.b, target->key, &mapped, NULL, fresh_op())) == WEFT_OK;
+    weft_region_revoke(target->region);
+    weft_region_revoke(target->region);
+    assert_refused(weft_get(a.b, bytes, 8, target->key, 0, fresh_op()), "no region");
+    assert_refused(put_delivered(patterned(LARGE, 2), LARGE, target->key, 0), "no region");
+    if (maps) { /* as a put would that began before */
+        memset(mapped, 7, target->length);
+        weft_unmap(a.b, mapped);
+    }
+    assert_pattern(target->bytes, target->length, 1);
+    pattern_fill(target->bytes, target->length, 3);
+
+    weft_region *heir;
+    assert_ok(weft_region_open(
+        weft_worker_context(b.worker),
+        WEFT_ARGS(weft_region_args, WEFT_ALLOCATE | WEFT_CHOSEN_KEY, NULL, 8, target->key), &heir));
+    target_close(target);
+    assert_done(put_delivered("heir", 5, target->key, 0));
+    assert_string_equal(weft_region_base(heir), "heir");
+    weft_region_close(heir);
+}
+
 TEST_EACH(a_region_closed_under_a_transfer_is_left_alone, framed_ways) {
     const uint64_t size = 32 * MIB;
     parties_open(2, NULL);
