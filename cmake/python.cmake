@@ -12,7 +12,7 @@ file(GLOB sources CONFIGURE_DEPENDS python/ext/*.c)
 add_library(weft_python MODULE EXCLUDE_FROM_ALL ${sources})
 target_compile_definitions(weft_python PRIVATE Py_LIMITED_API=0x030B0000)
 target_compile_options(weft_python PRIVATE -fvisibility=hidden)
-target_link_libraries(weft_python PRIVATE weft Python::Module Threads::Threads)
+target_link_libraries(weft_python PRIVATE weft Python::Module Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(weft_python PROPERTIES PREFIX "" OUTPUT_NAME _core SUFFIX .abi3.so
                       LIBRARY_OUTPUT_DIRECTORY python/weft INSTALL_RPATH $ORIGIN/lib)
 add_dependencies(weft_python weft_tool)

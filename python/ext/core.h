@@ -70,6 +70,8 @@ bool view_lay_out(struct view *view, int dimensions, const int64_t *shape, const
                   int64_t unit);
 weft_type type_of_size(weft_type first, weft_type last, uint64_t size);
 bool view_from_dlpack(struct view *view, PyObject *object);
+/* cuda.c: waits without the GIL for a stream of the device with this ordinal. */
+bool cuda_synchronize(int ordinal, void *stream);
 
 /* ---- Handles (handle.c): one of Weft's objects, closed at the latest with its last reference ----
  */
@@ -91,7 +93,7 @@ struct handle {
     /* A region or a batch. */
     struct view *view;
     Py_ssize_t allocated, exports;
-    bool closing;
+    weft_region *revoked; /* closed by Python while it had exports */
 };
 
 extern PyTypeObject *handle_type;

@@ -87,6 +87,20 @@ static const struct tensor *tensor_on_stream(struct view *view, PyObject *object
     return view->owner ? tensor_of(view) : NULL;
 }
 
+/* Weft gets the stream only if a weft.OnStream asks to hold it. */
+static bool synchronize_unless_held(PyObject *object, int device, void **stream) {
+    PyObject *hold = PyObject_HasAttrString(object, "_weft_hold")
+                         ? PyObject_GetAttrString(object, "_weft_hold")
+                         : Py_NewRef(Py_False);
+    int held = hold ? PyObject_IsTrue(hold) : -1;
+    Py_XDECREF(hold);
+    if (held || !*stream)
+        return held >= 0;
+    bool synchronized = cuda_synchronize(device, *stream);
+    *stream = NULL;
+    return synchronized;
+}
+
 bool view_from_dlpack(struct view *view, PyObject *object) {
     view->owner = ask_for_capsule(object, NULL);
     const struct tensor *tensor = view->owner ? tensor_of(view) : NULL;
@@ -95,7 +109,8 @@ bool view_from_dlpack(struct view *view, PyObject *object) {
     int device = tensor->device_type;
     bool cuda = device == DEVICE_CUDA || device == DEVICE_CUDA_MANAGED;
     void *stream = NULL;
-    if (cuda && !(tensor = tensor_on_stream(view, object, &stream)))
+    if (cuda && (!(tensor = tensor_on_stream(view, object, &stream)) ||
+                 !synchronize_unless_held(object, tensor->device_index, &stream)))
         return false;
     int bits = tensor->bits * tensor->lanes;
     if ((!cuda && device != DEVICE_CPU && device != DEVICE_CUDA_HOST) || !bits || bits % 8) {

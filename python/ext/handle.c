@@ -42,6 +42,23 @@ static void close_region(weft_region *region) {
     PyEval_RestoreThread(thread);
 }
 
+static void handle_unexport(PyObject *self, Py_buffer *Py_UNUSED(buffer)) {
+    struct handle *handle = (struct handle *)self;
+    if (--handle->exports == 0 && handle->revoked && handle->forks == forks)
+        close_region(handle->revoked);
+}
+
+/* Its key is refused at once, and its memory stays for the views that point into it. Another thread
+ * may release the last of those meanwhile, so this call counts as one. */
+static void revoke_region(struct handle *handle, weft_region *region) {
+    handle->revoked = region;
+    handle->exports++;
+    PyThreadState *thread = PyEval_SaveThread();
+    weft_region_revoke(region);
+    PyEval_RestoreThread(thread);
+    handle_unexport((PyObject *)handle, NULL);
+}
+
 static void close_pointer(const struct handle *handle, void *pointer) {
     switch (handle->kind) {
     case WORKER:
@@ -125,8 +142,7 @@ void worker_tell_watchers(struct handle *worker) {
 static PyObject *handle_close(PyObject *self, PyObject *Py_UNUSED(none)) {
     struct handle *handle = (struct handle *)self;
     void *pointer = handle->pointer;
-    handle->closing = true;
-    if (!pointer || handle->exports || handle->forks != forks)
+    if (!pointer || handle->forks != forks)
         return Py_NewRef(Py_None);
     handle->pointer = NULL;
     while (handle->busy) {
@@ -134,7 +150,10 @@ static PyObject *handle_close(PyObject *self, PyObject *Py_UNUSED(none)) {
         usleep(200);
         PyEval_RestoreThread(thread);
     }
-    close_pointer(handle, pointer);
+    if (handle->exports)
+        revoke_region(handle, pointer);
+    else
+        close_pointer(handle, pointer);
     if (handle->worker)
         worker_tell_watchers(handle->worker);
     if (handle->kind == REGION && handle->view) {
@@ -158,7 +177,7 @@ static void handle_dealloc(PyObject *self) {
     Py_DECREF((PyObject *)handle_type);
 }
 
-/* The memory that Weft allocated for a region. It closes only once nothing points into it. */
+/* The memory that Weft allocated for a region. It is freed only once nothing points into it. */
 static int handle_export(PyObject *self, Py_buffer *buffer, int flags) {
     struct handle *region = handle_of(self, REGION);
     buffer->obj = NULL;
@@ -167,12 +186,6 @@ static int handle_export(PyObject *self, Py_buffer *buffer, int flags) {
         return -1;
     region->exports++;
     return 0;
-}
-
-static void handle_unexport(PyObject *self, Py_buffer *Py_UNUSED(buffer)) {
-    struct handle *region = (struct handle *)self;
-    if (--region->exports == 0 && region->closing)
-        Py_DECREF(handle_close(self, NULL));
 }
 
 static PyObject *handle_address(PyObject *self, void *Py_UNUSED(closure)) {

@@ -5,6 +5,7 @@ import os
 import pathlib
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -92,7 +93,28 @@ def test_collectives_and_messages_take_device_tensors(ranks, transport):
         assert not columns.array[::2].any()
 
 
-def test_a_call_waits_for_the_tensors_stream(ranks):
+def test_a_call_synchronizes_the_tensors_stream_and_holds_nothing_back(ranks):
+    @ranks(1)
+    def _(world):
+        gpu, me = Gpu(), world.peer(0)
+        ones = Tensor(gpu, np.ones(4, dtype=np.int32))
+        word = ctypes.c_uint32.from_address(gpu.make("cuMemHostAlloc", 4, 1))
+        for stream in LEGACY, gpu.stream():
+            x, y = (Tensor(gpu, np.zeros(4, dtype=np.int32)) for _ in range(2))
+            given = [t if stream == LEGACY else weft.OnStream(t, stream) for t in (x, y)]
+            receive = me.irecv(given[1])
+            gpu.call("cuStreamSynchronize", stream)  # a held stream would hang here
+            word.value = 0
+            gpu.call("cuStreamWaitValue32_v2", stream, ctypes.addressof(word), 1, 0)
+            gpu.call("cuMemcpyAsync", x.address, ones.address, 16, stream)
+            threading.Timer(0.05, setattr, (word, "value", 1)).start()
+            with ThreadPoolExecutor() as threads:  # whose threads have no current context
+                threads.submit(me.send, given[0]).result()
+            receive.wait()
+            assert y.read() == [1] * 4
+
+
+def test_a_call_that_holds_a_stream_runs_between_its_earlier_and_later_work(ranks):
     @ranks(2)
     def _(world):
         gpu = Gpu()
@@ -106,7 +128,7 @@ def test_a_call_waits_for_the_tensors_stream(ranks):
             word.value = 0
             gpu.call("cuStreamWaitValue32_v2", stream, ctypes.addressof(word), 1, 0)
             gpu.call("cuMemcpyAsync", x.address, source.address, 16, stream)
-            op = world.iallreduce(x if stream == LEGACY else weft.OnStream(x, stream))
+            op = world.iallreduce(weft.OnStream(x, stream, hold=True))
             gpu.call("cuMemcpyAsync", source.address, x.address, 16, stream)
             assert x.streams[-1] == stream
             assert not op.done(0.02)
@@ -123,13 +145,17 @@ def test_other_threads_run_while_a_call_waits_for_the_device(ranks):
         gpu = Gpu()
         x = Tensor(gpu, np.ones(4, dtype=np.int32))
         word = ctypes.c_uint32.from_address(gpu.make("cuMemHostAlloc", 4, 1))
-        for call in world.allreduce, lambda x: world.worker.expose(x).close():
+        for call in (
+            world.allreduce,
+            lambda x: world.allreduce(weft.OnStream(x, LEGACY, hold=True)),
+            lambda x: world.worker.expose(x).close(),
+        ):
             word.value = 0
             gpu.call("cuStreamWaitValue32_v2", LEGACY, ctypes.addressof(word), 1, 0)
             threading.Timer(0.05, setattr, (word, "value", 1)).start()
             call(x)
             gpu.call("cuStreamSynchronize", LEGACY)
-        assert x.read() == [2] * 4
+        assert x.read() == [4] * 4
 
 
 def test_what_only_the_host_could_pack_is_refused(ranks):

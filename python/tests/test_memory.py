@@ -1,3 +1,8 @@
+import itertools
+import pathlib
+import time
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal as same
@@ -104,10 +109,62 @@ def test_rights_and_closing(me):
         me.get(bytearray(1), 7)
 
 
-def test_allocated_memory_closes_with_its_last_view(me):
-    with me.worker.allocate(64) as region:
-        view = np.frombuffer(region.memory)
-    view[:] = 1
-    del view
-    with pytest.raises(weft.DeniedError):
-        me.get(bytearray(1), region.key)
+def test_a_closed_region_is_refused_while_a_view_of_it_lives(ranks, transport):
+    @ranks(2)
+    def _(world):
+        with world.worker.allocate(3 << 20) as region:
+            view = np.frombuffer(region.memory, np.uint8)
+            peer = world.peer(1 - world.rank)
+            key = world.allgather_object(region.key)[1 - world.rank]
+            peer.put(b"kept", key, 1 << 20, delivered=True)
+            world.barrier()
+        world.barrier()
+        batch = weft.Batch(bytearray(b"late"), key, [(0, 0, 4)])
+        for access in (
+            lambda: peer.put(b"late", key, delivered=True),
+            lambda: peer.put(b"\1" * len(view), key, delivered=True),
+            lambda: peer.get(bytearray(4), key),
+            lambda: peer.atomic("add", np.ones(1, int), key, old=np.zeros(1, int)),
+            lambda: peer.put_batch(batch, delivered=True),
+            lambda: world.peer(world.rank).get(bytearray(4), region.key),
+        ):
+            with pytest.raises(weft.DeniedError):
+                access()
+        world.barrier()
+        assert view[view != 0].tobytes() == b"kept"
+        view[:] = 1
+        assert view.all()
+
+
+def test_a_view_stops_changing_when_its_region_closes_under_a_stream_of_puts(ranks, transport):
+    @ranks(2, progress_thread=True)
+    def _(world):
+        for _ in range(5):
+            region = world.worker.allocate(4 << 20)
+            view = np.frombuffer(region.memory, np.int64)
+            key = world.broadcast_object(region.key)
+            if world.rank == 0:
+                while view.min() == 0:
+                    time.sleep(0.001)
+                region.close()
+            else:
+                with suppress(weft.DeniedError):
+                    for number in itertools.count(1):
+                        world.peer(0).put(np.full_like(view, number), key, delivered=True)
+            last = view.copy()
+            world.barrier()
+            same(view, last)
+
+
+def test_allocated_memory_is_freed_with_its_last_view(world):
+    def mapped():
+        return pathlib.Path("/proc/self/maps").read_text().count("weft-region")
+
+    before = mapped()
+    with world.worker.allocate(64, key=7) as region:
+        view = region.memory
+    with world.worker.allocate(64, key=7) as heir:
+        del view
+        world.peer(0).put(b"x", 7, delivered=True)
+        assert heir.memory[0] == ord("x")
+    assert mapped() == before

@@ -9,15 +9,19 @@ from ._base import Closing, Data
 
 
 class OnStream:
-    """A CUDA tensor, for a call that is ordered on `stream` in place of the default one.
+    """A CUDA tensor whose work is on `stream`, in place of the default one.
 
     `stream` is a handle, such as `torch.cuda.current_stream().cuda_stream` or CuPy's `stream.ptr`.
-    With None the tensor counts as ready, and no stream is held back.
+    A call first waits for it on the host. With None the tensor counts as ready.
+
+    With `hold`, the call is queued on the stream instead, whose later work waits until the op has
+    ended. Meanwhile a kernel's first launch, or a cudaFree, can hang the process.
     """
 
-    def __init__(self, tensor: Data, stream: int | None) -> None:
+    def __init__(self, tensor: Data, stream: int | None, *, hold: bool = False) -> None:
         self.tensor = tensor
         self._weft_stream = -1 if stream is None else stream or 1
+        self._weft_hold = hold
 
     def __dlpack__(self, **options: object) -> object:
         return self.tensor.__dlpack__(**options)
@@ -37,7 +41,7 @@ class Region(Closing):
         return memoryview(self._handle) if self._memory is None else self._memory
 
     def close(self) -> None:
-        """Refuse the key from now on. Allocated memory stays open until its last view is gone."""
+        """Refuse the key from now on. Views of allocated memory stay valid, as private memory."""
         self._handle.close()
 
 

@@ -67,6 +67,7 @@ class Team(Closing):
         self.rank, self.size = _core.team_place(handle)
         self._handle = handle
         self._owns_worker = owns_worker
+        self._peers: dict[int, Peer] = {}
         return self
 
     def __repr__(self) -> str:
@@ -75,13 +76,16 @@ class Team(Closing):
     def close(self) -> None:
         """End the pending collectives with ClosedError. It is no barrier."""
         self._handle.close()
+        self._peers.clear()
         if self._owns_worker:
             self.worker.close()
 
     # ---- Members and messages ----
 
     def peer(self, rank: int) -> Peer:
-        return self.worker._peer(_core.team_peer(self._handle, rank))
+        # The worker does not keep its Peers, and making one costs more than a short message.
+        peer = self._peers[rank] = self.worker._peer(_core.team_peer(self._handle, rank))
+        return peer
 
     def rank_of(self, peer: Peer) -> int | None:
         rank = _core.team_rank_of(self._handle, peer._handle)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import struct
+import threading
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
 
 from . import _core, _pickled
 from ._base import Closing, Data, blocking
@@ -168,7 +170,9 @@ class Worker(Receiver):
 
     def _adopt(self, handle: Handle) -> None:
         self._handle = handle
-        self._peers: dict[int, Peer] = {}
+        # Weak, so that nothing is kept for a peer that has gone and that the program does not hold.
+        self._peers: WeakValueDictionary[int, Peer] = WeakValueDictionary()
+        self._adding_peer = threading.RLock()
         self._begun: dict[int, Parcel] = {}
 
     def _worker(self) -> Worker:
@@ -176,7 +180,10 @@ class Worker(Receiver):
 
     def _peer(self, handle: Handle) -> Peer:
         known = self._peers.get(handle.pointer)
-        return known or self._peers.setdefault(handle.pointer, Peer(self, handle))
+        if known:
+            return known
+        with self._adding_peer:
+            return self._peers.setdefault(handle.pointer, Peer(self, handle))
 
     def _envelope(self, source: Handle | None, tag: int, length: int) -> Envelope:
         if source is None:
@@ -248,7 +255,7 @@ class Worker(Receiver):
 
 
 class Peer(Receiver):
-    """Another worker. Its worker has one such object for it, until that is closed."""
+    """Another worker. There is one such object for it at a time, while the program holds it."""
 
     def __init__(self, worker: Worker, handle: Handle) -> None:
         self.worker = worker

@@ -124,6 +124,11 @@ DEFINE(cuDevicePrimaryCtxRetain, NEEDS_START, (CUcontext * context, CUdevice han
     return CUDA_SUCCESS;
 }
 
+/* Primary contexts last until they are reset. */
+DEFINE(cuDevicePrimaryCtxRelease_v2, NEEDS_START, (CUdevice handle), (handle)) {
+    return check_handle(handle);
+}
+
 DEFINE(cuCtxPushCurrent_v2, NEEDS_START, (CUcontext context), (context)) {
     if (!context || depth == COUNT_OF(stack))
         return INVALID_VALUE;

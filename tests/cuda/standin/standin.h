@@ -21,6 +21,7 @@
     X(cuCtxSetCurrent, CUcontext)                                                                  \
     X(cuCtxGetCurrent, CUcontext *)                                                                \
     X(cuDeviceCanAccessPeer, int *, CUdevice, CUdevice)                                            \
+    X(cuDevicePrimaryCtxRelease_v2, CUdevice)                                                      \
     X(cuDevicePrimaryCtxReset_v2, CUdevice)                                                        \
     X(cuMemAllocManaged, CUdeviceptr *, size_t, unsigned)                                          \
     X(cuMemAllocAsync, CUdeviceptr *, size_t, CUstream)                                            \
