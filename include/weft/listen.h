@@ -19,7 +19,10 @@ enum {
      * peer is not authenticated, has a new identity for each connection, and always uses TCP. */
     WEFT_KEYLESS = 1 << 24,
     /* For a client: act as one that lacks the key, so that each connection is a peer of its own. */
-    WEFT_ANONYMOUS = 1 << 27
+    WEFT_ANONYMOUS = 1 << 27,
+    /* With either of those, where WEFT_KEY is set: a listener demands that key of every client, and
+     * an anonymous client offers it. Such a peer is still anonymous. */
+    WEFT_KEY_IF_SET = 1 << 28
 };
 
 /* Valid until its request ends. */
@@ -38,7 +41,7 @@ typedef void (*weft_request_handler)(void *user, weft_request *request,
 
 typedef struct weft_listen_args {
     size_t size;
-    uint64_t flags;   /* WEFT_KEYLESS */
+    uint64_t flags;   /* WEFT_KEYLESS, WEFT_KEY_IF_SET */
     const char *host; /* a name or IP address of this host; NULL for all that it has */
     uint16_t port;    /* 0 for any that is free, within WEFT_PORT if that is a range */
     weft_request_handler handler;
@@ -71,7 +74,7 @@ typedef struct weft_reply {
 
 typedef struct weft_connect_args {
     size_t size;
-    uint64_t flags;   /* WEFT_KEYLESS, WEFT_ANONYMOUS */
+    uint64_t flags;   /* WEFT_KEYLESS, WEFT_ANONYMOUS, WEFT_KEY_IF_SET */
     const char *host; /* a name or an IP address */
     uint16_t port;
     const void *data; /* private data, for the listener's handler */

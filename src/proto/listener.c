@@ -136,13 +136,15 @@ static weft_status load_credentials(const char *call, const weft_worker *worker,
     const struct settings *settings = &worker->context->settings;
     bool anonymous = flags & WEFT_ANONYMOUS;
     *credentials = (struct credentials){.keyless = anonymous || flags & WEFT_KEYLESS};
-    if (anonymous && !settings->encrypt)
+    /* Encryption is worth nothing between strangers, so there an anonymous client needs the key. */
+    credentials->always_keyed = settings->encrypt || ((flags & WEFT_KEY_IF_SET) && settings->key);
+    if (anonymous && !credentials->always_keyed)
         return WEFT_OK;
     status = job_key_load(settings->key, credentials->key);
     credentials->has_key = status == WEFT_OK && !anonymous;
     if (status != WEFT_OK)
         explicit_bzero(credentials->key, sizeof credentials->key);
-    if (status == WEFT_OK || !credentials->keyless || settings->encrypt)
+    if (status == WEFT_OK || !credentials->keyless || credentials->always_keyed)
         return status;
     log_line(LOG_INFO, "going on without the job's key: %s", weft_last_error());
     return WEFT_OK;
@@ -220,7 +222,8 @@ weft_status weft_listen(weft_worker *worker, const weft_listen_args *args,
     struct credentials credentials;
     union ip ips[BIND_CHOICES];
     size_t ip_count;
-    weft_status status = args_read(__func__, &known, sizeof known, args, WEFT_KEYLESS);
+    weft_status status =
+        args_read(__func__, &known, sizeof known, args, WEFT_KEYLESS | WEFT_KEY_IF_SET);
     if (status == WEFT_OK && !known.handler)
         status = error_null(__func__, "handler");
     if (status == WEFT_OK)
@@ -455,8 +458,8 @@ weft_status weft_connect_with(weft_worker *worker, const weft_connect_args *args
     *peer = NULL;
     weft_connect_args known;
     struct credentials credentials;
-    weft_status status =
-        args_read("weft_connect", &known, sizeof known, args, WEFT_KEYLESS | WEFT_ANONYMOUS);
+    weft_status status = args_read("weft_connect", &known, sizeof known, args,
+                                   WEFT_KEYLESS | WEFT_ANONYMOUS | WEFT_KEY_IF_SET);
     if (status == WEFT_OK)
         status = check_connect(worker, &known);
     if (status == WEFT_OK)

@@ -30,15 +30,13 @@ void gate_on_opening(struct arrival *arrival) {
     bool keyed = arrival->way == WAY_KEYED;
     if (!arrival_agrees(arrival))
         return;
-    /* Encryption is worth nothing between strangers, so there an anonymous client needs the key. */
-    bool encrypted = arrival->handshake.encrypted;
     if (!(keyed ? credentials->has_key : credentials->keyless) ||
         !handshake_verify_opening(&arrival->handshake,
-                                  keyed || encrypted ? credentials->key : no_key)) {
+                                  keyed || credentials->always_keyed ? credentials->key : no_key)) {
         char text[IP_TEXT_MAX];
         log_line(LOG_INFO, "%s does not know the job's key", ip_text(&arrival->from, text));
-        arrival_refuse(arrival, keyed && credentials->keyless && !encrypted ? ANSWER_KEYLESS
-                                                                            : ANSWER_DENIED);
+        bool open = credentials->keyless && !credentials->always_keyed;
+        arrival_refuse(arrival, open ? ANSWER_KEYLESS : ANSWER_DENIED);
         return;
     }
     const struct address_parts *self = &gate->door.service->self;

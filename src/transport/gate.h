@@ -14,7 +14,8 @@ struct gate;
 struct credentials {
     bool has_key;
     bool keyless;           /* those without the key will do too */
-    uint8_t key[NOISE_KEY]; /* without `has_key`: zeros, unless WEFT_ENCRYPT is on */
+    bool always_keyed;      /* anonymous clients prove the key too */
+    uint8_t key[NOISE_KEY]; /* zeros without `has_key` and `always_keyed` */
 };
 
 /* Of EVENT_REQUEST and EVENT_ANSWER. */

@@ -151,7 +151,8 @@ static const char *denial(const struct race *race, enum answer answer) {
 
 static void on_refusal(struct route *route, enum answer answer) {
     struct race *race = route->race;
-    if (answer == ANSWER_KEYLESS && race->may_go_keyless && race->way == WAY_KEYED) {
+    if (answer == ANSWER_KEYLESS && race->may_go_keyless &&
+        !sodium_is_zero(race->key, sizeof race->key)) {
         race->way = WAY_KEYLESS;
         sodium_memzero(race->key, sizeof race->key);
         race_stop(race);

@@ -246,6 +246,33 @@ TEST(a_client_that_is_turned_away_hears_of_it) {
     pair_close();
 }
 
+/* Whether a client with one key, or none for NULL, gets through to a server with another. */
+static bool gets_in(const char *client_key, const char *server_key) {
+    server_key ? setenv("WEFT_KEY", server_key, 1) : unsetenv("WEFT_KEY");
+    b_listens();
+    ucp_worker_destroy(a.worker);
+    ucp_cleanup(a.context);
+    client_key ? setenv("WEFT_KEY", client_key, 1) : unsetenv("WEFT_KEY");
+    party_open(&a, UCS_THREAD_MODE_SINGLE);
+    void *send = ucp_tag_send_nbx(a_dials(), "x", 1, 1, &plain);
+    PROGRESS_UNTIL(waiting || a.error);
+    bool asked = waiting;
+    if (asked)
+        accept_at(&b, waiting);
+    assert_int_equal(finished(send), asked ? UCS_OK : UCS_ERR_REJECTED);
+    pair_close();
+    return asked;
+}
+
+TEST(a_listener_demands_weft_key_where_that_is_set) {
+    const char *key = "the job's key, which is long enough";
+    assert_true(gets_in(key, key));
+    assert_false(gets_in(NULL, key));
+    assert_false(gets_in("another job's key, just as long", key));
+    assert_true(gets_in(key, NULL));
+    assert_true(gets_in(NULL, NULL));
+}
+
 /* NULL if no context can be made. */
 static const char *resources_with(const char *tls) {
     char *text = test_alloc(1000);

@@ -1,6 +1,6 @@
-/* Connections by socket address. UCP knows no key, so its listeners are open to all. Each side
- * tells the other which address it has for it, and that is what ucp_ep_query() gives as the local
- * one. */
+/* Connections by socket address. UCP knows no key, so its listeners are open to all unless WEFT_KEY
+ * is set. Each side tells the other which address it has for it, and that is what ucp_ep_query()
+ * gives as the local one. */
 #include <netdb.h>
 #include <netinet/in.h>
 #include <stdio.h>
@@ -78,12 +78,14 @@ static void on_connected(weft_op *op) {
     struct connecting *connecting = (struct connecting *)op;
     ucp_ep_h ep = op->user;
     ep->connect = NULL;
-    ucs_status_t status = ep->worker->closing ? UCS_ERR_CANCELED : status_for(op->status);
+    ucs_status_t status = ep->worker->closing             ? UCS_ERR_CANCELED
+                          : op->status == WEFT_ERR_DENIED ? UCS_ERR_REJECTED
+                                                          : status_for(op->status);
     if (status == UCS_OK && connecting->reply.length == sizeof *ep->addresses)
         memcpy(ep->addresses, connecting->reply.data, sizeof *ep->addresses);
     if (status == UCS_OK)
         status = ep_attach(ep, connecting->peer);
-    else if (status != UCS_ERR_CANCELED && !ep->on_error.cb)
+    else if (op->status == WEFT_ERR_DENIED || (status != UCS_ERR_CANCELED && !ep->on_error.cb))
         warn_user("%s", weft_op_error(op));
     if (status != UCS_OK)
         ep_fail(ep, status);
@@ -106,9 +108,13 @@ ucs_status_t socket_connect(ucp_ep_h ep, const ucp_ep_params_t *params) {
     ep->addresses[1] = greeting.server;
     connecting->op.callback = on_connected;
     connecting->op.user = ep;
-    weft_connect_args args = {
-        sizeof args,     WEFT_ANONYMOUS,    host, ntohs(*port_of(&greeting.server)), &greeting,
-        sizeof greeting, &connecting->reply};
+    weft_connect_args args = {.size = sizeof args,
+                              .flags = WEFT_ANONYMOUS | WEFT_KEY_IF_SET,
+                              .host = host,
+                              .port = ntohs(*port_of(&greeting.server)),
+                              .data = &greeting,
+                              .length = sizeof greeting,
+                              .reply = &connecting->reply};
     weft_status status =
         weft_connect_with(ep->worker->weft, &args, &connecting->peer, &connecting->op);
     if (status != WEFT_PENDING) {
@@ -206,8 +212,12 @@ static ucs_status_t start_listening(ucp_listener_h listener, const ucs_sock_addr
     char host[NI_MAXHOST];
     if (!read_address(address, &listener->address, host))
         return UCS_ERR_INVALID_PARAM;
-    weft_listen_args args = {sizeof args, WEFT_KEYLESS, host, ntohs(*port_of(&listener->address)),
-                             on_request,  listener};
+    weft_listen_args args = {.size = sizeof args,
+                             .flags = WEFT_KEYLESS | WEFT_KEY_IF_SET,
+                             .host = host,
+                             .port = ntohs(*port_of(&listener->address)),
+                             .handler = on_request,
+                             .user = listener};
     weft_status status = weft_listen(listener->worker->weft, &args, &listener->weft);
     if (status != WEFT_OK) {
         status_explained(status);
