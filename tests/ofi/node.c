@@ -1,5 +1,6 @@
 #include "ofi/node.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 
 const char *const transports[2] = {"shm", "tcp"};
@@ -146,4 +147,25 @@ struct fid_mr *expose(struct node *node, void *memory, size_t size, uint64_t key
     assert_fi(fi_mr_reg(node->domain, memory, size, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, key, 0,
                         &region, NULL));
     return region;
+}
+
+static int64_t heap_after(int count, void (*round)(void)) {
+    while (count--)
+        round();
+    for (double end = now_seconds() + 0.05; now_seconds() < end;)
+        turn();
+    struct mallinfo2 info = mallinfo2();
+    return (int64_t)(info.uordblks + info.hblkhd);
+}
+
+void assert_level_heap(void (*round)(void)) {
+    enum { ROUNDS = 400, SLACK = 100 }; /* bytes for each, which is less than any object */
+    if (SANITIZED) {
+        heap_after(10, round);
+        test_skip("a sanitizer's allocator has no counts");
+    }
+    int64_t before = heap_after(ROUNDS / 4, round);
+    int64_t growth = heap_after(ROUNDS, round) - before;
+    if (growth > (int64_t)ROUNDS * SLACK)
+        test_fail("the heap has grown by %d bytes a round", (int)(growth / ROUNDS));
 }

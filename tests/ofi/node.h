@@ -61,3 +61,5 @@ struct fi_cq_err_entry expect(struct fid_cq *cq, int error, const void *context)
 void expect_nothing(struct fid_cq *cq);
 uint8_t *patterned(size_t size, uint64_t seed);
 struct fid_mr *expose(struct node *node, void *memory, size_t size, uint64_t key);
+/* Repeats `round` some hundred times, over which the heap must not grow. */
+void assert_level_heap(void (*round)(void));

@@ -78,6 +78,54 @@ TEST_EACH(a_send_comes_after_earlier_writes_by_fence_or_by_order, transports) {
     }
 }
 
+TEST_EACH(under_fi_order_saw_no_form_of_send_overtakes_a_write_or_an_atomic, transports) {
+    static const size_t sizes[] = {8, 4096, LARGE, 10 * LARGE};
+    wish()->tx_attr->msg_order = FI_ORDER_SAW;
+    wish()->tx_attr->op_flags = FI_INJECT_COMPLETE;
+    cq_flags = FI_SELECTIVE_COMPLETION;
+    pair_open();
+    uint8_t *memory = test_alloc(10 * LARGE + 8);
+    struct fid_mr *region = expose(b, memory, 10 * LARGE + 8, KEY);
+    for (uint64_t round = 1; round <= 3 * COUNT_OF(sizes); round++) {
+        size_t size = sizes[round % COUNT_OF(sizes)];
+        uint8_t *out = patterned(size, round);
+        assert_fi(fi_recvmsg(b->ep, &(struct fi_msg){.addr = FI_ADDR_UNSPEC}, FI_COMPLETION));
+        POST(size <= 4096 ? fi_inject_write(a->ep, out, size, B, 8, KEY)
+                          : fi_write(a->ep, out, size, NULL, B, 8, KEY, NULL));
+        POST(fi_inject_atomic(a->ep, &(uint64_t){1}, 1, B, 0, KEY, FI_UINT64, FI_SUM));
+        POST(round % 3 == 0   ? fi_inject(a->ep, NULL, 0, B)
+             : round % 3 == 1 ? fi_injectdata(a->ep, NULL, 0, 7, B)
+                              : fi_send(a->ep, NULL, 0, NULL, B, NULL));
+        expect(b->rx, 0, NULL);
+        assert_memory_equal(memory, &round, 8);
+        assert_pattern(memory + 8, size, round);
+    }
+    assert_fi(fi_close(&region->fid));
+    nodes_close();
+}
+
+/* B learns of each of its own reads at once, and is the only one that makes progress at B. */
+TEST_EACH(an_endpoint_that_polls_its_own_memory_serves_its_peers, transports) {
+    cq_attr.wait_obj = FI_WAIT_UNSPEC;
+    pair_open();
+    uint64_t flag = 0, seen = 0;
+    struct fid_mr *region = expose(b, &flag, sizeof flag, KEY);
+    for (uint64_t round = 1; round <= 2; round++) {
+        struct fi_cq_tagged_entry entry;
+        POST(fi_write(a->ep, &round, 8, NULL, B, 0, KEY, NULL));
+        while (seen != round) {
+            (void)fi_cq_read(a->rx, NULL, 0);
+            assert_fi(fi_read(b->ep, &seen, 8, NULL, B, 0, KEY, NULL));
+            while ((round == 1 ? fi_cq_read(b->tx, &entry, 1)
+                               : fi_cq_sread(b->tx, &entry, 1, NULL, -1)) != 1)
+                continue;
+        }
+        expect(a->tx, 0, NULL);
+    }
+    assert_fi(fi_close(&region->fid));
+    nodes_close();
+}
+
 TEST_EACH(a_read_comes_after_an_earlier_send_by_order, transports) {
     wish()->tx_attr->msg_order = FI_ORDER_RAS;
     pair_open();

@@ -95,8 +95,58 @@ TEST_EACH(a_connection_carries_private_data_messages_and_writes_until_it_is_shut
     converse(true);
 }
 
-TEST(a_client_without_the_key_is_served_too) {
+TEST(a_client_with_another_key_is_served_too_unless_the_server_has_weft_key) {
     converse(false);
+}
+
+TEST_EACH(with_weft_key_a_client_that_has_it_is_served, transports) {
+    setenv("WEFT_KEY", "the key of the server", 1);
+    converse(true);
+}
+
+TEST(with_weft_key_a_client_that_has_another_or_none_is_refused_unheard) {
+    setenv("WEFT_KEY", "the key of the server", 1);
+    listen_at_b();
+    static const char *const keys[] = {"a key that the server lacks", ""};
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        struct fi_eq_err_entry error = {0};
+        setenv("WEFT_KEY", keys[i], 1);
+        a = node_start();
+        assert_fi(fi_connect(a->ep, b->name, "hello", 6));
+        assert_int_equal(await_event(a, &(uint32_t){0}, test_alloc(256)), -FI_EAVAIL);
+        assert_true(fi_eq_readerr(a->eq, &error, 0) > 0);
+        assert_int_equal(error.err, FI_EACCES);
+        assert_contains(error.err_data, "key");
+        assert_int_equal(fi_eq_read(b->eq, &(uint32_t){0}, test_alloc(256), 256, 0), -FI_EAGAIN);
+    }
+    assert_fi(fi_close(&passive->fid));
+    nodes_close();
+}
+
+static void connect_and_go(void) {
+    _Alignas(8) uint8_t room[256];
+    struct fi_eq_cm_entry *entry = (void *)room;
+    uint32_t kind;
+    node_make_endpoint(a, a->info);
+    assert_fi(fi_connect(a->ep, b->name, NULL, 0));
+    assert_true(await_event(b, &kind, entry) > 0 && kind == FI_CONNREQ);
+    node_make_endpoint(b, entry->info);
+    fi_freeinfo(entry->info);
+    assert_fi(fi_accept(b->ep, NULL, 0));
+    assert_true(await_event(b, &kind, entry) > 0 && kind == FI_CONNECTED);
+    assert_true(await_event(a, &kind, entry) > 0 && kind == FI_CONNECTED);
+    POST(fi_inject(a->ep, "unread", 7, 0));
+    node_close_endpoint(a);
+    assert_true(await_event(b, &kind, entry) > 0 && kind == FI_SHUTDOWN);
+    node_close_endpoint(b);
+}
+
+TEST_EACH(a_server_keeps_nothing_for_connections_that_it_has_closed, transports) {
+    listen_at_b();
+    a = node_prepare(NULL);
+    assert_level_heap(connect_and_go);
+    assert_fi(fi_close(&passive->fid));
+    nodes_close();
 }
 
 TEST(a_rejection_carries_private_data) {

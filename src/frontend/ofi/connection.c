@@ -1,6 +1,6 @@
 /* Names and connections. A passive endpoint is a listener that is open to all, as libfabric's are,
- * and a connected endpoint is a worker with one peer. A connectionless endpoint that has a port
- * listens too, but only for those who know the job's key. */
+ * unless WEFT_KEY is set. A connected endpoint is a worker with one peer. A connectionless endpoint
+ * that has a port listens too, but only for those who know the job's key. */
 #include <arpa/inet.h>
 
 #include "endpoint.h"
@@ -86,7 +86,7 @@ static void on_peer(void *user, weft_request *request, const weft_request_info *
 int connection_listen(struct endpoint *ep) {
     char host[INET6_ADDRSTRLEN];
     weft_listen_args args = {.size = sizeof args,
-                             .flags = ep->connection_oriented ? WEFT_KEYLESS : 0,
+                             .flags = ep->connection_oriented ? WEFT_KEYLESS | WEFT_KEY_IF_SET : 0,
                              .host = name_host(&ep->local, host),
                              .port = name_port(&ep->local),
                              .handler = ep->connection_oriented ? on_client : on_peer,

@@ -1,7 +1,7 @@
 /* Completion queues: a ring that grows, with errors in their place among the other entries. */
 #include "provider.h"
 
-enum { FIRST_SIZE = 256, READS_PER_PROGRESS = 16, THRESHOLD_MAX = 1 << 20 };
+enum { FIRST_SIZE = 256, THRESHOLD_MAX = 1 << 20 };
 
 bool cq_grow(struct cq *cq) {
     size_t size = cq->mask + 1;
@@ -62,7 +62,7 @@ static ALWAYS_INLINE ssize_t read_from(struct fid_cq *fid, void *entries, size_t
     struct cq *cq = (struct cq *)fid;
     guard_enter(cq->waiter.guard);
     /* A queue that is never empty must not starve what arrives. */
-    if (cq->head == cq->tail || !most || ++cq->reads % READS_PER_PROGRESS == 0)
+    if (cq->head == cq->tail || !most || ++cq->reads % CALLS_PER_PROGRESS == 0)
         waiter_progress(&cq->waiter);
     ssize_t result = take(cq, entries, most, sources);
     guard_leave(cq->waiter.guard);

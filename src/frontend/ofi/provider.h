@@ -31,6 +31,7 @@
     (FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE)
 
 enum { INJECT_MAX = 4096, PIECES_MAX = 8 };
+enum { CALLS_PER_PROGRESS = 16 }; /* of those that need none themselves */
 enum { SPACE_TAGGED, SPACE_UNTAGGED };
 
 /* ---- Small containers and locks ---- */
@@ -155,7 +156,7 @@ struct waiter {
     int epoll, bell; /* -1 if nobody may sleep */
     pthread_mutex_t bell_lock;
     bool rung;
-    unsigned sleepers;
+    unsigned sleepers, waits;
 };
 
 int waiter_open(struct waiter *waiter, struct guard *guard, enum fi_wait_obj kind,

@@ -160,6 +160,10 @@ int waiter_wait(struct waiter *waiter, int timeout_ms, bool (*done)(void *goal),
     int64_t spin = waiter->ready ? SPIN_NS : 0;
     int error = 0;
     guard_enter(waiter->guard);
+    /* A program whose waits are always over at once, as when it polls its own memory through us,
+     * must not starve its peers. */
+    if (++waiter->waits % CALLS_PER_PROGRESS == 0)
+        waiter_progress(waiter);
     while (!done(goal)) {
         bool worked = waiter_progress(waiter);
         if (done(goal))
