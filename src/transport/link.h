@@ -67,6 +67,8 @@ struct link {
     bool body_follows;  /* set by the owner for a commit: a send_body() comes next, at once */
     /* For what we send and for what we receive; both NULL if there is no direct access. */
     struct board *board_out, *board_in;
+    /* Of a local link: not 0 once the peer has said goodbye, which a later poll reports. */
+    const _Atomic uint32_t *goodbye;
     /* For zero copy: devices of ours, of which each reaches the peer's with the same index. They
      * outlast the net. The protocols open their own paths on them. None unless `trusted`. */
     struct nic_device *const *devices;

@@ -62,10 +62,30 @@ static void on_poke(struct watch *watch) {
     loop->poked(loop);
 }
 
+/* The word becomes a robust futex that the thread holds, once both exist. */
+static void hold_exit_word(struct loop *loop) {
+    if (!loop->exit_word || !loop->thread_id)
+        return;
+    *loop->exit_word = (uint32_t)loop->thread_id;
+    loop->robust.futex_offset = (long)((uintptr_t)loop->exit_word - (uintptr_t)&loop->robust_entry);
+    loop->robust_entry.next = &loop->robust.list;
+    loop->robust.list.next = &loop->robust_entry;
+}
+
+void loop_mark_on_exit(struct loop *loop, _Atomic uint32_t *word) {
+    loop->exit_word = word;
+    hold_exit_word(loop);
+}
+
 static void *run(void *argument) {
     struct loop *loop = argument;
     ask_for_short_slice();
     loop_lock(loop);
+    /* This replaces the C library's list, which is empty: the thread takes no robust mutex. */
+    loop->robust.list.next = &loop->robust.list;
+    (void)syscall(SYS_set_robust_list, &loop->robust, sizeof loop->robust);
+    loop->thread_id = (pid_t)syscall(SYS_gettid);
+    hold_exit_word(loop);
     while (loop->running) {
         struct epoll_event event;
         uint64_t stops = loop->stops;

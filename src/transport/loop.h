@@ -3,7 +3,9 @@
  * lock to start or stop watches and timers, and may free them at once. */
 #pragma once
 
+#include <linux/futex.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <weft/core.h>
 
 #include "base/timer.h"
@@ -24,6 +26,11 @@ struct loop {
     uint64_t alarm; /* what `timer_fd` is set to */
     uint64_t stops; /* of watches, so far */
     void (*poked)(struct loop *loop);
+    /* For loop_mark_on_exit(). */
+    struct robust_list_head robust;
+    struct robust_list robust_entry;
+    _Atomic uint32_t *exit_word;
+    pid_t thread_id; /* 0 until the thread runs */
 };
 
 /* After an error too, end with loop_close(). */
@@ -33,6 +40,9 @@ void loop_halt(struct loop *loop);
 void loop_close(struct loop *loop);
 void loop_lock(struct loop *loop);
 void loop_unlock(struct loop *loop);
+/* Has the kernel set FUTEX_OWNER_DIED in the word when the thread ends, as it does before its
+ * process can be reaped. Once for a loop; the word outlasts the thread. */
+void loop_mark_on_exit(struct loop *loop, _Atomic uint32_t *word);
 /* Has `poked` run soon. It needs no lock. */
 void loop_poke(struct loop *loop);
 

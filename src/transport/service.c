@@ -197,6 +197,12 @@ void service_withdraw(struct service *service, uint64_t token) {
     loop_unlock(&service->loop);
 }
 
+void service_mark_on_exit(struct service *service, _Atomic uint32_t *word) {
+    loop_lock(&service->loop);
+    loop_mark_on_exit(&service->loop, word);
+    loop_unlock(&service->loop);
+}
+
 int service_offered(const struct service *service, uint64_t token) {
     const int *offer = map_get(&service->offers, token);
     return offer ? *offer : -1;

@@ -90,6 +90,9 @@ const struct nic_devices *service_devices(const struct service *service);
  * withdrawn. The descriptor stays the caller's. */
 weft_status service_offer(struct service *service, uint64_t token, int fd);
 void service_withdraw(struct service *service, uint64_t token);
+/* Has the kernel set FUTEX_OWNER_DIED in the word as the process ends or the service closes. Once
+ * for a service; the word outlasts it. */
+void service_mark_on_exit(struct service *service, _Atomic uint32_t *word);
 
 weft_status endpoint_open(struct service *service, const struct endpoint_args *args,
                           struct endpoint **opened, weft_address *address);

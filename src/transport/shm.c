@@ -461,6 +461,7 @@ weft_status shm_link_open(struct host *host, struct connection *connection) {
     int in = connection && connection->dialled;
     shm->out.ring = &shm->pair->rings[out];
     shm->in.ring = &shm->pair->rings[in];
+    shm->link.goodbye = &shm->in.ring->goodbye;
     shm->fenced = shm->bell->fences;
     shm->claims = connection && lines_want_claims();
     if (!connection || (connection->trusted && host->settings->cma && shm->direct.cookie.address)) {
