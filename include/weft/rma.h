@@ -5,7 +5,8 @@
  *
  * Accesses take effect in any order, except that atomics on one region keep theirs, and that a
  * fence separates those before it from those after. An access that the region does not allow fails
- * with WEFT_ERR_DENIED. If its op has ended by then, the next flush reports that. */
+ * with WEFT_ERR_DENIED. If its op has ended by then, the next flush reports that. Mapped memory is
+ * no exception to a peer's end: an access that begins after it fails. */
 #ifndef WEFT_RMA_H
 #define WEFT_RMA_H
 

@@ -14,6 +14,7 @@
 #include "mem/segment.h"
 #include "proto/context.h"
 #include "proto/pin.h"
+#include "transport/service.h"
 
 void regions_init(struct regions *regions) {
     *regions = (struct regions){.directory_fd = -1};
@@ -22,7 +23,7 @@ void regions_init(struct regions *regions) {
 }
 
 static void drop_directory(struct regions *regions) {
-    segment_unmap((void *)regions->directory, DIRECTORY_SIZE);
+    segment_unmap(regions->directory, sizeof *regions->directory);
     regions->directory = NULL;
     fd_close(&regions->directory_fd);
 }
@@ -169,13 +170,15 @@ static bool shares_memory(const weft_context *context) {
 
 static weft_status make_directory(weft_context *context) {
     struct regions *regions = &context->regions;
-    uint64_t size = DIRECTORY_SIZE;
+    uint64_t size = sizeof *regions->directory;
     weft_status status = segment_create("weft-directory", size, &regions->directory_fd);
     if (status == WEFT_OK)
         status = segment_map(regions->directory_fd, (void **)&regions->directory, &size);
     if (status == WEFT_OK)
         status = context_offer(context, DIRECTORY_TOKEN, regions->directory_fd);
-    if (status != WEFT_OK)
+    if (status == WEFT_OK)
+        service_mark_on_exit(context->service, &regions->directory->owner);
+    else
         drop_directory(regions);
     return status;
 }
@@ -197,7 +200,7 @@ static weft_status offer(weft_region *region) {
     if (status == WEFT_OK)
         status = context_offer(context, region_token(region->key), region->fd);
     if (status == WEFT_OK)
-        context->regions.directory[directory_slot(region->key)] += ((uint64_t)1 << 32) + 1;
+        context->regions.directory->slots[directory_slot(region->key)] += ((uint64_t)1 << 32) + 1;
     return status;
 }
 
@@ -295,7 +298,7 @@ static void withdraw(weft_region *region) {
     pthread_mutex_lock(&regions->lock);
     map_remove(&regions->by_key, region->key);
     if (region->plate && shares_memory(context)) {
-        regions->directory[directory_slot(region->key)]--;
+        regions->directory->slots[directory_slot(region->key)]--;
         context_withdraw(context, region_token(region->key));
     }
     regions->closings++;

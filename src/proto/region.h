@@ -70,7 +70,13 @@ struct plate {
 
 /* The directory tells local peers which keys are worth a fetch. The low half of a key's slot counts
  * the allocated regions that hash there, and the high half changes whenever one is added. */
-enum { DIRECTORY_SLOTS = 8192, DIRECTORY_SIZE = DIRECTORY_SLOTS * 8 };
+enum { DIRECTORY_SLOTS = 8191 };
+
+struct directory {
+    _Atomic uint32_t owner; /* a robust futex: the kernel marks it when the process ends */
+    _Atomic uint64_t slots[DIRECTORY_SLOTS];
+};
+
 #define DIRECTORY_TOKEN 0x7a3c1f0e5d9b8264U
 
 static inline size_t directory_slot(uint64_t key) {
@@ -105,7 +111,7 @@ struct regions {
     struct map by_key;
     struct list visitors;
     _Atomic uint64_t closings;
-    _Atomic uint64_t *directory; /* made with the first region */
+    struct directory *directory; /* made with the first region */
     int directory_fd;
 };
 

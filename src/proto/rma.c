@@ -22,7 +22,7 @@ static bool end_visit_and_sleep(struct poller *poller) {
 /* Peers are freed after it. */
 static void hub_free(struct attachment *attachment) {
     struct rma_hub *hub = CONTAINER_OF(attachment, struct rma_hub, attachment);
-    while (list_pop(&hub->unflushed))
+    while (list_pop(&hub->unflushed) || list_pop(&hub->written))
         continue;
     visitor_stop(&hub->visitor);
     free(hub);
@@ -36,6 +36,7 @@ static struct rma_hub *hub_make(weft_worker *worker) {
     hub->exit = (struct poller){.poll = end_visit, .arm = end_visit_and_sleep};
     list_init(&hub->exit.node);
     list_init(&hub->unflushed);
+    list_init(&hub->written);
     visitor_start(&hub->visitor, &worker->context->regions);
     worker->attachments[ATTACH_RMA] = &hub->attachment;
     return hub;
@@ -50,6 +51,7 @@ struct rma *rma_make(weft_peer *peer) {
     rma->peer = peer;
     rma->hub = hub;
     list_init(&rma->unflushed);
+    list_init(&rma->written);
     list_init(&rma->all_mappings);
     return peer->rma = rma;
 }
@@ -70,7 +72,18 @@ static bool needs_flush(const struct rma *rma) {
            !list_empty(&rma->peer->queues[QUEUE_ACCESSES]);
 }
 
+/* An owner that has died may never have seen what was written to its memory. So that counts as a
+ * request without an answer, which the next flush of all reports. */
+static void settle_writes(struct rma *rma, bool died) {
+    if (died && !list_empty(&rma->written)) {
+        rma->unasked = true;
+        rma_mark_unflushed(rma);
+    }
+    list_remove(&rma->written);
+}
+
 void rma_tear_down(weft_peer *peer) {
+    settle_writes(peer->rma, peer->status == WEFT_ERR_PEER_LOST);
     mappings_drop(peer->rma, false);
     (void)span_end(&peer->rma->aim_span, false);
     (void)span_end(&peer->rma->read_span, false);
@@ -197,6 +210,10 @@ static weft_status flush_all(weft_worker *worker, weft_op *public) {
         hub->lost = WEFT_OK;
         return op_settle(public, status);
     }
+    LIST_EACH (node, &hub->written) {
+        struct rma *rma = CONTAINER_OF(node, struct rma, written);
+        settle_writes(rma, rma_peer_is_ending(rma) && !*rma->goodbye);
+    }
     LIST_EACH (node, &hub->unflushed) {
         if (needs_flush(CONTAINER_OF(node, struct rma, unflushed)))
             count++;
@@ -236,7 +253,10 @@ weft_status weft_flush(weft_worker *worker, weft_peer *peer, weft_op *op) {
     }
     worker_enter(worker);
     status = op_for_user(op, flush_all(worker, op));
-    worker_leave(worker);
+    if (status == WEFT_OK)
+        rma_serve_peers(worker, op == &own, false);
+    else
+        worker_leave(worker);
     return op_await(status, op, &own);
 }
 

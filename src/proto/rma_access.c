@@ -63,6 +63,8 @@ void access_refuse(struct op *op, struct refused refused) {
 void access_withdraw(struct op *op, weft_status status) {
     static const char *const names[] = {"the put to", "the get from", "the atomic on",
                                         "the flush of", "the mapping of memory of"};
+    if (access_of(op)->kind == ACCESS_FLUSH && status == op->peer->status && op->peer->rma)
+        list_remove(&op->peer->rma->unflushed); /* this reports its end, once for all flushes */
     let_go(op);
     if (status == WEFT_ERR_NO_MEMORY && op->peer->status >= WEFT_OK)
         op_fail(op, status, "out of memory for %s %s", names[access_of(op)->kind], op->peer->name);
@@ -79,6 +81,8 @@ void access_succeed(struct op *op) {
         access_refuse(op, refused);
         return;
     }
+    if (UNLIKELY(access->probes))
+        mapping_note_reopened(rma, access->key);
     if (access->delivered)
         fence_full();
     let_go(op);
@@ -112,11 +116,6 @@ static bool pass_fence(struct rma *rma, struct access *access, bool direct) {
     return true;
 }
 
-static void mark_unflushed(struct rma *rma) {
-    if (list_empty(&rma->unflushed))
-        list_append(&rma->hub->unflushed, &rma->unflushed);
-}
-
 bool access_go_by_frames(struct op *op) {
     struct access *access = access_of(op);
     weft_peer *peer = op->peer;
@@ -126,7 +125,7 @@ bool access_go_by_frames(struct op *op) {
     if (rma_settled(peer->rma))
         peer->rma->reading = false;
     peer->rma->reading |= access->kind == ACCESS_GET;
-    mark_unflushed(peer->rma);
+    rma_mark_unflushed(peer->rma);
     leave_queue(op);
     peer->accesses++;
     access->requested = true;
@@ -138,10 +137,20 @@ bool access_go_by_frames(struct op *op) {
     return !access->now;
 }
 
+/* Only a flush would tell that a put was refused. So that puts to a region which we saw closed do
+ * not go on succeeding, they wait for their answers. */
+static void probe_if_closed(struct access *access, const struct rma *rma, uint64_t key) {
+    if (LIKELY(access->now || !mapping_was_closed(rma, key)))
+        return;
+    access->delivered = access->probes = true;
+    if (access->batch)
+        access->key = key;
+}
+
 static bool go_by_nic(struct op *op) {
     if (!pass_fence(op->peer->rma, access_of(op), true))
         return false;
-    mark_unflushed(op->peer->rma);
+    rma_mark_unflushed(op->peer->rma);
     leave_queue(op);
     nic_access_start(op);
     return true;
@@ -182,8 +191,14 @@ static bool admit_pieces(struct op *op) {
                 return go_by_nic(op);
             if (route == ROUTE_UNKNOWN || !pass_fence(rma, access, route != ROUTE_FRAMES))
                 return false;
-            if (route == ROUTE_FRAMES)
+            if (route == ROUTE_FRAMES) {
+                probe_if_closed(access, rma, key);
                 return access_go_by_frames(op);
+            }
+            if (rma_peer_is_ending(rma)) /* the route may have brought the directory */
+                return false;
+            if (mapping && access->kind != ACCESS_GET)
+                rma_mark_written(rma);
             if (UNLIKELY(mapping ? mapping_on_device(mapping)
                                  : device_suspected() && rma_own_on_device(rma, &piece.range))) {
                 if (!rma_copy_between_devices(op, key, mapping))
@@ -219,6 +234,8 @@ static bool admit_pieces(struct op *op) {
 static bool admit(struct op *op) {
     struct access *access = access_of(op);
     weft_status status = WEFT_OK;
+    if (rma_peer_is_ending(op->peer->rma))
+        return false; /* the link's end will fail it, with the cause */
     if (access->kind == ACCESS_FLUSH) {
         if (op->peer->rma->flying)
             return false;
@@ -258,7 +275,7 @@ struct access *access_begin(weft_op *public, weft_peer *peer, enum access_kind k
     span_contiguous(&op->span, NULL, 0);
     access->kind = (uint8_t)kind;
     access->now = access->delivered = access->has_notice = false;
-    access->fenced = access->requested = access->aimed = access->flying = false;
+    access->fenced = access->requested = access->aimed = access->flying = access->probes = false;
     access->pieces = 1;
     access->out = access->in = (struct walk){0};
     access->unanswered = access->bytes_due = 0;
@@ -293,10 +310,10 @@ weft_status access_post(weft_op *public) {
     trace_op(op, names[access->kind], peer, 0);
     if (access->kind != ACCESS_FLUSH)
         peer_connect(peer);
+    else if (peer->rma)
+        list_remove(&peer->rma->written);
     struct rma *rma = peer->status < WEFT_OK ? NULL : rma_of(peer);
     if (UNLIKELY(!rma)) {
-        if (access->kind == ACCESS_FLUSH && peer->rma)
-            list_remove(&peer->rma->unflushed); /* its loss has been reported now */
         access_withdraw(op, peer->status < WEFT_OK ? peer->status : WEFT_ERR_NO_MEMORY);
         return op_posted(op);
     }
@@ -311,9 +328,21 @@ weft_status access_post(weft_op *public) {
         return op_settle(public, WEFT_AGAIN);
     }
     rma->hot = NULL;
-    mark_unflushed(rma);
+    rma_mark_unflushed(rma);
     peer_enqueue(peer, queue, op);
     return op_posted(op);
+}
+
+void rma_serve_peers(weft_worker *worker, bool blocking, bool remote) {
+    worker->unserved += remote ? WEIGHT_REMOTE : blocking ? WEIGHT_BLOCKING : WEIGHT_POSTED;
+    bool due = worker->unserved >= UNSERVED_MAX;
+    if (due)
+        worker->unserved = 0;
+    if (due && !blocking)
+        worker_serve(worker);
+    worker_leave(worker);
+    if (due && blocking)
+        weft_progress(worker);
 }
 
 weft_status access_run(weft_op *op, const weft_op *own) {
@@ -321,15 +350,19 @@ weft_status access_run(weft_op *op, const weft_op *own) {
     weft_worker *worker = peer->worker;
     bool blocking = op == own && !access_of((struct op *)op)->now;
     worker_enter(worker);
+    bool ending = rma_peer_is_ending(peer->rma);
+    if (ending) {
+        peer_retain(peer);    /* it may be only lent */
+        worker_serve(worker); /* so that the access fails in the call, if the news has come */
+    }
     weft_status status = op_for_user(op, access_post(op));
-    /* Progress sends what a socket has batched, so there it is made less often. */
-    unsigned most = BLOCKING_CALLS_PER_PROGRESS * (peer->link && peer->link->local ? 1 : 16);
-    bool overdue = blocking && status == WEFT_OK && ++peer->rma->blocking_calls >= most;
-    if (overdue)
-        peer->rma->blocking_calls = 0;
-    worker_leave(worker);
-    if (overdue)
-        weft_progress(worker);
+    bool remote = peer->link && !peer->link->local;
+    if (ending)
+        peer_release(peer);
+    if (status == WEFT_OK)
+        rma_serve_peers(worker, blocking, remote);
+    else
+        worker_leave(worker);
     return op_await(status, op, own);
 }
 
@@ -410,6 +443,7 @@ weft_status weft_put(weft_peer *to, const void *buffer, uint64_t length, uint64_
     const struct mapping *hot = rma_hot(to, key, op);
     if (UNLIKELY(!hot || !buffer || extent_check(&hot->extent, offset, length, TO_WRITE)))
         return put_slowly(to, buffer, length, key, offset, op);
+    rma_mark_written(to->rma);
     move_bytes(extent_at(&hot->extent, offset), buffer, length);
     return rma_done_at_once(op);
 }

@@ -194,6 +194,7 @@ weft_status weft_atomic(weft_peer *to, weft_atomic_kind kind, uint64_t operand, 
     if (UNLIKELY(!hot || kind < WEFT_ATOMIC_ADD || kind > last || offset % 8 ||
                  extent_check(&hot->extent, offset, 8, TO_READ | TO_WRITE | TO_COMPUTE)))
         return atomic_slowly(to, kind, operand, old, key, offset, op);
+    rma_mark_written(to->rma);
     uint64_t before = apply_64(kind, WEFT_U64, extent_at(&hot->extent, offset), operand,
                                old && kind == WEFT_ATOMIC_COMPARE_SWAP ? *old : 0);
     if (old && UNLIKELY(mapping_closed(hot)))

@@ -88,7 +88,8 @@ static void finish_fetch(struct rma *rma) {
     if (rma->directory && (status == WEFT_OK || status == WEFT_ERR_DENIED)) {
         status = add(rma, rma->fetch.key, rma->fetch.slot, rma->fetch.fd);
     } else if (status == WEFT_OK) {
-        rma->directory_size = DIRECTORY_SIZE;
+        rma->directory_size = sizeof *rma->directory;
+        rma->goodbye = rma->peer->link->goodbye;
         status = segment_map(rma->fetch.fd, (void **)&rma->directory, &rma->directory_size);
     }
     fd_close(&rma->fetch.fd);
@@ -103,10 +104,28 @@ static struct mapping *find(struct rma *rma, uint64_t key) {
     struct mapping *mapping = map_get(&rma->mappings, key);
     if (!mapping ||
         (mapping->plate ? !mapping_closed(mapping)
-                        : mapping->slot >> 32 == rma->directory[directory_slot(key)] >> 32))
+                        : mapping->slot >> 32 == rma->directory->slots[directory_slot(key)] >> 32))
         return mapping;
+    bool was_mapped = mapping->plate && rma->directory;
     retire(rma, mapping);
-    return NULL;
+    uint64_t slot = was_mapped ? rma->directory->slots[directory_slot(key)] : 0;
+    /* Where the slot counts a region, the key may have a new one, and a fetch has to tell. */
+    if (!was_mapped || (uint32_t)slot || add(rma, key, slot, -1) != WEFT_OK)
+        return NULL;
+    mapping = map_get(&rma->mappings, key);
+    mapping->was_closed = true;
+    return mapping;
+}
+
+bool mapping_was_closed(const struct rma *rma, uint64_t key) {
+    const struct mapping *mapping = map_get(&rma->mappings, key);
+    return mapping && mapping->was_closed;
+}
+
+void mapping_note_reopened(struct rma *rma, uint64_t key) {
+    struct mapping *mapping = map_get(&rma->mappings, key);
+    if (mapping)
+        mapping->was_closed = false;
 }
 
 enum route mapping_route(struct rma *rma, uint64_t key, struct mapping **mapping) {
@@ -133,7 +152,7 @@ enum route mapping_route(struct rma *rma, uint64_t key, struct mapping **mapping
         return ROUTE_FRAMES;
     if (!rma->directory)
         return start_fetch(rma, DIRECTORY_TOKEN, 0, 0);
-    uint64_t slot = rma->directory[directory_slot(key)];
+    uint64_t slot = rma->directory->slots[directory_slot(key)];
     return (uint32_t)slot ? start_fetch(rma, region_token(key), key, slot) : ROUTE_FRAMES;
 }
 

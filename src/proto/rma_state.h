@@ -6,6 +6,8 @@
  * carries out waits for room in QUEUE_JOBS. */
 #pragma once
 
+#include <linux/futex.h>
+
 #include "base/fence.h"
 #include "proto/region.h"
 #include "proto/rma.h"
@@ -21,6 +23,7 @@ struct rma_hub {
     struct visitor visitor;
     struct poller exit;    /* ends a visit that outlasts the sink's call */
     struct list unflushed; /* peers with something that a flush or a fence may have to wait for */
+    struct list written;   /* peers whose mapped memory was written since their last flush */
     weft_status lost;      /* what a freed peer left for the next flush of all */
     char lost_why[256];
 };
@@ -32,7 +35,8 @@ struct mapping {
     const struct plate *plate; /* NULL if the peer turned out to offer none */
     uint64_t slot;             /* then: what its directory said */
     uint64_t size;
-    unsigned pins; /* by weft_map() */
+    bool was_closed; /* without a plate: the key's region was mapped, until its owner closed it */
+    unsigned pins;   /* by weft_map() */
     struct list node;
 };
 
@@ -60,10 +64,11 @@ static ALWAYS_INLINE bool mapping_closed(const struct mapping *mapping) {
 /* A peer's part. */
 struct rma {
     const struct mapping *hot; /* the last one used, while nothing has to go before an access */
-    unsigned blocking_calls;
+    const struct directory *directory; /* of a local peer, from the first access on */
+    const _Atomic uint32_t *goodbye;   /* its link's, with the directory */
     weft_peer *peer;
     struct rma_hub *hub;
-    struct list unflushed;
+    struct list unflushed, written; /* in the hub's lists */
 
     /* As the origin. */
     unsigned unanswered;
@@ -77,7 +82,6 @@ struct rma {
     struct map mappings; /* by key */
     struct list all_mappings;
     size_t sweep_at;
-    const _Atomic uint64_t *directory;
     uint64_t directory_size;
     bool cannot_map;
     struct {
@@ -102,6 +106,27 @@ struct rma *rma_make(weft_peer *peer);
 
 static inline struct rma *rma_of(weft_peer *peer) {
     return LIKELY(peer->rma) ? peer->rma : rma_make(peer);
+}
+
+/* For a peer with a directory: whether its process has ended or its worker has closed. Its memory
+ * stays mapped, so nothing else would tell before the link's end comes in a poll. */
+static ALWAYS_INLINE bool rma_owner_left(const struct rma *rma) {
+    return (atomic_load_explicit(&rma->directory->owner, memory_order_relaxed) & FUTEX_OWNER_DIED) |
+           atomic_load_explicit(rma->goodbye, memory_order_relaxed);
+}
+
+static inline bool rma_peer_is_ending(const struct rma *rma) {
+    return UNLIKELY(rma && rma->directory && rma_owner_left(rma));
+}
+
+static inline void rma_mark_unflushed(struct rma *rma) {
+    if (list_empty(&rma->unflushed))
+        list_append(&rma->hub->unflushed, &rma->unflushed);
+}
+
+static ALWAYS_INLINE void rma_mark_written(struct rma *rma) {
+    if (UNLIKELY(list_empty(&rma->written)))
+        list_append(&rma->hub->written, &rma->written);
 }
 
 /* Whether all that was sent as frames has taken effect. */
@@ -167,6 +192,7 @@ struct access {
     bool aimed;     /* its current piece is going as a body */
     bool flying;    /* a NIC carries it out; see rma_nic.c */
     bool failed, bounces;
+    bool probes; /* it asks for an answer only because its key was closed */
     bool by_nic; /* for an atomic */
     unsigned jobs;
     uint64_t bytes_flown;
@@ -256,9 +282,13 @@ COLD void access_withdraw(struct op *op, weft_status status);
 COLD void refusal_explain(const weft_peer *peer, const char *what, struct refused refused,
                           char *text, size_t size);
 
-/* Blocking calls that end at once never wait, so a loop of them would serve nobody and miss the
- * peer's death. Every so many make progress. */
-enum { BLOCKING_CALLS_PER_PROGRESS = 64 };
+/* Accesses that end at once never wait, so a loop of them would serve nobody. Each adds its weight
+ * to the worker's `unserved`. Over a socket it is low, since progress cuts the batch short. */
+enum { UNSERVED_MAX = 1024, WEIGHT_BLOCKING = 16, WEIGHT_POSTED = 4, WEIGHT_REMOTE = 1 };
+
+/* Ends a call whose access has ended at once: lets go of the worker, after progress if that is due.
+ * Only a blocking call may run callbacks. */
+void rma_serve_peers(weft_worker *worker, bool blocking, bool remote);
 
 /* The mapping for a short cut around the op, or NULL. */
 static ALWAYS_INLINE const struct mapping *rma_hot(const weft_peer *peer, uint64_t key,
@@ -266,9 +296,10 @@ static ALWAYS_INLINE const struct mapping *rma_hot(const weft_peer *peer, uint64
     if (UNLIKELY(!peer || peer->worker->guarded || !peer->rma || device_suspected()))
         return NULL;
     const struct mapping *hot = peer->rma->hot;
-    if (UNLIKELY(!hot || hot->key != key || mapping_closed(hot)))
+    if (UNLIKELY(!hot || hot->key != key || rma_owner_left(peer->rma) || mapping_closed(hot)))
         return NULL;
-    return op || LIKELY(++peer->rma->blocking_calls < BLOCKING_CALLS_PER_PROGRESS) ? hot : NULL;
+    peer->worker->unserved += op ? WEIGHT_POSTED : WEIGHT_BLOCKING;
+    return LIKELY(peer->worker->unserved < UNSERVED_MAX) ? hot : NULL;
 }
 
 static ALWAYS_INLINE weft_status rma_done_at_once(weft_op *op) {
@@ -321,6 +352,11 @@ enum route { ROUTE_UNKNOWN, ROUTE_FRAMES, ROUTE_MAPPED, ROUTE_SELF };
 
 /* How to reach this key of a connected peer. After ROUTE_UNKNOWN, make progress and ask again. */
 enum route mapping_route(struct rma *rma, uint64_t key, struct mapping **mapping);
+/* Whether the key's region was mapped and then closed, and no access by that key has succeeded
+ * since.
+ */
+bool mapping_was_closed(const struct rma *rma, uint64_t key);
+void mapping_note_reopened(struct rma *rma, uint64_t key);
 /* For ACCESS_MAP. False if it has to wait; otherwise the status is set. */
 bool mapping_pin(struct op *op, weft_status *status);
 /* Drops all that the user does not hold, or with `pinned_too` all. */

@@ -37,6 +37,19 @@ static ALWAYS_INLINE unsigned progress_guarded(weft_worker *worker, bool timers)
     return work;
 }
 
+unsigned worker_serve(weft_worker *worker) {
+    if (worker->closed)
+        return 0;
+    unsigned work = worker->net->ops->poll(worker->net);
+    work += worker_do_chores(worker);
+    if (work) {
+        worker_flush(worker);
+        worker->waiting.woken = true;
+        worker->stirred = true;
+    }
+    return work;
+}
+
 /* A crowd may be asleep. That shows in a run of yields in which the kernel runs nobody else, and
  * holds until the next yield, which comes after a spin in vain. */
 static void count_yield(struct waiting *waiting) {

@@ -44,6 +44,8 @@ struct weft_worker {
     bool guarded; /* locked, traced or closed: the short cuts do not apply */
     bool stirred; /* something has happened that a sleeping thread must hear of */
 
+    unsigned unserved; /* weighs the accesses that ended at once: see rma_serve_peers() */
+
     struct tracer *tracer; /* NULL unless it is traced */
 
     struct list ended;                  /* ops whose callbacks are to run */
@@ -153,6 +155,9 @@ static ALWAYS_INLINE unsigned worker_progress(weft_worker *worker, bool timers) 
 }
 
 /* In wait.c. */
+/* Progress with no timers and no callbacks, so it may run inside any public call that holds the
+ * worker. What it gets done ends the next weft_worker_wait(). */
+unsigned worker_serve(weft_worker *worker);
 weft_status waiting_start(weft_worker *worker, bool with_thread);
 /* Wakes whoever sleeps, if the worker has been stirred. */
 void waiting_rouse(weft_worker *worker);
