@@ -66,6 +66,9 @@ void job_build(const struct job *job, const char *app) {
 }
 
 const char *job_run(const struct job *job, const char *options, const char *program) {
+    /* MPICH has shared memory of its own, and would not use Weft on one host. */
+    if (!job->open_mpi && !job->two_hosts)
+        setenv("MPIR_CVAR_NOLOCAL", "1", 1);
     struct command run =
         command_run("WEFT_LOG=info WEFT_TRANSPORTS=%s " WEFT " exec %s %s %s",
                     job->two_hosts ? "tcp" : "shm", options, job->launcher, program);
@@ -80,4 +83,11 @@ void job_check_app(const char *app, int ranks, const char *options) {
     struct job job = job_prepare(ranks);
     job_build(&job, app);
     assert_contains(job_run(&job, options, test_format("%s/%s", test_folder(), app)), "passed\n");
+}
+
+void job_check_feature(const char *arguments, int ranks, const char *options) {
+    struct job job = job_prepare(ranks);
+    job_build(&job, "features");
+    const char *program = test_format("%s/features %s", test_folder(), arguments);
+    assert_contains(job_run(&job, options, program), "passed\n");
 }

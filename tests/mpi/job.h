@@ -21,7 +21,10 @@ struct job job_prepare(int ranks);
 /* Compiles apps/APP.c to ./APP. "shmem" is compiled for OpenSHMEM. */
 void job_build(const struct job *job, const char *app);
 /* Runs `weft exec OPTIONS LAUNCHER PROGRAM`, and returns what it printed. It must succeed, and its
- * ranks must have connected through Weft over the variant's transport. */
+ * ranks must have connected through Weft over the variant's transport. On one host, MPICH is told
+ * to use its network module. */
 const char *job_run(const struct job *job, const char *options, const char *program);
 /* All of the above for an app, which must print "passed". */
 void job_check_app(const char *app, int ranks, const char *options);
+/* The same for apps/features.c, with these arguments. */
+void job_check_feature(const char *arguments, int ranks, const char *options);

@@ -43,20 +43,32 @@ TEST_EACH(threads_run_listed_and_in_place_collectives, places) {
     check_on_ucc(&job, "ucc", "gatherv,iscatterv,allgatherv,alltoall,reduce");
 }
 
-TEST_EACH(by_default_ranks_may_give_different_datatypes, places) {
+TEST_EACH(when_only_enabled_ranks_may_give_different_datatypes, places) {
     struct job job = prepare("ucc");
+    setenv("OMPI_MCA_coll_ucc_enable", "1", 1);
     check_on_ucc(&job, "ucc mixed", "barrier");
 }
 
-TEST_EACH(by_default_collectives_may_overlap_a_duplication, places) {
+TEST_EACH(when_only_enabled_collectives_may_overlap_a_duplication, places) {
     struct job job = prepare("ucc");
+    setenv("OMPI_MCA_coll_ucc_enable", "1", 1);
     check_on_ucc(&job, "ucc idup", "barrier,allreduce");
+}
+
+TEST_EACH(by_default_no_collective_goes_to_it, places) {
+    struct job job = prepare("coll");
+    setenv("OMPI_MCA_coll_ucc_verbose", "3", 1);
+    setenv("OPAL_OUTPUT_STDERR_FD", "1", 1);
+    const char *out = job_run(&job, "", test_format("%s/coll", test_folder()));
+    assert_contains(out, "passed\n");
+    assert_null(strstr(out, "running ucc"));
 }
 
 static const char *const one_host[] = {"openmpi5-shm"};
 
 TEST_EACH(spawned_ranks_can_be_merged, one_host) {
     struct job job = prepare("ucc");
+    setenv("OMPI_MCA_coll_ucc_cts", "^iallreduce", 1);
     assert_contains(job_run(&job, "", test_format("%s/ucc spawn", test_folder())), "passed\n");
 }
 

@@ -36,8 +36,8 @@ TEST(a_hung_mpi_job_answers_warns_and_is_traced) {
     command_ok("OMPI_CC='" BUILD_COMPILER "' '" OPEN_MPI "mpicc' -o hang '" SOURCE_DIR
                "/tests/mpi/apps/hang.c'");
     struct command job = command_start(
-        "WEFT_LOG=warn WEFT_WARN_AFTER=1s WEFT_TRACE=trace.json " WEFT " exec '" OPEN_MPI
-        "mpirun' --allow-run-as-root --oversubscribe -n 4 ./hang 2>&1");
+        "OMPI_MCA_coll_ucc_enable=1 WEFT_LOG=warn WEFT_WARN_AFTER=1s WEFT_TRACE=trace.json " WEFT
+        " exec '" OPEN_MPI "mpirun' --allow-run-as-root --oversubscribe -n 4 ./hang 2>&1");
     assert_contains(ask_until(pid_of_rank(&job, 0), "ranks 1, 3 have not entered it"),
                     "rank 0 of 4 waits in the allreduce");
     assert_contains(ask_until(pid_of_rank(&job, 1), "a receive with tag 0x4d"), "rank 1, worker ");

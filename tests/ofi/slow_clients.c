@@ -1,4 +1,5 @@
 /* Stock libfabric programs and MPI libraries on the provider, under `weft exec`. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "mpi/job.h"
@@ -7,16 +8,26 @@
 /* Debian's MPICH has no libfabric. Version 5 of both brings libfabric 2, and Debian's has 1.17. */
 static const char *const mpis[] = {ON_BOTH_PLACES("openmpi5"), ON_BOTH_PLACES("mpich5"),
                                    ON_BOTH_PLACES("openmpi4")};
+static const char *const open_mpis[] = {ON_BOTH_PLACES("openmpi5"), ON_BOTH_PLACES("openmpi4")};
 static const char *const pingpongs[] = {"rdm-shm", "rdm-tcp", "msg-shm", "msg-tcp"};
 
 TEST_EACH(point_to_point, mpis) {
     job_check_app("p2p", 3, "--via ofi");
 }
 
+TEST_EACH(one_sided, mpis) {
+    job_check_app("rma", 3, "--via ofi");
+}
+
+TEST_EACH(a_rank_that_polls_its_window_serves_the_others, mpis) {
+    job_check_feature("poll", 4, "--via ofi");
+}
+
 /* On a dynamic window of another host, osc/rdma of Open MPI 4.1.4 takes the lock of the regions
  * twice, and so waits for itself on any provider. */
-TEST_EACH(one_sided, mpis) {
+TEST_EACH(one_sided_on_the_provider, open_mpis) {
     struct job job = job_prepare(3);
+    setenv("OMPI_MCA_btl", "ofi,self", 1);
     job_build(&job, "rma");
     const char *windows = strcmp(test_variant(), "openmpi4-tcp") ? "" : " static";
     assert_contains(job_run(&job, "--via ofi", test_format("%s/rma%s", test_folder(), windows)),

@@ -18,6 +18,11 @@ TEST_EACH(one_sided, mpis) {
     job_check_app("rma", 3, "");
 }
 
+TEST_EACH(one_sided_on_libucp, open_mpis) {
+    setenv("OMPI_MCA_osc", "ucx,sm", 1);
+    job_check_app("rma", 3, "");
+}
+
 TEST_EACH(collectives, mpis) {
     job_check_app("coll", 4, "");
 }
@@ -29,6 +34,74 @@ TEST_EACH(threads, mpis) {
 TEST_EACH(openshmem, open_mpis) {
     job_check_app("shmem", 3, "");
 }
+
+/* ---- What a program can do on its stock stack ---- */
+
+TEST_EACH(ranks_know_their_host, mpis) {
+    struct job job = job_prepare(4);
+    job_build(&job, "features");
+    assert_contains(command_ok(WEFT " exec %s %s/features local %d", job.launcher, test_folder(),
+                               job.two_hosts ? 2 : 4),
+                    "passed\n");
+}
+
+/* With more ranks the reduction has a second round, in which Open MPI crashes on any stack. */
+TEST_EACH(a_communicator_may_be_freed_under_a_reduction, mpis) {
+    job_check_feature("free", 2, "");
+}
+
+TEST_EACH(freed_sends_outlive_finalize, mpis) {
+    job_check_feature("sends", 4, "");
+}
+
+TEST_EACH(a_rank_that_polls_its_window_serves_the_others, mpis) {
+    job_check_feature("poll", 4, "");
+}
+
+TEST_EACH(it_does_so_on_libucp_too, open_mpis) {
+    setenv("OMPI_MCA_osc", "ucx,sm", 1);
+    job_check_feature("poll", 4, "");
+}
+
+static const char *const one_host[] = {"openmpi5-shm", "openmpi4-shm"};
+
+TEST_EACH(one_rank_spawns_and_merges, one_host) {
+    job_check_feature("spawn", 4, "");
+}
+
+TEST_EACH(a_window_spans_a_spawned_job, one_host) {
+    job_check_feature("spawn window", 4, "");
+}
+
+TEST_EACH(a_dynamic_window_takes_many_attachments, one_host) {
+    job_check_feature("attach", 4, "");
+}
+
+TEST_EACH(the_users_own_choice_of_components_works, one_host) {
+    static const char *const ways[] = {"ucx", "ofi"};
+    struct job job = job_prepare(2);
+    job_build(&job, "features");
+    for (size_t i = 0; i < COUNT_OF(ways); i++)
+        assert_contains(
+            command_ok(
+                WEFT
+                " exec --via %s %s --mca pml ob1 --mca mca_base_env_list A=1 ./features attach",
+                ways[i], job.launcher),
+            "passed\n");
+}
+
+TEST_EACH(sessions_and_fault_tolerance_work, open_mpi_5) {
+    struct job job = job_prepare(2);
+    job_build(&job, "session");
+    job_build(&job, "features");
+    assert_contains(command_ok(WEFT " exec %s %s/session", job.launcher, test_folder()),
+                    "passed\n");
+    assert_contains(
+        command_ok(WEFT " exec %s --with-ft ulfm %s/features free", job.launcher, test_folder()),
+        "passed\n");
+}
+
+/* ---- Whole programs ---- */
 
 TEST_EACH(hpcc_verifies_its_results, debian_open_mpi) {
     command_require("hpcc");

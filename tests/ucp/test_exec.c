@@ -23,8 +23,44 @@ TEST(printed_variables_serve_a_job_script_and_keep_the_users) {
     const char *out = command_ok(
         "export OMPI_MCA_osc=sm LD_PRELOAD=libm.so.6; eval \"$(" WEFT " exec --print)\"; "
         "eval \"$(" WEFT " exec --print)\"; echo $OMPI_MCA_pml $OMPI_MCA_osc $LD_PRELOAD");
-    assert_contains(out, "ucx sm libm.so.6:");
+    assert_contains(out, "^ sm libm.so.6:");
     assert_null(strstr(strstr(out, "libucp.so.0") + 1, "libucp.so.0"));
+}
+
+TEST(nothing_is_set_that_takes_a_feature_away) {
+    static const char *const unwanted[] = {"NOLOCAL", "coll_ucc", "I_MPI_FABRICS", "OMPI_MCA_spml"};
+    need_a_plain_build();
+    const char *ucx = command_ok(WEFT " exec --print");
+    const char *ofi = command_ok(WEFT " exec --via ofi --print");
+    for (size_t i = 0; i < COUNT_OF(unwanted); i++)
+        assert_true(!strstr(ucx, unwanted[i]) && !strstr(ofi, unwanted[i]));
+    assert_null(strstr(ucx, "NETMOD"));
+    assert_string_equal(command_ok(WEFT " exec sh -c 'echo \"[$OMPI_MCA_pml]\"' --with-ft ulfm"),
+                        "[]\n");
+}
+
+TEST(the_users_file_of_mca_parameters_is_not_overridden) {
+    need_a_plain_build();
+    command_ok("mkdir .openmpi && printf '# osc = sm\\n  pml = ob1\\n' >.openmpi/mca-params.conf");
+    const char *variables = command_ok(WEFT " exec --print");
+    assert_null(strstr(variables, "OMPI_MCA_pml="));
+    assert_contains(variables, "OMPI_MCA_osc=");
+}
+
+TEST(with_encryption_open_mpi_may_use_nothing_but_weft) {
+    need_a_plain_build();
+    const char *variables = command_ok("WEFT_ENCRYPT=on " WEFT " exec --print");
+    assert_contains(variables, "OMPI_MCA_pml='ucx'");
+    assert_contains(variables, "OMPI_MCA_osc='ucx,sm'");
+}
+
+TEST(a_program_with_address_sanitizer_starts) {
+    need_a_plain_build();
+    if (command_run("echo 'int main(void) { return 0; }' | " BUILD_COMPILER
+                    " -fsanitize=address -x c - -o checked && ./checked")
+            .status)
+        test_skip("AddressSanitizer does not work here");
+    command_ok(WEFT " exec ./checked");
 }
 
 TEST(it_passes_the_status_on_and_says_if_weft_was_not_used) {

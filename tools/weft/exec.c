@@ -1,16 +1,21 @@
 /* `weft exec`: runs a program that was built for UCX or libfabric on Weft's front ends, by setting
- * variables. */
+ * variables. They state preferences and never demand a component, so that a program keeps all that
+ * its stock stack can do. */
 #include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <getopt.h>
+#include <glob.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/random.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 
 #include "frontend/used.h"
@@ -28,6 +33,8 @@ enum { VARIABLES_MAX = 40 };
 /* What has been put in the environment, in order. */
 static const char *names_set[VARIABLES_MAX];
 static size_t count_set;
+/* The words to run, ending with NULL. */
+static char **command;
 
 /* ---- Variables ---- */
 
@@ -50,9 +57,38 @@ static void set(const char *name, const char *value) {
     names_set[count_set++] = name;
 }
 
-/* What the user has set stays. */
+/* The place of the word that follows this one in the command, or NULL. */
+static char **word_after(const char *word) {
+    for (char **at = command; *at && at[1]; at++)
+        if (!strcmp(*at, word))
+            return at + 1;
+    return NULL;
+}
+
+static bool in_users_mca_file(const char *parameter) {
+    char *path = text_of("%s/.openmpi/mca-params.conf", getenv("HOME") ? getenv("HOME") : "");
+    FILE *file = fopen(path, "re");
+    free(path);
+    if (!file)
+        return false;
+    char line[1024];
+    char name[128];
+    bool found = false;
+    while (!found && fgets(line, sizeof line, file))
+        found = sscanf(line, " %127[^ \t=]", name) == 1 && !strcmp(name, parameter);
+    (void)fclose(file);
+    return found;
+}
+
+/* Open MPI's parameters also come from a file of the user's, which a variable would override. */
+static bool user_has_set(const char *name) {
+    static const char prefix[] = "OMPI_MCA_";
+    return getenv(name) ||
+           (!strncmp(name, prefix, strlen(prefix)) && in_users_mca_file(name + strlen(prefix)));
+}
+
 static void suggest(const char *name, const char *value) {
-    if (!getenv(name))
+    if (!user_has_set(name))
         set(name, value);
 }
 
@@ -91,6 +127,10 @@ static bool preload(const char *name) {
     if (!before || !strstr(before, path))
         extend("LD_PRELOAD", ":", path);
     free(path);
+    /* AddressSanitizer refuses to start behind a preloaded library. Ours replace nothing of its. */
+    const char *options = getenv("ASAN_OPTIONS");
+    if (!options || !strstr(options, "verify_asan_link_order"))
+        extend("ASAN_OPTIONS", ":", "verify_asan_link_order=0");
     return true;
 }
 
@@ -107,46 +147,124 @@ static bool offer_provider(void) {
     return preload("weft/libweft-ofi-first.so");
 }
 
+static void note_encryption(void *encrypts, const weft_fact *fact) {
+    if (fact->kind == WEFT_FACT_SETTING && !strcmp(fact->name, "WEFT_ENCRYPT"))
+        *(bool *)encrypts = fact->active;
+}
+
+/* What does not pass through Weft is not encrypted, so then no other component will do. */
+static bool encrypts(void) {
+    weft_context *context;
+    bool found = false;
+    if ((getenv("WEFT_ENCRYPT") || getenv("WEFT_CONFIG")) &&
+        weft_context_open(NULL, &context) == WEFT_OK) {
+        (void)!weft_context_describe(context, note_encryption, &found);
+        weft_context_close(context);
+    }
+    return found;
+}
+
+/* Open MPI's fault tolerance chooses its components in a file, which variables would override. */
+static bool wants_fault_tolerance(void) {
+    char **mode = word_after("--with-ft");
+    return (mode && strcmp(*mode, "no") != 0) || word_after("mpi_ft_enable") ||
+           user_has_set("OMPI_MCA_mpi_ft_enable");
+}
+
+static bool names_session_init(const char *path) {
+    static const char *const symbols[] = {"MPI_Session_init", "mpi_session_init_"};
+    struct stat about;
+    if (stat(path, &about) || !S_ISREG(about.st_mode) || access(path, X_OK))
+        return false;
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    size_t size = (size_t)about.st_size;
+    void *bytes = mmap(NULL, size, PROT_READ, MAP_PRIVATE, fd, 0);
+    close(fd);
+    if (bytes == MAP_FAILED)
+        return false;
+    bool found = false;
+    for (size_t i = 0; i < COUNT_OF(symbols) && !found; i++)
+        found = memmem(bytes, size, symbols[i], strlen(symbols[i]));
+    munmap(bytes, size);
+    return found;
+}
+
+/* Open MPI 5's pml/ucx cannot make a communicator from a session. */
+static bool uses_sessions(void) {
+    for (char **word = command; *word; word++)
+        if (names_session_init(*word))
+            return true;
+    return false;
+}
+
+/* A list of components that begins with ^ names those to leave out. It replaces the system's list,
+ * which on Debian leaves out ucx and ofi. Open MPI aborts if it lacks one that a list asks for.
+ *
+ * Open MPI would take btl/ofi for windows once it finds our provider, and on that it makes no
+ * progress in a flush: a rank that polls a window would receive no message. */
+#define BTLS_FOR_WINDOWS "^ofi,uct,openib"
+
 static void via_ofi(void) {
     if (!offer_provider())
         die("the libfabric provider was left out of this build; `make` says what it needs");
-    suggest("OMPI_MCA_pml", "cm");
-    suggest("OMPI_MCA_mtl", "ofi");
-    suggest("OMPI_MCA_mtl_ofi_provider_include", "weft");
-    suggest("OMPI_MCA_osc", "rdma,sm");
-    suggest("OMPI_MCA_osc_rdma_btls", "ofi");
-    suggest("OMPI_MCA_btl", "ofi,self");
-    suggest("OMPI_MCA_btl_ofi_provider_include", "weft");
-    suggest("I_MPI_FABRICS", "ofi");
     suggest("MPIR_CVAR_CH4_NETMOD", "ofi");
-    suggest("MPIR_CVAR_NOLOCAL", "1");
+    bool encrypted = encrypts();
+    if (!encrypted && wants_fault_tolerance())
+        return;
+    suggest("OMPI_MCA_pml", encrypted ? "cm" : "^ucx");
+    suggest("OMPI_MCA_mtl", "^");
+    suggest("OMPI_MCA_mtl_ofi_priority", "100");
+    suggest("OMPI_MCA_mtl_ofi_provider_include", "weft");
+    suggest("OMPI_MCA_osc", "^ucx");
+    suggest("OMPI_MCA_btl", encrypted ? "ofi,self" : BTLS_FOR_WINDOWS);
+    suggest("OMPI_MCA_osc_rdma_btls", "ofi");
+    suggest("OMPI_MCA_btl_ofi_provider_include", "weft");
 }
 
+/* Open MPI's coll/ucc is wrong for some legal programs whichever UCC it calls: see docs/ucc.md. So
+ * it stays off until the user names it. */
 static void offer_ucc(void) {
-    if (!preload("weft/libucc.so.1"))
+    if (!preload("weft/libucc.so.1") ||
+        !(user_has_set("OMPI_MCA_coll_ucc_enable") || user_has_set("OMPI_MCA_coll_ucc_cts") ||
+          word_after("coll_ucc_enable") || word_after("coll_ucc_cts")))
         return;
     suggest("OMPI_MCA_coll_ucc_enable", "1");
     suggest("OMPI_MCA_coll_ucc_priority", "100");
-    /* Each rank of Open MPI goes around UCC if its own datatype is a derived one. That can hang a
-     * legal program whose ranks give different types, which MPI allows in all collectives but
-     * these. MPI_Comm_idup() calls iallreduce on the parent, out of turn with the program. */
-    suggest("OMPI_MCA_coll_ucc_cts", "barrier,allreduce,reduce,reduce_scatter,reduce_scatter_block,"
-                                     "ibarrier,ireduce,ireduce_scatter,ireduce_scatter_block");
+    /* In the other collectives ranks may give different datatypes, and then only some call UCC.
+     * Open MPI ignores the failure of a nonblocking one. */
+    suggest("OMPI_MCA_coll_ucc_cts",
+            "barrier,allreduce,reduce,reduce_scatter,reduce_scatter_block");
 }
 
+/* There Open MPI takes UCX of its own accord. */
+static bool has_mellanox_device(void) {
+    glob_t devices;
+    bool found = !glob("/sys/class/infiniband/mlx*", GLOB_NOSORT, NULL, &devices);
+    globfree(&devices);
+    return found;
+}
+
+/* MPICH needs nothing: whichever network module it was built with finds Weft. */
 static void via_ucx(void) {
     if (!preload("weft/libucp.so.0"))
         die("libucp was left out of this build; `make` says what it needs");
     offer_provider();
     offer_ucc();
-    suggest("OMPI_MCA_pml", "ucx");
-    suggest("OMPI_MCA_osc", "ucx,sm"); /* sm, for shared windows */
-    suggest("OMPI_MCA_spml", "ucx");
+    bool encrypted = encrypts();
+    if (!encrypted && (wants_fault_tolerance() || uses_sessions()))
+        return;
+    suggest("OMPI_MCA_pml", encrypted ? "ucx" : "^");
+    suggest("OMPI_MCA_osc", encrypted ? "ucx,sm" : "^");
     /* Otherwise Open MPI takes UCX only on InfiniBand. */
     suggest("OMPI_MCA_pml_ucx_tls", "any");
     suggest("OMPI_MCA_pml_ucx_devices", "any");
-    suggest("MPIR_CVAR_CH4_NETMOD", "ucx");
-    suggest("MPIR_CVAR_NOLOCAL", "1");
+    /* osc/ucx can do less than osc/rdma, so it comes after that, and before osc/pt2pt. */
+    if (!encrypted && !has_mellanox_device()) {
+        suggest("OMPI_MCA_osc_ucx_priority", "15");
+        suggest("OMPI_MCA_btl", BTLS_FOR_WINDOWS);
+    }
 }
 
 static const struct way {
@@ -159,9 +277,10 @@ static const struct way {
 };
 
 /* Hydra and Slurm pass the whole environment to other hosts. Open MPI passes its own variables, and
- * those that it is given the names of. Its public list, mca_base_env_list, would forbid -x. */
+ * those that it is given the names of. Its public list, mca_base_env_list, forbids -x and the
+ * internal list, so we add to that one only if the user has it. */
 static void have_open_mpi_forward(void) {
-    char *names = text_of("LD_PRELOAD");
+    char *names = text_of("LD_PRELOAD;ASAN_OPTIONS");
     for (char **entry = environ; *entry; entry++) {
         if (!strncmp(*entry, "WEFT_", 5) || !strncmp(*entry, "UCX_", 4) ||
             !strncmp(*entry, "FI_", 3)) {
@@ -170,11 +289,17 @@ static void have_open_mpi_forward(void) {
             names = longer;
         }
     }
-    extend("OMPI_MCA_mca_base_env_list_internal", ";", names);
+    char **given = word_after("mca_base_env_list");
+    if (given)
+        *given = text_of("%s;%s", *given, names);
+    else if (getenv("OMPI_MCA_mca_base_env_list"))
+        extend("OMPI_MCA_mca_base_env_list", ";", names);
+    else
+        extend("OMPI_MCA_mca_base_env_list_internal", ";", names);
     free(names);
     if (!getenv("PMIX_MCA_pmdl_ompi_include_envars"))
         set("PMIX_MCA_pmdl_ompi_include_envars", "OMPI_*,OPAL_*");
-    extend("PMIX_MCA_pmdl_ompi_include_envars", ",", "LD_PRELOAD,WEFT_*,UCX_*,FI_*");
+    extend("PMIX_MCA_pmdl_ompi_include_envars", ",", "LD_PRELOAD,ASAN_OPTIONS,WEFT_*,UCX_*,FI_*");
 }
 
 static void print_variables(void) {
@@ -222,7 +347,7 @@ static int wait_for(pid_t child, const sigset_t *signals) {
     }
 }
 
-static int run(char **command, const struct way *way) {
+static int run(const struct way *way) {
     static const int passed[] = {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2};
     int reports = listen_for_use();
     sigset_t signals;
@@ -273,10 +398,11 @@ int exec_main(int argc, char **argv) {
             die_of_usage("there is no way \"%s\"", via);
     if (print == (optind < argc))
         die_of_usage(print ? "--print takes no command" : "give a command, or --print");
+    command = argv + optind;
     way->prepare();
     have_open_mpi_forward();
     if (!print)
-        return run(argv + optind, way);
+        return run(way);
     print_variables();
     return 0;
 }
