@@ -186,13 +186,16 @@ WEFT_API WEFT_CHECKED weft_status weft_context_describe(
 /* ---- Workers: an identity, and the progress of its operations. Workers share no lock. ---- */
 
 enum {
-    WEFT_LOCKED = 1 << 16,         /* any thread may use it; otherwise one at a time */
-    WEFT_PROGRESS_THREAD = 1 << 17 /* locked, and a thread of its own makes progress */
+    WEFT_LOCKED = 1 << 16,          /* any thread may use it; otherwise one at a time */
+    WEFT_PROGRESS_THREAD = 1 << 17, /* locked, and a thread of its own makes progress */
+    /* While a send is pending and the worker gets no call for 50 ms, a thread moves its data. Ops
+     * may end meanwhile, but callbacks wait for the caller's progress. */
+    WEFT_BACKGROUND_SENDS = 1 << 18
 };
 
 typedef struct weft_worker_args {
     size_t size;
-    uint64_t flags; /* WEFT_LOCKED, WEFT_PROGRESS_THREAD */
+    uint64_t flags; /* any of the above */
 } weft_worker_args;
 
 /* All that is needed to reach a worker. It holds a secret: share it only with its peers. */
@@ -262,6 +265,8 @@ WEFT_API void weft_peer_release(weft_peer *peer);
 /* Says goodbye, ends the peer's pending ops with WEFT_ERR_CLOSED and drops its unmatched messages.
  * Completed sends still arrive. Handles stay valid until they are released. */
 WEFT_API void weft_peer_close(weft_peer *peer);
+/* The same, but the tagged and active messages that have come stay, as after the peer's goodbye. */
+WEFT_API void weft_peer_disconnect(weft_peer *peer);
 /* Connects, and ends when the peer does, with the cause as its status: the close callback. */
 WEFT_API WEFT_CHECKED weft_status weft_peer_watch(weft_peer *peer, weft_op *op);
 

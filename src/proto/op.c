@@ -6,6 +6,7 @@
 #include <stdio.h>
 
 #include "base/fd.h"
+#include "proto/background.h"
 #include "proto/peer.h"
 #include "proto/tracer.h"
 
@@ -38,6 +39,8 @@ static void detach(struct op *op) {
 static void publish(struct op *op, weft_status status) {
     if (UNLIKELY(op->bits & OP_TRACED))
         tracer_end(op, status);
+    if (UNLIKELY(op->bits & OP_BACKGROUND))
+        background_remove(op);
     if (!(op->bits & OP_POSTING)) {
         op->worker->stirred = true;
         if (op->callback) {

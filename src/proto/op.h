@@ -25,16 +25,17 @@ struct op_class {
 };
 
 enum {
-    OP_POSTING = 1 << 0,   /* between op_begin() and op_posted() */
-    OP_TIMED = 1 << 1,     /* `timer` runs */
-    OP_NUMBERED = 1 << 2,  /* `id` is valid */
-    OP_INTERNAL = 1 << 3,  /* the callback is Weft's own, and runs with the worker held */
-    OP_ENDED = 1 << 4,     /* waiting for its callback */
-    OP_STANDING = 1 << 5,  /* a receive that stays posted */
-    OP_HASHED = 1 << 6,    /* a posted receive that is in a hash */
-    OP_CANCELLED = 1 << 7, /* a cancel came while it could not end */
-    OP_DIRECT = 1 << 8,    /* a receive whose poster has timed the paths itself */
-    OP_TRACED = 1 << 12,   /* it has a span in the trace */
+    OP_POSTING = 1 << 0,     /* between op_begin() and op_posted() */
+    OP_TIMED = 1 << 1,       /* `timer` runs */
+    OP_NUMBERED = 1 << 2,    /* `id` is valid */
+    OP_INTERNAL = 1 << 3,    /* the callback is Weft's own, and runs with the worker held */
+    OP_ENDED = 1 << 4,       /* waiting for its callback */
+    OP_STANDING = 1 << 5,    /* a receive that stays posted */
+    OP_HASHED = 1 << 6,      /* a posted receive that is in a hash */
+    OP_CANCELLED = 1 << 7,   /* a cancel came while it could not end */
+    OP_DIRECT = 1 << 8,      /* a receive whose poster has timed the paths itself */
+    OP_TRACED = 1 << 12,     /* it has a span in the trace */
+    OP_BACKGROUND = 1 << 14, /* a send that background.c counts */
 };
 
 enum { OP_STATE_SIZE = 232 };

@@ -223,19 +223,23 @@ void peer_unlink(weft_peer *peer) {
     }
 }
 
-void peer_close(weft_peer *peer) {
+static void say_goodbye(weft_peer *peer, bool keep_messages) {
     if (peer->status == WEFT_PENDING && peer->dialled)
         (void)map_put(&peer->worker->abandoned, peer->identity, peer->worker);
     peer->messages++;
     peer_end(peer, WEFT_ERR_CLOSED, peer->worker->closed ? "its worker was closed" : NULL);
     if (!peer->torn_down)
         peer_tear_down(peer);
-    if (peer->messages > 1)
+    if (peer->messages > 1 && !keep_messages)
         messages_drop(peer->worker, peer);
     stream_drop(peer);
     forget_identity(peer);
     peer->messages--;
     peer_advance(peer);
+}
+
+void peer_close(weft_peer *peer) {
+    say_goodbye(peer, false);
 }
 
 static void withdraw_watch(struct op *op, weft_status status) {
@@ -308,6 +312,14 @@ static void close_for_user(weft_peer *peer) {
 
 void weft_peer_close(weft_peer *peer) {
     with_worker(peer, close_for_user);
+}
+
+static void disconnect(weft_peer *peer) {
+    say_goodbye(peer, true);
+}
+
+void weft_peer_disconnect(weft_peer *peer) {
+    with_worker(peer, disconnect);
 }
 
 weft_status weft_peer_watch(weft_peer *peer, weft_op *op) {

@@ -4,6 +4,7 @@
 
 #include <inttypes.h>
 
+#include "proto/background.h"
 #include "proto/grant.h"
 #include "proto/ordered.h"
 #include "proto/peer.h"
@@ -410,6 +411,11 @@ static weft_status start_later(void *args, weft_op *op) {
     return post(later->to, later->lane, &later->args, &later->span, op);
 }
 
+/* For a pending send: whether its envelope or its body has yet to reach the link. */
+static bool needs_progress(struct op *op) {
+    return op->class == &send_class && (send_of(op)->phase == QUEUED || (op->bits & OP_NUMBERED));
+}
+
 /* Checks the arguments, takes the worker, and may block. */
 static weft_status send_public(const char *call, weft_peer *to, enum lane lane,
                                const weft_send_args *args, weft_op *op) {
@@ -437,6 +443,8 @@ static weft_status send_public(const char *call, weft_peer *to, enum lane lane,
     weft_worker *worker = to->worker;
     worker_enter(worker);
     status = op_for_user(op, post(to, lane, args, &span, op));
+    if (status == WEFT_PENDING && worker->background && needs_progress((struct op *)op))
+        background_add((struct op *)op);
     worker_leave(worker);
     return op_await(status, op, &own);
 }

@@ -5,7 +5,7 @@
 
 #include "base/fd.h"
 #include "base/fence.h"
-#include "proto/worker.h"
+#include "proto/background.h"
 
 #define SPIN_TIME (20 * MICROSECOND) /* before the first yield, with a core to ourselves */
 #define AWAKE_TIME (1 * MILLISECOND) /* before a sleep */
@@ -303,7 +303,7 @@ weft_status weft_worker_wait(weft_worker *worker, uint64_t timeout_ns) {
 }
 
 static bool uses_beacon(const weft_worker *worker) {
-    return worker->locked && !worker->net->simulated;
+    return worker->locked && !background_has_locked(worker) && !worker->net->simulated;
 }
 
 /* The descriptor, or an error. The beacon is made at first use. */

@@ -2,6 +2,7 @@
 #include "proto/worker.h"
 
 #include "base/fd.h"
+#include "proto/background.h"
 #include "proto/context.h"
 #include "proto/peer.h"
 #include "proto/rdma.h"
@@ -135,8 +136,11 @@ static void worker_free(weft_worker *worker) {
 void worker_leave_guarded(weft_worker *worker) {
     waiting_rouse(worker);
     bool last = !worker->references;
-    if (worker->locked)
+    if (worker->locked) {
+        if (worker->background)
+            background_leave(worker);
         pthread_mutex_unlock(&worker->lock);
+    }
     if (last)
         worker_free(worker);
 }
@@ -167,6 +171,8 @@ weft_status worker_open_on(weft_context *context, struct net *net, uint64_t flag
     pthread_mutex_init(&worker->lock, NULL);
     worker->identity = address_identity(&net->address);
     weft_status status = tracer_open(worker);
+    if (status == WEFT_OK && (flags & WEFT_BACKGROUND_SENDS))
+        status = background_open(worker);
     weft_status started =
         waiting_start(worker, status == WEFT_OK && (flags & WEFT_PROGRESS_THREAD));
     if (status == WEFT_OK)
@@ -188,8 +194,8 @@ weft_status weft_worker_open(weft_context *context, const weft_worker_args *args
     struct net *net = NULL;
     weft_status status = context_check_owner(__func__, context);
     if (status == WEFT_OK)
-        status =
-            args_read(__func__, &known, sizeof known, args, WEFT_LOCKED | WEFT_PROGRESS_THREAD);
+        status = args_read(__func__, &known, sizeof known, args,
+                           WEFT_LOCKED | WEFT_PROGRESS_THREAD | WEFT_BACKGROUND_SENDS);
     if (status == WEFT_OK)
         status = host_open(context->service, &context->settings, &net);
     return status == WEFT_OK ? worker_open_on(context, net, known.flags, worker) : status;
@@ -219,6 +225,8 @@ static void linger(weft_worker *worker, uint64_t deadline) {
 
 static void shut_down(weft_worker *worker) {
     worker->closed = worker->guarded = true;
+    if (worker->background)
+        background_close(worker);
     waiting_stop(worker);
     struct net *net = worker->net;
     uint64_t deadline = clock_after(worker_now(worker), worker->context->settings.linger_ns);

@@ -46,7 +46,8 @@ struct weft_worker {
 
     unsigned unserved; /* weighs the accesses that ended at once: see rma_serve_peers() */
 
-    struct tracer *tracer; /* NULL unless it is traced */
+    struct background *background; /* NULL without WEFT_BACKGROUND_SENDS */
+    struct tracer *tracer;         /* NULL unless it is traced */
 
     struct list ended;                  /* ops whose callbacks are to run */
     struct list arrivals;               /* messages whose handlers are to run */
