@@ -67,24 +67,16 @@ static void give_up(struct descriptor *descriptor) {
 
 /* ---- Calling handlers ---- */
 
-static ucp_ep_h reply_ep(ucp_worker_h worker, weft_peer *source) {
-    struct contact *contact = weft_peer_user(source);
-    ucp_ep_h ep = contact ? LIST_FIRST(&contact->eps) : NULL;
-    if (ep || ep_new(worker, &(ucp_ep_params_t){0}, &ep) != UCS_OK ||
-        ep_attach(ep, source) == UCS_OK)
-        return ep;
-    ep_free(ep);
-    return NULL;
-}
-
 static ucs_status_t call_handler(ucp_worker_h worker, const weft_envelope *envelope, void *data,
                                  uint64_t attributes) {
     const struct am_handler *handler = &worker->handlers[envelope->tag];
     ucp_am_recv_param_t param = {.recv_attr = attributes};
-    if (worker->closing)
+    if (worker->closing) {
+        worker->discarded++;
         return UCS_OK;
+    }
     if (envelope->data & UCP_AM_SEND_FLAG_REPLY)
-        param.reply_ep = reply_ep(worker, envelope->source);
+        param.reply_ep = ep_for_reply(worker, envelope->source);
     if (param.reply_ep)
         param.recv_attr |= UCP_AM_RECV_ATTR_FIELD_REPLY_EP;
     if (handler->callback)
@@ -318,7 +310,7 @@ static ucs_status_ptr_t send_with_header(struct request *request, ucp_ep_h ep,
                                          const ucp_request_param_t *param) {
     weft_send_args args = request_send_args(request);
     args.flags |= WEFT_NOW;
-    if (ep->peer && args.buffer.length <= EAGER_MAX &&
+    if (order_allows(request) && args.buffer.length <= EAGER_MAX &&
         weft_am_send_with(ep->peer, &args, NULL) == WEFT_OK)
         return request_returned(request, UCS_OK, param);
     void *copy = data_stage(request)->header = malloc(args.header_length);
@@ -336,8 +328,9 @@ ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, s
         ((flags & UCP_AM_SEND_FLAG_EAGER) && (flags & UCP_AM_SEND_FLAG_RNDV)))
         return UCS_STATUS_PTR(UCS_ERR_INVALID_PARAM);
     ucs_status_ptr_t result;
-    ucp_worker_h worker = ep->worker;
-    worker_lock(worker);
+    ucp_worker_h worker = ep_lock(ep);
+    if (!worker)
+        return UCS_STATUS_PTR(EP_GONE);
     struct request *request = request_for_send(ep, buffer, count, id, param, &result);
     if (request) {
         request->send.header = header;

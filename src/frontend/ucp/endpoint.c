@@ -35,10 +35,7 @@ static void take_params(ucp_ep_h ep, const ucp_ep_params_t *params) {
         ep->on_error.arg = ep->user_data = params->user_data; /* it overrides the handler's own */
 }
 
-ucs_status_t ep_new(ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h *made) {
-    ucp_ep_h ep = *made = calloc(1, sizeof *ep);
-    if (!ep)
-        return UCS_ERR_NO_MEMORY;
+static void ep_init(ucp_ep_h ep, ucp_worker_h worker, const ucp_ep_params_t *params) {
     ep->worker = worker;
     ep->references = 1;
     TAILQ_INIT(&ep->pending);
@@ -47,7 +44,6 @@ ucs_status_t ep_new(ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h
     take_params(ep, params);
     name_object(ep->name, FIELD(params, UCP_EP_PARAM_FIELD_NAME, name, NULL), ep);
     LIST_INSERT_HEAD(&worker->eps, ep, in_worker);
-    return UCS_OK;
 }
 
 void ep_free(ucp_ep_h ep) {
@@ -60,7 +56,10 @@ void ep_free(ucp_ep_h ep) {
     free(ep->stream.bytes);
     free(ep->watch);
     free(ep->addresses);
-    free(ep);
+    if (ep->for_replies)
+        reply_ep_free(ep);
+    else
+        free(ep);
 }
 
 void ep_release(ucp_ep_h ep) {
@@ -79,9 +78,28 @@ static void tell_handler(ucp_ep_h ep, ucs_status_t status) {
         ep->on_error.cb(ep->on_error.arg, ep, status);
 }
 
+static void mark_closed(ucp_ep_h ep) {
+    ep->closed = true;
+    if (ep->contact)
+        LIST_REMOVE(ep, in_contact);
+    if (ep->watch)
+        cancel_op_now(ep->watch);
+    stream_cancel(ep);
+}
+
+/* The client will close a reply endpoint that it has given a handler, and may read its stream. */
+static bool is_abandoned(ucp_ep_h ep) {
+    return ep->for_replies && !ep->closed && !ep->worker->closing && !ep->on_error.cb &&
+           !((ep->worker->context.features & UCP_FEATURE_STREAM) && stream_read_ahead(ep));
+}
+
 static void on_peer_end(weft_op *op) {
     ucp_ep_h ep = op->user;
     tell_handler(ep, status_for(op->status));
+    if (is_abandoned(ep)) {
+        mark_closed(ep);
+        ep->references--; /* that of a client; the watch's is left */
+    }
     ep_release(ep);
 }
 
@@ -94,8 +112,8 @@ static void on_found_ended(void *request, ucs_status_t status, void *watch) {
 }
 
 static ucs_status_t watch_peer(ucp_ep_h ep) {
-    if (ep->watch || !ep->peer || !ep->on_error.cb ||
-        (ep->error_mode == UCP_ERR_HANDLING_MODE_NONE && !ep->by_socket))
+    bool told = ep->on_error.cb && (ep->error_mode != UCP_ERR_HANDLING_MODE_NONE || ep->by_socket);
+    if (ep->watch || !ep->peer || !(told || ep->for_replies))
         return UCS_OK;
     ep->watch = calloc(1, sizeof *ep->watch);
     ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
@@ -115,7 +133,7 @@ static ucs_status_t watch_peer(ucp_ep_h ep) {
 }
 
 static void resume_unsent(ucp_ep_h ep) {
-    requests_resume_unsent(ep);
+    order_resume(ep);
     stream_serve(ep);
 }
 
@@ -127,7 +145,6 @@ ucs_status_t ep_attach(ucp_ep_h ep, weft_peer *peer) {
     ep->peer = peer;
     ucs_status_t status = ep->closed ? UCS_OK : watch_peer(ep);
     resume_unsent(ep);
-    ep->quick = ep->worker->locked ? NULL : peer;
     if (ep->closed)
         ep_hang_up_if_idle(ep);
     return status;
@@ -137,6 +154,19 @@ void ep_fail(ucp_ep_h ep, ucs_status_t status) {
     ep->failure = status;
     resume_unsent(ep);
     tell_handler(ep, status);
+}
+
+ucp_ep_h ep_for_reply(ucp_worker_h worker, weft_peer *source) {
+    struct contact *contact = weft_peer_user(source);
+    ucp_ep_h ep = contact ? LIST_FIRST(&contact->eps) : NULL;
+    if (ep || !(ep = reply_ep_allocate(worker)))
+        return ep;
+    ep_init(ep, worker, &(ucp_ep_params_t){0});
+    ep->for_replies = true;
+    if (ep_attach(ep, source) == UCS_OK)
+        return ep;
+    ep_free(ep);
+    return NULL;
 }
 
 static ucs_status_t open_address(ucp_ep_h ep, const ucp_address_t *address) {
@@ -151,23 +181,22 @@ static ucs_status_t open_address(ucp_ep_h ep, const ucp_address_t *address) {
 }
 
 ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h *ep_p) {
-    ucp_ep_h ep;
+    ucp_ep_h ep = calloc(1, sizeof *ep);
+    if (!ep)
+        return UCS_ERR_NO_MEMORY;
     worker_lock(worker);
-    ucs_status_t status = ep_new(worker, params, &ep);
-    if (status == UCS_OK) {
-        if (FIELD(params, UCP_EP_PARAM_FIELD_FLAGS, flags, 0) & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER)
-            status = socket_connect(ep, params);
-        else if (params->field_mask & UCP_EP_PARAM_FIELD_CONN_REQUEST)
-            status = socket_accept(ep, params->conn_request);
-        else if (params->field_mask & UCP_EP_PARAM_FIELD_REMOTE_ADDRESS)
-            status = open_address(ep, params->address);
-        else
-            status = UCS_ERR_INVALID_PARAM;
-        if (status == UCS_OK)
-            *ep_p = ep;
-        else
-            ep_free(ep);
-    }
+    ep_init(ep, worker, params);
+    ucs_status_t status = UCS_ERR_INVALID_PARAM;
+    if (FIELD(params, UCP_EP_PARAM_FIELD_FLAGS, flags, 0) & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER)
+        status = socket_connect(ep, params);
+    else if (params->field_mask & UCP_EP_PARAM_FIELD_CONN_REQUEST)
+        status = socket_accept(ep, params->conn_request);
+    else if (params->field_mask & UCP_EP_PARAM_FIELD_REMOTE_ADDRESS)
+        status = open_address(ep, params->address);
+    if (status == UCS_OK)
+        *ep_p = ep;
+    else
+        ep_free(ep);
     worker_unlock(worker);
     return status;
 }
@@ -175,7 +204,8 @@ ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, u
 ucs_status_ptr_t ucp_ep_modify_nb(ucp_ep_h ep, const ucp_ep_params_t *params) {
     if (params->field_mask & (UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_SOCK_ADDR))
         return UCS_STATUS_PTR(UCS_ERR_INVALID_PARAM);
-    worker_lock(ep->worker);
+    if (!ep_lock(ep))
+        return UCS_STATUS_PTR(EP_GONE);
     take_params(ep, params);
     ucs_status_t status = watch_peer(ep);
     worker_unlock(ep->worker);
@@ -184,13 +214,10 @@ ucs_status_ptr_t ucp_ep_modify_nb(ucp_ep_h ep, const ucp_ep_params_t *params) {
 
 /* ---- Closing ---- */
 
-/* Closing a peer drops its unmatched messages. Those of one that has left are to stay: a server
- * closes the endpoint in its error handler, and may receive the client's last message later. */
+/* Unmatched messages stay: a server may receive a client's last one after closing its endpoint. */
 static void hang_up(ucp_ep_h ep) {
-    weft_peer_info info = {.size = sizeof info};
-    if (ep->by_socket && ep->peer && weft_peer_query(ep->peer, &info) == WEFT_OK &&
-        info.status >= WEFT_OK)
-        weft_peer_close(ep->peer);
+    if (ep->by_socket)
+        weft_peer_disconnect(ep->peer);
 }
 
 void ep_hang_up_if_idle(ucp_ep_h ep) {
@@ -223,6 +250,7 @@ static ucs_status_ptr_t close_by_force(ucp_ep_h ep, struct request *request,
         cancel_op_now(ep->connect);
     ep->failure = UCS_ERR_CANCELED; /* for the flushes that wait behind what is cancelled */
     cancel_pending(ep);
+    order_resume(ep);
     hang_up(ep);
     if (ep->references == 1)
         return request_returned(request, UCS_OK, param);
@@ -231,18 +259,14 @@ static ucs_status_ptr_t close_by_force(ucp_ep_h ep, struct request *request,
 }
 
 ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param) {
-    ucp_worker_h worker = ep->worker;
-    worker_lock(worker);
+    ucp_worker_h worker = ep_lock(ep);
+    if (!worker)
+        return NULL; /* we have closed it already */
     struct request *request = ep->closed ? NULL : request_new(worker, param, REQUEST_SEND);
     ucs_status_ptr_t result =
         UCS_STATUS_PTR(ep->closed ? UCS_ERR_NOT_CONNECTED : UCS_ERR_NO_MEMORY);
     if (request) {
-        ep->closed = true;
-        if (ep->contact)
-            LIST_REMOVE(ep, in_contact);
-        if (ep->watch)
-            cancel_op_now(ep->watch);
-        stream_cancel(ep);
+        mark_closed(ep);
         if (PARAM(param, UCP_OP_ATTR_FIELD_FLAGS, flags, 0) & UCP_EP_CLOSE_FLAG_FORCE) {
             result = close_by_force(ep, request, param);
         } else {
@@ -260,7 +284,8 @@ ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
 /* "" until it is connected. */
 static const char *transport_of(ucp_ep_h ep) {
     weft_peer_info info = {.size = sizeof info};
-    worker_lock(ep->worker);
+    if (!ep_lock(ep))
+        return "";
     bool known = ep->peer && weft_peer_query(ep->peer, &info) == WEFT_OK;
     worker_unlock(ep->worker);
     return known ? info.transport : "";
@@ -282,7 +307,8 @@ ucs_status_t ucp_ep_query(ucp_ep_h ep, ucp_ep_attr_t *attr) {
         memcpy(attr->name, ep->name, sizeof attr->name);
     if (attr->field_mask & UCP_EP_ATTR_FIELD_TRANSPORTS)
         describe_transport(ep, &attr->transports);
-    worker_lock(ep->worker);
+    if (!ep_lock(ep))
+        return EP_GONE;
     if (attr->field_mask & UCP_EP_ATTR_FIELD_USER_DATA)
         attr->user_data = ep->user_data;
     if (ep->by_socket && (ep->peer || !(attr->field_mask & UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR))) {

@@ -78,7 +78,7 @@ static void on_connected(weft_op *op) {
     struct connecting *connecting = (struct connecting *)op;
     ucp_ep_h ep = op->user;
     ep->connect = NULL;
-    ucs_status_t status = ep->worker->closing             ? UCS_ERR_CANCELED
+    ucs_status_t status = ep->worker->closed              ? UCS_ERR_CANCELED
                           : op->status == WEFT_ERR_DENIED ? UCS_ERR_REJECTED
                                                           : status_for(op->status);
     if (status == UCS_OK && connecting->reply.length == sizeof *ep->addresses)

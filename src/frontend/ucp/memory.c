@@ -163,18 +163,20 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *rkey_buffer, ucp_rkey_h
 /* The key may outlive its endpoint and its worker, so it holds on to what unmapping needs. */
 static void map_key(ucp_rkey_h rkey) {
     ucp_ep_h ep = rkey->ep;
-    worker_lock(ep->worker);
+    ucp_worker_h worker = ep_lock(ep);
+    if (!worker)
+        return;
     if (rkey->mappable && !rkey->mapping && ep->peer) {
         /* The region's own length replaces the packed one, which may have come damaged. */
         rkey->mappable =
             weft_map(ep->peer, rkey->key, &rkey->mapping, &rkey->length, NULL) == WEFT_OK;
         if (rkey->mappable) {
             rkey->peer = weft_peer_retain(ep->peer);
-            rkey->worker = ep->worker;
+            rkey->worker = worker;
             rkey->worker->references++;
         }
     }
-    worker_unlock(ep->worker);
+    worker_unlock(worker);
 }
 
 ucs_status_t ucp_rkey_ptr(ucp_rkey_h rkey, uint64_t raddr, void **addr_p) {

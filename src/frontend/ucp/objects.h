@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/queue.h>
+#include <time.h>
 #include <weft/weft.h>
 
 #include "frontend/gpu.h"
@@ -28,6 +29,12 @@
 /* A field of a UCP struct, or `otherwise` if its bit is not in the struct's mask. */
 #define FIELD(params, bit, name, otherwise)                                                        \
     ((params)->field_mask & (bit) ? (params)->name : (otherwise))
+
+static inline uint64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
 
 struct request;
 struct descriptor;
@@ -52,9 +59,14 @@ struct ucp_worker {
     struct requests deferred; /* ended inside their call; the next progress says so */
     bool locked;
     bool closing; /* no callback of the client's runs any more */
+    bool closed;  /* and nothing more is started */
     bool sleeps;  /* the client asked for wake-ups */
     atomic_uint contenders;
     pthread_mutex_t lock;
+
+    /* See rma.c. */
+    unsigned polls, idle_turns;
+    uint64_t deferred_at;
 
     uint64_t sequence;       /* numbers the requests that had to wait */
     size_t short_sends;      /* pending, of the kind that a flush waits for */
@@ -62,6 +74,9 @@ struct ucp_worker {
     struct slab *slabs;
     weft_recv_args wanted; /* kept, since clearing it would take longer than a probe */
     LIST_HEAD(, ucp_ep) eps;
+    LIST_HEAD(, ucp_ep) busy_eps; /* those with requests that a fence concerns */
+    struct arena *arena;          /* see reply.c */
+    uint64_t discarded;           /* messages that came while it was closing */
     LIST_HEAD(, ucp_listener) listeners;
     LIST_HEAD(, ucp_conn_request) conn_requests;
     struct am_handler *handlers; /* by id */
@@ -95,19 +110,32 @@ struct stream {
     size_t start, end;
 };
 
+/* What a request is to the order of its endpoint. */
+enum role { ROLE_NONE, ROLE_SHORT_SEND, ROLE_LONG_SEND, ROLE_READ, ROLE_WRITE, ROLES };
+
+struct order {
+    unsigned started[ROLES]; /* requests in the endpoint's `pending` */
+    bool fence;              /* the next request follows a fence */
+    bool reads_are_fenced;   /* one of those gets may be from before a fence */
+    bool busy;               /* it is in the worker's `busy_eps` */
+    LIST_ENTRY(ucp_ep) link;
+};
+
 struct ucp_ep {
-    weft_peer *quick; /* the peer, if there is one yet and the worker needs no lock */
+    weft_peer *quick; /* the peer, while any request may start at once and with no lock */
     weft_peer *peer;
-    ucp_worker_h worker;
+    ucp_worker_h worker; /* NULL in a reply endpoint that has gone */
     struct contact *contact;
     struct requests pending; /* posted to Weft */
-    struct requests unsent;  /* until there is a peer */
+    struct requests unsent;  /* see order.c */
+    struct order order;
     size_t short_sends;
     struct stream stream;
 
     unsigned references;  /* the client's, and one for each op of Weft's and each request */
     ucs_status_t failure; /* of a connection that was never made, or was closed by force */
     bool closed, complained;
+    bool for_replies;       /* we made it, and close it when its peer ends */
     bool by_socket;         /* the peer is this endpoint's alone */
     struct request *closer; /* of a forced close, which ends when the endpoint is gone */
     weft_op *watch, *connect;
@@ -169,7 +197,23 @@ void worker_let_go(ucp_worker_h worker);
 
 /* ---- endpoint.c ---- */
 
-ucs_status_t ep_new(ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h *made);
+/* What a call gives for an endpoint that ep_lock() refuses. */
+#define EP_GONE UCS_ERR_CONNECTION_RESET
+
+/* Locks the endpoint's worker and returns it. NULL for a reply endpoint that has gone. */
+static inline ucp_worker_h ep_lock(ucp_ep_h ep) {
+    ucp_worker_h worker = __atomic_load_n(&ep->worker, __ATOMIC_RELAXED);
+    if (LIKELY(!worker || !worker->locked))
+        return worker;
+    worker_lock_slowly(worker);
+    if (ep->worker)
+        return worker;
+    worker_unlock(worker);
+    return NULL;
+}
+
+/* An open endpoint to the source of a message, or NULL without memory. */
+ucp_ep_h ep_for_reply(ucp_worker_h worker, weft_peer *source);
 /* Takes a handle of its own on the peer, and starts what waited for one. */
 ucs_status_t ep_attach(ucp_ep_h ep, weft_peer *peer);
 /* For an endpoint that will never have a peer. */
@@ -183,6 +227,23 @@ void ep_hang_up_if_idle(ucp_ep_h ep);
 struct contact *contact_get(weft_peer *peer);
 void contact_release(struct contact *contact);
 
+/* ---- rma.c ---- */
+
+/* For a progress call while there are `idle_turns`: whether it is to do nothing. */
+bool worker_idles(ucp_worker_h worker);
+
+/* ---- reply.c ---- */
+
+/* Zeroed, or NULL. */
+ucp_ep_h reply_ep_allocate(ucp_worker_h worker);
+void reply_ep_free(ucp_ep_h ep);
+void reply_eps_close(ucp_worker_h worker);
+
+/* ---- linger.c ---- */
+
+/* For a worker that is closing. */
+void linger(ucp_worker_h worker);
+
 /* ---- listener.c, am.c and stream.c ---- */
 
 ucs_status_t socket_connect(ucp_ep_h ep, const ucp_ep_params_t *params);
@@ -192,3 +253,5 @@ void am_close(ucp_worker_h worker);
 /* Serves the receives that wait, as far as it can. */
 void stream_serve(ucp_ep_h ep);
 void stream_cancel(ucp_ep_h ep);
+/* Whether bytes have come that no receive waits for. */
+bool stream_read_ahead(ucp_ep_h ep);

@@ -9,9 +9,17 @@ struct slab {
 
 /* ---- The pool ---- */
 
+static size_t stride_of(ucp_worker_h worker) {
+    return (REQUEST_ROOM + worker->context.request_size + LINE - 1) / LINE * LINE;
+}
+
+static struct request *request_in(ucp_worker_h worker, struct slab *slab, size_t index) {
+    return request_of((char *)(slab + 1) + index * stride_of(worker) + REQUEST_ROOM);
+}
+
 /* The client's part is initialised once, and keeps its contents from one use to the next. */
 bool requests_grow(ucp_worker_h worker) {
-    size_t stride = (REQUEST_ROOM + worker->context.request_size + LINE - 1) / LINE * LINE;
+    size_t stride = stride_of(worker);
     struct slab *slab = aligned_alloc(LINE, sizeof *slab + SLAB_REQUESTS * stride);
     if (!slab)
         return false;
@@ -19,7 +27,7 @@ bool requests_grow(ucp_worker_h worker) {
     slab->next = worker->slabs;
     worker->slabs = slab;
     for (size_t i = SLAB_REQUESTS; i--;) {
-        struct request *request = request_of((char *)(slab + 1) + i * stride + REQUEST_ROOM);
+        struct request *request = request_in(worker, slab, i);
         request->op.callback = request_on_end;
         request->worker = worker;
         if (worker->context.request_init)
@@ -37,6 +45,12 @@ void requests_free(ucp_worker_h worker) {
         worker->slabs = slab->next;
 }
 
+void requests_cancel_receives(ucp_worker_h worker) {
+    for (struct slab *slab = worker->slabs; slab; slab = slab->next)
+        for (size_t i = 0; i < SLAB_REQUESTS; i++)
+            ucp_request_cancel(worker, request_in(worker, slab, i) + 1);
+}
+
 struct request *request_new(ucp_worker_h worker, const ucp_request_param_t *param,
                             enum request_kind kind) {
     struct request *request = request_peek(worker, param);
@@ -45,12 +59,13 @@ struct request *request_new(ucp_worker_h worker, const ucp_request_param_t *para
     request_take(request, worker, param, kind);
     request->flags = param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL ? WEFT_NOW : 0;
     request->op.tag = request->op.length = 0;
+    request->role = ROLE_NONE;
     return request;
 }
 
 /* ---- Waiting in lists ---- */
 
-static void move_to(struct request *request, struct requests *list) {
+void request_move(struct request *request, struct requests *list) {
     if (request->list)
         TAILQ_REMOVE(request->list, request, link);
     request->list = list;
@@ -61,9 +76,10 @@ static void move_to(struct request *request, struct requests *list) {
 void request_enlist(struct request *request, ucp_ep_h ep, struct requests *list) {
     request->ep = ep;
     request->list = NULL;
+    request->started = false;
     request->sequence = request->worker->sequence++;
     request->bits |= REQUEST_ON_EP;
-    move_to(request, list);
+    request_move(request, list);
     if (!ep)
         return;
     ep->references++;
@@ -82,18 +98,17 @@ static void count_short_send(struct request *send) {
             flush->sends_before--;
 }
 
-/* Ends a request that has waited, if it can no longer be started. */
-static bool give_up_waiting(struct request *request, ucp_ep_h ep) {
-    bool hopeless = request->worker->closing || (ep && (!ep->peer || ep->failure));
+bool request_give_up_waiting(struct request *request, ucp_ep_h ep) {
+    bool hopeless = request->worker->closed || (ep && (!ep->peer || ep->failure));
     if (hopeless)
         request_complete(request, ep && ep->failure ? ep->failure : UCS_ERR_CANCELED);
     return hopeless;
 }
 
 static void resume_flush(struct request *flush) {
-    if (give_up_waiting(flush, flush->ep))
+    if (request_give_up_waiting(flush, flush->ep))
         return;
-    move_to(flush, flush->ep ? &flush->ep->pending : NULL);
+    request_move(flush, flush->ep ? &flush->ep->pending : NULL);
     if (flush->start(flush) != WEFT_PENDING)
         request_on_end(&flush->op);
 }
@@ -170,9 +185,11 @@ void request_complete(struct request *request, ucs_status_t status) {
     }
     ucp_ep_h ep = request->ep;
     bool awaited = request->bits & REQUEST_SHORT;
-    move_to(request, NULL);
+    request_move(request, NULL);
     if (awaited)
         count_short_send(request);
+    if (request->started)
+        order_note_ended(request);
     if (ep && ep->closed)
         ep_hang_up_if_idle(ep);
     publish(request, status);
@@ -257,8 +274,10 @@ ucs_status_ptr_t request_posted(struct request *request, ucp_ep_h ep, weft_statu
                                 const ucp_request_param_t *param) {
     if (status != WEFT_PENDING)
         return request_returned(request, status == WEFT_OK ? UCS_OK : judge(request, ep), param);
-    if (ep)
+    if (ep) {
         request_enlist(request, ep, &ep->pending);
+        order_note_started(request);
+    }
     return request + 1;
 }
 
@@ -267,12 +286,7 @@ ucs_status_ptr_t request_submit(struct request *request, ucp_ep_h ep,
                                 const ucp_request_param_t *param) {
     request->ep = ep;
     request->start = start;
-    if (LIKELY(!ep || ep->peer))
-        return request_posted(request, ep, start(request), param);
-    if (ep->failure || (request->flags & WEFT_NOW))
-        return request_returned(request, ep->failure ? ep->failure : UCS_ERR_NO_RESOURCE, param);
-    request_enlist(request, ep, &ep->unsent);
-    return request + 1;
+    return ep ? order_submit(request, param) : request_posted(request, NULL, start(request), param);
 }
 
 /* Weft's flush covers one-sided access. UCP's also promises that sends are on their way. A long
@@ -287,24 +301,9 @@ ucs_status_ptr_t request_submit_flush(struct request *request, ucp_ep_h ep,
     return request + 1;
 }
 
-/* All are started before any callback runs, since what that sends must not overtake them. The
- * client may have put a fence between any two. */
-void requests_resume_unsent(ucp_ep_h ep) {
-    struct requests ended = TAILQ_HEAD_INITIALIZER(ended);
-    struct request *request;
-    while ((request = TAILQ_FIRST(&ep->unsent))) {
-        if (give_up_waiting(request, ep))
-            continue;
-        move_to(request, request->start(request) == WEFT_PENDING ? &ep->pending : &ended);
-        (void)!weft_fence(ep->worker->weft, ep->peer);
-    }
-    while ((request = TAILQ_FIRST(&ended)))
-        request_on_end(&request->op);
-}
-
 void cancel_op_now(weft_op *op) {
     weft_callback callback = op->callback;
-    if (op->status != WEFT_PENDING)
+    if (weft_test(op) != WEFT_PENDING)
         return;
     op->callback = NULL;
     weft_cancel(op);
@@ -328,7 +327,8 @@ ucs_status_t request_await(ucp_worker_h worker, ucs_status_ptr_t returned) {
 static ALWAYS_INLINE ucs_status_t status_of(const struct request *request) {
     if (!(request->bits & REQUEST_POLLED))
         return atomic_load_explicit(&request->status, memory_order_acquire);
-    weft_status status = request->op.status; /* such a worker has one thread */
+    /* The thread that moves sends in the background may end it too. */
+    weft_status status = __atomic_load_n(&request->op.status, __ATOMIC_ACQUIRE);
     if (status == WEFT_PENDING)
         return UCS_INPROGRESS;
     return LIKELY(status == WEFT_OK) ? UCS_OK : status_for(status);

@@ -11,7 +11,7 @@ enum request_kind { REQUEST_SEND, REQUEST_TAG_RECV, REQUEST_STREAM_RECV, REQUEST
 
 enum {
     REQUEST_FOREIGN = 1 << 0,  /* the client provided the block */
-    REQUEST_RELEASED = 1 << 1, /* it goes back to the pool when it ends */
+    REQUEST_RELEASED = 1 << 1, /* it is in the pool, or goes there when it ends */
     REQUEST_POLLED = 1 << 2,   /* the op has no callback, and holds the status */
     REQUEST_STAGED = 1 << 3,   /* `staging` is in use */
     REQUEST_SHORT = 1 << 4,    /* a flush waits for it before it begins */
@@ -71,6 +71,8 @@ struct request {
     };
     _Atomic int8_t status; /* a ucs_status_t */
     uint8_t kind, bits;    /* progress leaves them alone: other threads read them with no lock */
+    uint8_t role;
+    bool fenced, started; /* see order.c */
 };
 
 /* What lies before the client's part, which is then aligned as by malloc(). A block of the client's
@@ -89,10 +91,13 @@ static inline struct request *request_of(void *handle) {
 
 bool requests_grow(ucp_worker_h worker);
 void requests_free(ucp_worker_h worker);
+/* Cancels the tagged receives that are in the pool's blocks. */
+void requests_cancel_receives(ucp_worker_h worker);
 /* The callback of every request's op. */
 void request_on_end(weft_op *op);
 
 static inline void request_recycle(struct request *request) {
+    request->bits = REQUEST_RELEASED; /* MPICH releases some requests twice */
     request->next_spare = request->worker->spare;
     request->worker->spare = request;
 }
@@ -123,7 +128,7 @@ static ALWAYS_INLINE void request_take(struct request *request, ucp_worker_h wor
     request->bits = foreign ? REQUEST_FOREIGN : 0;
 }
 
-/* Peeks, takes, and sets `flags`. */
+/* Peeks, takes, and sets `flags`, and `role` to none. */
 struct request *request_new(ucp_worker_h worker, const ucp_request_param_t *param,
                             enum request_kind kind);
 /* For a request that has ended inside its call. */
@@ -132,17 +137,19 @@ ucs_status_ptr_t request_returned(struct request *request, ucs_status_t status,
 /* For one whose op was posted with this result. `ep` is NULL for a receive. */
 ucs_status_ptr_t request_posted(struct request *request, ucp_ep_h ep, weft_status status,
                                 const ucp_request_param_t *param);
-/* Runs `start`, now or once the endpoint has a peer. */
+/* Runs `start`, now or when the order of the endpoint allows. */
 ucs_status_ptr_t request_submit(struct request *request, ucp_ep_h ep,
                                 weft_status (*start)(struct request *request),
                                 const ucp_request_param_t *param);
 /* For a flush of the endpoint, or of the worker for NULL. */
 ucs_status_ptr_t request_submit_flush(struct request *request, ucp_ep_h ep,
                                       const ucp_request_param_t *param);
-/* Starts the endpoint's `unsent`, or ends them if it has failed. */
-void requests_resume_unsent(ucp_ep_h ep);
+/* Ends a request that has waited, if it can no longer be started. */
+bool request_give_up_waiting(struct request *request, ucp_ep_h ep);
 /* Puts it in a list of the endpoint's or the worker's, until it ends. */
 void request_enlist(struct request *request, ucp_ep_h ep, struct requests *list);
+/* From its list to another, or to none. */
+void request_move(struct request *request, struct requests *list);
 /* Publishes the status and runs the callback. */
 void request_complete(struct request *request, ucs_status_t status);
 /* Completes those in the worker's `deferred`, and counts them. */
@@ -151,6 +158,20 @@ unsigned requests_run_deferred(ucp_worker_h worker);
 void cancel_op_now(weft_op *op);
 /* Makes progress until what a call returned has ended, and frees it. Call it unlocked. */
 ucs_status_t request_await(ucp_worker_h worker, ucs_status_ptr_t returned);
+
+/* ---- order.c. A request has `ep` and `role`. ---- */
+
+/* Whether a new request may start now. */
+bool order_allows(const struct request *request);
+/* Runs its `start`, or has it wait. Gives what the call returns. */
+ucs_status_ptr_t order_submit(struct request *request, const ucp_request_param_t *param);
+/* For one whose op is pending, and for the end of that op. */
+void order_note_started(struct request *request);
+void order_note_ended(struct request *request);
+/* Starts what it can of the endpoint's `unsent`, or ends them if it has failed. */
+void order_resume(ucp_ep_h ep);
+/* Brings `quick` and `order` up to date. */
+void order_update(ucp_ep_h ep);
 
 /* ---- datatype.c ---- */
 

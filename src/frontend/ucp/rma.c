@@ -1,13 +1,46 @@
-/* Put, get, atomics, fences and flushes. UCP gives addresses, and Weft takes offsets. */
+/* Put, get, atomics and flushes. UCP gives addresses, and Weft takes offsets. */
 #include "frontend/ucp/request.h"
 
-/* Weft's flush of the worker cannot know of an access that still waits for its connection. */
-static ucs_status_ptr_t submit(struct request *request, ucp_ep_h ep,
+/* ---- Clients that poll memory ----
+ *
+ * They make progress only while a request is pending, so if all ended inside their calls, no
+ * handler and no other worker of the process would ever run. Now and then, a get, a fetch or a
+ * flush therefore ends in a later progress call. Before that, the worker lets some calls pass idly:
+ * Open MPI turns to its other workers only after 100 of them. */
+
+enum { POLLS_PER_LOOK = 64, IDLE_TURNS = 128, IDLE_NS = 50000, DEFERRAL_PERIOD_NS = 500000 };
+
+static NOINLINE bool begin_deferral(ucp_worker_h worker, const ucp_request_param_t *param) {
+    uint64_t now = now_ns();
+    if (now - worker->deferred_at < DEFERRAL_PERIOD_NS || !TAILQ_EMPTY(&worker->deferred) ||
+        (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL))
+        return false;
+    worker->deferred_at = now;
+    worker->idle_turns = IDLE_TURNS;
+    return true;
+}
+
+/* The parameters that say how such a request is to end. */
+static ALWAYS_INLINE const ucp_request_param_t *count_poll(ucp_worker_h worker,
+                                                           const ucp_request_param_t *param) {
+    static const ucp_request_param_t later = {.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
+    return UNLIKELY(++worker->polls % POLLS_PER_LOOK == 0) && begin_deferral(worker, param) ? &later
+                                                                                            : param;
+}
+
+bool worker_idles(ucp_worker_h worker) {
+    if (TAILQ_EMPTY(&worker->deferred) || now_ns() - worker->deferred_at > IDLE_NS)
+        worker->idle_turns = 0;
+    else
+        worker->idle_turns--;
+    return worker->idle_turns;
+}
+
+static ucs_status_ptr_t submit(struct request *request, ucp_ep_h ep, enum role role, bool polls,
                                weft_status (*start)(struct request *request),
                                const ucp_request_param_t *param) {
-    if (UNLIKELY(!ep->peer))
-        request->bits |= REQUEST_SHORT;
-    return request_submit(request, ep, start, param);
+    request->role = (uint8_t)role;
+    return request_submit(request, ep, start, polls ? count_poll(ep->worker, param) : param);
 }
 
 /* ---- Put and get ---- */
@@ -72,8 +105,9 @@ static NOINLINE ucs_status_ptr_t transfer_slowly(ucp_ep_h ep, const void *buffer
     ucp_datatype_t type = PARAM(param, UCP_OP_ATTR_FIELD_DATATYPE, datatype, 0);
     unsigned class = type & UCP_DATATYPE_CLASS_MASK;
     ucs_status_ptr_t result = UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
-    ucp_worker_h worker = ep->worker;
-    worker_lock(worker);
+    ucp_worker_h worker = ep_lock(ep);
+    if (!worker)
+        return UCS_STATUS_PTR(EP_GONE);
     struct request *request = request_new(worker, param, REQUEST_SEND);
     if (request) {
         ucs_status_t status =
@@ -86,19 +120,22 @@ static NOINLINE ucs_status_ptr_t transfer_slowly(ucp_ep_h ep, const void *buffer
             status = UCS_ERR_INVALID_PARAM;
         request->access.key = rkey ? rkey->key : 0;
         request->access.offset = rkey ? address - rkey->base : 0;
-        result = status != UCS_OK || empty
-                     ? request_returned(request, status, param)
-                     : submit(request, ep, put ? start_put : start_get, param);
+        result = status != UCS_OK || empty ? request_returned(request, status, param)
+                                           : submit(request, ep, put ? ROLE_WRITE : ROLE_READ, !put,
+                                                    put ? start_put : start_get, param);
     }
     worker_unlock(worker);
     return result;
 }
 
 static NOINLINE ucs_status_ptr_t transfer_not_over(struct request *request, ucp_ep_h ep,
-                                                   const ucp_request_param_t *param) {
+                                                   weft_status status, bool put,
+                                                   const ucp_request_param_t *param,
+                                                   const ucp_request_param_t *ending) {
     request_take(request, ep->worker, param, REQUEST_SEND);
     request->start = start_put;
-    return request_posted(request, ep, request->op.status, param);
+    request->role = put ? ROLE_WRITE : ROLE_READ;
+    return request_posted(request, ep, status, ending);
 }
 
 static ALWAYS_INLINE ucs_status_ptr_t transfer(ucp_ep_h ep, const void *buffer, size_t count,
@@ -113,9 +150,10 @@ static ALWAYS_INLINE ucs_status_ptr_t transfer(ucp_ep_h ep, const void *buffer, 
     weft_status status =
         put ? weft_put(ep->quick, buffer, length, rkey->key, offset, &request->op)
             : weft_get(ep->quick, (void *)buffer, length, rkey->key, offset, &request->op);
-    if (LIKELY(status == WEFT_OK && !(param->op_attr_mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL)))
+    const ucp_request_param_t *ending = put ? param : count_poll(ep->worker, param);
+    if (LIKELY(status == WEFT_OK && !(ending->op_attr_mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL)))
         return NULL;
-    return transfer_not_over(request, ep, param);
+    return transfer_not_over(request, ep, status, put, param, ending);
 }
 
 ucs_status_ptr_t ucp_put_nbx(ucp_ep_h ep, const void *buffer, size_t count, uint64_t remote_addr,
@@ -174,8 +212,9 @@ ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const vo
     if (memory != UCS_MEMORY_TYPE_HOST && memory != UCS_MEMORY_TYPE_UNKNOWN)
         return UCS_STATUS_PTR(UCS_ERR_UNSUPPORTED);
     ucs_status_ptr_t result = UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
-    ucp_worker_h worker = ep->worker;
-    worker_lock(worker);
+    ucp_worker_h worker = ep_lock(ep);
+    if (!worker)
+        return UCS_STATUS_PTR(EP_GONE);
     struct request *request = request_new(worker, param, REQUEST_SEND);
     if (request) {
         request->buffer.base = reply;
@@ -185,34 +224,29 @@ ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const vo
         request->access.kind = kinds[opcode];
         copy_word(&request->access.operand, compares ? reply : buffer, width);
         copy_word(&request->access.compare, buffer, width);
-        result = submit(request, ep, start_atomic, param);
+        result = submit(request, ep, ROLE_WRITE, reply, start_atomic, param);
     }
     worker_unlock(worker);
     return result;
 }
 
-/* ---- Order and completion ---- */
+/* ---- Flushes ---- */
 
-ucs_status_t ucp_worker_fence(ucp_worker_h worker) {
-    worker_lock(worker);
-    ucs_status_t status = status_for(weft_fence(worker->weft, NULL));
-    worker_unlock(worker);
-    return status;
-}
-
+/* With the lock, which it lets go of. */
 static ucs_status_ptr_t flush(ucp_worker_h worker, ucp_ep_h ep, const ucp_request_param_t *param) {
-    worker_lock(worker);
     struct request *request = request_new(worker, param, REQUEST_SEND);
-    ucs_status_ptr_t result =
-        request ? request_submit_flush(request, ep, param) : UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
+    ucs_status_ptr_t result = request ? request_submit_flush(request, ep, count_poll(worker, param))
+                                      : UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
     worker_unlock(worker);
     return result;
 }
 
 ucs_status_ptr_t ucp_ep_flush_nbx(ucp_ep_h ep, const ucp_request_param_t *param) {
-    return flush(ep->worker, ep, param);
+    ucp_worker_h worker = ep_lock(ep);
+    return worker ? flush(worker, ep, param) : UCS_STATUS_PTR(EP_GONE);
 }
 
 ucs_status_ptr_t ucp_worker_flush_nbx(ucp_worker_h worker, const ucp_request_param_t *param) {
+    worker_lock(worker);
     return flush(worker, NULL, param);
 }

@@ -14,8 +14,9 @@ static weft_status start_send(struct request *request) {
 ucs_status_ptr_t ucp_stream_send_nbx(ucp_ep_h ep, const void *buffer, size_t count,
                                      const ucp_request_param_t *param) {
     ucs_status_ptr_t result;
-    ucp_worker_h worker = ep->worker;
-    worker_lock(worker);
+    ucp_worker_h worker = ep_lock(ep);
+    if (!worker)
+        return UCS_STATUS_PTR(EP_GONE);
     struct request *request = request_for_send(ep, buffer, count, 0, param, &result);
     if (request)
         result = request_submit(request, ep, start_send, param);
@@ -70,8 +71,7 @@ static ucs_status_t end_of(ucp_ep_h ep) {
     return ep->failure ? ep->failure : ep->stream.failure;
 }
 
-/* Whether there are bytes that no receive waits for. */
-static bool read_ahead(ucp_ep_h ep) {
+bool stream_read_ahead(ucp_ep_h ep) {
     struct stream *stream = &ep->stream;
     if (stream->busy || !TAILQ_EMPTY(&stream->receives))
         return false;
@@ -166,7 +166,7 @@ static ucs_status_ptr_t receive(ucp_ep_h ep, struct request *request, size_t *le
                                                           : 1;
     bool first = TAILQ_EMPTY(&ep->stream.receives);
     if ((request->flags & WEFT_NOW) &&
-        !(read_ahead(ep) && ep->stream.end - ep->stream.start >= request->stream.unit))
+        !(stream_read_ahead(ep) && ep->stream.end - ep->stream.start >= request->stream.unit))
         return request_returned(request, UCS_ERR_NO_RESOURCE, param);
     ucs_status_t status = first ? fill(ep, request) : UCS_INPROGRESS;
     if (status == UCS_INPROGRESS) {
@@ -180,8 +180,9 @@ static ucs_status_ptr_t receive(ucp_ep_h ep, struct request *request, size_t *le
 ucs_status_ptr_t ucp_stream_recv_nbx(ucp_ep_h ep, void *buffer, size_t count, size_t *length,
                                      const ucp_request_param_t *param) {
     ucs_status_ptr_t result = UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
-    ucp_worker_h worker = ep->worker;
-    worker_lock(worker);
+    ucp_worker_h worker = ep_lock(ep);
+    if (!worker)
+        return UCS_STATUS_PTR(EP_GONE);
     struct request *request = request_new(worker, param, REQUEST_STREAM_RECV);
     if (request) {
         ucs_status_t status = data_describe(request, buffer, count, param, DATA_IN_ONE_RUN);
@@ -197,8 +198,9 @@ ucs_status_ptr_t ucp_stream_recv_nbx(ucp_ep_h ep, void *buffer, size_t count, si
 ucs_status_ptr_t ucp_stream_recv_data_nb(ucp_ep_h ep, size_t *length) {
     struct stream *stream = &ep->stream;
     ucs_status_ptr_t result;
-    worker_lock(ep->worker);
-    if (read_ahead(ep)) {
+    if (!ep_lock(ep))
+        return UCS_STATUS_PTR(EP_GONE);
+    if (stream_read_ahead(ep)) {
         *length = stream->end - stream->start;
         memmove(stream->bytes, stream->bytes + stream->start, *length);
         char *shorter = realloc(stream->bytes, *length);
@@ -225,7 +227,7 @@ ssize_t ucp_stream_worker_poll(ucp_worker_h worker, ucp_stream_poll_ep_t *poll_e
     worker_lock(worker);
     ucp_ep_h last = NULL;
     for (ucp_ep_h ep = LIST_FIRST(&worker->eps); ep; ep = LIST_NEXT(last = ep, in_worker))
-        if (count < max_eps && !ep->closed && read_ahead(ep))
+        if (count < max_eps && !ep->closed && stream_read_ahead(ep))
             poll_eps[count++] = (ucp_stream_poll_ep_t){.ep = ep, .user_data = ep->user_data};
     for (size_t i = 0; i < count; i++) {
         ucp_ep_h ep = poll_eps[i].ep;

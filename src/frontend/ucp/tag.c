@@ -6,6 +6,12 @@ static char nothing;
 
 /* ---- Sends ---- */
 
+/* A flush and a fence wait only for a send that ends without a receive. */
+static void classify_send(struct request *request, bool is_short) {
+    request->role = is_short ? ROLE_SHORT_SEND : ROLE_LONG_SEND;
+    request->bits = is_short ? request->bits | REQUEST_SHORT : request->bits & ~REQUEST_SHORT;
+}
+
 struct request *request_for_send(ucp_ep_h ep, const void *buffer, size_t count, uint64_t tag,
                                  const ucp_request_param_t *param, ucs_status_ptr_t *failed) {
     struct request *request = request_new(ep->worker, param, REQUEST_SEND);
@@ -18,8 +24,8 @@ struct request *request_for_send(ucp_ep_h ep, const void *buffer, size_t count, 
         return NULL;
     }
     request->send = (__typeof__(request->send)){.tag = tag};
-    if (request->buffer.length <= SHORT_SEND_MAX)
-        request->bits |= REQUEST_SHORT;
+    request->ep = ep;
+    classify_send(request, request->buffer.length <= SHORT_SEND_MAX);
     return request;
 }
 
@@ -42,11 +48,12 @@ static NOINLINE ucs_status_ptr_t send_slowly(ucp_ep_h ep, const void *buffer, si
                                              ucp_tag_t tag, const ucp_request_param_t *param,
                                              bool synchronous) {
     ucs_status_ptr_t result;
-    ucp_worker_h worker = ep->worker;
-    worker_lock(worker);
+    ucp_worker_h worker = ep_lock(ep);
+    if (!worker)
+        return UCS_STATUS_PTR(EP_GONE);
     struct request *request = request_for_send(ep, buffer, count, tag, param, &result);
     if (request && synchronous) {
-        request->bits &= (uint8_t)~REQUEST_SHORT;
+        classify_send(request, false);
         request->flags |= WEFT_MATCHED;
     }
     if (request && synchronous && (request->flags & WEFT_NOW))
@@ -57,13 +64,13 @@ static NOINLINE ucs_status_ptr_t send_slowly(ucp_ep_h ep, const void *buffer, si
     return result;
 }
 
-static NOINLINE ucs_status_ptr_t send_not_over(struct request *request, ucp_ep_h ep, size_t length,
+static NOINLINE ucs_status_ptr_t send_not_over(struct request *request, ucp_ep_h ep,
+                                               weft_status status, size_t length,
                                                const ucp_request_param_t *param) {
     request_take(request, ep->worker, param, REQUEST_SEND);
     request->start = start_send;
-    if (length <= SHORT_SEND_MAX)
-        request->bits |= REQUEST_SHORT;
-    return request_posted(request, ep, request->op.status, param);
+    classify_send(request, length <= SHORT_SEND_MAX);
+    return request_posted(request, ep, status, param);
 }
 
 /* Most sends end inside the call, so the request is taken only afterwards. */
@@ -78,7 +85,7 @@ static ALWAYS_INLINE ucs_status_ptr_t tag_send(ucp_ep_h ep, const void *buffer, 
         weft_send(ep->quick, length ? buffer : &nothing, length, tag, &request->op);
     if (LIKELY(status == WEFT_OK && !(param->op_attr_mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL)))
         return NULL;
-    return send_not_over(request, ep, length, param);
+    return send_not_over(request, ep, status, length, param);
 }
 
 ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep, const void *buffer, size_t count, ucp_tag_t tag,

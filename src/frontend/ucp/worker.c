@@ -69,6 +69,8 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
     /* An event loop arms, lets other tasks post, and then sleeps. Only a locked worker of Weft's
      * signals its descriptor for work that is posted after the arming. */
     uint64_t flags = worker->sleeps ? WEFT_LOCKED : 0;
+    /* MPICH enters its last barrier, which makes no progress, with freed sends still pending. */
+    flags |= WEFT_BACKGROUND_SENDS;
     ucs_status_t status = status_explained(weft_worker_open(
         context->weft, WEFT_ARGS(weft_worker_args, .flags = flags), &worker->weft));
     if (status == UCS_OK && (params->field_mask & UCP_WORKER_PARAM_FIELD_EVENT_FD))
@@ -88,12 +90,15 @@ void ucp_worker_destroy(ucp_worker_h worker) {
     if (worker->event_fd >= 0)
         epoll_ctl(worker->event_fd, EPOLL_CTL_DEL, weft_worker_fd(worker->weft), NULL);
     sockets_close(worker);
+    linger(worker);
+    worker->closed = true;
     copier_close(&worker->copier);
     weft_worker_close(worker->weft);
     requests_run_deferred(worker);
     am_close(worker);
     while (!LIST_EMPTY(&worker->eps))
         ep_free(LIST_FIRST(&worker->eps));
+    reply_eps_close(worker);
     requests_free(worker);
     worker_let_go(worker);
 }
@@ -160,8 +165,11 @@ static NOINLINE unsigned progress_slowly(ucp_worker_h worker) {
         sched_yield();
         return 0;
     }
-    unsigned work = requests_run_deferred(worker);
-    work += (unsigned)weft_progress(worker->weft);
+    unsigned work = 0;
+    if (LIKELY(!worker->idle_turns) || !worker_idles(worker)) {
+        work = requests_run_deferred(worker);
+        work += (unsigned)weft_progress(worker->weft);
+    }
     worker_unlock(worker);
     return work;
 }
@@ -172,10 +180,17 @@ unsigned ucp_worker_progress(ucp_worker_h worker) {
     return (unsigned)weft_progress(worker->weft);
 }
 
+static int descriptor_of(ucp_worker_h worker) {
+    worker_lock(worker);
+    int fd = weft_worker_fd(worker->weft);
+    worker_unlock(worker);
+    return fd;
+}
+
 ucs_status_t ucp_worker_get_efd(ucp_worker_h worker, int *fd) {
     if (worker->event_fd >= 0)
         return UCS_ERR_UNSUPPORTED;
-    *fd = weft_worker_fd(worker->weft);
+    *fd = descriptor_of(worker);
     return UCS_OK;
 }
 
@@ -189,7 +204,7 @@ ucs_status_t ucp_worker_arm(ucp_worker_h worker) {
 
 ucs_status_t ucp_worker_wait(ucp_worker_h worker) {
     ucs_status_t status = ucp_worker_arm(worker);
-    struct pollfd ready = {.fd = weft_worker_fd(worker->weft), .events = POLLIN};
+    struct pollfd ready = {.fd = descriptor_of(worker), .events = POLLIN};
     while (status == UCS_OK && poll(&ready, 1, -1) < 0)
         if (errno != EINTR)
             return UCS_ERR_IO_ERROR;
