@@ -211,8 +211,9 @@ WEFT_API WEFT_CHECKED weft_status weft_worker_open(weft_context *context,
                                                    const weft_worker_args *args,
                                                    weft_worker **worker);
 /* Ends pending ops with WEFT_ERR_CLOSED and runs their callbacks, says goodbye to every peer, and
- * lingers for at most WEFT_LINGER until the data of completed sends is safe. Its handles on peers,
- * held messages, listeners and teams are still to be released or closed. */
+ * waits until the data of completed sends is safe, as exit() does: for as long as the receiver
+ * lives, or for WEFT_LINGER if that is set, or if the receiver is keyless or in this process. Its
+ * handles on peers, held messages, listeners and teams are still to be released or closed. */
 WEFT_API void weft_worker_close(weft_worker *worker);
 /* The same for the worker's whole life. */
 WEFT_API WEFT_CHECKED weft_status weft_worker_address(const weft_worker *worker,
@@ -258,7 +259,9 @@ WEFT_API void weft_worker_wake(weft_worker *worker);
 WEFT_API WEFT_CHECKED weft_status weft_peer_open(weft_worker *worker, const void *address,
                                                  size_t size, weft_peer **peer);
 /* Takes one more handle, and returns `peer`. The source of a message is only lent: it is valid
- * until its worker closes, weft_peer_close() is called on it, or its last handle is released. */
+ * until its worker closes, weft_peer_close() is called on it, or its last handle is released.
+ * A lent peer that has ended and has no messages waiting is forgotten once 256 more have: calls
+ * on it then give WEFT_ERR_PEER_CLOSED, and its identity reads as 0. A handle prevents that. */
 WEFT_API weft_peer *weft_peer_retain(weft_peer *peer);
 /* Gives a handle back. The connection stays, since the other side may still need it. */
 WEFT_API void weft_peer_release(weft_peer *peer);

@@ -33,7 +33,7 @@ typedef void (*weft_handler)(void *user, weft_message *message, const weft_envel
 typedef struct weft_send_args {
     size_t size;
     /* WEFT_NOW, WEFT_HAS_DATA, WEFT_DELIVERED, WEFT_MATCHED. Without the last two, a send ends
-     * when its buffer can be reused, which for a large message is after it has been matched. */
+     * when its data has left the process, which for a large message is after it was matched. */
     uint64_t flags;
     weft_buffer buffer;
     uint64_t tag; /* or an active message's id */

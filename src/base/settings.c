@@ -88,13 +88,13 @@ static const struct setting table[] = {
     {"WEFT_SHM_COPY", CHOICE, FIELD(shm_copy), "auto",
      "How large messages are copied between local peers; auto measures both ways", copies, 0},
     {"WEFT_BUDGET", SIZE, FIELD(budget), "64M",
-     "The memory for unmatched messages, after which senders wait", sizes, MIB},
+     "The memory for unmatched messages, after which senders wait; if set, it never grows", sizes, MIB},
     {"WEFT_KEEPALIVE", TIME, FIELD(keepalive_ns), "30s",
      "How long a remote host may be silent before its peers count as lost", times, SECOND},
     {"WEFT_CONNECT_TIMEOUT", TIME, FIELD(connect_ns), "30s",
      "How long making a connection may take", times, MILLISECOND},
     {"WEFT_LINGER", TIME, FIELD(linger_ns), "10s",
-     "How long closing a worker waits for the data of completed sends to be safe", times, 0},
+     "How long closing waits for a keyless peer to take completed sends; if set, for any peer", times, 0},
     {"WEFT_JOIN_TIMEOUT", TIME, FIELD(join_ns), "2min",
      "How long weft_join() waits for the other ranks", times, MILLISECOND},
     {"WEFT_RANK", NUMBER, FIELD(rank), NULL,
@@ -393,6 +393,8 @@ static bool holds_text(const struct setting *setting) {
 static weft_status apply(const struct loader *loader, struct settings *settings) {
     const char *named = loader->texts[find("TRANSPORTS")];
     settings->transports_named = named && !strcasestr(named, "all");
+    settings->linger_named = loader->texts[find("LINGER")];
+    settings->budget_named = loader->texts[find("BUDGET")];
     for (size_t i = 0; i < SETTING_COUNT; i++) {
         const char *text = loader->texts[i] ? loader->texts[i] : table[i].fallback;
         void *field = (char *)settings + table[i].offset;

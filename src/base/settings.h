@@ -41,9 +41,11 @@ struct settings {
     bool cma;               /* WEFT_CMA, default on */
     int shm_copy;           /* WEFT_SHM_COPY: enum shm_copy, default auto */
     uint64_t budget;        /* WEFT_BUDGET: bytes of unmatched messages, default 64M, least 1M */
+    bool budget_named;      /* so it never grows */
     uint64_t keepalive_ns;  /* WEFT_KEEPALIVE, default 30 s, least 1 s */
     uint64_t connect_ns;    /* WEFT_CONNECT_TIMEOUT, default 30 s */
     uint64_t linger_ns;     /* WEFT_LINGER, default 10 s */
+    bool linger_named;      /* so it bounds the wait for trusted peers too */
     uint64_t join_ns;       /* WEFT_JOIN_TIMEOUT, default 120 s */
     int rank, size;         /* WEFT_RANK, WEFT_SIZE; -1 when unset */
     int label;              /* for people: the rank by that or by a launcher's variable, or -1 */

@@ -3,6 +3,7 @@
 #include "proto/fetch.h"
 #include "proto/listener.h"
 #include "proto/peer.h"
+#include "proto/prefetch.h"
 #include "proto/quick.h"
 #include "proto/rdma.h"
 #include "proto/report.h"
@@ -96,6 +97,8 @@ static const struct {
     [FRAME_GRANT] = {.control = send_on_grant},
     [FRAME_WRITTEN] = {.control = transfer_on_written},
     [FRAME_LEASE] = {.control = rma_on_lease},
+    [FRAME_PREFETCH] = {.control = send_on_prefetch},
+    [FRAME_PREFETCHED] = {.other = prefetch_on_frame},
     [FRAME_LEASED] = {.control = rma_on_leased},
 };
 
@@ -119,6 +122,9 @@ static NOINLINE void dispatch(weft_peer *peer, const void *bytes, size_t size) {
 
 static void on_frame(struct link *link, const void *bytes, size_t size) {
     weft_peer *peer = link->owner;
+    /* The frame may answer a send that the service thread has written. That send ends first. */
+    if (UNLIKELY(!list_empty(&peer->queues[QUEUE_UNSENT])))
+        peer_finish_sent(peer);
     if (LIKELY(message_take_short(peer, bytes, size)))
         return;
     uint8_t type = size < 8 ? 0 : (uint8_t)(*(const uint64_t *)bytes);
@@ -130,7 +136,6 @@ static void on_frame(struct link *link, const void *bytes, size_t size) {
 
 static void on_ended(struct link *link, weft_status status, const char *why) {
     weft_peer *peer = link->owner;
-    peer->link_ended = true;
     end_by_net(peer, status, WEFT_ERR_PEER_LOST, why);
     peer_mark_busy(peer);
 }

@@ -258,6 +258,16 @@ void match_add_message(struct matcher *matcher, weft_message *message) {
             drop_indexes(matcher);
 }
 
+void match_replace_message(weft_message *old, weft_message *new) {
+    list_append(&old->node, &new->node);
+    list_remove(&old->node);
+    new->state = MESSAGE_UNMATCHED;
+    old->state = MESSAGE_HELD;
+    new->entries = old->entries;
+    for (struct index_entry *entry = new->entries; entry; entry = entry->next)
+        entry->message = new;
+}
+
 void match_remove_message(struct matcher *matcher, weft_message *message) {
     list_remove(&message->node);
     message->state = MESSAGE_HELD;

@@ -89,4 +89,6 @@ static ALWAYS_INLINE void match_remove_receive(struct matcher *matcher, struct o
 void match_add_message(struct matcher *matcher, weft_message *message);
 /* The oldest message that fits, or NULL. It stays in the queue. */
 weft_message *match_find_message(struct matcher *matcher, const struct pattern *pattern);
+/* Puts `new`, which has the same envelope, in the place of `old`. */
+void match_replace_message(weft_message *old, weft_message *new);
 void match_remove_message(struct matcher *matcher, weft_message *message);

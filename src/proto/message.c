@@ -61,6 +61,24 @@ static ALWAYS_INLINE weft_message *message_new(weft_peer *peer, const struct arr
     return message;
 }
 
+weft_message *message_copy_part(weft_message *message, const void *bytes, uint64_t size,
+                                bool take_ticket) {
+    struct arrival arrival = {.bits = message->bits & (WIRE_LANE | WIRE_DATA),
+                              .space = message->space,
+                              .header_length = message->header_length,
+                              .tag = message->tag,
+                              .data = message->data,
+                              .length = size,
+                              .header = message_header(message),
+                              .body = bytes};
+    if (take_ticket) {
+        arrival.bits |= WIRE_ACK_MATCH;
+        arrival.id = message_ticket(message)->id;
+        message_void_ticket(message);
+    }
+    return message_new(message->source, &arrival);
+}
+
 void message_void_ticket(weft_message *message) {
     if (!(message->bits & WIRE_NUMBERED) || !message_ticket(message)->id)
         return;
@@ -83,12 +101,15 @@ void message_free(weft_message *message) {
         tracer_taken(message);
     message_void_ticket(message);
     charge(message, -1);
-    credits_budget(&worker->credits, message->bits & WIRE_LANE)->released++;
+    if (UNLIKELY(peer->in[message->bits & WIRE_LANE].withheld))
+        credits_budget(&worker->credits, message->bits & WIRE_LANE)->relieved = true;
     credits_stir(&worker->credits);
     pool_put(&worker->pool, message,
              record_size(message->bits, message->header_length, message->length));
-    if (UNLIKELY(peer->torn_down))
+    if (UNLIKELY(peer->torn_down)) {
+        credit_count_departed(peer);
         peer_collect(peer);
+    }
 }
 
 void message_describe(weft_message *message, bool held, weft_envelope *envelope) {
@@ -202,6 +223,8 @@ static ALWAYS_INLINE void pay(weft_peer *peer, unsigned bits, int64_t cost) {
     in->received.messages++;
     if (UNLIKELY(bits & WIRE_STRETCHED)) {
         in->received.ledger += (uint64_t)cost;
+        in->stretched = true;
+        credits_stir(&peer->worker->credits);
         if ((in->stretch -= cost) < 0)
             peer_break(peer, "it sent more headers than its credit allows");
     } else if (UNLIKELY((in->allowed -= cost) < in->refill_at)) {

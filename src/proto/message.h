@@ -13,9 +13,10 @@ enum message_state {
 
 /* What a message carries if its sender waits for an answer. */
 struct ticket {
-    uint64_t id;      /* of the send; 0 once it needs no answer, or cannot get one */
-    uint64_t address; /* of the body at the sender, or 0 */
-    struct op *taker; /* the receive that is fetching the body */
+    uint64_t id;          /* of the send; 0 once it needs no answer, or cannot get one */
+    uint64_t address;     /* of the body at the sender, or 0 */
+    struct op *taker;     /* the receive that is fetching the body */
+    uint32_t prefetching; /* the bytes that FRAME_PREFETCH has asked for, or 0 */
 };
 
 struct weft_message {
@@ -61,6 +62,11 @@ void message_on_frame(weft_peer *peer, const uint64_t *words, size_t size);
 void message_arrive(weft_peer *peer, uint64_t head, const void *bytes, size_t size);
 void message_on_withdraw(weft_peer *peer, const struct control *frame);
 
+/* A new held message with the envelope of a remote one, and these bytes as its body. With
+ * `take_ticket`, it is the new one whose receive ends the send. NULL if the peer had to be ended.
+ */
+weft_message *message_copy_part(weft_message *message, const void *bytes, uint64_t size,
+                                bool take_ticket);
 void message_describe(weft_message *message, bool held, weft_envelope *envelope);
 /* Ends the send that waits for this message, if there is one. */
 void message_answer(weft_message *message, bool gave_up);

@@ -190,7 +190,10 @@ weft_status ordered_post(weft_worker *worker, weft_peer *peer, void *stream,
     }
     weft_op own;
     op = op_or(op, &own);
-    worker_enter(worker);
+    weft_status entered =
+        worker ? worker_enter_with("ordering on a stream", worker, peer) : peer_retired_error();
+    if (status == WEFT_OK && (status = entered) != WEFT_OK)
+        device_gate_open(&ordered->gate);
     if (status != WEFT_OK || (status = admit(worker, ordered, op)) != WEFT_PENDING) {
         op->length = 0;
         op_settle(op, status);
@@ -198,6 +201,7 @@ weft_status ordered_post(weft_worker *worker, weft_peer *peer, void *stream,
             verb->drop((void *)args);
         free(ordered);
     }
-    worker_leave(worker);
+    if (entered == WEFT_OK)
+        worker_leave(worker);
     return op_await(status, op, &own);
 }

@@ -1,57 +1,49 @@
-/* What goes out to a peer when it cannot go at once: control frames, then each queue of ops. A peer
- * is in the worker's busy list while any of that waits for room in the link. */
+/* What goes out to a peer when it cannot go at once: the link's backlog, then each queue of ops. A
+ * peer is in the worker's busy list while any of that waits for room in the link. */
 #include "proto/context.h"
 #include "proto/peer.h"
 
 enum {
-    CONTROL_SIZE = 8 + sizeof(struct control),
     BODY_FIELDS = 24,
     PUSHES_MAX = 256, /* from one queue in one turn */
-    BACKLOG_SLACK = 128 << 10,
+    BACKLOG_SLACK = 8 << 20,
 };
 
-struct waiting_control {
-    struct list node;
-    enum frame_type type;
-    struct control frame;
+struct control_frame {
+    uint64_t head;
+    struct control control;
 };
 
-static bool write_control(struct link *link, enum frame_type type, const struct control *frame) {
-    void *room = link->ops->reserve(link, CONTROL_SIZE);
+static bool write_frame(struct link *link, const void *bytes, size_t size) {
+    void *room = link->ops->reserve(link, size);
     if (!room)
         return false;
-    struct cursor to = cursor_over(room, CONTROL_SIZE);
-    cursor_put(&to, wire_head(type, 0, 0, 0), 8);
-    cursor_write(&to, frame, sizeof *frame);
-    link->ops->commit(link, CONTROL_SIZE);
+    memcpy(room, bytes, size);
+    link->ops->commit(link, size);
     return true;
 }
 
 bool peer_try_control(weft_peer *peer, enum frame_type type, const struct control *frame) {
-    return peer->status == WEFT_OK && list_empty(&peer->backlog) &&
-           write_control(peer->link, type, frame);
+    struct control_frame whole = {wire_head(type, 0, 0, 0), *frame};
+    return peer->status == WEFT_OK && write_frame(peer->link, &whole, sizeof whole);
+}
+
+void peer_defer(weft_peer *peer, const void *bytes, size_t size, bool owed) {
+    struct link *link = peer->link;
+    /* A peer that keeps to its credit is owed one frame at most for each message that we hold or
+     * that it may still send, and such a frame takes a third of what the message costs. */
+    if (!link->trusted &&
+        backlog_memory(&link->backlog) >= peer->worker->context->settings.budget + BACKLOG_SLACK)
+        peer_break(peer, "it goes on asking, and reads none of the answers");
+    else if (!link->ops->defer(link, bytes, size, owed))
+        peer_end(peer, WEFT_ERR_NO_MEMORY, "this process is out of memory");
+    peer_mark_busy(peer);
 }
 
 void peer_control(weft_peer *peer, enum frame_type type, const struct control *frame) {
-    if (peer_try_control(peer, type, frame) || peer->status != WEFT_OK)
-        return;
-    /* A peer that keeps to its credit is owed one frame at most for each message that we hold or
-     * that it may still send, and the budget's hard limit holds fewer than one for each 64 bytes.
-     */
-    if (!peer->link->trusted &&
-        peer->backlog_count >= peer->worker->context->settings.budget / 64 + BACKLOG_SLACK) {
-        peer_break(peer, "it goes on asking, and reads none of the answers");
-        return;
-    }
-    struct waiting_control *waiting = malloc(sizeof *waiting);
-    if (!waiting) {
-        peer_end(peer, WEFT_ERR_NO_MEMORY, "this process is out of memory");
-        return;
-    }
-    *waiting = (struct waiting_control){.type = type, .frame = *frame};
-    list_append(&peer->backlog, &waiting->node);
-    peer->backlog_count++;
-    peer_mark_busy(peer);
+    struct control_frame whole = {wire_head(type, 0, 0, 0), *frame};
+    if (peer->status == WEFT_OK && !write_frame(peer->link, &whole, sizeof whole))
+        peer_defer(peer, &whole, sizeof whole, type == FRAME_ACK);
 }
 
 void peer_nudge(weft_peer *peer) {
@@ -59,23 +51,57 @@ void peer_nudge(weft_peer *peer) {
     peer_try_control(peer, FRAME_NUDGE, &(struct control){{0}});
 }
 
+/* Returns whether it is empty. */
 static bool flush_backlog(weft_peer *peer) {
-    LIST_EACH (node, &peer->backlog) {
-        struct waiting_control *next = CONTAINER_OF(node, struct waiting_control, node);
-        if (!write_control(peer->link, next->type, &next->frame))
-            return false;
-        list_remove(node);
-        free(next);
-        peer->backlog_count--;
-        peer->worker->work++;
-    }
+    struct link *link = peer->link;
+    size_t before = backlog_memory(&link->backlog);
+    if (LIKELY(!before))
+        return true;
+    link->ops->flush(link);
+    size_t left = backlog_memory(&link->backlog);
+    peer->worker->work += left != before;
+    return !left;
+}
+
+/* ---- Ops that wait for their last bytes to leave the process ---- */
+
+/* Such an op keeps in its `id` where its bytes end in the link. */
+static bool has_left(const struct op *op) {
+    weft_peer *peer = op->peer;
+    if (peer->written < op->id)
+        peer->written = peer->link->ops->flush(peer->link);
+    return peer->written >= op->id;
+}
+
+static bool finish_if_sent(struct op *op) {
+    if (!has_left(op))
+        return false;
+    op_finish(op);
     return true;
 }
 
-void peer_drop_backlog(weft_peer *peer) {
-    for (struct list *node; (node = list_pop(&peer->backlog));)
-        free(CONTAINER_OF(node, struct waiting_control, node));
+static void withdraw_unsent(struct op *op, weft_status status) {
+    if (!finish_if_sent(op))
+        op_fail_early(op, status, "the send to", op->peer);
 }
+
+void peer_await_sent(weft_peer *peer, struct op *op) {
+    static const struct op_class unsent_class = {.withdraw = withdraw_unsent,
+                                                 .push = finish_if_sent};
+    op_unnumber(op);
+    list_remove(&op->node);
+    op->class = &unsent_class;
+    op->id = peer->link->committed;
+    peer_enqueue(peer, &peer->queues[QUEUE_UNSENT], op);
+}
+
+void peer_finish_sent(weft_peer *peer) {
+    struct list *queue = &peer->queues[QUEUE_UNSENT];
+    while (!list_empty(queue) && finish_if_sent(op_of(queue->next)))
+        continue;
+}
+
+/* ---- Bodies and queues ---- */
 
 uint64_t peer_send_body(weft_peer *peer, uint64_t id, uint64_t offset, struct span *span,
                         uint64_t from, uint64_t size) {
@@ -121,19 +147,14 @@ static bool push_queue(weft_peer *peer, struct list *queue) {
     return list_empty(queue);
 }
 
-/* After our goodbye the link stays until the answers that the peer is owed have gone out. */
-static bool wind_up(weft_peer *peer) {
-    if (!peer->torn_down) {
+static void wind_up(weft_peer *peer) {
+    peer->worker->work += !peer->torn_down || peer->link;
+    if (!peer->torn_down)
         peer_tear_down(peer);
-        peer->worker->work++;
-    }
-    if (!peer->link)
-        return true;
-    if (peer->status == WEFT_ERR_CLOSED && !peer->link_ended && !flush_backlog(peer))
-        return false;
-    peer_unlink(peer);
-    peer->worker->work++;
-    return true;
+    if (peer->link)
+        peer_unlink(peer);
+    list_remove(&peer->busy);
+    peer_collect(peer);
 }
 
 void peer_advance(weft_peer *peer) {
@@ -147,10 +168,8 @@ void peer_advance(weft_peer *peer) {
         for (int queue = 0; queue < QUEUES; queue++)
             idle &= push_queue(peer, &peer->queues[queue]);
     }
-    if (peer->status < WEFT_OK && (idle = wind_up(peer))) {
-        list_remove(&peer->busy);
-        peer_collect(peer);
-    }
-    if (!idle && list_empty(&peer->busy))
+    if (peer->status < WEFT_OK)
+        wind_up(peer);
+    else if (!idle && list_empty(&peer->busy))
         list_append(&peer->worker->busy, &peer->busy);
 }

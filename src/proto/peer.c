@@ -13,13 +13,19 @@
 #include "proto/stream.h"
 #include "transport/address.h"
 
+/* So many ended peers that are only lent stay whole, with their names and the causes of their ends.
+ */
+enum { DEPARTED_KEPT = 256 };
+
 weft_peer *peer_get(weft_worker *worker, uint64_t identity) {
     weft_peer *peer = map_get(&worker->peers, identity);
     if (peer && peer->status >= WEFT_OK)
         return peer;
-    peer = calloc(1, sizeof *peer);
-    if (!peer || !map_put(&worker->peers, identity, peer)) {
-        free(peer);
+    peer = peer_store_take(&worker->peer_store);
+    if (!peer)
+        return NULL;
+    if (!map_put(&worker->peers, identity, peer)) {
+        peer_store_reuse(&worker->peer_store, peer);
         return NULL;
     }
     peer->worker = worker;
@@ -31,9 +37,9 @@ weft_peer *peer_get(weft_worker *worker, uint64_t identity) {
         list_init(&peer->out[lane].queue);
     for (int queue = 0; queue < QUEUES; queue++)
         list_init(&peer->queues[queue]);
-    struct list *lists[] = {&peer->backlog,     &peer->watches,         &peer->busy,
-                            &peer->starved,     &peer->stream_messages, &peer->stream_receives,
-                            &peer->paths.parked};
+    struct list *lists[] = {
+        &peer->watches,         &peer->busy,         &peer->starved, &peer->stream_messages,
+        &peer->stream_receives, &peer->paths.parked, &peer->departed};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
     list_append(&worker->all_peers, &peer->all);
@@ -45,7 +51,28 @@ static void forget_identity(weft_peer *peer) {
         map_remove(&peer->worker->peers, peer->identity);
 }
 
+static void leave_departed(weft_peer *peer) {
+    peer->worker->departed_count -= !list_empty(&peer->departed);
+    list_remove(&peer->departed);
+}
+
+/* The oldest one is freed in progress, since the caller may be going through the peers. */
+static void join_departed(weft_peer *peer) {
+    weft_worker *worker = peer->worker;
+    if (!list_empty(&peer->departed) || worker->closed)
+        return;
+    list_append(&worker->departed, &peer->departed);
+    if (++worker->departed_count <= DEPARTED_KEPT)
+        return;
+    weft_peer *oldest = CONTAINER_OF(worker->departed.next, weft_peer, departed);
+    leave_departed(oldest);
+    oldest->retires |= oldest->lent;
+    oldest->lent = false;
+    peer_mark_busy(oldest);
+}
+
 void peer_free(weft_peer *peer) {
+    leave_departed(peer);
     if (peer->rma)
         rma_free(peer);
     forget_identity(peer);
@@ -55,7 +82,10 @@ void peer_free(weft_peer *peer) {
     map_free(&peer->tickets);
     notes_free(&peer->notes);
     free(peer->why);
-    free(peer);
+    if (peer->retires)
+        peer_store_retire(&peer->worker->peer_store, peer);
+    else
+        peer_store_reuse(&peer->worker->peer_store, peer);
 }
 
 /* Whether a callback that runs or is due may find the peer as its op's source. */
@@ -69,9 +99,12 @@ static bool awaits_callback(const weft_peer *peer) {
 void peer_collect(weft_peer *peer) {
     bool unused = peer->status == WEFT_PENDING && !peer->dialled;
     if (!(peer->torn_down || unused) || peer->link || peer->handles || peer->messages ||
-        peer->lent || peer->ordered)
+        peer->ordered)
         return;
-    if (peer->torn_down && awaits_callback(peer)) {
+    if (peer->lent) {
+        if (!rma_has_user_mappings(peer))
+            join_departed(peer);
+    } else if (peer->torn_down && awaits_callback(peer)) {
         forget_identity(peer);
         peer_mark_busy(peer); /* peer_advance() asks again */
     } else {
@@ -128,6 +161,7 @@ void peer_linked(weft_peer *peer, struct link *link) {
     peer->status = WEFT_OK;
     peer->eager_max = (uint32_t)min_u64(link->max_frame - WIRE_FIELDS_MAX, WIRE_EAGER_MAX);
     peer->worker->links++;
+    peer->instant_limit = link->buffers ? 0 : peer->eager_max + 1;
     if (!peer->has_rank && link->where)
         (void)snprintf(peer->name, sizeof peer->name, "peer %016" PRIx64 " (%s)", peer->identity,
                        link->where);
@@ -199,6 +233,7 @@ void peer_tear_down(weft_peer *peer) {
     if (peer->rails)
         rails_close(peer);
     peer->torn_down = true;
+    credit_count_departed(peer);
     peer->messages--;
     if (log_enabled(LOG_INFO)) {
         char text[ERROR_MAX];
@@ -210,7 +245,6 @@ void peer_tear_down(weft_peer *peer) {
 
 void peer_unlink(weft_peer *peer) {
     weft_worker *worker = peer->worker;
-    peer_drop_backlog(peer);
     peer->link->notes = NULL;
     peer->link->ops->close(peer->link, peer->status == WEFT_ERR_CLOSED);
     peer->link = NULL;
@@ -259,6 +293,23 @@ weft_status peer_watch(weft_peer *peer, weft_op *public) {
 
 /* ---- The public calls ---- */
 
+weft_status peer_retired_error(void) {
+    return error_set(WEFT_ERR_PEER_CLOSED,
+                     "the peer ended long ago, and its name was not kept since nobody held it");
+}
+
+weft_status worker_enter_with(const char *call, weft_worker *worker, const weft_peer *peer) {
+    if (!worker)
+        return error_null(call, "worker");
+    worker_enter(worker);
+    if (LIKELY(!peer || peer->worker == worker))
+        return WEFT_OK;
+    worker_leave(worker);
+    return peer->worker
+               ? error_set(WEFT_ERR_INVALID, "%s: the peer belongs to another worker", call)
+               : peer_retired_error();
+}
+
 weft_status weft_address_check(const void *address, size_t size) {
     return address_check(address, size);
 }
@@ -278,12 +329,15 @@ weft_status weft_peer_open(weft_worker *worker, const void *address, size_t size
     return status;
 }
 
-/* Runs `action` with the worker held, unless the peer is NULL or belongs to a parent process. */
+weft_worker *peer_enter_own(const weft_peer *peer) {
+    const weft_worker *worker = peer ? peer->worker : NULL;
+    return worker && worker->fork_generation == fork_generation() ? peer_enter(peer) : NULL;
+}
+
 static void with_worker(weft_peer *peer, void (*action)(weft_peer *peer)) {
-    if (!peer || peer->worker->fork_generation != fork_generation())
+    weft_worker *worker = peer_enter_own(peer);
+    if (!worker)
         return;
-    weft_worker *worker = peer->worker;
-    worker_enter(worker);
     action(peer);
     worker_leave(worker);
 }
@@ -325,16 +379,18 @@ void weft_peer_disconnect(weft_peer *peer) {
 weft_status weft_peer_watch(weft_peer *peer, weft_op *op) {
     if (!peer)
         return op_settle(op, error_null(__func__, "peer"));
+    weft_worker *worker = peer_enter(peer);
+    if (!worker)
+        return op_settle(op, peer_retired_error());
     weft_op own;
     op = op_or(op, &own);
-    worker_enter(peer->worker);
     weft_status status = op_for_user(op, peer_watch(peer, op));
-    worker_leave(peer->worker);
+    worker_leave(worker);
     return op_await(status, op, &own);
 }
 
 void weft_peer_set_user(weft_peer *peer, void *user) {
-    if (peer)
+    if (peer && peer->worker)
         peer->user = user;
 }
 
@@ -347,10 +403,11 @@ weft_status weft_peer_query(weft_peer *peer, weft_peer_info *info) {
         return error_null(__func__, peer ? "place for the answer" : "peer");
     if (info->size < sizeof *info)
         return error_set(WEFT_ERR_INVALID, "%s: set the size to sizeof(weft_peer_info)", __func__);
-    worker_enter(peer->worker);
-    info->status = peer->status;
+    weft_worker *worker = peer_enter(peer);
+    info->status = worker ? peer->status : WEFT_ERR_PEER_CLOSED;
     info->identity = peer->identity;
     info->transport = peer->transport ? peer->transport : "";
-    worker_leave(peer->worker);
+    if (worker)
+        worker_leave(worker);
     return WEFT_OK;
 }

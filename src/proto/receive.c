@@ -100,14 +100,6 @@ weft_status receive_check(const char *call, const weft_recv_args **args, weft_re
     return status == WEFT_OK ? span_init(span, call, &(*args)->buffer, SPAN_WRITE) : status;
 }
 
-static weft_status check_source(const char *call, weft_worker *worker, const weft_peer *source) {
-    if (!worker)
-        return error_null(call, "worker");
-    if (source && source->worker != worker)
-        return error_set(WEFT_ERR_INVALID, "%s: the source is a peer of another worker", call);
-    return WEFT_OK;
-}
-
 static weft_status start_later(void *args, weft_op *op) {
     struct later_receive *later = args;
     return post_with(later->worker, LANE_TAG, &later->args, &later->span, op, OP_INTERNAL);
@@ -118,8 +110,8 @@ static weft_status receive_public(const char *call, weft_worker *worker, const w
     weft_recv_args copy;
     struct span span;
     weft_status status = receive_check(call, &args, &copy, WEFT_NOW, &span);
-    if (status != WEFT_OK || (status = check_source(call, worker, args->source)) != WEFT_OK)
-        return op_settle(op, status);
+    if (status != WEFT_OK || !worker)
+        return op_settle(op, status != WEFT_OK ? status : error_null(call, "worker"));
     if (args->handler && (!op || span.length || args->flags || args->buffer.stream))
         return op_settle(op, error_set(WEFT_ERR_INVALID,
                                        "%s: a receive with a handler needs an op, and takes no "
@@ -130,9 +122,10 @@ static weft_status receive_public(const char *call, weft_worker *worker, const w
         return ordered_post(worker, args->source, args->buffer.stream, &verb,
                             &(struct later_receive){worker, *args, span, NULL},
                             sizeof(struct later_receive), op);
+    if ((status = worker_enter_with(call, worker, args->source)) != WEFT_OK)
+        return op_settle(op, status);
     weft_op own;
     op = op_or(op, &own);
-    worker_enter(worker);
     status = post_with(worker, LANE_TAG, args, &span, op, 0);
     worker_leave(worker);
     return op_await(status, op, &own);
@@ -226,9 +219,9 @@ weft_status weft_probe(weft_worker *worker, const weft_recv_args *args, weft_env
                        weft_message **claim) {
     weft_recv_args copy;
     weft_status status = receive_check(__func__, &args, &copy, WEFT_NOW, NULL);
-    if (status != WEFT_OK || (status = check_source(__func__, worker, args->source)) != WEFT_OK)
+    if (status != WEFT_OK ||
+        (status = worker_enter_with(__func__, worker, args->source)) != WEFT_OK)
         return status;
-    worker_enter(worker);
     status = probe(worker, LANE_TAG, args, envelope, claim);
     worker_leave(worker);
     return status;

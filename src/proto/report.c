@@ -160,6 +160,7 @@ static void report_peer_waits(struct report *report, weft_peer *peer) {
         report_first(report, &peer->out[lane].queue, "send",
                      peer->out[lane].asked ? "credit: the peer is full of unmatched messages"
                                            : "room: the peer is not reading");
+    report_first(report, &peer->queues[QUEUE_UNSENT], "send", "room: the peer is not reading");
     report_first(report, &peer->queues[QUEUE_ACCESSES], "remote access", "earlier ones");
     report_first(report, &peer->queues[QUEUE_REQUESTS], "remote access", "the peer's progress");
     report_first(report, &peer->stream_receives, "stream receive", "data");

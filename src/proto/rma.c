@@ -102,14 +102,6 @@ void rma_free(weft_peer *peer) {
     free(rma);
 }
 
-static weft_status check_scope(const char *call, const weft_worker *worker, const weft_peer *peer) {
-    if (!worker)
-        return error_null(call, "worker");
-    if (peer && peer->worker != worker)
-        return error_set(WEFT_ERR_INVALID, "%s: the peer belongs to another worker", call);
-    return WEFT_OK;
-}
-
 /* ---- Fences ---- */
 
 static void fence_peer(struct rma *rma) {
@@ -122,11 +114,10 @@ static void fence_peer(struct rma *rma) {
 }
 
 weft_status weft_fence(weft_worker *worker, weft_peer *peer) {
-    weft_status status = check_scope(__func__, worker, peer);
+    weft_status status = worker_enter_with(__func__, worker, peer);
     if (status != WEFT_OK)
         return status;
     fence_full();
-    worker_enter(worker);
     if (worker->closed)
         status = worker_closed_error(__func__);
     else if (peer && peer->rma)
@@ -242,16 +233,16 @@ static weft_status flush_all(weft_worker *worker, weft_op *public) {
 }
 
 weft_status weft_flush(weft_worker *worker, weft_peer *peer, weft_op *op) {
-    weft_status status = check_scope(__func__, worker, peer);
+    weft_status status = worker_enter_with(__func__, worker, peer);
     if (status != WEFT_OK)
         return op_settle(op, status);
     weft_op own;
     op = op_or(op, &own);
     if (peer) {
+        worker_leave(worker);
         flush_begin(op, peer);
         return access_run(op, &own);
     }
-    worker_enter(worker);
     status = op_for_user(op, flush_all(worker, op));
     if (status == WEFT_OK)
         rma_serve_peers(worker, op == &own, false);

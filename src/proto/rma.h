@@ -51,5 +51,7 @@ void rma_on_body(weft_peer *peer, uint64_t offset, const void *bytes, size_t siz
 /* For a peer that has `rma`: once its ops have ended, and as it is freed. */
 void rma_tear_down(weft_peer *peer);
 void rma_free(weft_peer *peer);
+/* Whether weft_map() has given out memory of this peer that is not yet unmapped. */
+bool rma_has_user_mappings(const weft_peer *peer);
 /* Ends the worker's visit to a region, before it takes the regions' lock. */
 void rma_leave(weft_worker *worker);

@@ -91,6 +91,8 @@ void access_succeed(struct op *op) {
         op_fail(op, status, "%s", weft_last_error());
     else if (access->has_notice)
         send_notice(op, access->notice.id, access->notice.bytes, (uint32_t)access->notice.length);
+    else if (access->requested && !access->now && !(op->bits & OP_NUMBERED))
+        op_finish_sent(op); /* no answer has shown that its frames have left */
     else
         op_finish(op);
 }
@@ -347,15 +349,22 @@ void rma_serve_peers(weft_worker *worker, bool blocking, bool remote) {
 
 weft_status access_run(weft_op *op, const weft_op *own) {
     weft_peer *peer = ((struct op *)op)->peer;
-    weft_worker *worker = peer->worker;
-    bool blocking = op == own && !access_of((struct op *)op)->now;
-    worker_enter(worker);
+    struct access *access = access_of((struct op *)op);
+    bool blocking = op == own && !access->now;
+    weft_worker *worker = peer_enter(peer);
+    if (UNLIKELY(!worker)) {
+        if (access->batch)
+            batch_let_go(access);
+        return op_settle(op, peer_retired_error());
+    }
     bool ending = rma_peer_is_ending(peer->rma);
     if (ending) {
         peer_retain(peer);    /* it may be only lent */
         worker_serve(worker); /* so that the access fails in the call, if the news has come */
     }
+    peer_set_urgent(peer, blocking);
     weft_status status = op_for_user(op, access_post(op));
+    peer_set_urgent(peer, false);
     bool remote = peer->link && !peer->link->local;
     if (ending)
         peer_release(peer);

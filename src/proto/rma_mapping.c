@@ -243,11 +243,25 @@ static bool unpin(struct rma *rma, const void *base) {
     return false;
 }
 
-void weft_unmap(weft_peer *peer, void *base) {
-    if (!peer || !base || peer->worker->fork_generation != fork_generation())
-        return;
-    worker_enter(peer->worker);
+bool rma_has_user_mappings(const weft_peer *peer) {
+    if (peer->rma)
+        LIST_EACH (node, &peer->rma->all_mappings)
+            if (mapping_of(node)->pins)
+                return true;
+    return false;
+}
+
+static void unmap(weft_peer *peer, void *base) {
     if (!peer->rma || !unpin(peer->rma, base))
         log_line(LOG_WARN, "weft_unmap: %p is no mapping of memory of %s", base, peer->name);
-    worker_leave(peer->worker);
+    else if (peer->torn_down)
+        peer_collect(peer);
+}
+
+void weft_unmap(weft_peer *peer, void *base) {
+    weft_worker *worker = base ? peer_enter_own(peer) : NULL;
+    if (!worker)
+        return;
+    unmap(peer, base);
+    worker_leave(worker);
 }

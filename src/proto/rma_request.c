@@ -44,18 +44,21 @@ static bool request_begin(struct rma *rma, struct request *request, uint64_t hea
     return true;
 }
 
-static void request_end(struct rma *rma, const struct request *request) {
-    rma->peer->link->ops->commit(rma->peer->link, request->size);
+/* False, with nothing sent, if the request has to leave the process `now` and cannot. */
+static bool request_end(struct rma *rma, const struct request *request, bool now) {
+    if (!peer_commit(rma->peer, request->size, now))
+        return false;
     rma->peer->worker->work++;
     rma->unasked = !request->asks;
     rma->unanswered += request->asks;
+    return true;
 }
 
 void request_answer(struct rma *rma) {
     struct request request;
     if (rma->unasked && list_empty(&rma->peer->queues[QUEUE_REQUESTS]) &&
         request_begin(rma, &request, wire_head(FRAME_PUT, RMA_ASK, 0, 0), 0, 0))
-        request_end(rma, &request);
+        request_end(rma, &request, false);
 }
 
 static uint64_t id_of(const struct op *op) {
@@ -75,7 +78,7 @@ static enum step step_body(struct op *op, const struct piece *piece, uint64_t *m
                            sizeof piece->range))
             return STEP_WAIT;
         cursor_write(&request.to, &piece->range, sizeof piece->range);
-        request_end(rma, &request);
+        request_end(rma, &request, false);
         access->aimed = true;
     }
     struct walk *walk = &access->out;
@@ -125,7 +128,8 @@ static enum step step_put(struct op *op, uint64_t *moved) {
         cursor_write(&request.to, &piece.range, sizeof piece.range);
         piece_read(op, &piece, 0, cursor_skip(&request.to, piece.range.length), piece.range.length);
     }
-    request_end(op->peer->rma, &request);
+    if (!request_end(op->peer->rma, &request, access->now))
+        return STEP_WAIT;
     access->unanswered += request.asks;
     *moved += size;
     return last ? STEP_LAST : STEP_MORE;
@@ -143,7 +147,7 @@ static enum step step_get(struct op *op, uint64_t *moved) {
         cursor_write(&request.to, &range, sizeof range);
         access->bytes_due += range.length;
     }
-    request_end(op->peer->rma, &request);
+    request_end(op->peer->rma, &request, false);
     access->unanswered++;
     *moved += request.size;
     return access->out.piece < access->pieces ? STEP_MORE : STEP_LAST;
@@ -171,7 +175,8 @@ static enum step step_atomic(struct op *op, uint64_t *moved) {
         cursor_write(&request.to, update->operand + done, size);
     if (compares)
         cursor_write(&request.to, update->compare + done, size);
-    request_end(op->peer->rma, &request);
+    if (!request_end(op->peer->rma, &request, access->now))
+        return STEP_WAIT;
     access->unanswered += request.asks;
     access->bytes_due += update->old ? size : 0;
     access->out.inside += size;

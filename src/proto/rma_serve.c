@@ -85,8 +85,13 @@ static uint64_t send_as_frame(struct rma *rma, struct reply *reply, uint64_t roo
     for (; count < reply->count && reply->ranges[count].length <= room - size; count++)
         size += reply->ranges[count].length;
     char *start = link->ops->reserve(link, RMA_ANSWER_HEAD + size);
-    if (!start)
+    /* A short answer must not wait for our next call, or else its origin would. */
+    _Alignas(8) char aside[RMA_ANSWER_HEAD + RMA_VECTOR_MAX];
+    if (!start &&
+        (size > RMA_VECTOR_MAX || count != reply->count || backlog_memory(&link->backlog) > MIB))
         return 0;
+    if (!start)
+        start = aside;
     struct cursor to = cursor_over(start + RMA_ANSWER_HEAD, size);
     if (reply->size)
         cursor_write(&to, reply->bytes, reply->size);
@@ -111,7 +116,10 @@ static uint64_t send_as_frame(struct rma *rma, struct reply *reply, uint64_t roo
     cursor_put(&to, reply->id, 8);
     cursor_put(&to, reply->own.key, 8);
     cursor_put(&to, reply->stray.key, 8);
-    link->ops->commit(link, RMA_ANSWER_HEAD + size);
+    if (start == aside)
+        peer_defer(rma->peer, aside, RMA_ANSWER_HEAD + size, true);
+    else
+        link->ops->commit(link, RMA_ANSWER_HEAD + size);
     reply->stray = (struct refused){0};
     return RMA_ANSWER_HEAD + size;
 }

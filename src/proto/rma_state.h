@@ -293,7 +293,7 @@ void rma_serve_peers(weft_worker *worker, bool blocking, bool remote);
 /* The mapping for a short cut around the op, or NULL. */
 static ALWAYS_INLINE const struct mapping *rma_hot(const weft_peer *peer, uint64_t key,
                                                    const weft_op *op) {
-    if (UNLIKELY(!peer || peer->worker->guarded || !peer->rma || device_suspected()))
+    if (UNLIKELY(!peer_is_unguarded(peer) || !peer->rma || device_suspected()))
         return NULL;
     const struct mapping *hot = peer->rma->hot;
     if (UNLIKELY(!hot || hot->key != key || rma_owner_left(peer->rma) || mapping_closed(hot)))

@@ -1,5 +1,6 @@
-/* Sends. A small message goes whole, and ends at once if it has credit and room. A large one sends
- * its envelope, and then serves the receiver until that has the body. */
+/* Sends. A small message goes whole, and ends once it has left the process: at once if it has
+ * credit and room, and joins no batch. A large one sends its envelope, and then serves the receiver
+ * until that has the body. */
 #include "proto/send.h"
 
 #include <inttypes.h>
@@ -17,7 +18,7 @@ enum {
     UNASKED_PAUSE = 32,
 };
 
-enum phase { QUEUED, ANNOUNCED, STREAMING, HELPING };
+enum phase { QUEUED, ANNOUNCED, STREAMING, HELPING, PREFETCHING };
 
 struct send {
     enum phase phase;
@@ -39,12 +40,12 @@ static struct send *send_of(struct op *op) {
     return (struct send *)op->state;
 }
 
-/* The fast path: a contiguous message that needs no answer. */
-static ALWAYS_INLINE bool send_at_once(weft_peer *to, unsigned bits, uint32_t space, uint64_t tag,
-                                       uint64_t data, const void *body, uint64_t length) {
+/* Commits a contiguous message that needs no answer, if it is shorter than `limit`. */
+static ALWAYS_INLINE bool send_plain(weft_peer *to, uint64_t limit, unsigned bits, uint32_t space,
+                                     uint64_t tag, uint64_t data, const void *body,
+                                     uint64_t length) {
     struct outbox *out = &to->out[bits & WIRE_LANE];
-    if (UNLIKELY(length > to->eager_max || out->credit < wire_cost(0, length) ||
-                 !list_empty(&out->queue)))
+    if (UNLIKELY(length >= limit || out->credit < wire_cost(0, length) || !list_empty(&out->queue)))
         return false;
     struct link *link = to->link;
     uint64_t head = wire_head(FRAME_MESSAGE, bits, 0, space);
@@ -67,6 +68,12 @@ static ALWAYS_INLINE bool send_at_once(weft_peer *to, unsigned bits, uint32_t sp
     out->credit -= wire_cost(0, length);
     out->sent.messages++;
     return true;
+}
+
+/* The fast path: true if the message has left the process. */
+static ALWAYS_INLINE bool send_at_once(weft_peer *to, unsigned bits, uint32_t space, uint64_t tag,
+                                       uint64_t data, const void *body, uint64_t length) {
+    return send_plain(to, to->instant_limit, bits, space, tag, data, body, length);
 }
 
 /* A collective's receive is mostly posted in time, so its body need not wait a round trip. If it
@@ -141,9 +148,11 @@ static int64_t *choose_credit(struct op *op, unsigned *bits) {
     *bits |= WIRE_STRETCHED | (op->span.length > STRETCHED_BODY_MAX ? WIRE_REMOTE : 0);
     if (out->stretch >= wire_cost(*bits, bytes_carried(op, *bits)))
         return &out->stretch;
-    if (!out->asked)
+    if (!out->asked) {
         peer_control(op->peer, FRAME_STARVED, &(struct control){{op->lane}});
-    op->peer->credit_stalls += !out->asked;
+        credits_stir(&op->worker->credits); /* the peer may be waiting for ours */
+        op->peer->credit_stalls++;
+    }
     out->asked = true;
     return NULL;
 }
@@ -166,7 +175,7 @@ static bool stream_body(struct op *op) {
     list_remove(&op->node);
     send->phase = ANNOUNCED;
     if (send->unanswered)
-        op_finish(op);
+        op_finish_sent(op);
     return true;
 }
 
@@ -189,17 +198,20 @@ static bool announce(struct op *op, bool must_finish) {
     }
     bool unasked = (bits & WIRE_REMOTE) && goes_unasked(op);
     void *room = link->ops->reserve(link, size);
+    bool committed = false;
     if (room) {
         write_message(op, bits, room, size);
-        if (UNLIKELY(op->worker->tracer))
+        if (UNLIKELY(op->worker->tracer) && !must_finish)
             tracer_sent(op, send_of(op)->tag);
         link->body_follows = unasked;
-        link->ops->commit(link, size);
+        committed = peer_commit(op->peer, size, must_finish);
         link->body_follows = false;
     }
     (void)span_end(&op->span, false);
-    if (!room)
+    if (!committed)
         return false;
+    if (UNLIKELY(op->worker->tracer) && must_finish) /* which is only now sure to have gone */
+        tracer_sent(op, send_of(op)->tag);
     int64_t cost = wire_cost(bits, bytes_carried(op, bits));
     struct traffic *sent = &op->peer->out[op->lane].sent;
     *credit -= cost;
@@ -207,8 +219,10 @@ static bool announce(struct op *op, bool must_finish) {
     sent->messages++;
     list_remove(&op->node);
     send_of(op)->phase = ANNOUNCED;
-    if (!(bits & WIRE_NUMBERED)) {
+    if (must_finish) {
         op_finish(op);
+    } else if (!(bits & WIRE_NUMBERED)) {
+        op_finish_sent(op);
     } else if (unasked) {
         op->peer->unasked_pause = UNASKED_PAUSE;
         start_body(op, STREAMING, WIRE_UNASKED | op->id, 0, op->span.length);
@@ -229,9 +243,46 @@ static bool help(struct op *op) {
     return true;
 }
 
+static bool send_prefetched(struct op *op) {
+    struct send *send = send_of(op);
+    struct link *link = op->peer->link;
+    uint64_t size = send->size;
+    /* A frame cannot be taken back, so a device's bytes are fetched first. */
+    const char *staged = span_device(&op->span) ? stage_read(&op->span, send->from, &size) : NULL;
+    if (span_failed(&op->span)) {
+        op->class->withdraw(op, WEFT_ERR_CANCELLED);
+        return true;
+    }
+    if (span_device(&op->span) && !staged)
+        return false;
+    void *room = link->ops->reserve(link, 24 + size);
+    if (!room)
+        return false;
+    struct cursor frame = cursor_over(room, 24 + size);
+    cursor_put(&frame, wire_head(FRAME_PREFETCHED, 0, 0, 0), 8);
+    cursor_put(&frame, op->id, 8);
+    cursor_put(&frame, send->from, 8);
+    if (staged)
+        cursor_write(&frame, staged, size);
+    else
+        span_pack(&op->span, send->from, frame.at, size);
+    link->ops->commit(link, 24 + size);
+    list_remove(&op->node);
+    send->phase = ANNOUNCED;
+    return true;
+}
+
 static bool push(struct op *op) {
-    enum phase phase = send_of(op)->phase;
-    return phase == QUEUED ? announce(op, false) : phase == STREAMING ? stream_body(op) : help(op);
+    switch (send_of(op)->phase) {
+    case QUEUED:
+        return announce(op, false);
+    case STREAMING:
+        return stream_body(op);
+    case PREFETCHING:
+        return send_prefetched(op);
+    default:
+        return help(op);
+    }
 }
 
 static void withdraw(struct op *op, weft_status status) {
@@ -280,12 +331,17 @@ static struct send *serve(weft_peer *peer, const struct control *frame, enum pha
         return NULL;
     struct send *send = send_of(op);
     if (frame->words[2] > op->span.length || frame->words[3] > op->span.length - frame->words[2] ||
-        (phase == HELPING && (!send->exposed || op->span.layout))) {
+        (phase == HELPING && (!send->exposed || op->span.layout)) ||
+        (phase == PREFETCHING && frame->words[3] - 1 >= peer->eager_max)) {
         peer_break(peer, "it asked for bytes that the message does not have");
         return NULL;
     }
     jobs_recall(peer, &send->writes);
     return start_body(op, phase, frame->words[1], frame->words[2], frame->words[3]);
+}
+
+void send_on_prefetch(weft_peer *peer, const struct control *frame) {
+    serve(peer, frame, PREFETCHING);
 }
 
 void send_on_want(weft_peer *peer, const struct control *frame) {
@@ -295,8 +351,10 @@ void send_on_want(weft_peer *peer, const struct control *frame) {
     if (!op || (!frame->words[5] && !serve(peer, frame, STREAMING)))
         return;
     send_of(op)->unanswered = frame->words[4];
-    if (send_of(op)->phase == ANNOUNCED && frame->words[4])
-        send_on_ack(peer, &(struct control){{op->id}});
+    if (send_of(op)->phase == ANNOUNCED && frame->words[4]) {
+        jobs_recall(peer, &send_of(op)->writes);
+        op_finish_sent(op); /* its body went unasked, and the link may still be holding it */
+    }
 }
 
 void send_on_help(weft_peer *peer, const struct control *frame) {
@@ -328,7 +386,9 @@ static weft_status post(weft_peer *to, enum lane lane, const weft_send_args *arg
                         const struct span *span, weft_op *public) {
     static const char *const names[LANES] = {"send", "am send", "stream send", "step: send"};
     unsigned bits = wire_bits(lane, args->flags);
-    if (!span->layout && !args->header_length && !(bits & WIRE_NUMBERED) && !to->worker->tracer &&
+    bool plain =
+        !span->layout && !args->header_length && !(bits & WIRE_NUMBERED) && !to->worker->tracer;
+    if (plain &&
         send_at_once(to, bits, args->space, args->tag, args->data, span->base, span->length))
         return op_settle(public, WEFT_OK);
 
@@ -338,6 +398,13 @@ static weft_status post(weft_peer *to, enum lane lane, const weft_send_args *arg
     op->lane = (uint8_t)lane;
     op->space = args->space;
     op->span = *span;
+    bool now = args->flags & WEFT_NOW;
+    if (plain && !now && !to->instant_limit &&
+        send_plain(to, to->eager_max + 1, bits, args->space, args->tag, args->data, span->base,
+                   span->length)) {
+        op_finish_sent(op);
+        return op_posted(op);
+    }
     struct send *send = send_of(op);
     send->phase = QUEUED;
     send->bits = bits;
@@ -350,7 +417,6 @@ static weft_status post(weft_peer *to, enum lane lane, const weft_send_args *arg
     trace_op(op, names[lane], to, args->tag);
     peer_connect(to);
     struct list *queue = &to->out[lane].queue;
-    bool now = args->flags & WEFT_NOW;
     if (to->status < WEFT_OK) {
         op_fail_early(op, to->status, "the send to", to);
     } else if (to->status != WEFT_OK || !list_empty(queue) || !announce(op, now)) {
@@ -438,11 +504,14 @@ static weft_status send_public(const char *call, weft_peer *to, enum lane lane,
         return ordered_post(to->worker, to, args->buffer.stream, &verb,
                             &(struct later_send){to, lane, *args, span}, sizeof(struct later_send),
                             op);
+    weft_worker *worker = peer_enter(to);
+    if (UNLIKELY(!worker))
+        return op_settle(op, peer_retired_error());
     weft_op own;
     op = op_or(op, &own);
-    weft_worker *worker = to->worker;
-    worker_enter(worker);
+    peer_set_urgent(to, op == &own);
     status = op_for_user(op, post(to, lane, args, &span, op));
+    peer_set_urgent(to, false);
     if (status == WEFT_PENDING && worker->background && needs_progress((struct op *)op))
         background_add((struct op *)op);
     worker_leave(worker);
@@ -460,7 +529,7 @@ static NOINLINE weft_status send_slowly(weft_peer *to, const void *buffer, uint6
 
 static ALWAYS_INLINE weft_status send_short(weft_peer *to, const void *buffer, uint64_t length,
                                             uint64_t tag, weft_op *op, enum lane lane) {
-    if (UNLIKELY(!to || !buffer || to->worker->guarded || device_suspected() ||
+    if (UNLIKELY(!peer_is_unguarded(to) || !buffer || device_suspected() ||
                  !send_at_once(to, lane, 0, tag, 0, buffer, length)))
         return send_slowly(to, buffer, length, tag, op, lane);
     if (op)
@@ -483,9 +552,9 @@ weft_status weft_stream_send(weft_peer *to, const void *buffer, uint64_t length,
 }
 
 weft_status weft_send_with(weft_peer *to, const weft_send_args *args, weft_op *op) {
-    if (UNLIKELY(!to || !args || args->size != sizeof *args ||
+    if (UNLIKELY(!peer_is_unguarded(to) || !args || args->size != sizeof *args ||
                  ((args->flags & ~(WEFT_NOW | WEFT_HAS_DATA)) | args->header_length) ||
-                 !buffer_is_plain(&args->buffer) || to->worker->guarded ||
+                 !buffer_is_plain(&args->buffer) ||
                  !send_at_once(to, args->flags & WEFT_HAS_DATA ? LANE_TAG | WIRE_DATA : LANE_TAG,
                                args->space, args->tag, args->data, args->buffer.base,
                                args->buffer.length)))

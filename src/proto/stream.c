@@ -3,6 +3,7 @@
 #include "proto/stream.h"
 
 #include "proto/peer.h"
+#include "proto/prefetch.h"
 #include "proto/receive.h"
 #include "proto/tracer.h"
 
@@ -84,7 +85,7 @@ static void serve(weft_peer *peer) {
             op_finish(op);
             continue;
         }
-        if (!message || (remote && (op->mask & WEFT_NOW)))
+        if (!message || (remote && (op->mask & WEFT_NOW) && message_ticket(message)->id))
             return;
         uint64_t size = min_u64(message->length - message->tag, op->span.length - op->length);
         if (remote) {
@@ -123,6 +124,14 @@ void stream_add(weft_peer *peer, weft_message *message) {
     serve(peer);
 }
 
+void stream_insert(weft_message *part, weft_message *message) {
+    part->tag = 0;
+    list_append(&message->node, &part->node);
+    if ((message->tag += part->length) == message->length)
+        drop_message(message);
+    serve(part->source);
+}
+
 void stream_withdraw(weft_message *message) {
     if (!message->tag)
         drop_message(message);
@@ -133,15 +142,19 @@ void stream_drop(weft_peer *peer) {
         message_free(message_of(node));
 }
 
-/* Whether a receive could end at once, with no other receive and no remote body in its way. */
+/* Whether a receive could end at once, with no other receive in its way. If it needs bytes that are
+ * still with their sender, they are asked for, so that a later try finds them. */
 static bool available(weft_peer *peer, uint64_t wanted) {
     uint64_t found = 0;
     LIST_EACH (node, &peer->stream_messages) {
         weft_message *message = message_of(node);
         if (message->bits & WIRE_REMOTE) {
-            if (message_ticket(message)->taker)
+            if (message_ticket(message)->taker || !list_empty(&peer->stream_receives))
                 return false;
-            break;
+            if (found >= wanted || !message_ticket(message)->id)
+                return true; /* the receive fails at the gap that a withdrawn send has left */
+            prefetch_next(message);
+            return false;
         }
         if ((found += message->length - message->tag) >= wanted)
             break;
@@ -198,15 +211,18 @@ static weft_status receive_public(const char *call, weft_peer *from, const weft_
             sizeof(struct later_receive), op);
     weft_op own;
     op = op_or(op, &own);
-    weft_worker *worker = from->worker;
-    worker_enter(worker);
+    weft_worker *worker = peer_enter(from);
+    if (UNLIKELY(!worker)) {
+        op->length = 0;
+        return op_settle(op, peer_retired_error());
+    }
     status = post(from, args->flags, &span, op, 0);
     worker_leave(worker);
     return op_await(status, op, &own);
 }
 
 weft_status weft_stream_recv(weft_peer *from, void *buffer, uint64_t length, weft_op *op) {
-    if (LIKELY(from && buffer && !from->worker->guarded && !device_suspected())) {
+    if (LIKELY(peer_is_unguarded(from) && buffer && !device_suspected())) {
         weft_op own;
         op = op_or(op, &own);
         return op_await(post(from, 0, &(struct span){.base = buffer, .length = length}, op, 0), op,

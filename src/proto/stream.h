@@ -7,5 +7,7 @@
 bool stream_fill(weft_peer *peer, const void *bytes, uint64_t size);
 void stream_add(weft_peer *peer, weft_message *message);
 /* The sender has withdrawn a message that no receive is fetching. */
+/* Puts the next bytes of a remote message, which have been prefetched, in front of it. */
+void stream_insert(weft_message *part, weft_message *message);
 void stream_withdraw(weft_message *message);
 void stream_drop(weft_peer *peer);

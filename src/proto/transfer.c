@@ -479,6 +479,7 @@ void transfer_start(struct op *op, weft_message *message, uint64_t from, uint64_
     *transfer_of(op) = (struct transfer){
         .message = message, .hooks = hooks, .from = from, .at = at, .size = size, .cell = NO_CELL};
     message_ticket(message)->taker = op;
+    message_ticket(message)->prefetching = 0;
     if (message_ticket(message)->address == OFFER_UNASKED) {
         transfer_of(op)->unasked = size == message->length;
         message_ticket(message)->address = OFFER_NONE;

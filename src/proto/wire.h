@@ -26,11 +26,13 @@ enum frame_type {
     FRAME_GET,
     FRAME_ATOMIC,
     FRAME_ANSWER,
-    FRAME_PATH,    /* rail, step and size; part of a path's name */
-    FRAME_GRANT,   /* send id, receive id, offset, rail and size, address, the NIC's key */
-    FRAME_WRITTEN, /* receive id, offset, outcome */
-    FRAME_LEASE,   /* rail, key */
-    FRAME_LEASED,  /* rail, terms and rights; key, address, length, first offset, the NIC's key */
+    FRAME_PATH,     /* rail, step and size; part of a path's name */
+    FRAME_GRANT,    /* send id, receive id, offset, rail and size, address, the NIC's key */
+    FRAME_WRITTEN,  /* receive id, offset, outcome */
+    FRAME_LEASE,    /* rail, key */
+    FRAME_LEASED,   /* rail, terms and rights; key, address, length, first offset, the NIC's key */
+    FRAME_PREFETCH, /* send id, nothing, offset, size */
+    FRAME_PREFETCHED, /* send id, offset, bytes */
     FRAME_TYPES
 };
 

@@ -123,6 +123,7 @@ static void worker_free(weft_worker *worker) {
         peer_free(CONTAINER_OF(node, weft_peer, all));
     for (int lane = 0; lane < LANES; lane++)
         match_free(&worker->matchers[lane]);
+    peer_store_free(&worker->peer_store);
     map_free(&worker->peers);
     map_free(&worker->abandoned);
     map_free(&worker->fetches);
@@ -149,7 +150,7 @@ weft_status worker_open_on(weft_context *context, struct net *net, uint64_t flag
                            weft_worker **opened) {
     weft_worker *worker = calloc(1, sizeof *worker);
     if (!worker) {
-        net->ops->close(net, 0);
+        net->ops->close(net);
         return error_no_memory("a worker");
     }
     context_retain(context);
@@ -160,8 +161,8 @@ weft_status worker_open_on(weft_context *context, struct net *net, uint64_t flag
     worker->locked = worker->guarded = flags & (WEFT_LOCKED | WEFT_PROGRESS_THREAD);
     worker->references = 1;
     worker->fork_generation = fork_generation();
-    struct list *lists[] = {&worker->ended, &worker->arrivals, &worker->busy, &worker->pollers,
-                            &worker->all_peers};
+    struct list *lists[] = {&worker->ended,   &worker->arrivals,  &worker->busy,
+                            &worker->pollers, &worker->all_peers, &worker->departed};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
     for (int lane = 0; lane < LANES; lane++)
@@ -207,29 +208,12 @@ static void close_peers(weft_worker *worker) {
         peer_close(CONTAINER_OF(node, weft_peer, all));
 }
 
-/* Polls, so that late links get a goodbye too, until each peer has had its last answers. */
-static void linger(weft_worker *worker, uint64_t deadline) {
-    struct net *net = worker->net;
-    do {
-        unsigned work = net->ops->poll(net);
-        work += worker_do_chores(worker);
-        if (!work && worker->links && net->ops->arm(net, deadline))
-            net->ops->sleep(net);
-    } while (worker->links && worker_now(worker) < deadline);
-    LIST_EACH (node, &worker->all_peers) {
-        weft_peer *peer = CONTAINER_OF(node, weft_peer, all);
-        if (peer->link)
-            peer_unlink(peer);
-    }
-}
-
 static void shut_down(weft_worker *worker) {
     worker->closed = worker->guarded = true;
     if (worker->background)
         background_close(worker);
     waiting_stop(worker);
     struct net *net = worker->net;
-    uint64_t deadline = clock_after(worker_now(worker), worker->context->settings.linger_ns);
     for (int kind = 0; kind < ATTACH_KINDS; kind++)
         if (worker->attachments[kind] && worker->attachments[kind]->close)
             worker->attachments[kind]->close(worker->attachments[kind]);
@@ -238,12 +222,13 @@ static void shut_down(weft_worker *worker) {
     messages_drop(worker, NULL);
     close_peers(worker);
     receives_withdraw(worker, NULL, WEFT_ERR_CLOSED);
-    linger(worker, deadline);
+    net->ops->poll(net); /* so that late links get a goodbye too */
+    worker_do_chores(worker);
     if (worker->ports)
         ports_close(worker);
     worker->net = NULL;
     beacon_close(&worker->waiting.beacon);
-    net->ops->close(net, deadline);
+    net->ops->close(net);
     tracer_close(worker);
     /* If another thread is in a callback, it runs the rest, and the caller waits for that. */
     while (!worker_run_callbacks(worker) && worker_callbacks_taken(worker))

@@ -8,6 +8,7 @@
 #include "base/pool.h"
 #include "proto/credit.h"
 #include "proto/match.h"
+#include "proto/peer_store.h"
 #include "proto/upper.h"
 #include "transport/beacon.h"
 #include "transport/link.h"
@@ -64,6 +65,9 @@ struct weft_worker {
     struct map peers;      /* by identity: the latest peer of each */
     struct list all_peers; /* also those that ended and were replaced */
     struct map abandoned;  /* identities closed during their dial: that link gets a goodbye */
+    struct list departed;  /* peers that have ended and are only lent, oldest first */
+    unsigned departed_count;
+    struct peer_store peer_store;
     unsigned links;
     uint64_t next_id;
     struct map fetches;  /* ops of peer_fetch(), by id */

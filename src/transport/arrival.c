@@ -74,6 +74,7 @@ bool arrival_admit(struct arrival *arrival, struct endpoint *endpoint,
                    const struct greeting *verdict) {
     struct handshake *handshake = &arrival->handshake;
     loop_unwatch(loop_of(arrival), &arrival->watch);
+    endpoint_offer_credit(endpoint, handshake);
     int socket =
         endpoint_admit(endpoint, &(struct admission){.handshake = handshake,
                                                      .pair_fd = &handshake->fds[1],

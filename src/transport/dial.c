@@ -137,6 +137,7 @@ static void on_welcome(struct route *route, const struct greeting *welcome) {
     struct greeting hello = {.token = dial->token};
     const int fds[] = {args->bell_fd, dial->pair_fd};
     endpoint_introduce(dial->endpoint, &hello);
+    endpoint_offer_credit(dial->endpoint, route->handshake);
     if (handshake_send_greeting(route->handshake, &hello, fds, shares ? COUNT_OF(fds) : 0))
         return;
     if (shares)

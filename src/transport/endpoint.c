@@ -283,6 +283,8 @@ int endpoint_admit(struct endpoint *endpoint, const struct admission *admission)
         .trusted = admission->trusted,
         .same_host =
             handshake->local || (peer->boot && peer->boot == endpoint->service->machine.boot),
+        .no_credit_given = handshake->no_credit,
+        .no_credit_taken = peer->no_credit,
         .cpus = peer->cpus,
         .main = admission->main,
         .interface = admission->interface,
@@ -351,6 +353,10 @@ void endpoint_introduce(const struct endpoint *endpoint, struct greeting *greeti
     greeting->cpus = endpoint->cpus;
     greeting->has_nic = endpoint->service->devices.count;
     greeting->no_tcp = endpoint->service->tcp_note[0];
+}
+
+void endpoint_offer_credit(const struct endpoint *endpoint, struct handshake *handshake) {
+    handshake->no_credit = endpoint->args.congested && *endpoint->args.congested;
 }
 
 void greeting_make_anonymous(struct greeting *greeting) {

@@ -203,6 +203,7 @@ bool handshake_parse_greeting(struct handshake *handshake, struct greeting *gree
     greeting->has_nic = flags & 2;
     greeting->no_tcp = flags & 4;
     greeting->has_aes = flags & 8;
+    greeting->no_credit = flags & 16;
     greeting->token = cursor_get(&in, 8);
     greeting->boot = cursor_get(&in, 8);
     cursor_read(&in, &greeting->address, sizeof greeting->address);
@@ -262,7 +263,7 @@ bool handshake_send_greeting(struct handshake *handshake, const struct greeting 
     cursor_put(&out, greeting->answer, 1);
     cursor_put(&out,
                greeting->acquainted | greeting->has_nic << 1 | greeting->no_tcp << 2 |
-                   noise_has_aes() << 3,
+                   noise_has_aes() << 3 | handshake->no_credit << 4,
                1);
     cursor_put(&out, greeting->token, 8);
     cursor_put(&out, greeting->boot, 8);

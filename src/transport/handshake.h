@@ -16,7 +16,7 @@
 #include "transport/address.h"
 #include "transport/noise.h"
 
-enum { HANDSHAKE_VERSION = 1, HANDSHAKE_HEAD = 8, HANDSHAKE_BODY_MAX = 1536, HANDSHAKE_FDS = 2 };
+enum { HANDSHAKE_VERSION = 2, HANDSHAKE_HEAD = 8, HANDSHAKE_BODY_MAX = 1536, HANDSHAKE_FDS = 2 };
 
 enum message_kind { MESSAGE_OPENING = 1, MESSAGE_REFUSAL, MESSAGE_SEALED };
 
@@ -56,6 +56,7 @@ struct greeting {
     bool acquainted;      /* the sender has a connection to the other side, or one on the way */
     bool has_nic, no_tcp; /* what may carry its frames to another host */
     bool has_aes;         /* as read; whoever sends says what its own processor has */
+    bool no_credit;       /* as read; whoever sends says what its handshake has */
     uint64_t token;       /* what to fetch, a rail's session, or a gate's worker's identity */
     uint64_t boot;
     weft_address address;
@@ -67,6 +68,7 @@ struct handshake {
     int socket;
     bool local;
     bool encrypted;         /* as the opening says */
+    bool no_credit;         /* this side gives the other no initial credit */
     bool fds_lost;          /* the kernel dropped descriptors that were sent to us */
     int fds[HANDSHAKE_FDS]; /* received; -1 if not, or once taken */
     struct noise noise;

@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "base/fd.h"
 #include "transport/address.h"
+#include "transport/linger.h"
 #include "transport/nic_link.h"
 #include "transport/shm.h"
 #include "transport/tcp.h"
@@ -39,6 +40,8 @@ void host_announce(struct host *host, struct link *link, struct connection *conn
         link->trusted = connection->trusted;
         link->where = connection->where;
         link->notes = &connection->notes;
+        link->no_credit_given = connection->no_credit_given;
+        link->no_credit_taken = connection->no_credit_taken;
         host->remote_count += !connection->local;
         host->net.crowded = crowd_count(&host->crowd, connection, 1);
     }
@@ -207,55 +210,21 @@ static bool watch(struct net *net, int fd, bool on) {
     return host_watch(host_of(net), on ? EPOLL_CTL_ADD : EPOLL_CTL_DEL, fd, EPOLLIN, &source);
 }
 
-/* ---- The exit of the process ---- */
-
-static pthread_mutex_t living_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct list living = {&living, &living};
-static unsigned living_generation; /* a forked child starts a list of its own */
-
-static void join_the_living(struct host *host) {
-    fd_begin();
-    if (living_generation != fork_generation()) {
-        pthread_mutex_init(&living_lock, NULL);
-        list_init(&living);
-        living_generation = fork_generation();
-    }
-    fd_end(-1);
-    pthread_mutex_lock(&living_lock);
-    list_append(&living, &host->living);
-    pthread_mutex_unlock(&living_lock);
-}
-
-void hosts_linger(bool (*delivered)(struct host *host, bool late, unsigned *tries_left),
-                  unsigned tries) {
-    if (living_generation != fork_generation())
-        return;
-    uint64_t start = clock_now();
-    pthread_mutex_lock(&living_lock);
-    LIST_EACH (node, &living) {
-        struct host *host = CONTAINER_OF(node, struct host, living);
-        unsigned tries_left = tries;
-        while (!delivered(host, clock_now() - start >= host->settings->linger_ns, &tries_left))
-            pause_briefly();
-    }
-    pthread_mutex_unlock(&living_lock);
-}
-
 /* ---- Opening and closing ---- */
 
 static uint64_t tick(void *user, uint64_t now) {
-    return min_u64(nic_tick(user), tcp_tick(user, now));
+    return min_u64(shm_tick(user, now), min_u64(nic_tick(user), tcp_tick(user, now)));
 }
 
-static void close_net(struct net *net, uint64_t deadline) {
+static void close_net(struct net *net) {
     struct host *host = host_of(net);
-    tcp_linger(host, deadline);
-    nic_linger(host, deadline);
-    pthread_mutex_lock(&living_lock);
-    list_remove(&host->living);
-    pthread_mutex_unlock(&living_lock);
-    if (net->endpoint)
+    tcp_linger(host);
+    nic_linger(host);
+    shm_linger(host);
+    if (net->endpoint) {
+        linger_remove_host(host);
         endpoint_close(net->endpoint);
+    }
     pthread_mutex_destroy(&host->tcp.lock);
     nic_stop(host);
     shm_stop(host);
@@ -295,25 +264,27 @@ weft_status host_open(struct service *service, const struct settings *settings, 
     host->net.ops = &ops;
     host->settings = settings;
     host->timer_deadline = NEVER;
-    host->shm.bell_fd = -1;
+    shm_init(host);
     crowd_init(&host->crowd);
     tcp_start(host);
     nic_start(host, service_devices(service));
-    join_the_living(host);
     weft_status status = open_descriptors(host);
     if (status == WEFT_OK)
         status = shm_start(host);
     struct endpoint_args args = {.bell_fd = host->shm.bell_fd,
                                  .pair_size = shm_pair_size(),
                                  .attention = &host->attention,
+                                 .congested = &host->net.congested,
                                  .wake_fd = host->wake_fd,
                                  .tick = tick,
                                  .user = host};
     if (status == WEFT_OK)
         status = endpoint_open(service, &args, &host->net.endpoint, &host->net.address);
-    if (status == WEFT_OK)
-        *net = &host->net;
-    else
-        close_net(&host->net, 0);
-    return status;
+    if (status != WEFT_OK) {
+        close_net(&host->net);
+        return status;
+    }
+    linger_add_host(host);
+    *net = &host->net;
+    return WEFT_OK;
 }

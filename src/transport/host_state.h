@@ -24,6 +24,7 @@ struct bell {
     APART _Atomic uint64_t rung;
     _Atomic uint64_t asleep; /* the number of this sleep, until a byte is on a pair's socket */
     APART bool fences;       /* the worker's heavy fences reach other processes */
+    _Atomic bool exiting;    /* its process is, so it reads no more */
     struct cookie cookie;
 };
 
@@ -39,6 +40,11 @@ struct shm_links {
     struct list refused; /* links that were full */
     uint64_t cookie;
     int bell_fd;
+
+    /* The lock is shared with the tick. It guards these, and the sending side of those links. */
+    pthread_mutex_t lock;
+    struct list backlogged; /* links with a backlog, open or closed */
+    uint64_t pause;         /* between ticks; 0 while there are none */
 };
 
 struct tcp_links {
@@ -111,10 +117,6 @@ void host_announce(struct host *host, struct link *link, struct connection *conn
 /* For a connection whose link closes: another may now be made to that identity. */
 void host_forget(struct host *host, struct connection *connection);
 void host_wake(struct host *host);
-/* For the exit of the process: asks each of its hosts until that says yes, or WEFT_LINGER is over,
- * which `late` tells. `delivered` counts the tries down while it cannot take its lock. */
-void hosts_linger(bool (*delivered)(struct host *host, bool late, unsigned *tries_left),
-                  unsigned tries);
 
 static inline void pause_briefly(void) {
     nanosleep(&(struct timespec){.tv_nsec = SHORT_PAUSE}, NULL);

@@ -11,6 +11,7 @@
 
 #include "base/copy.h"
 #include "base/notes.h"
+#include "transport/backlog.h"
 
 struct bundle;
 struct endpoint;
@@ -36,7 +37,8 @@ struct board {
 struct link_ops {
     const char *name;
     /* Room for a frame of 1 to `max_frame` bytes, 8-byte aligned, or NULL while the link is full.
-     * A commit of the same size follows at once. From then on the frame needs no further call. */
+     * A commit of the same size follows at once. From then on the frame needs no further call,
+     * but it may still be in this process: see `holding`. */
     void *(*reserve)(struct link *link, size_t size);
     void (*commit)(struct link *link, size_t size);
     /* The two in one, for a frame of two words and `size` bytes. False while the link is full. */
@@ -46,15 +48,35 @@ struct link_ops {
      * many it took: 0 while the link is full. They may arrive in smaller pieces. */
     size_t (*send_body)(struct link *link, uint64_t id, uint64_t offset, const void *bytes,
                         size_t size);
+    /* In place of commit(), on a link that `buffers`: commits the frame if it can leave the process
+     * in this call. Otherwise it drops the frame and returns false, as if the link were full. */
+    bool (*commit_now)(struct link *link, size_t size);
+    /* For a frame that must not wait for the owner's next call, after reserve() has refused it:
+     * adds it to the backlog. Closing waits for a frame that is `owed`. False without memory. */
+    bool (*defer)(struct link *link, const void *bytes, size_t size, bool owed);
+    /* Sends what it can of the backlog and of what it is `holding`. Returns the value of
+     * `committed` up to which all has left the process. If anything is left, a sleep ends when
+     * there is room. */
+    uint64_t (*flush)(struct link *link);
     /* Copies from or to the peer's memory, all of it or false. Only for links with boards. */
     bool (*read)(struct link *link, void *to, uint64_t from, size_t size);
     bool (*write)(struct link *link, uint64_t to, const void *from, size_t size);
     /* Makes the peer's write() fail from now on, and says whether one that had begun must be over.
      * If not, it has slept a little. Only for links with boards. */
     bool (*bar)(struct link *link);
-    /* Frees the link. What was committed still arrives; then the peer's link ends, with
-     * WEFT_ERR_PEER_CLOSED after a goodbye and WEFT_ERR_PEER_LOST otherwise. */
+    /* Frees the link, now or after it has lingered. What was committed still arrives; then the
+     * peer's link ends, with WEFT_ERR_PEER_CLOSED after a goodbye and WEFT_ERR_PEER_LOST otherwise.
+     */
     void (*close)(struct link *link, bool goodbye);
+};
+
+/* How long a link that is closed, or whose process exits, waits for its data to be safe. */
+struct link_linger {
+    uint64_t limit_ns;
+    uint64_t warn_ns; /* 0 once it has warned of the long wait, or if it never does */
+    const char *where;
+    uint64_t since; /* 0 until it begins */
+    bool given_up;
 };
 
 struct link {
@@ -65,6 +87,14 @@ struct link {
     bool trusted;       /* it proved that it knows the address's secret or the job's key */
     bool enough;        /* the sink's hint that further frames had better wait for the next poll */
     bool body_follows;  /* set by the owner for a commit: a send_body() comes next, at once */
+    bool urgent;        /* likewise: the caller waits for this frame, so it joins no batch */
+    bool buffers;       /* a commit may leave its frame in this process, in a batch or for room */
+    bool holding;       /* the latest commit or send_body() has left bytes in this process */
+    uint64_t committed; /* where those bytes end, as flush() counts */
+    struct backlog backlog;
+    struct link_linger linger;
+    /* From the handshake: that side had no room for messages, so it gave no initial credit. */
+    bool no_credit_given, no_credit_taken;
     /* For what we send and for what we receive; both NULL if there is no direct access. */
     struct board *board_out, *board_in;
     /* Of a local link: not 0 once the peer has said goodbye, which a later poll reports. */
@@ -130,8 +160,8 @@ struct net_ops {
     void (*wake)(struct net *net);
     /* Begins or stops ending sleeps when `fd` is readable. For nets whose links have devices. */
     bool (*watch)(struct net *net, int fd, bool on);
-    /* After all links are closed. Waits until their data is safe, or until the deadline. */
-    void (*close)(struct net *net, uint64_t deadline);
+    /* After all links are closed. Waits until they have lingered. */
+    void (*close)(struct net *net);
 };
 
 struct net {
@@ -144,5 +174,7 @@ struct net {
     unsigned costly; /* how many links may make an idle poll call the kernel */
     bool crowded;    /* known peers and we are more than the cores that we share */
     bool batching;   /* the next frames may be held back for a moment, to go with others */
-    bool simulated;  /* only sleep() lets time pass, so spinning is useless */
+    /* Set by the owner: new links are to start with no credit. The service thread reads it. */
+    _Atomic bool congested;
+    bool simulated; /* only sleep() lets time pass, so spinning is useless */
 };

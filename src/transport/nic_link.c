@@ -12,6 +12,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "transport/linger.h"
 
 #define LAST_PACKETS_WAIT (5 * MILLISECOND) /* after the socket's end, or the latest of them */
 #define SOCKET_WAIT (100 * MILLISECOND)     /* after an error of the path */
@@ -58,6 +59,7 @@ void nic_drop_path(struct nic_link *link) {
         link->queue = link->queue->next;
         nic_packet_free(packet);
     }
+    backlog_clear(&link->link.backlog);
     list_remove(&link->busy);
     if (!link->path)
         return;
@@ -98,9 +100,19 @@ static void link_free(struct nic_link *link) {
     free(link);
 }
 
-/* Whether the other side has all that was sent, or will never want it. */
-static bool delivered(const struct nic_link *link) {
-    return link->confirmed == link->sent || link->parting || link->hung_up || link->over;
+/* Whether the other side has all that was sent, or will never want it, or has had its time. */
+static bool has_lingered(struct nic_link *link, uint64_t now) {
+    if (link->end_due && !link->link.backlog.first && !link->over) {
+        link->end_due = false;
+        nic_tell(link, MEMO_END, link->sent, NULL, 0);
+    }
+    if (link->confirmed == link->sent && !link->link.backlog.first)
+        return true;
+    struct link_linger *linger = &link->link.linger;
+    if (link->status == WEFT_ERR_TIMEOUT && now >= link->due && linger->since)
+        linger_give_up(linger, "because the path to it has failed");
+    return link->parting || link->hung_up || link->over || now >= link->due ||
+           linger_expired(linger, now);
 }
 
 static void hang_up(struct nic_link *link) {
@@ -116,7 +128,7 @@ static void check_link(struct nic_link *link, uint64_t now) {
         link->due = now + LAST_PACKETS_WAIT;
     link->received_at_tick = link->received;
     if (link->state == NIC_CLOSING) {
-        if (delivered(link) || now >= link->due)
+        if (has_lingered(link, now))
             hang_up(link);
         return;
     }
@@ -147,12 +159,10 @@ static void close_link(struct link *base, bool goodbye) {
     nic_drop_inbox(link);
     link->state = NIC_CLOSING;
     link->goodbye = goodbye;
-    link->due = min_u64(link->due, clock_after(clock_now(), host->settings->linger_ns));
+    link->end_due = true;
     host->nic.closing++;
     nic_resume(host);
-    if (!link->over)
-        nic_tell(link, MEMO_END, link->sent, NULL, 0);
-    if (delivered(link))
+    if (has_lingered(link, clock_now()))
         hang_up(link);
     else
         watch_link(link);
@@ -214,28 +224,24 @@ static void hear(struct nic_link *link) {
 
 /* ---- The exit of the process ---- */
 
-/* A lock that stays taken belongs to a call that this exit has interrupted. */
-static bool all_delivered(struct host *host, bool late, unsigned *tries_left) {
-    struct nic_links *links = &host->nic;
+bool nic_safe_at_exit(struct host *host) {
     bool all = true;
-    if (pthread_mutex_trylock(&links->lock) != 0)
-        return !--*tries_left;
-    LIST_EACH (node, &links->all) {
+    if (host->nic.halted)
+        return true;
+    LIST_EACH (node, &host->nic.all) {
         struct nic_link *link = CONTAINER_OF(node, struct nic_link, node);
+        if (link->state != NIC_OPEN && link->state != NIC_CLOSING)
+            continue;
         nic_push(link);
         if (link->state == NIC_OPEN && link->asked != link->sent)
             nic_tell(link, MEMO_ASK, link->asked = link->sent, NULL, 0);
-        all &= delivered(link);
+        all &= has_lingered(link, clock_now());
     }
-    links->halted = all || late;
-    pthread_mutex_unlock(&links->lock);
-    return all || late;
+    return all;
 }
 
-/* Completed sends arrive even if the program exits without closing its workers. This runs before
- * the drivers' libraries are taken apart, and afterwards the tick keeps away from them. */
-static void linger_at_exit(void) {
-    hosts_linger(all_delivered, 5000);
+void nic_halt_at_exit(struct host *host) {
+    host->nic.halted = true;
 }
 
 /* ---- Opening ---- */
@@ -256,10 +262,11 @@ static void adopt(struct host *host, struct connection *connection) {
     nic_setup_begin(link);
 }
 
-static void describe(struct nic_link *link) {
+static void describe(struct nic_link *link, struct link_linger linger) {
 #define LINK_OPS(text)                                                                             \
     {                                                                                              \
         .name = (text), .reserve = nic_reserve, .commit = nic_commit, .send = link_send_plainly,   \
+        .commit_now = nic_commit_now, .defer = nic_defer, .flush = nic_flush_link,                 \
         .send_body = nic_send_body, .close = close_link                                            \
     }
     static const struct link_ops verbs_ops = LINK_OPS("verbs"), fabric_ops = LINK_OPS("fabric");
@@ -267,6 +274,8 @@ static void describe(struct nic_link *link) {
     link->link =
         (struct link){.ops = devices[0]->driver == &verbs_driver ? &verbs_ops : &fabric_ops,
                       .max_frame = NIC_FRAME_MAX,
+                      .buffers = true,
+                      .linger = linger,
                       .devices = devices};
     for (unsigned i = link->pair; i < link->pair_count; i++)
         link->link.device_count += link->pairs[i]->driver == devices[0]->driver;
@@ -280,13 +289,14 @@ static void describe(struct nic_link *link) {
 
 weft_status nic_link_open(struct host *host, struct connection *connection) {
     struct nic_links *links = &host->nic;
+    struct link_linger linger = linger_for(host, connection);
     pthread_mutex_lock(&links->lock);
     struct nic_link *link = connection->link ? nic_link_of(connection->link) : NULL;
     weft_status status = !link                       ? error_no_memory("a link")
                          : link->state == NIC_FAILED ? error_set(link->status, "%s", link->why)
                                                      : WEFT_OK;
     if (status == WEFT_OK) {
-        describe(link);
+        describe(link, linger);
         link->state = NIC_OPEN;
         list_append(&links->ready, &link->ready);
     } else if (link) {
@@ -362,7 +372,6 @@ uint64_t nic_tick(struct host *host) {
 /* ---- The worker ---- */
 
 void nic_start(struct host *host, const struct nic_devices *devices) {
-    static atomic_bool hooked;
     struct nic_links *links = &host->nic;
     struct list *lists[] = {&links->all, &links->busy, &links->ready, &links->watched};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
@@ -370,16 +379,17 @@ void nic_start(struct host *host, const struct nic_devices *devices) {
     links->devices = devices;
     links->pause = SECOND;
     pthread_mutex_init(&links->lock, NULL);
-    if (devices->count && !atomic_exchange(&hooked, true) && atexit(linger_at_exit) != 0)
-        atomic_store(&hooked, false);
+    if (devices->count)
+        linger_before_libraries();
 }
 
-void nic_linger(struct host *host, uint64_t deadline) {
+void nic_linger(struct host *host) {
     struct nic_links *links = &host->nic;
     pthread_mutex_lock(&links->lock);
-    while (links->closing && clock_now() < deadline) {
+    for (uint64_t start = clock_now(); links->closing;) {
+        nic_resume(host);
         pthread_mutex_unlock(&links->lock);
-        pause_briefly();
+        linger_pause(start);
         pthread_mutex_lock(&links->lock);
     }
     /* Those that the owner never saw get a goodbye too. */

@@ -79,6 +79,9 @@ struct nic_link {
     struct nic_packet *filling;
     struct nic_work *queue, **queue_end; /* sealed, but not yet taken by the driver */
     uint32_t sent, acked, asked, confirmed;
+    uint64_t sealed,
+        posted;   /* as `sent`, with no wrap; and how many of them the driver has taken */
+    bool awaited; /* the owner waits for `posted` to grow */
     unsigned burst;
     uint64_t round, posted_at;
     bool refused;
@@ -87,6 +90,7 @@ struct nic_link {
     uint32_t received, consumed, ack_sent;
 
     /* Ending. Once it is `over` no more comes in, and the sink is told after the inbox. */
+    bool end_due; /* MEMO_END is, once the backlog has gone */
     bool owes, parting, goodbye, hung_up, over, reported;
     uint32_t owed, received_at_tick;
     uint64_t due; /* when it will be over, or its set-up's step has failed */
@@ -125,13 +129,17 @@ void nic_flush(struct host *host);
 /* False if there is work. It may bring the deadline forward. */
 bool nic_arm(struct host *host, uint64_t *deadline);
 uint64_t nic_tick(struct host *host);
-/* Waits until closed links have delivered their data, or until the deadline. */
-void nic_linger(struct host *host, uint64_t deadline);
+/* Waits until closed links have lingered. */
+void nic_linger(struct host *host);
 /* After the last tick. */
 void nic_stop(struct host *host);
 
 /* ---- nic_link.c. From here on, the lock is held. ---- */
 
+/* For the exit of the process: whether it need not wait for these links. */
+bool nic_safe_at_exit(struct host *host);
+/* After that wait: keeps the tick away from the drivers, whose libraries are taken apart next. */
+void nic_halt_at_exit(struct host *host);
 void nic_tell(struct nic_link *link, enum memo_kind kind, uint64_t value, const void *bytes,
               size_t size);
 /* For an error of the path. The link ends a little later, since the socket may know better. */
@@ -169,13 +177,17 @@ void nic_packet_free(struct nic_packet *packet);
 
 /* ---- nic_send.c ---- */
 
-/* These three are for the sink, and take the lock. */
+/* These are the link's ops, and take the lock. */
 void *nic_reserve(struct link *base, size_t size);
 void nic_commit(struct link *base, size_t size);
+bool nic_commit_now(struct link *base, size_t size);
+bool nic_defer(struct link *base, const void *bytes, size_t size, bool owed);
+uint64_t nic_flush_link(struct link *base);
 size_t nic_send_body(struct link *base, uint64_t id, uint64_t offset, const void *bytes,
                      size_t size);
+
 void nic_send_probe(struct nic_link *link);
-/* Posts what the link holds, and an acknowledgement if one is due. */
+/* Posts what the link holds, what fits of its backlog, and an acknowledgement if one is due. */
 void nic_push(struct nic_link *link);
 void nic_push_all(struct host *host);
 

@@ -29,7 +29,8 @@ static ALWAYS_INLINE void seal(struct nic_link *link) {
     link->filling = NULL;
     link->ack_sent = link->consumed;
     *nic_head_of(packet) = (struct nic_head){link->peer_token, link->sent, link->consumed};
-    link->sent += work->size > sizeof(struct nic_head) && work->size != NIC_PROBE;
+    link->sealed += work->size > sizeof(struct nic_head) && work->size != NIC_PROBE;
+    link->sent = (uint32_t)link->sealed;
     if (work->size <= link->port->nic->inject_max && !link->queue &&
         link->port->driver->inject(link->path, work->bytes, work->size)) {
         work->next = link->port->spare;
@@ -45,18 +46,70 @@ static ALWAYS_INLINE void seal(struct nic_link *link) {
 static void post(struct nic_link *link) {
     if (link->queue)
         link->queue = link->port->driver->post(link->path, link->queue);
+    if (UNLIKELY(!link->path))
+        return; /* what it held was dropped */
+    uint64_t posted = link->sealed;
+    if (UNLIKELY(link->queue))
+        posted -= link->sent - ((const struct nic_head *)link->queue->bytes)->number;
+    if (UNLIKELY(link->awaited) && (posted != link->posted || !link->queue)) {
+        link->awaited = false;
+        host_wake(link->host);
+    }
+    link->posted = posted;
 }
 
 static ALWAYS_INLINE void see_to_the_rest(struct nic_link *link) {
     struct nic_links *links = &link->host->nic;
-    if (UNLIKELY(link->queue || link->filling))
+    if (UNLIKELY(link->queue || link->filling || link->link.backlog.first))
         list_include(&links->busy, &link->busy);
     else if (LIKELY(!links->manual))
         return;
     nic_want_tick(link->host);
 }
 
+/* Where a record of this size can go, or NULL. */
+static ALWAYS_INLINE uint64_t *find_room(struct nic_link *link, size_t size) {
+    if (link->filling && link->filling->work.size + size > NIC_PACKET)
+        seal(link);
+    if (LIKELY(link->filling ||
+               (link->path && link->sent - link->acked < NIC_WINDOW && begin_packet(link))))
+        return (uint64_t *)((char *)link->filling->work.bytes + link->filling->work.size);
+    link->refused = true;
+    return NULL;
+}
+
+static ALWAYS_INLINE void *begin_frame(uint64_t *record, size_t size) {
+    record[0] = (uint64_t)NIC_FRAME << 32 | size;
+    record[(size + 7) / 8] = 0; /* the padding would show another peer's bytes */
+    return record + 1;
+}
+
+static size_t frame_record_size(size_t size) {
+    return NIC_RECORD_HEAD + round_up(size, 8);
+}
+
+/* Moves what fits of the backlog into packets. Returns whether that was all. */
+static NOINLINE bool refill(struct nic_link *link) {
+    struct backlog *backlog = &link->link.backlog;
+    for (; backlog->first; backlog_pop(backlog)) {
+        size_t size = backlog->first->size;
+        uint64_t *record = find_room(link, NIC_RECORD_HEAD + size);
+        if (!record)
+            return false;
+        memcpy(begin_frame(record, size), backlog->first->bytes, size);
+        link->filling->work.size += frame_record_size(size);
+    }
+    return true;
+}
+
+/* As find_room(), behind the backlog. */
+static ALWAYS_INLINE uint64_t *make_room(struct nic_link *link, size_t size) {
+    return LIKELY(!link->link.backlog.first) || refill(link) ? find_room(link, size) : NULL;
+}
+
 void nic_push(struct nic_link *link) {
+    if (UNLIKELY(link->link.backlog.first))
+        refill(link);
     bool owes_ack = link->path && link->consumed - link->ack_sent >= NIC_ACK_EVERY;
     if (link->filling || (owes_ack && begin_packet(link))) {
         seal(link);
@@ -91,17 +144,6 @@ void nic_flush(struct host *host) {
     pthread_mutex_unlock(&host->nic.lock);
 }
 
-/* Where a record of this size can go, or NULL. */
-static ALWAYS_INLINE uint64_t *make_room(struct nic_link *link, size_t size) {
-    if (link->filling && link->filling->work.size + size > NIC_PACKET)
-        seal(link);
-    if (LIKELY(link->filling ||
-               (link->path && link->sent - link->acked < NIC_WINDOW && begin_packet(link))))
-        return (uint64_t *)((char *)link->filling->work.bytes + link->filling->work.size);
-    link->refused = true;
-    return NULL;
-}
-
 static bool in_burst(struct nic_link *link) {
     if (link->round != link->host->nic.round) {
         link->round = link->host->nic.round;
@@ -114,7 +156,7 @@ static bool in_burst(struct nic_link *link) {
 
 /* After records were added; `first` if they began the packet. */
 static ALWAYS_INLINE void send_or_hold(struct nic_link *link, bool first, size_t size) {
-    if (link->filling && size < SHARED_MAX && (!first || in_burst(link))) {
+    if (link->filling && size < SHARED_MAX && !link->link.urgent && (!first || in_burst(link))) {
         link->host->net.batching = true;
         post(link);
     } else {
@@ -124,6 +166,8 @@ static ALWAYS_INLINE void send_or_hold(struct nic_link *link, bool first, size_t
         if (link->burst >= BURST_POSTS)
             link->posted_at = clock_now();
     }
+    link->link.committed = link->sealed + (link->filling != NULL);
+    link->link.holding = link->link.committed != link->posted;
     see_to_the_rest(link);
 }
 
@@ -137,17 +181,59 @@ void *nic_reserve(struct link *base, size_t size) {
         pthread_mutex_unlock(&link->host->nic.lock);
         return NULL;
     }
-    record[0] = (uint64_t)NIC_FRAME << 32 | size;
-    record[(size + 7) / 8] = 0; /* the padding would show another peer's bytes */
-    return record + 1;
+    return begin_frame(record, size);
 }
 
 void nic_commit(struct link *base, size_t size) {
     struct nic_link *link = nic_link_of(base);
     bool first = link->filling->work.size == sizeof(struct nic_head);
-    link->filling->work.size += NIC_RECORD_HEAD + round_up(size, 8);
+    link->filling->work.size += frame_record_size(size);
     send_or_hold(link, first, size);
     pthread_mutex_unlock(&link->host->nic.lock);
+}
+
+/* Takes the last frame out of a packet that the driver has refused, the last in the queue. */
+static COLD void take_back(struct nic_link *link, struct nic_packet *packet, size_t size) {
+    packet->work.size -= frame_record_size(size);
+    if (packet->work.size == sizeof(struct nic_head))
+        link->sent = (uint32_t)--link->sealed; /* with no records it has no number */
+    link->awaited = true;
+}
+
+bool nic_commit_now(struct link *base, size_t size) {
+    struct nic_link *link = nic_link_of(base);
+    struct nic_packet *packet = link->filling;
+    packet->work.size += frame_record_size(size);
+    seal(link);
+    post(link);
+    bool gone = !link->queue;
+    if (UNLIKELY(!gone))
+        take_back(link, packet, size);
+    base->committed = link->sealed;
+    base->holding = !gone;
+    see_to_the_rest(link);
+    pthread_mutex_unlock(&link->host->nic.lock);
+    return gone;
+}
+
+bool nic_defer(struct link *base, const void *bytes, size_t size, bool owed) {
+    struct nic_link *link = nic_link_of(base);
+    pthread_mutex_lock(&link->host->nic.lock);
+    bool added = !link->path || backlog_add(&base->backlog, bytes, size, owed);
+    see_to_the_rest(link);
+    pthread_mutex_unlock(&link->host->nic.lock);
+    return added;
+}
+
+uint64_t nic_flush_link(struct link *base) {
+    struct nic_link *link = nic_link_of(base);
+    pthread_mutex_lock(&link->host->nic.lock);
+    link->awaited = false;
+    nic_push(link);
+    link->awaited = link->queue != NULL;
+    uint64_t posted = link->posted;
+    pthread_mutex_unlock(&link->host->nic.lock);
+    return posted;
 }
 
 size_t nic_send_body(struct link *base, uint64_t id, uint64_t offset, const void *bytes,

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "transport/linger.h"
+
 /* Large items have one size and are reused, since fresh pages cost more than the copy into them. */
 struct item *item_new(struct bundles *bundles, size_t room) {
     if (room > RAIL_PIECE / 4)
@@ -60,7 +62,8 @@ static void bundle_free(struct bundle *bundle) {
 }
 
 static bool may_close(const struct bundle *bundle) {
-    return list_empty(&bundle->kept) || bundle->ending || clock_now() >= bundle->close_by;
+    return list_empty(&bundle->kept) || bundle->ending ||
+           linger_expired(&bundle->main->linger, clock_now());
 }
 
 /* While a piece may have to go again, the main link stays open behind the owner's back. */
@@ -68,7 +71,6 @@ static void bundle_close(struct link *link, bool goodbye) {
     struct bundle *bundle = link->bundle;
     bundle->closing = bundle->end_owed = true;
     bundle->goodbye = goodbye;
-    bundle->close_by = clock_after(clock_now(), bundle->bundles->linger_ns);
     link->notes = NULL;
     bundle_drop_held(bundle);
     if (may_close(bundle)) {
@@ -94,6 +96,7 @@ static struct bundle *bundle_new(struct bundles *bundles, struct link *main) {
     bundle->ops.reserve = bundle_reserve;
     bundle->ops.send = link_send_plainly;
     bundle->ops.send_body = bundle_send_body;
+    bundle->ops.flush = bundle_flush;
     bundle->ops.close = bundle_close;
     list_init(&bundle->busy);
     list_init(&bundle->kept);
@@ -128,7 +131,9 @@ static uint64_t bundle_advance(struct bundle *bundle, bool before_sleep) {
         if (bundle->all[i].ended)
             close_rail(&bundle->all[i]);
     bool idle = bundle_send_owed(bundle);
-    uint64_t due = bundle->closing ? bundle->close_by : bundle_answer(bundle, before_sleep);
+    const struct link_linger *linger = &bundle->main->linger;
+    uint64_t due = bundle->closing ? clock_after(linger->since, linger->limit_ns)
+                                   : bundle_answer(bundle, before_sleep);
     if (bundle->closing && may_close(bundle))
         bundle_free(bundle);
     else if (idle && due == NEVER && !bundle->ack_owed && !bundle->closing)
@@ -148,8 +153,8 @@ uint64_t bundles_arm(struct bundles *bundles) {
     return due;
 }
 
-void bundles_start(struct bundles *bundles, uint64_t linger_ns) {
-    *bundles = (struct bundles){.linger_ns = linger_ns};
+void bundles_start(struct bundles *bundles) {
+    *bundles = (struct bundles){0};
     list_init(&bundles->busy);
     list_init(&bundles->spare);
 }

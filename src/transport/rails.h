@@ -13,10 +13,9 @@ struct bundles {
     struct list busy;  /* bundles that a poll has to look at */
     struct list spare; /* freed room for pieces */
     unsigned spare_count;
-    uint64_t linger_ns;
 };
 
-void bundles_start(struct bundles *bundles, uint64_t linger_ns);
+void bundles_start(struct bundles *bundles);
 /* After the owner has closed its links. Until then, `busy` shows whether any of them lingers. */
 void bundles_stop(struct bundles *bundles);
 /* Takes `extra` over. One end of it sends, by the interface `name`, and the other passes NULL.

@@ -114,6 +114,8 @@ static size_t send_piece(struct bundle *bundle, unsigned index, struct item *pie
     }
     memcpy(piece->bytes, bytes, piece->size);
     piece->rail = index;
+    piece->end = bundle->all[index].link->committed;
+    piece->main_start = bundle->main->committed;
     piece->main_sent = bundle->main_sent;
     list_append(&bundle->kept, &piece->node);
     bundle->numbered++;
@@ -158,7 +160,22 @@ size_t bundle_send_body(struct link *link, uint64_t id, uint64_t offset, const v
         bundle->trial = (struct trial){.at = clock_now()};
         bundle_stir(bundle);
     }
+    link->holding |= !list_empty(&bundle->kept);
     return taken;
+}
+
+uint64_t bundle_flush(struct link *link) {
+    struct bundle *bundle = link->bundle;
+    uint64_t written = bundle->inner->flush(link);
+    LIST_EACH (node, &bundle->kept) {
+        const struct item *piece = CONTAINER_OF(node, struct item, node);
+        struct link *rail = bundle->all[piece->rail].link;
+        bool gone = piece->repeats ? piece->repeated == piece->size && written >= piece->end
+                                   : rail && rail->ops->flush(rail) >= piece->end;
+        if (!gone)
+            return min_u64(written, piece->main_start);
+    }
+    return written;
 }
 
 /* Returns the bytes that are new. */
@@ -258,6 +275,7 @@ static bool repeat_pieces(struct bundle *bundle) {
             if (!taken)
                 return false;
             piece->repeated += taken;
+            piece->end = bundle->main->committed;
         }
         number++;
     }

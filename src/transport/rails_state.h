@@ -39,7 +39,10 @@ struct item {
     uint64_t id, offset;
     size_t size, room;
     uint64_t main_sent; /* the bundle's, when the piece went */
-    bool repeats;       /* it goes again on the main link, of which so many bytes have gone: */
+    /* The piece has left the process once the flush() of its rail, or of the main link if it
+     * repeats, reaches `end`. Until then the main link counts as written up to `main_start`. */
+    uint64_t end, main_start;
+    bool repeats; /* it goes again on the main link, of which so many bytes have gone: */
     size_t repeated;
     _Alignas(8) char bytes[];
 };
@@ -74,7 +77,6 @@ struct bundle {
     struct bundle_rail all[RAILS_MAX]; /* the main link is the first */
     unsigned count;
     bool closing, goodbye, end_owed;
-    uint64_t close_by;
 
     /* Sending. */
     bool answered; /* so the other end has its bundle too */
@@ -121,6 +123,7 @@ bool bundle_signal(struct bundle *bundle, enum signal_kind kind, const uint64_t 
 void *bundle_reserve(struct link *link, size_t size);
 size_t bundle_send_body(struct link *link, uint64_t id, uint64_t offset, const void *bytes,
                         size_t size);
+uint64_t bundle_flush(struct link *link);
 void bundle_on_ack(struct bundle *bundle, const uint64_t *values);
 /* Its pieces go again, and it gets no more until it has answered a probe. */
 void bundle_fail_rail(struct bundle *bundle, unsigned index, const char *why);

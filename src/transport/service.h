@@ -27,8 +27,10 @@ struct connection {
     bool same_host;   /* the same running kernel, whatever the transport and the namespaces */
     bool tries_nic;   /* the tick gets it first: see endpoint_next_stirred() */
     bool may_use_tcp; /* both sides allow its socket to carry frames */
-    cpu_set_t cpus;   /* where the peer's worker could run when it was opened */
-    char where[64];   /* "pid 412" or "10.0.0.2:4100" */
+    /* As in struct link. */
+    bool no_credit_given, no_credit_taken;
+    cpu_set_t cpus; /* where the peer's worker could run when it was opened */
+    char where[64]; /* "pid 412" or "10.0.0.2:4100" */
     /* Why it got the link that it has. They pass to the peer with that link. */
     struct notes notes;
     struct noise_ciphers *ciphers; /* the worker's, for TCP under WEFT_ENCRYPT; otherwise NULL */
@@ -72,6 +74,7 @@ struct endpoint_args {
     /* After it queues an event, the service sets `*attention` and adds to the eventfd. */
     _Atomic bool *attention;
     int wake_fd;
+    const _Atomic bool *congested; /* as in struct net; may be NULL */
     /* Runs on the service thread, with no lock of the service held, after endpoint_request_tick()
      * and again at the time that it returns, unless that is NEVER. */
     uint64_t (*tick)(void *user, uint64_t now);

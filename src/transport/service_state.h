@@ -101,6 +101,8 @@ bool endpoint_knows(const struct endpoint *endpoint, uint64_t identity);
 void endpoints_poked(struct loop *loop);
 /* Fills in what a trusted peer may know of this worker. */
 void endpoint_introduce(const struct endpoint *endpoint, struct greeting *greeting);
+/* Before this side's hello or verdict: settles whether the connection gets its initial credit. */
+void endpoint_offer_credit(const struct endpoint *endpoint, struct handshake *handshake);
 /* Replaces what an untrusted peer says of itself, so that it cannot pose as another. */
 void greeting_make_anonymous(struct greeting *greeting);
 

@@ -1,6 +1,6 @@
 /* Links in memory. A writer rings the reader's bell after each frame, unless the reader has said
  * that it polls this ring. Only taking that back needs a fence, and the reader pays for it. */
-#include "transport/shm.h"
+#include "transport/shm_link.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -16,8 +16,8 @@
 #include "base/log.h"
 #include "mem/segment.h"
 #include "transport/address.h"
+#include "transport/linger.h"
 #include "transport/ptracer.h"
-#include "transport/ring.h"
 
 enum {
     FRAMES_PER_POLL = 64,
@@ -26,38 +26,6 @@ enum {
     VISITS_TO_HEAT = 4, /* with no sleep between, so that an event loop pays for no fences */
     HOT_UNSWEPT = 2,    /* so few hot links cost too little to be worth a fence */
 };
-
-/* The side that dialled writes the first ring. */
-struct pair {
-    struct board boards[2];
-    struct ring rings[2];
-};
-
-struct shm_link {
-    struct link link;
-    struct ring_end out, in;
-    uint32_t sent_in; /* the host's count of polls */
-    bool fenced;      /* the peer's heavy fences reach us */
-    bool claims;      /* see lines_want_claims() */
-    bool hot, ended;
-    uint32_t slots_at_sweep;
-    unsigned visits;
-    uint64_t visits_since; /* the host's count of arms */
-
-    struct host *host;
-    struct bell *bell; /* the peer's */
-    uint64_t our_bit;
-    struct list by_bit, refused;
-    struct source source;
-    struct direct direct;
-    struct connection *connection; /* NULL for "self" */
-    struct pair *pair;
-    uint64_t pair_size, bell_size;
-};
-
-static struct shm_link *shm_of(struct link *link) {
-    return CONTAINER_OF(link, struct shm_link, link);
-}
 
 static uint64_t bit_of(uint64_t identity) {
     return (uint64_t)1 << identity % BELL_BITS;
@@ -72,7 +40,7 @@ uint64_t shm_pair_size(void) {
 /* The raise of `rung` and the look at `asleep` pair with their opposites in shm_arm(). Other
  * writers are excused only once the byte has gone: the sleeper may have closed this link, or we may
  * die. */
-static NOINLINE void ring_bell(struct shm_link *shm) {
+NOINLINE void shm_ring_bell(struct shm_link *shm) {
     atomic_fetch_or(&shm->bell->rung, shm->our_bit);
     uint64_t sleep = atomic_load(&shm->bell->asleep);
     if (!sleep)
@@ -92,14 +60,18 @@ static ALWAYS_INLINE void publish(struct shm_link *shm, uint32_t size) {
     shm->sent_in = shm->host->polls;
     fence_light(shm->fenced); /* pairs with fence_peers() */
     if (UNLIKELY(!atomic_load_explicit(&shm->out.ring->polled, memory_order_relaxed)))
-        ring_bell(shm);
+        shm_ring_bell(shm);
+}
+
+void shm_await_room(struct shm_link *shm) {
+    if (list_empty(&shm->refused))
+        list_append(&shm->host->shm.refused, &shm->refused);
 }
 
 static NOINLINE bool find_room(struct shm_link *shm, uint32_t size) {
     if (ring_refresh(&shm->out) && ring_has_room(&shm->out, size))
         return true;
-    if (list_empty(&shm->refused))
-        list_append(&shm->host->shm.refused, &shm->refused);
+    shm_await_room(shm);
     return false;
 }
 
@@ -194,7 +166,7 @@ static NOINLINE void report(struct shm_link *shm) {
     fence_light(shm->fenced); /* pairs with fence_peers() */
     if (atomic_load_explicit(&ring->wants_room, memory_order_relaxed) &&
         atomic_exchange(&ring->wants_room, 0))
-        ring_bell(shm);
+        shm_ring_bell(shm);
 }
 
 static ALWAYS_INLINE bool has_frame(const struct shm_link *shm, uint32_t *size) {
@@ -332,7 +304,8 @@ bool shm_arm(struct host *host) {
         fence_peers();
     bool work = any_frame_due(links);
     LIST_EACH (node, &links->refused) {
-        if (ring_refresh(&CONTAINER_OF(node, struct shm_link, refused)->out)) {
+        struct shm_link *shm = CONTAINER_OF(node, struct shm_link, refused);
+        if (shm->plain_ops ? shm_resume(shm) : ring_refresh(&shm->out)) {
             list_remove(node);
             work = true;
         }
@@ -387,6 +360,14 @@ static void shm_link_free(struct shm_link *shm) {
     free(shm);
 }
 
+void shm_hang_up(struct shm_link *shm) {
+    if (shm->connection) {
+        shutdown(shm->connection->socket, SHUT_RDWR); /* a child may hold the socket too */
+        endpoint_hang_up(shm->host->net.endpoint, shm->connection);
+    }
+    shm_link_free(shm);
+}
+
 static void close_link(struct link *link, bool goodbye) {
     struct shm_link *shm = shm_of(link);
     struct host *host = shm->host;
@@ -396,19 +377,21 @@ static void close_link(struct link *link, bool goodbye) {
     list_remove(&shm->by_bit);
     list_remove(&shm->refused);
     atomic_store(&shm->out.ring->goodbye, goodbye);
+    atomic_store(&shm->in.ring->abandoned, true);
     if (shm->connection) {
         host_watch(host, EPOLL_CTL_DEL, shm->connection->socket, 0, NULL);
         host_forget(host, shm->connection);
-        shutdown(shm->connection->socket, SHUT_RDWR); /* a child may hold the socket too */
-        endpoint_hang_up(host->net.endpoint, shm->connection);
     }
-    shm_link_free(shm);
+    shm_close_after_backlog(shm);
 }
 
-static const struct link_ops shm_ops = {"shm",     reserve,    commit,   send_frame, send_body,
-                                        read_peer, write_peer, bar_peer, close_link};
-static const struct link_ops self_ops = {"self",    reserve,    commit,   send_frame, send_body,
-                                         read_self, write_self, bar_self, close_link};
+#define SENDING_OPS                                                                                \
+    .reserve = reserve, .commit = commit, .send = send_frame, .send_body = send_body,              \
+    .defer = shm_defer, .flush = shm_flush, .close = close_link
+static const struct link_ops shm_ops = {
+    .name = "shm", .read = read_peer, .write = write_peer, .bar = bar_peer, SENDING_OPS};
+static const struct link_ops self_ops = {
+    .name = "self", .read = read_self, .write = write_self, .bar = bar_self, SENDING_OPS};
 
 static weft_status map_private(void **base, uint64_t size) {
     void *mapped = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -475,18 +458,28 @@ weft_status shm_link_open(struct host *host, struct connection *connection) {
     }
     if (connection && shm->link.board_in && host->settings->shm_copy == SHM_COPY_PIPELINE)
         notes_skip(&connection->notes, "direct copies", "WEFT_SHM_COPY is pipeline");
+    if (connection)
+        shm->link.linger = linger_for(host, connection);
     list_init(&shm->refused);
+    list_init(&shm->backlogged);
     list_append(&host->shm.by_bit[shm->link.identity % BELL_BITS], &shm->by_bit);
     host->shm.due |= bit_of(shm->link.identity);
     host_announce(host, &shm->link, connection);
     return WEFT_OK;
 }
 
-weft_status shm_start(struct host *host) {
+void shm_init(struct host *host) {
     struct shm_links *links = &host->shm;
     for (int bit = 0; bit < BELL_BITS; bit++)
         list_init(&links->by_bit[bit]);
     list_init(&links->refused);
+    list_init(&links->backlogged);
+    pthread_mutex_init(&links->lock, NULL);
+    links->bell_fd = -1;
+}
+
+weft_status shm_start(struct host *host) {
+    struct shm_links *links = &host->shm;
     uint64_t size = sizeof(struct bell);
     weft_status status = WEFT_OK;
     if ((host->settings->transports & TRANSPORT_SHM) &&
@@ -508,4 +501,5 @@ weft_status shm_start(struct host *host) {
 void shm_stop(struct host *host) {
     segment_unmap(host->shm.bell, sizeof(struct bell));
     fd_close(&host->shm.bell_fd);
+    pthread_mutex_destroy(&host->shm.lock);
 }

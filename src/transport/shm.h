@@ -5,6 +5,7 @@
 
 /* The size of the segment that two peers share. */
 uint64_t shm_pair_size(void);
+void shm_init(struct host *host);
 /* `bell_fd` stays -1 if there is no shared memory; then only "self" works. */
 weft_status shm_start(struct host *host);
 void shm_stop(struct host *host);
@@ -21,3 +22,10 @@ unsigned shm_poll(struct host *host);
 void shm_sweep(struct host *host);
 /* False if there is work. Otherwise peers will wake us for it. */
 bool shm_arm(struct host *host);
+
+/* For the service thread: sends backlogs. Returns when to call it again, or NEVER. */
+uint64_t shm_tick(struct host *host, uint64_t now);
+/* Waits until closed links have lingered. */
+void shm_linger(struct host *host);
+/* With the lock held, by the exit of the process: whether it need not wait for these links. */
+bool shm_safe_at_exit(struct host *host);

@@ -14,7 +14,11 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "transport/linger.h"
 
+#define DISCARD_AFTER (200 * MILLISECOND)
+
+enum { DISCARD_MIN = 4096 };
 enum { CHECKS_PER_KEEPALIVE = 16, BUFFERS_SIZE = TCP_IN_SIZE + TCP_OUT_SIZE };
 
 void tcp_want_tick(struct host *host) {
@@ -45,12 +49,8 @@ static bool silent(struct tcp_link *tcp, uint64_t now, uint64_t period) {
            now - tcp->quiet_since + 2 * period >= tcp->host->settings->keepalive_ns;
 }
 
-static void check_silence(struct host *host, uint64_t now) {
-    uint64_t period = host->settings->keepalive_ns / CHECKS_PER_KEEPALIVE;
-    if (now < host->tcp.next_check)
-        return;
-    host->tcp.next_check = now + period;
-    LIST_EACH (node, &host->tcp.open) {
+static void end_silent(struct list *links, uint64_t now, uint64_t period) {
+    LIST_EACH (node, links) {
         struct tcp_link *tcp = CONTAINER_OF(node, struct tcp_link, node);
         if (!tcp->error && silent(tcp, now, period)) {
             tcp->error = ETIMEDOUT;
@@ -59,35 +59,66 @@ static void check_silence(struct host *host, uint64_t now) {
     }
 }
 
+static void check_silence(struct host *host, uint64_t now) {
+    uint64_t period = host->settings->keepalive_ns / CHECKS_PER_KEEPALIVE;
+    if (now < host->tcp.next_check)
+        return;
+    host->tcp.next_check = now + period;
+    end_silent(&host->tcp.open, now, period);
+    end_silent(&host->tcp.closing, now, period);
+}
+
 /* ---- Closing ---- */
 
-/* Whether the other host has all that we sent, or never will. */
-static bool delivered(struct tcp_link *tcp) {
-    struct tcp_info info = {0};
-    socklen_t size = sizeof info;
-    int unacknowledged = 0;
+static bool was_reset(const struct tcp_link *tcp) {
     enum { STATE_CLOSED = 7 };
+    struct tcp_info info = {0};
+    return getsockopt(tcp->socket, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}) == 0 &&
+           info.tcpi_state == STATE_CLOSED;
+}
+
+/* Whether the other host has all that we sent, or never will, or has had its time. */
+static bool has_lingered(struct tcp_link *tcp, uint64_t now) {
+    struct link_linger *linger = &tcp->link.linger;
+    int unacknowledged = 0;
     tcp_write(tcp);
-    return tcp->error || tcp->link.expendable ||
-           ioctl(tcp->socket, SIOCOUTQ, &unacknowledged) != 0 ||
-           (!unacknowledged && !tcp->out.end) ||
-           (getsockopt(tcp->socket, IPPROTO_TCP, TCP_INFO, &info, &size) == 0 &&
-            info.tcpi_state == STATE_CLOSED);
+    if (tcp->link.expendable || ioctl(tcp->socket, SIOCOUTQ, &unacknowledged) != 0)
+        return true;
+    size_t left = (size_t)unacknowledged + tcp->out.end - tcp->out.start;
+    if (tcp->error == ETIMEDOUT && left && linger->since)
+        linger_give_up(linger, "because its host has fallen silent");
+    if (tcp->error || !left || was_reset(tcp))
+        return true;
+    /* A goodbye alone is no data that could be lost. */
+    if (left <= TCP_SEAL_HEAD * (tcp->ciphers != NULL) + TCP_HEAD && !linger->limit_ns)
+        return true;
+    return linger_expired(linger, now);
 }
 
 static void tcp_link_free(struct tcp_link *tcp) {
     if (tcp->in.bytes)
         munmap(tcp->in.bytes, BUFFERS_SIZE);
+    backlog_clear(&tcp->link.backlog);
     free(tcp);
 }
 
-/* Closing sooner would lose data, since whatever else comes in would cause a reset. Input is read
- * and dropped meanwhile, so that two closing sides do not wait for each other. */
-static void linger(struct tcp_link *tcp, uint64_t now) {
-    ssize_t got = recv(tcp->socket, tcp->in.bytes, TCP_IN_SIZE, MSG_DONTWAIT | MSG_TRUNC);
-    bool hung_up = got == 0 || (got < 0 && errno != EAGAIN && errno != EINTR);
+/* Reads and drops input, so that two sides that leave do not wait for each other. Returns false
+ * once the peer has hung up. */
+static bool discard_input(struct tcp_link *tcp) {
+    static char nowhere[TCP_IN_SIZE]; /* MSG_TRUNC writes nothing */
+    ssize_t got = recv(tcp->socket, nowhere, sizeof nowhere, MSG_DONTWAIT | MSG_TRUNC);
     tcp->host->tcp.batched |= got > 0;
-    if (!delivered(tcp) && !hung_up && now < tcp->linger_until)
+    if (got < 0 && errno != EAGAIN && errno != EINTR && !tcp->error)
+        tcp->error = errno;
+    return got != 0 || tcp->error;
+}
+
+/* Closing sooner would lose data, since whatever else comes in would cause a reset. */
+static void linger(struct tcp_link *tcp, uint64_t now) {
+    bool hung_up = !discard_input(tcp);
+    if (hung_up || tcp->ended)
+        tcp_write(tcp);
+    else if (!has_lingered(tcp, now))
         return;
     list_remove(&tcp->node);
     list_remove(&tcp->unsent);
@@ -99,59 +130,62 @@ static void linger(struct tcp_link *tcp, uint64_t now) {
 static void close_link(struct link *link, bool goodbye) {
     struct tcp_link *tcp = tcp_of(link);
     struct host *host = tcp->host;
-    uint64_t now = clock_now();
     tcp_stop_reading(tcp);
     if (!tcp->connection->main)
         host_forget(host, tcp->connection);
     host->tcp.count--;
     host->net.costly--;
     pthread_mutex_lock(&host->tcp.lock);
-    if (goodbye)
-        tcp_add_goodbye(tcp);
+    tcp->goodbye_due = goodbye;
     tcp->refused = false;
-    tcp->linger_until = tcp->ended ? now : clock_after(now, host->settings->linger_ns);
     list_remove(&tcp->node);
     list_append(&host->tcp.closing, &tcp->node);
-    linger(tcp, now);
+    linger(tcp, clock_now());
     if (!list_empty(&host->tcp.closing))
         tcp_want_tick(host);
     pthread_mutex_unlock(&host->tcp.lock);
 }
 
-void tcp_linger(struct host *host, uint64_t deadline) {
-    while (!list_empty(&host->bundles.busy) && clock_now() < deadline) {
+void tcp_linger(struct host *host) {
+    uint64_t start = clock_now();
+    for (uint64_t idle_since = start; !list_empty(&host->bundles.busy);) {
         host->polls++;
-        if (!tcp_poll(host))
-            pause_briefly();
+        if (tcp_poll(host))
+            idle_since = clock_now();
+        else
+            linger_pause(idle_since);
     }
     bundles_stop(&host->bundles);
     for (bool done = false; !done;) {
-        uint64_t now = clock_now();
         pthread_mutex_lock(&host->tcp.lock);
         LIST_EACH (node, &host->tcp.closing)
-            linger(CONTAINER_OF(node, struct tcp_link, node), now < deadline ? now : NEVER);
+            linger(CONTAINER_OF(node, struct tcp_link, node), clock_now());
         done = list_empty(&host->tcp.closing);
         pthread_mutex_unlock(&host->tcp.lock);
         if (!done)
-            pause_briefly();
+            linger_pause(start);
     }
 }
 
-/* A lock that stays taken belongs to a call that this exit has interrupted. */
-static bool all_delivered(struct host *host, bool late, unsigned *tries_left) {
-    bool all = true;
-    if (pthread_mutex_trylock(&host->tcp.lock) != 0)
-        return !--*tries_left;
-    LIST_EACH (node, &host->tcp.open)
-        all &= delivered(CONTAINER_OF(node, struct tcp_link, node));
-    all &= list_empty(&host->tcp.closing);
-    pthread_mutex_unlock(&host->tcp.lock);
-    return all || late;
+/* A peer may be leaving too, and waiting for us to read. Its data is discarded only if there is
+ * enough to hold it up, since the program's exit handlers may still use the link. */
+static void unblock_peer(struct tcp_link *tcp) {
+    int unread = 0;
+    if (ioctl(tcp->socket, SIOCINQ, &unread) == 0 && unread >= DISCARD_MIN)
+        tcp->discarding = true;
+    if (tcp->discarding)
+        discard_input(tcp);
 }
 
-/* Completed sends arrive even if the program exits without closing its workers. */
-__attribute__((destructor)) static void linger_at_exit(void) {
-    hosts_linger(all_delivered, 100);
+bool tcp_safe_at_exit(struct host *host, uint64_t waited) {
+    bool all = list_empty(&host->tcp.closing);
+    LIST_EACH (node, &host->tcp.open) {
+        struct tcp_link *tcp = CONTAINER_OF(node, struct tcp_link, node);
+        if (waited >= DISCARD_AFTER)
+            unblock_peer(tcp);
+        all &= has_lingered(tcp, clock_now());
+    }
+    return all;
 }
 
 /* ---- The tick ---- */
@@ -207,6 +241,9 @@ weft_status tcp_link_open(struct host *host, struct connection *connection) {
     static const struct link_ops ops = {.name = "tcp",
                                         .reserve = tcp_reserve,
                                         .commit = tcp_commit,
+                                        .commit_now = tcp_commit_now,
+                                        .defer = tcp_defer,
+                                        .flush = tcp_flush_link,
                                         .send = tcp_send,
                                         .send_body = tcp_send_body,
                                         .close = close_link};
@@ -215,15 +252,18 @@ weft_status tcp_link_open(struct host *host, struct connection *connection) {
         return error_no_memory("a link");
     char *buffers =
         mmap(NULL, BUFFERS_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    *tcp =
-        (struct tcp_link){.link = {.ops = &ops, .max_frame = TCP_FRAME_MAX, .sink = host->net.sink},
-                          .host = host,
-                          .connection = connection,
-                          .socket = connection->socket,
-                          .ciphers = connection->ciphers,
-                          .in.bytes = buffers == MAP_FAILED ? NULL : buffers,
-                          .source = {SOURCE_TCP},
-                          .quiet_since = clock_now()};
+    *tcp = (struct tcp_link){.link = {.ops = &ops,
+                                      .max_frame = TCP_FRAME_MAX,
+                                      .buffers = true,
+                                      .linger = linger_for(host, connection),
+                                      .sink = host->net.sink},
+                             .host = host,
+                             .connection = connection,
+                             .socket = connection->socket,
+                             .ciphers = connection->ciphers,
+                             .in.bytes = buffers == MAP_FAILED ? NULL : buffers,
+                             .source = {SOURCE_TCP},
+                             .quiet_since = clock_now()};
     if (!tcp->in.bytes || !tcp_watch(tcp, EPOLLIN)) {
         weft_status status = error_errno("cannot set up the link");
         tcp_link_free(tcp);
@@ -253,7 +293,7 @@ void tcp_start(struct host *host) {
     struct list *lists[] = {&links->reading, &links->open, &links->unsent, &links->closing};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
-    bundles_start(&host->bundles, host->settings->linger_ns);
+    bundles_start(&host->bundles);
     links->round = 1;
     links->pause = TICK_PAUSE;
     pthread_mutex_init(&links->lock, NULL);

@@ -46,8 +46,9 @@ struct tcp_link {
     struct list reading;
     bool hot, ended;
     bool sought_rails;
-    uint32_t events;   /* in the epoll set; 0 if it is not there */
-    uint32_t heard_at; /* the host's count of polls */
+    _Atomic bool discarding; /* the exit of the process has taken bytes out of the stream */
+    uint32_t events;         /* in the epoll set; 0 if it is not there */
+    uint32_t heard_at;       /* the host's count of polls */
     unsigned visits;
     uint64_t visits_since; /* the host's count of arms */
     struct source source;
@@ -58,11 +59,14 @@ struct tcp_link {
     struct list node, unsent;
     bool blocked;                /* the socket took less than it was given */
     bool refused;                /* the owner waits for room */
+    bool goodbye_due;            /* once the backlog has gone */
     int error;                   /* after which nothing more is sent */
+    uint64_t written;            /* bytes of `out` that the kernel has taken, ever */
+    uint64_t room;               /* in the kernel's send buffer, at the least */
     uint64_t wrote_in, wrote_at; /* the round and the time */
     uint32_t segments;           /* that had come in at the last check */
     bool unanswered;             /* a probe or a retransmission was, at the last check */
-    uint64_t quiet_since, linger_until;
+    uint64_t quiet_since;
 };
 
 static inline struct tcp_link *tcp_of(struct link *link) {
@@ -72,8 +76,10 @@ static inline struct tcp_link *tcp_of(struct link *link) {
 /* ---- In tcp.c: the life of links, and the service thread's part ---- */
 
 void tcp_start(struct host *host);
-/* Waits until closed links have delivered their data, or until the deadline. */
-void tcp_linger(struct host *host, uint64_t deadline);
+/* Waits until closed links have lingered. */
+void tcp_linger(struct host *host);
+/* With the lock held, by an exit that has `waited`: whether it need not wait for these links. */
+bool tcp_safe_at_exit(struct host *host, uint64_t waited);
 weft_status tcp_link_open(struct host *host, struct connection *connection);
 uint64_t tcp_tick(struct host *host, uint64_t now);
 /* With the lock held: makes sure that a tick comes within a millisecond. */
@@ -83,13 +89,16 @@ void tcp_want_tick(struct host *host);
 
 void *tcp_reserve(struct link *link, size_t size);
 void tcp_commit(struct link *link, size_t size);
+bool tcp_commit_now(struct link *link, size_t size);
+bool tcp_defer(struct link *link, const void *bytes, size_t size, bool owed);
+uint64_t tcp_flush_link(struct link *link);
 bool tcp_send(struct link *link, uint64_t first, uint64_t second, const void *bytes, size_t size);
 size_t tcp_send_body(struct link *link, uint64_t id, uint64_t offset, const void *bytes,
                      size_t size);
 /* Writes what every link has batched, and starts a new round. */
 void tcp_flush(struct host *host);
-/* These two need the lock. The second returns whether any byte went. */
-void tcp_add_goodbye(struct tcp_link *tcp);
+/* With the lock held: writes the buffer, the backlog and a goodbye that is due. Returns whether any
+ * byte went. */
 bool tcp_write(struct tcp_link *tcp);
 
 /* ---- In tcp_receive.c ---- */

@@ -168,7 +168,7 @@ static ssize_t read_in_place(struct tcp_link *tcp, void *place) {
                             {in->bytes + (in->end + tcp->body.left) % 8, READ_AHEAD}};
     ssize_t got =
         recvmsg(tcp->socket, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, MSG_DONTWAIT);
-    if (got <= 0)
+    if (got <= 0 || tcp->discarding)
         return got;
     size_t landed = min_u64((size_t)got, tcp->body.left);
     in->start = (in->end + landed) % 8;
@@ -194,9 +194,13 @@ static bool read_socket(struct tcp_link *tcp) {
                         : recv(tcp->socket, in->bytes + in->end, room, MSG_DONTWAIT);
     if (!place && !tcp->body.left && (size_t)got == room)
         tcp->expects_body = false;
-    if (got < 0 && (errno == EAGAIN || errno == EINTR))
+    /* The flag is set before the first byte is discarded, and read after each read. */
+    bool discarding = tcp->discarding;
+    if (got < 0 && (errno == EAGAIN || errno == EINTR) && !discarding)
         return false;
-    if (got <= 0)
+    if (UNLIKELY(discarding))
+        end(tcp, WEFT_ERR_TIMEOUT, "this process is exiting");
+    else if (got <= 0)
         end_by_socket(tcp, got ? errno : 0);
     else if (!place)
         in->end += (size_t)got;

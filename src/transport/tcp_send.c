@@ -1,7 +1,11 @@
 /* Sending over TCP. A first frame is written at once, and a burst behind it is batched until the
  * next poll, a full batch or the tick. Large frames and bodies go straight from the caller's
- * memory. */
+ * memory. After an error nothing counts as written, so the sends that wait for that fail. */
 #include <errno.h>
+#include <limits.h>
+#include <linux/sock_diag.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
 #include <sys/socket.h>
 
 #include "base/clock.h"
@@ -21,6 +25,11 @@ static size_t waiting(const struct tcp_link *tcp) {
     return tcp->out.end - tcp->out.start;
 }
 
+/* More than the kernel charges to a send buffer for a write of this size. */
+static uint64_t kernel_cost(size_t size) {
+    return size + size / 8 + 2048;
+}
+
 /* Returns how many bytes the socket took. After an error it takes all: the reader ends the link. */
 static size_t transmit(struct tcp_link *tcp, struct iovec *parts, size_t count, size_t total,
                        enum ending ending) {
@@ -36,6 +45,7 @@ static size_t transmit(struct tcp_link *tcp, struct iovec *parts, size_t count, 
     }
     size_t taken = tcp->error ? total : sent < 0 ? 0 : (size_t)sent;
     tcp->blocked = taken < total;
+    tcp->room -= min_u64(tcp->room, kernel_cost(taken));
     if (ending == MORE_FOLLOWS && !tcp->blocked)
         tcp_want_tick(tcp->host); /* which may have slowed down while the socket was full */
     return taken;
@@ -43,10 +53,12 @@ static size_t transmit(struct tcp_link *tcp, struct iovec *parts, size_t count, 
 
 static void consume(struct tcp_link *tcp, size_t size) {
     tcp->out.start += size;
+    tcp->written += tcp->error ? 0 : size;
     if (waiting(tcp))
         return;
     tcp->out.start = tcp->out.end = 0;
-    list_remove(&tcp->unsent);
+    if (!tcp->link.backlog.first)
+        list_remove(&tcp->unsent);
 }
 
 static size_t sealed_size(const struct tcp_link *tcp) {
@@ -82,35 +94,39 @@ static bool write_buffer(struct tcp_link *tcp, enum ending ending) {
     return taken;
 }
 
-bool tcp_write(struct tcp_link *tcp) {
-    return write_buffer(tcp, ENDS_BURST);
-}
-
 /* After the owner's call: what is left goes with the next poll, or the tick. */
 static void leave_unsent(struct tcp_link *tcp) {
     struct host *host = tcp->host;
     host->net.batching = true;
-    if (!waiting(tcp) || !list_empty(&tcp->unsent))
+    tcp->link.holding = waiting(tcp) || tcp->error;
+    tcp->link.committed = tcp->written + waiting(tcp) + (tcp->error != 0);
+    if ((!waiting(tcp) && !tcp->link.backlog.first) || !list_empty(&tcp->unsent))
         return;
     list_append(&host->tcp.unsent, &tcp->unsent);
     tcp_want_tick(host);
 }
 
-/* Afterwards any one record fits. */
-static bool make_room(struct tcp_link *tcp) {
-    struct tcp_buffer *out = &tcp->out;
-    if (LIKELY(out->end < TCP_BATCH))
-        return true;
-    write_buffer(tcp, MORE_FOLLOWS);
+/* Moves what waits to the start of the buffer, if any one record fits behind it then. */
+static bool compact(struct tcp_buffer *out) {
     size_t shift = out->start & ~(size_t)7;
-    if (out->end - shift >= TCP_BATCH) {
-        tcp->refused = true;
+    if (out->end - shift >= TCP_BATCH)
         return false;
-    }
     memmove(out->bytes, out->bytes + shift, out->end - shift);
     out->start -= shift;
     out->end -= shift;
     return true;
+}
+
+/* Afterwards any one record fits, and the backlog is empty. */
+static bool make_room(struct tcp_link *tcp) {
+    if (UNLIKELY(tcp->link.backlog.first))
+        tcp_write(tcp);
+    else if (UNLIKELY(tcp->out.end >= TCP_BATCH))
+        write_buffer(tcp, MORE_FOLLOWS);
+    if (LIKELY(!tcp->link.backlog.first && (tcp->out.end < TCP_BATCH || compact(&tcp->out))))
+        return true;
+    tcp->refused = true;
+    return false;
 }
 
 static uint64_t record_word(enum record_kind kind, size_t size) {
@@ -127,6 +143,8 @@ static struct cursor begin_record(struct tcp_link *tcp, enum record_kind kind, s
 }
 
 static enum ending ending_of_next(const struct tcp_link *tcp) {
+    if (tcp->link.urgent)
+        return ENDS_BURST;
     bool in_burst = !list_empty(&tcp->unsent) || (tcp->wrote_in == tcp->host->tcp.round &&
                                                   clock_now() - tcp->wrote_at < BURST_GAP);
     return in_burst ? MORE_FOLLOWS : ENDS_BURST;
@@ -170,6 +188,33 @@ static void add_record(struct tcp_link *tcp, size_t size) {
     leave_unsent(tcp);
 }
 
+/* Moves what fits of the backlog into the buffer, and then the goodbye. */
+static void refill(struct tcp_link *tcp) {
+    struct backlog *backlog = &tcp->link.backlog;
+    if (backlog->first && !compact(&tcp->out))
+        return;
+    for (; backlog->first && tcp->out.end < TCP_BATCH; backlog_pop(backlog)) {
+        size_t size = backlog->first->size;
+        memcpy(begin_record(tcp, RECORD_FRAME, size).at, backlog->first->bytes, size);
+        end_record(tcp, TCP_HEAD + size);
+    }
+    if (tcp->goodbye_due && !backlog->first) {
+        begin_record(tcp, RECORD_GOODBYE, 0);
+        end_record(tcp, TCP_HEAD);
+        tcp->goodbye_due = false;
+    }
+}
+
+bool tcp_write(struct tcp_link *tcp) {
+    bool moved = false;
+    do {
+        if (UNLIKELY(tcp->link.backlog.first || tcp->goodbye_due))
+            refill(tcp);
+        moved |= write_buffer(tcp, ENDS_BURST);
+    } while (tcp->link.backlog.first && !tcp->blocked);
+    return moved;
+}
+
 /* The lock is held from here to the commit. */
 void *tcp_reserve(struct link *link, size_t size) {
     struct tcp_link *tcp = tcp_of(link);
@@ -184,6 +229,60 @@ void tcp_commit(struct link *link, size_t size) {
     struct tcp_link *tcp = tcp_of(link);
     add_record(tcp, TCP_HEAD + size);
     pthread_mutex_unlock(&tcp->host->tcp.lock);
+}
+
+/* Whether the kernel will take all of a write. A write that it took in part could not be undone. */
+static bool kernel_has_room(struct tcp_link *tcp, size_t size) {
+    if (LIKELY(tcp->room >= kernel_cost(size)))
+        return true;
+    uint32_t memory[SK_MEMINFO_VARS] = {[SK_MEMINFO_SNDBUF] = UINT32_MAX};
+    (void)getsockopt(tcp->socket, SOL_SOCKET, SO_MEMINFO, memory, &(socklen_t){sizeof memory});
+    uint32_t queued = memory[SK_MEMINFO_WMEM_QUEUED];
+    tcp->room = max_u64(memory[SK_MEMINFO_SNDBUF], queued) - queued;
+    /* The system's limit on unsent bytes would cut a write short that the buffer has room for. */
+    (void)setsockopt(tcp->socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){INT_MAX}, sizeof(int));
+    /* An empty buffer that is too small would never have room. */
+    if (!queued && tcp->room < kernel_cost(size))
+        (void)setsockopt(tcp->socket, SOL_SOCKET, SO_SNDBUF, &(int){TCP_OUT_SIZE}, sizeof(int));
+    return !queued || tcp->room >= kernel_cost(size);
+}
+
+bool tcp_commit_now(struct link *link, size_t size) {
+    struct tcp_link *tcp = tcp_of(link);
+    bool fits = kernel_has_room(tcp, waiting(tcp) + TCP_HEAD + size);
+    if (fits) {
+        end_record(tcp, TCP_HEAD + size);
+    } else if (tcp->seal && !sealed_size(tcp)) {
+        tcp->out.end -= TCP_SEAL_HEAD;
+        tcp->seal = NULL;
+    }
+    write_buffer(tcp, ENDS_BURST);
+    if (!fits)
+        tcp->blocked = tcp->refused = true;
+    leave_unsent(tcp);
+    bool gone = fits && !tcp->error;
+    pthread_mutex_unlock(&tcp->host->tcp.lock);
+    return gone;
+}
+
+bool tcp_defer(struct link *link, const void *bytes, size_t size, bool owed) {
+    struct tcp_link *tcp = tcp_of(link);
+    pthread_mutex_lock(&tcp->host->tcp.lock);
+    bool added = backlog_add(&link->backlog, bytes, size, owed);
+    leave_unsent(tcp);
+    pthread_mutex_unlock(&tcp->host->tcp.lock);
+    return added;
+}
+
+uint64_t tcp_flush_link(struct link *link) {
+    struct tcp_link *tcp = tcp_of(link);
+    pthread_mutex_lock(&tcp->host->tcp.lock);
+    if (!tcp->blocked) /* or else each poll tries it */
+        tcp_write(tcp);
+    tcp->refused |= waiting(tcp) != 0;
+    uint64_t written = tcp->written;
+    pthread_mutex_unlock(&tcp->host->tcp.lock);
+    return written;
 }
 
 /* Writes what waits, whose last `size` bytes before the padding belong at `place` but are still the
@@ -225,11 +324,6 @@ bool tcp_send(struct link *link, uint64_t first, uint64_t second, const void *by
         add_large(tcp, first, second, bytes, size);
     pthread_mutex_unlock(&tcp->host->tcp.lock);
     return fits;
-}
-
-void tcp_add_goodbye(struct tcp_link *tcp) {
-    begin_record(tcp, RECORD_GOODBYE, 0);
-    tcp->out.end += TCP_HEAD;
 }
 
 /* Writes what waits and some pieces, in one call. Returns how many of the bytes are on their way:

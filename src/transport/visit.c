@@ -88,6 +88,7 @@ static void on_welcome(struct route *route, const struct greeting *welcome) {
         return;
     }
     visit->hello_at = clock_now();
+    endpoint_offer_credit(visit->endpoint, route->handshake);
     if (!handshake_send_greeting(route->handshake, &hello, NULL, 0))
         route_error(route, errno);
 }

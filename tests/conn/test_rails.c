@@ -1,6 +1,8 @@
 /* Striping between two made-up hosts. Rank 0 is on the first, and does most of the sending. */
+#include <linux/sockios.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <weft/rma.h>
 
@@ -175,34 +177,50 @@ static void steer_one_piece_to_rail(void) {
     rails[1].probe_after = UINT64_MAX;
 }
 
+/* Whether the rail's kernel has all of the oldest piece that is kept, and nothing else does. */
+static bool piece_is_stranded(void) {
+    const struct list *kept = &peer->link->bundle->kept;
+    const struct item *piece = CONTAINER_OF(kept->next, struct item, node);
+    int queued;
+    assert_int_equal(ioctl(rail_socket(), SIOCOUTQ, &queued), 0);
+    return !list_empty(kept) && !piece->repeats && (size_t)queued >= piece->size;
+}
+
+/* A send ends only once a kernel has all of it, so a piece that does not fit goes again first. */
 static void end_with_pieces_under_way(int rank, void *arg) {
-    (void)arg;
-    bool killed = variant_has("killed");
+    _Atomic bool *stranded = arg;
+    bool killed = variant_has("killed"), full = variant_has("full");
     begin_warm(rank);
     char *bytes = test_alloc(MIB);
     if (rank == 0) {
         steer_one_piece_to_rail();
+        int room = full ? 4096 : 2 * RAIL_PIECE;
+        assert_int_equal(setsockopt(rail_socket(), SOL_SOCKET, SO_SNDBUF, &room, sizeof room), 0);
         netns_run(0, "ip link set eth1 down");
         pattern_fill(bytes, MIB, 3);
         assert_ok(weft_send(peer, bytes, MIB, 3, NULL));
-        assert_false(list_empty(&peer->link->bundle->kept));
+        *stranded = piece_is_stranded();
+        assert_true(*stranded || full);
         ranks_expect_kill(rank);
         if (killed)
-            raise(SIGKILL);
+            raise(*stranded ? SIGKILL
+                            : SIGSTOP); /* a kill may lose what the main link has queued */
     } else {
-        assert_status(weft_recv(side->worker, peer, bytes, MIB, 3, NULL),
-                      killed ? WEFT_ERR_PEER_LOST : WEFT_OK);
-        assert_pattern(bytes, killed ? 0 : MIB, 3);
+        weft_status status = weft_recv(side->worker, peer, bytes, MIB, 3, NULL);
+        if (killed && status == WEFT_OK)
+            ranks_kill(0);
+        assert_status(status, *stranded && killed ? WEFT_ERR_PEER_LOST : WEFT_OK);
+        assert_pattern(bytes, status == WEFT_OK ? MIB : 0, 3);
         peer_ends(peer, killed ? WEFT_ERR_PEER_LOST : WEFT_ERR_PEER_CLOSED);
     }
     finish();
 }
 
-static const char *const endings[] = {"closes", "killed"};
+static const char *const endings[] = {"closes", "killed", "killed, with the rail full"};
 
 TEST_EACH(receive_ends_when_the_sender_leaves_pieces_on_a_dead_rail, endings) {
     tracks_lay(400, 400);
-    ranks_run(2, end_with_pieces_under_way, NULL);
+    ranks_run(2, end_with_pieces_under_way, test_alloc_shared(sizeof(bool)));
 }
 
 static void spoil_rail(int rank, void *arg) {

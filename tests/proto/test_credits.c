@@ -1,5 +1,8 @@
-/* Flow control: the budget for unmatched messages, its stretch by headers, and its hard limit. */
+/* Flow control: the budget for unmatched messages, its stretch by headers, its hard limit and its
+ * growth. */
+#include "proto/context.h"
 #include "proto/parties.h"
+#include "proto/peer.h"
 
 #define BUDGET "WEFT_BUDGET=1M"
 
@@ -104,4 +107,97 @@ TEST_EACH(slow_matching_keeps_the_hard_limit_from_being_an_error, simulated) {
     }
     assert_received(last, b.a, BEYOND_HARD_LIMIT - 1, 8);
     assert_ends(sends[BEYOND_HARD_LIMIT - 1], WEFT_OK);
+}
+
+/* ---- Growth. The budget is small, but counts as the default. ---- */
+
+static unsigned warnings;
+
+static void count_warning(void *unused, weft_log_level level, const char *line) {
+    (void)unused;
+    if (level == WEFT_LOG_WARN) {
+        assert_contains(line, "the budget grows");
+        warnings++;
+    }
+}
+
+static void open_with_default_budget(int count) {
+    parties_open(count, BUDGET);
+    a.worker->context->settings.budget_named = b.worker->context->settings.budget_named = false;
+    weft_log_to(count_warning, NULL);
+}
+
+static int64_t budget_of(const struct party *party) {
+    return party->worker->credits.users.limit;
+}
+
+TEST_EACH(budget_grows_for_a_receive_behind_the_hard_limit_and_shrinks_again, simulated) {
+    open_with_default_budget(2);
+    struct post **sends = flood(a.b, 2 * BEYOND_HARD_LIMIT, 8);
+    assert_received(start_recv(&b, b.a, 8, 2 * BEYOND_HARD_LIMIT - 1), b.a,
+                    2 * BEYOND_HARD_LIMIT - 1, 8);
+    assert_int_equal(warnings, 1);
+    for (uint64_t tag = 0; tag < 2 * BEYOND_HARD_LIMIT - 1; tag++) {
+        assert_received(start_recv(&b, b.a, 8, tag), b.a, tag, 8);
+        assert_ends(sends[tag], WEFT_OK);
+    }
+    for (uint64_t tag = 0; tag < 3 * FLOOD; tag++) {
+        start_send(a.b, SIZE, tag, 0);
+        assert_received(start_recv(&b, b.a, SIZE, tag), b.a, tag, SIZE);
+    }
+    assert_int_equal(budget_of(&b), MIB);
+}
+
+TEST_EACH(budget_grows_for_a_sender_that_waits_for_each_send, simulated) {
+    open_with_default_budget(2);
+    struct post *last = start_recv(&b, b.a, SIZE, FLOOD);
+    for (uint64_t tag = 0; tag <= FLOOD; tag++)
+        assert_ends(start_send(a.b, SIZE, tag, tag % 2 ? WEFT_DELIVERED : 0), WEFT_OK);
+    assert_received(last, b.a, FLOOD, SIZE);
+    for (uint64_t tag = FLOOD; tag-- > 0;)
+        assert_received(start_recv(&b, b.a, SIZE, tag), b.a, tag, SIZE);
+    assert_int_equal(warnings, 1);
+}
+
+TEST_EACH(budget_grows_for_two_that_both_send_before_they_receive, simulated) {
+    open_with_default_budget(2);
+    struct post **to_b = flood(a.b, FLOOD, SIZE), **to_a = flood(b.a, FLOOD, SIZE);
+    while (weft_test(&to_b[FLOOD - 1]->op) == WEFT_PENDING &&
+           weft_test(&to_a[FLOOD - 1]->op) == WEFT_PENDING)
+        turn();
+    for (uint64_t tag = 0; tag < FLOOD; tag++) {
+        assert_received(start_recv(&b, b.a, SIZE, tag), b.a, tag, SIZE);
+        assert_received(start_recv(&a, a.b, SIZE, tag), a.b, tag, SIZE);
+    }
+}
+
+TEST_EACH(other_traffic_does_not_hide_a_stall, simulated) {
+    open_with_default_budget(3);
+    flood(a.b, BEYOND_HARD_LIMIT, 8);
+    struct post *last = start_recv(&b, b.a, 8, BEYOND_HARD_LIMIT - 1);
+    for (int beat = 0; beat < 20; beat++) {
+        start_send(c.b, 8, 1, 0);
+        sim_run(sim, SECOND / 2);
+        assert_received(start_recv(&b, b.c, 8, 1), b.c, 1, 8);
+    }
+    assert_status(weft_test(&last->op), WEFT_OK);
+}
+
+TEST_EACH(budget_does_not_grow_for_a_flood_that_nothing_waits_for, simulated) {
+    open_with_default_budget(3);
+    struct post **sends = flood(a.b, BEYOND_HARD_LIMIT, 8);
+    start_recv(&b, b.c, 8, 0);
+    sim_run(sim, 3600 * SECOND);
+    assert_pending(sends[BEYOND_HARD_LIMIT - 1]);
+    assert_int_equal(budget_of(&b), MIB);
+}
+
+TEST_EACH(budget_does_not_grow_for_a_stranger, simulated) {
+    open_with_default_budget(2);
+    greet();
+    b.a->link->trusted = false;
+    struct post **sends = flood(a.b, BEYOND_HARD_LIMIT, 8);
+    start_recv(&b, b.a, 8, BEYOND_HARD_LIMIT);
+    assert_ends(sends[BEYOND_HARD_LIMIT - 1], WEFT_ERR_LIMIT);
+    assert_int_equal(warnings, 0);
 }

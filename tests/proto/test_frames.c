@@ -71,7 +71,7 @@ TEST_EACH(stranger_that_never_reads_cannot_grow_the_backlog_without_limit, simul
     struct link *link = a.b->link;
     for (uint64_t id = 1; b.a->status == WEFT_OK; id++) {
         weft_op op = {0};
-        assert_true(b.a->backlog_count < 200000);
+        assert_true(backlog_memory(&b.a->link->backlog) < 10 * MIB);
         assert_status(weft_recv(b.worker, b.a, NULL, 0, 0, &op), WEFT_PENDING);
         assert_true(link->ops->send(link, wire_head(FRAME_MESSAGE, WIRE_ACK_MATCH, 0, 0), 0, &id,
                                     sizeof id));

@@ -125,7 +125,7 @@ TEST_EACH(completed_sends_can_be_received_after_the_goodbye, remote_transports) 
     parties_open(2, NULL);
     greet();
     for (uint64_t tag = 0; tag < 20; tag++)
-        assert_ok(start_send(a.b, SMALL, tag, 0)->posted);
+        assert_ok(weft_send(a.b, post_for_send(SMALL, tag)->bytes, SMALL, tag, NULL));
     party_close(&a);
     assert_ends(start_watch(b.a), WEFT_ERR_PEER_CLOSED);
     for (uint64_t tag = 20; tag-- > 0;)

@@ -188,3 +188,45 @@ TEST_EACH(stream_is_drained_before_its_end_is_reported, remote_transports) {
     assert_int_equal(hear(listen_for(SMALL, 0, 0), WEFT_ERR_PEER_CLOSED), SMALL - 10);
     assert_int_equal(hear(listen_for(1, WEFT_PARTIAL, 0), WEFT_ERR_PEER_CLOSED), 0);
 }
+
+static weft_status poll_stream(weft_op *op, void *bytes, uint64_t size, uint64_t flags) {
+    const weft_recv_args *args =
+        WEFT_ARGS(weft_recv_args, .flags = WEFT_NOW | flags, .buffer = {bytes, size});
+    weft_status status;
+    while ((status = weft_stream_recv_with(b.a, args, op)) == WEFT_AGAIN)
+        turn();
+    return status;
+}
+
+TEST_EACH(reader_that_only_polls_gets_the_bytes_of_large_sends, transports) {
+    parties_open(2, NULL);
+    uint8_t *bytes = test_alloc(LARGE);
+    weft_op op = {0};
+    for (uint64_t round = 0; round < 4; round++) {
+        struct post *send = post_for_send(LARGE, round);
+        assert_status(weft_stream_send_with(a.b,
+                                            WEFT_ARGS(weft_send_args, .buffer = buffer_of(send),
+                                                      .flags = round / 2 ? WEFT_MATCHED : 0),
+                                            &send->op),
+                      WEFT_PENDING);
+        for (uint64_t at = 0; at < LARGE - 1; at += op.length)
+            assert_ok(poll_stream(&op, bytes + at, LARGE - 1 - at, round % 2 ? WEFT_PARTIAL : 0));
+        if (round / 2)
+            assert_pending(send);
+        assert_ok(poll_stream(&op, bytes + LARGE - 1, 1, 0));
+        assert_pattern(bytes, LARGE, round);
+        assert_ends(send, WEFT_OK);
+    }
+}
+
+TEST_EACH(reader_that_only_polls_is_told_of_a_gap, transports) {
+    parties_open(2, NULL);
+    uint8_t *bytes = test_alloc(LARGE);
+    weft_op op = {0};
+    struct post *send = post_for_send(LARGE, 1);
+    assert_status(weft_stream_send(a.b, send->bytes, LARGE, &send->op), WEFT_PENDING);
+    assert_ok(poll_stream(&op, bytes, 10, 0));
+    weft_cancel(&send->op);
+    assert_status(poll_stream(&op, bytes + 10, LARGE - 10, 0), WEFT_ERR_CANCELLED);
+    assert_pattern(bytes, 10 + op.length, 1);
+}

@@ -121,7 +121,7 @@ static void packet_send(struct end *from, struct packet *packet) {
     schedule(to);
 }
 
-static void *reserve(struct link *link, size_t size) {
+static void *reserve_ahead(struct link *link, size_t size) {
     struct end *end = end_of(link);
     assert_in_range(size, 1, link->max_frame);
     assert_null(end->reserved);
@@ -141,11 +141,32 @@ static void commit(struct link *link, size_t size) {
     end->reserved = NULL;
 }
 
+/* The service thread's part is played by the reader, whenever it has made room. */
+static uint64_t flush(struct link *link) {
+    struct backlog *backlog = &link->backlog;
+    for (void *room; backlog->first && (room = reserve_ahead(link, backlog->first->size));
+         backlog_pop(backlog)) {
+        memcpy(room, backlog->first->bytes, backlog->first->size);
+        commit(link, backlog->first->size);
+    }
+    return link->committed;
+}
+
+static void *reserve(struct link *link, size_t size) {
+    flush(link);
+    return link->backlog.first ? NULL : reserve_ahead(link, size);
+}
+
+static bool defer(struct link *link, const void *bytes, size_t size, bool owed) {
+    return backlog_add(&link->backlog, bytes, size, owed);
+}
+
 static size_t send_body(struct link *link, uint64_t id, uint64_t offset, const void *bytes,
                         size_t size) {
     struct end *end = end_of(link);
     struct sim *sim = end->node->sim;
-    size = room_for(end, 1, size);
+    flush(link);
+    size = link->backlog.first ? 0 : room_for(end, 1, size);
     for (size_t at = 0, piece; at < size; at += piece) {
         piece = size - at;
         if (sim->options.piece)
@@ -204,6 +225,12 @@ static void end_at(struct end *end, weft_status status, uint64_t time) {
 
 static void close_link(struct link *link, bool goodbye) {
     struct end *end = end_of(link);
+    /* A real link lingers until these have had room. */
+    for (struct backlog *backlog = &link->backlog; backlog->first; backlog_pop(backlog)) {
+        struct packet *packet = packet_new(backlog->first->size);
+        memcpy(packet->bytes, backlog->first->bytes, packet->size);
+        packet_send(end, packet);
+    }
     if (end->other && end->other != end)
         end_at(end->other, goodbye ? WEFT_ERR_PEER_CLOSED : WEFT_ERR_PEER_LOST,
                arrival_time(end, 0));
@@ -222,6 +249,8 @@ static const struct link_ops link_ops = {.name = "sim",
                                          .commit = commit,
                                          .send = link_send_plainly,
                                          .send_body = send_body,
+                                         .defer = defer,
+                                         .flush = flush,
                                          .read = read_directly,
                                          .write = write_directly,
                                          .bar = bar,
@@ -273,6 +302,7 @@ static void hand_over(struct end *end, struct packet *packet) {
     if (end->other && end->other->refused) {
         end->other->refused = false;
         node_alert(end->other->node);
+        flush(&end->other->link);
     }
     if (!packet->is_body) {
         sink->frame(&end->link, packet->bytes, packet->size);

@@ -234,8 +234,7 @@ static void net_wake(struct net *net) {
 }
 
 /* What was sent is already at the other end, so there is nothing to wait for. */
-static void net_close(struct net *net, uint64_t deadline) {
-    (void)deadline;
+static void net_close(struct net *net) {
     struct node *node = node_of(net);
     node->closed = true;
     links_close_rest(node);

@@ -183,7 +183,7 @@ static void side_close(struct side *side) {
     link_close(side, true);
     if (!side->net)
         return;
-    side->net->ops->close(side->net, side->net->ops->now(side->net) + 20 * SECOND);
+    side->net->ops->close(side->net);
     side->net = NULL;
     if (!sim) {
         service_close(side->service);

@@ -8,6 +8,7 @@
 #include <unistd.h>
 #include <weft/weft.h>
 
+#include "proto/peer.h"
 #include "support/command.h"
 #include "transport/adapters.h"
 
@@ -513,13 +514,16 @@ TEST(a_burst_shares_packets_and_needs_no_further_call) {
     uint64_t before = adapters_counts().posts, sent = 0;
     for (uint64_t *numbers = test_alloc(8 * COUNT); sent < COUNT; sent++) {
         numbers[sent] = sent;
-        if (weft_send(peer, &numbers[sent], 8, 1, &ops[sent]) != WEFT_OK)
-            break;
+        assert_true(weft_send(peer, &numbers[sent], 8, 1, &ops[sent]) >= WEFT_OK);
+        if (!list_empty(&peer->out[LANE_TAG].queue))
+            break; /* the window is full */
     }
     for (uint64_t i = 0, got; i < sent; i++) {
         assert_ok(weft_recv(b->worker, NULL, &got, 8, 1, NULL));
         assert_int_equal(got, i);
     }
+    for (uint64_t i = 0; i < sent; i++)
+        assert_ok(weft_wait(&ops[i]));
     /* Slow sends are no burst, and go one by one until the window is full. */
     assert_true(sent >= 60);
     assert_true(SANITIZED || adapters_counts().posts - before < sent / 4);

@@ -406,8 +406,13 @@ TEST_EACH(callbacks_and_handlers_run_in_the_order_of_their_causes, transports) {
     while (!ucp_request_is_completed(receive))
         ucp_worker_progress(b.worker);
     ucp_request_free(receive);
-    for (int i = 0; i < 5; i++)
-        assert_null(ucp_am_send_nbx(b.ep, 1, NULL, 0, NULL, 0, &plain));
+    for (int i = 0; i < 5; i++) {
+        void *send = ucp_am_send_nbx(b.ep, 1, NULL, 0, NULL, 0, &plain);
+        while (send && !ucp_request_is_completed(send))
+            ucp_worker_progress(b.worker);
+        if (send)
+            ucp_request_free(send);
+    }
     ucp_worker_destroy(b.worker);
     b.worker = NULL;
     PROGRESS_UNTIL(a.error);

@@ -1,0 +1,144 @@
+/* How long links linger, what is said when they give up, and the wait at the exit of the process.
+ */
+#include "transport/linger.h"
+
+#include <stdlib.h>
+
+#include "base/fd.h"
+#include "base/log.h"
+#include "transport/address.h"
+#include "transport/nic_link.h"
+#include "transport/shm.h"
+#include "transport/tcp.h"
+
+#define PAUSE_MAX (8 * MILLISECOND)
+#define LOCK_PATIENCE SECOND
+
+static pthread_mutex_t hosts_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct list hosts = {&hosts, &hosts};
+static unsigned hosts_generation; /* a forked child starts a list of its own */
+
+void linger_add_host(struct host *host) {
+    fd_begin();
+    if (hosts_generation != fork_generation()) {
+        pthread_mutex_init(&hosts_lock, NULL);
+        list_init(&hosts);
+        hosts_generation = fork_generation();
+    }
+    fd_end(-1);
+    pthread_mutex_lock(&hosts_lock);
+    list_append(&hosts, &host->living);
+    pthread_mutex_unlock(&hosts_lock);
+}
+
+void linger_remove_host(struct host *host) {
+    pthread_mutex_lock(&hosts_lock);
+    list_remove(&host->living);
+    pthread_mutex_unlock(&hosts_lock);
+}
+
+static bool in_this_process(uint64_t identity) {
+    bool found = false;
+    pthread_mutex_lock(&hosts_lock);
+    LIST_EACH (node, &hosts)
+        found |=
+            address_identity(&CONTAINER_OF(node, struct host, living)->net.address) == identity;
+    pthread_mutex_unlock(&hosts_lock);
+    return found;
+}
+
+/* A stranger could keep us for ever, and a worker of this process may belong to the very thread
+ * that waits. */
+struct link_linger linger_for(const struct host *host, const struct connection *connection) {
+    bool bounded = host->settings->linger_named || !connection->trusted ||
+                   in_this_process(connection->identity);
+    return (struct link_linger){.limit_ns = bounded ? host->settings->linger_ns : NEVER,
+                                .warn_ns = host->settings->warn_ns,
+                                .where = connection->where};
+}
+
+void linger_give_up(struct link_linger *linger, const char *why) {
+    if (!linger->given_up)
+        log_line(LOG_WARN, "gave up waiting for %s %s, so the last data sent to it may be lost",
+                 linger->where, why);
+    linger->given_up = true;
+}
+
+bool linger_expired(struct link_linger *linger, uint64_t now) {
+    if (!linger->since)
+        linger->since = now;
+    uint64_t waited = max_u64(now, linger->since) - linger->since;
+    if (linger->given_up || waited >= linger->limit_ns) {
+        linger_give_up(linger, "after WEFT_LINGER");
+        return true;
+    }
+    if (linger->warn_ns && waited >= linger->warn_ns) {
+        linger->warn_ns = 0;
+        log_line(LOG_WARN,
+                 "closing has waited %.0f s for %s to read what was sent to it; WEFT_LINGER sets "
+                 "a limit",
+                 (double)waited / (double)SECOND, linger->where);
+    }
+    return false;
+}
+
+void linger_pause(uint64_t since) {
+    uint64_t pause = min_u64(max_u64((clock_now() - since) / 16, SHORT_PAUSE), PAUSE_MAX);
+    nanosleep(&(struct timespec){.tv_nsec = (long)pause}, NULL);
+}
+
+/* ---- The exit of the process ---- */
+
+/* A lock that stays taken belongs to a call that this exit has interrupted. */
+static bool try_lock(pthread_mutex_t *lock) {
+    for (uint64_t since = clock_now(); pthread_mutex_trylock(lock) != 0; pause_briefly())
+        if (clock_now() - since >= LOCK_PATIENCE)
+            return false;
+    return true;
+}
+
+/* All links are served in each round, since a peer may be waiting for us on one while we wait for
+ * it on another. */
+static bool all_safe(uint64_t waited) {
+    bool all = true;
+    LIST_EACH (node, &hosts) {
+        struct host *host = CONTAINER_OF(node, struct host, living);
+        if (try_lock(&host->shm.lock)) {
+            all &= shm_safe_at_exit(host);
+            pthread_mutex_unlock(&host->shm.lock);
+        }
+        if (try_lock(&host->tcp.lock)) {
+            all &= tcp_safe_at_exit(host, waited);
+            pthread_mutex_unlock(&host->tcp.lock);
+        }
+        if (try_lock(&host->nic.lock)) {
+            all &= nic_safe_at_exit(host);
+            pthread_mutex_unlock(&host->nic.lock);
+        }
+    }
+    return all;
+}
+
+/* Completed sends arrive even if the program exits without closing its workers. */
+__attribute__((destructor)) static void linger_at_exit(void) {
+    if (hosts_generation != fork_generation())
+        return;
+    uint64_t start = clock_now();
+    pthread_mutex_lock(&hosts_lock);
+    while (!all_safe(clock_now() - start))
+        linger_pause(start);
+    LIST_EACH (node, &hosts) {
+        struct host *host = CONTAINER_OF(node, struct host, living);
+        if (try_lock(&host->nic.lock)) {
+            nic_halt_at_exit(host);
+            pthread_mutex_unlock(&host->nic.lock);
+        }
+    }
+    pthread_mutex_unlock(&hosts_lock);
+}
+
+void linger_before_libraries(void) {
+    static atomic_bool hooked;
+    if (!atomic_exchange(&hooked, true) && atexit(linger_at_exit) != 0)
+        atomic_store(&hooked, false);
+}
