@@ -107,8 +107,8 @@ static struct rank *open_and_write(int me) {
 
 static void access_after_a_kill(int me, void *trial) {
     struct rank *rank = open_and_write(me);
-    while (me == 1)
-        pause();
+    if (me == 1)
+        pause(); /* until it is killed */
     ranks_kill(1);
     assert_status(try_access(rank, 1, trial), WEFT_ERR_PEER_LOST);
     assert_status(post(rank, rank->peers[1], FLUSH, NULL), WEFT_ERR_PEER_LOST);
@@ -124,8 +124,8 @@ TEST(the_first_access_after_the_owners_death_fails) {
 static void post_without_progress(int me, void *unused) {
     (void)unused;
     struct rank *rank = open_and_write(me);
-    while (me == 1)
-        pause();
+    if (me == 1)
+        pause(); /* until it is killed */
     ranks_kill(1);
     weft_status status;
     while ((status = post(rank, rank->peers[1], PUT, test_alloc(sizeof(weft_op)))) == WEFT_PENDING)

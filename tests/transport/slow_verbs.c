@@ -88,7 +88,7 @@ TEST(open_mpi_runs_over_the_ucp_front_end) {
                "'" SOURCE_DIR "'/tests/mpi/apps/$app.c; done");
     const char *out = in_guest(
         COUNTERS
-        "for app in p2p rma; do WEFT_LOG=info UCX_TLS=rc " WEFT " exec "
+        "for app in p2p rma; do WEFT_LOG=info UCX_TLS=rc OMPI_MCA_osc=ucx,sm " WEFT " exec "
         "'" BUILD_DIR "/conda/openmpi/bin/mpiexec' -n 3 --allow-run-as-root "
         "--oversubscribe --bind-to none ./$app | sed \"s/^/$app /\"; done; " SHOW_COUNTERS);
     assert_contains(out, "p2p passed\n");

@@ -139,8 +139,8 @@ static void outlive_the_owner(int me, void *unused) {
     memcpy(mine.key, packed, size);
     ucp_rkey_buffer_release(packed);
     ranks_share(&mine, sizeof mine, all);
-    while (me == 1)
-        pause();
+    if (me == 1)
+        pause(); /* until it is killed */
     assert_int_equal(ucp_ep_rkey_unpack(a.ep, all[1].key, &rkey), UCS_OK);
     assert_int_equal(ucp_put(a.ep, "x", 1, all[1].address, rkey), UCS_OK);
     ranks_kill(1);
