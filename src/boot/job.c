@@ -1,4 +1,4 @@
-/* The choice among the ways to find the other ranks, and what they all need. */
+/* Finding the other ranks, and what all the ways to do so need. */
 #include "boot/job.h"
 
 #include <errno.h>
@@ -14,21 +14,15 @@
 
 enum { SIZE_MOST = 1 << 24, RANKS_NAMED = 8 };
 
-/* Launchers nest, and a process inherits the variables of them all. The innermost comes first. */
-static const struct way *const ways[] = {&way_settings, &way_torchrun, &way_pmix, &way_pmi,
-                                         &way_variables};
-
 weft_status job_find(const struct settings *settings, const struct card *mine, struct job *job) {
     *job = (struct job){.settings = settings,
                         .mine = *mine,
                         .deadline = clock_after(clock_now(), settings->join_ns)};
-    for (size_t i = 0; i < COUNT_OF(ways); i++) {
-        if (!ways[i]->applies(settings))
-            continue;
-        weft_status status = ways[i]->gather(job);
+    const struct way *way = launcher_find(settings);
+    if (way) {
+        weft_status status = way->gather(job);
         if (status == WEFT_OK) {
-            log_line(LOG_INFO, "joined as rank %d of %d by %s", job->rank, job->size,
-                     ways[i]->name);
+            log_line(LOG_INFO, "joined as rank %d of %d by %s", job->rank, job->size, way->name);
         } else {
             free(job->cards);
             job->cards = NULL;

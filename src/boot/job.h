@@ -25,16 +25,18 @@ struct job {
 
 struct way {
     const char *name;
-    /* Whether the process was started like this. */
-    bool (*applies)(const struct settings *settings);
     /* Calls job_place(), and fills in the others' cards. */
     weft_status (*gather)(struct job *job);
 };
 
-extern const struct way way_settings, way_torchrun, way_pmix, way_pmi, way_variables;
+extern const struct way way_settings, way_torchrun, way_pmix, way_pmi;
+/* For launchers that give a rank and a size, and no service to go with them. */
+extern const struct way way_open_mpi_numbers, way_pmi_numbers, way_slurm_numbers;
 
-/* Takes the first way that applies, or else makes a job of one. On WEFT_OK the caller frees
- * `job->cards`. */
+/* The way of the innermost launcher, or NULL if none has started the process. */
+const struct way *launcher_find(const struct settings *settings);
+
+/* Takes that way, or else makes a job of one. On WEFT_OK the caller frees `job->cards`. */
 weft_status job_find(const struct settings *settings, const struct card *mine, struct job *job);
 
 /* ---- For the ways ---- */

@@ -79,10 +79,6 @@ static weft_status meet_by_setting(struct job *job, const char *advice) {
 
 /* ---- WEFT_RANK, WEFT_SIZE and WEFT_MEET ---- */
 
-static bool settings_apply(const struct settings *settings) {
-    return settings->rank >= 0 || settings->size >= 0;
-}
-
 static weft_status settings_gather(struct job *job) {
     const struct settings *settings = job->settings;
     if (settings->rank < 0 || settings->size < 0)
@@ -94,14 +90,9 @@ static weft_status settings_gather(struct job *job) {
     return status == WEFT_OK ? meet_by_setting(job, "") : status;
 }
 
-const struct way way_settings = {"WEFT_MEET", settings_apply, settings_gather};
+const struct way way_settings = {"WEFT_MEET", settings_gather};
 
 /* ---- torchrun ---- */
-
-static bool torchrun_applies(const struct settings *settings) {
-    (void)settings;
-    return variable("TORCHELASTIC_RUN_ID") && variable("RANK");
-}
 
 /* PyTorch's store has MASTER_PORT, and the ports next to it often serve other jobs. This one keeps
  * its last four digits, and lies below the range from which the kernel deals ports. */
@@ -117,7 +108,8 @@ static weft_status torchrun_gather(struct job *job) {
     if (status != WEFT_OK)
         return status;
     const char *master = variable("MASTER_ADDR");
-    if (job->settings->meet || !master)
+    /* With WEFT_RANK beside it, WEFT_MEET is the place of a job around this one. */
+    if ((job->settings->meet && job->settings->rank < 0) || !master)
         return meet_by_setting(job, ", or set MASTER_ADDR and MASTER_PORT");
     char host[IP_HOST_MAX];
     int ignored;
@@ -128,42 +120,30 @@ static weft_status torchrun_gather(struct job *job) {
     return status == WEFT_OK ? meet_at(job, host, port_beside(port)) : status;
 }
 
-const struct way way_torchrun = {"torchrun's variables", torchrun_applies, torchrun_gather};
+const struct way way_torchrun = {"torchrun's variables", torchrun_gather};
 
 /* ---- A rank and a size, and no service to go with them ---- */
 
-static const struct numbering {
-    const char *rank, *size, *advice;
-} numberings[] = {
-    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", ", or pass mpirun's PMIX_ variables on"},
-    {"PMI_RANK", "PMI_SIZE", ", or use a launcher that sets PMI_FD"},
-    /* Not SLURM_NTASKS, which a batch script has too although it runs only once. */
-    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ", or give srun --mpi=pmi2 or --mpi=pmix"},
-};
-
-static const struct numbering *numbering_find(void) {
-    for (size_t i = 0; i < COUNT_OF(numberings); i++)
-        if (variable(numberings[i].rank) && variable(numberings[i].size))
-            return &numberings[i];
-    return NULL;
+static weft_status numbers_gather(struct job *job, const char *rank, const char *size,
+                                  const char *advice) {
+    weft_status status = job_place_by(job, rank, size);
+    return status == WEFT_OK ? meet_by_setting(job, advice) : status;
 }
 
-/* Scripts and cluster operators set torchrun's variables without torchrun. */
-static bool torch_variables_set(void) {
-    return variable("RANK") && variable("WORLD_SIZE");
+static weft_status open_mpi_gather(struct job *job) {
+    return numbers_gather(job, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                          ", or pass mpirun's PMIX_ variables on");
 }
 
-static bool variables_apply(const struct settings *settings) {
-    (void)settings;
-    return torch_variables_set() || numbering_find();
+static weft_status pmi_gather(struct job *job) {
+    return numbers_gather(job, "PMI_RANK", "PMI_SIZE", ", or use a launcher that sets PMI_FD");
 }
 
-static weft_status variables_gather(struct job *job) {
-    const struct numbering *numbering = numbering_find();
-    if (torch_variables_set() || !numbering)
-        return torchrun_gather(job);
-    weft_status status = job_place_by(job, numbering->rank, numbering->size);
-    return status == WEFT_OK ? meet_by_setting(job, numbering->advice) : status;
+static weft_status slurm_gather(struct job *job) {
+    return numbers_gather(job, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS",
+                          ", or give srun --mpi=pmi2 or --mpi=pmix");
 }
 
-const struct way way_variables = {"a launcher's variables", variables_apply, variables_gather};
+const struct way way_open_mpi_numbers = {"Open MPI's variables", open_mpi_gather};
+const struct way way_pmi_numbers = {"PMI's variables", pmi_gather};
+const struct way way_slurm_numbers = {"Slurm's variables", slurm_gather};

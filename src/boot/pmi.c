@@ -213,11 +213,6 @@ static weft_status exchange(struct job *job) {
     return status;
 }
 
-static bool pmi_applies(const struct settings *settings) {
-    (void)settings;
-    return variable("PMI_FD") || variable("PMI_PORT");
-}
-
 static weft_status pmi_gather(struct job *job) {
     if (!variable("PMI_FD"))
         return error_set(WEFT_ERR_UNSUPPORTED,
@@ -232,4 +227,4 @@ static weft_status pmi_gather(struct job *job) {
     return status;
 }
 
-const struct way way_pmi = {"PMI-1", pmi_applies, pmi_gather};
+const struct way way_pmi = {"PMI-1", pmi_gather};

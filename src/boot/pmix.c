@@ -169,12 +169,6 @@ static weft_status exchange(struct job *job) {
     return status;
 }
 
-/* With PMI_FD beside it, Hydra runs inside a PMIx step of Slurm, unless Open MPI is inside. */
-static bool pmix_applies(const struct settings *settings) {
-    (void)settings;
-    return variable("PMIX_NAMESPACE") && (variable("OMPI_COMM_WORLD_SIZE") || !variable("PMI_FD"));
-}
-
 static weft_status pmix_gather(struct job *job) {
     pthread_mutex_lock(&pmix.lock);
     weft_status status = session_open();
@@ -184,4 +178,4 @@ static weft_status pmix_gather(struct job *job) {
     return status;
 }
 
-const struct way way_pmix = {"PMIx", pmix_applies, pmix_gather};
+const struct way way_pmix = {"PMIx", pmix_gather};

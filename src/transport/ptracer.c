@@ -12,6 +12,7 @@
 
 #include "base/common.h"
 #include "base/log.h"
+#include "base/process.h"
 
 /* Processes that live for one job and start its ranks on a host, by the name that `ps` shows: those
  * of `weft run`, Open MPI, Hydra, Slurm and torchrun. */
@@ -24,11 +25,6 @@ static const char *const shells[] = {"*sh", "*sh[-0-9.]*", "busybox"};
  * whether one is set. Weft's front ends stand for an MPI that is linked statically. */
 static const char *const mpi_libraries[] = {"libmpi*", "libuc[cpt].so*", "libweft-fi.so*"};
 
-struct process {
-    pid_t pid, parent;
-    char name[16];
-};
-
 static bool matches(const char *name, const char *const *patterns, size_t count) {
     for (size_t i = 0; i < count; i++)
         if (fnmatch(patterns[i], name, 0) == 0)
@@ -40,24 +36,6 @@ static int is_mpi_library(struct dl_phdr_info *library, size_t size, void *user)
     (void)size;
     (void)user;
     return matches(basename(library->dlpi_name), mpi_libraries, COUNT_OF(mpi_libraries));
-}
-
-/* The file begins "PID (NAME) STATE PARENT", and the name may hold parentheses. */
-static bool process_read(const char *path, struct process *process) {
-    char line[128] = "";
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return false;
-    (void)!fread(line, 1, sizeof line - 1, file);
-    (void)fclose(file);
-    const char *name = strchr(line, '(');
-    const char *end = strrchr(line, ')');
-    if (!name || !end || end < name || strlen(end) < sizeof ") S ")
-        return false;
-    process->pid = (pid_t)strtol(line, NULL, 10);
-    process->parent = (pid_t)strtol(end + strlen(") S "), NULL, 10);
-    (void)snprintf(process->name, sizeof process->name, "%.*s", (int)(end - name - 1), name + 1);
-    return true;
 }
 
 /* The program of another user's process, such as slurmstepd, cannot be read. */
@@ -75,12 +53,10 @@ static bool is_launcher(const struct process *process) {
 /* The nearest one. Process 1 never counts, since every orphan becomes its child. */
 static bool find_launcher(struct process *process) {
     /* A /proc of another PID namespace would give numbers that mean other processes here. */
-    if (!process_read("/proc/self/stat", process) || process->pid != getpid())
+    if (!process_read(0, process) || process->pid != getpid())
         return false;
     while (process->parent > 1) {
-        char path[32];
-        (void)snprintf(path, sizeof path, "/proc/%d/stat", process->parent);
-        if (!process_read(path, process))
+        if (!process_read(process->parent, process))
             return false;
         if (is_launcher(process))
             return true;

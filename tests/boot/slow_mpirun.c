@@ -41,6 +41,20 @@ TEST(a_stale_pmix_namespace_is_an_error) {
     assert_contains(job.err, "unset PMIX_NAMESPACE");
 }
 
+TEST(a_launcher_on_another_host_wins_over_the_variables_that_it_passes_on) {
+    command_require("mpiexec.hydra");
+    become_first_of_two_hosts();
+    assert_all_joined(BUILD_DIR
+                      "/bin/weft run -n 1 mpiexec.hydra -n 3 -launcher rsh -launcher-exec "
+                      "$PWD/rsh -iface eth0 -hosts 10.99.0.1,10.99.0.2");
+}
+
+TEST(a_script_that_copies_the_launchers_numbers_changes_nothing) {
+    command_require("mpiexec.hydra");
+    become_a_host();
+    assert_all_joined("mpiexec.hydra -n 3 sh -c 'RANK=$PMI_RANK WORLD_SIZE=$PMI_SIZE $0; true'");
+}
+
 TEST(ranks_join_under_hydra) {
     command_require("mpiexec.hydra");
     become_first_of_two_hosts();

@@ -1,5 +1,7 @@
 /* weft_join under a real Slurm of one node, which each test starts for itself. */
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "boot/launch.h"
@@ -43,6 +45,47 @@ TEST_EACH(ranks_join_under_srun, plugins) {
     const char *launch = test_format("srun -n 3 --mpi=%s", test_variant());
     assert_all_joined(launch);
     assert_absent_rank_named(launch, "SLURM_PROCID");
+}
+
+/* Each starts as many ranks as the number that follows it. */
+#define SRUN "env -u SLURM_NTASKS srun --overlap --overcommit"
+static const char *const launchers[] = {
+    BUILD_DIR "/bin/weft run --no-bind -n",
+    "mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none -n",
+    BUILD_DIR "/conda/openmpi/bin/mpirun --allow-run-as-root --oversubscribe --bind-to none -n",
+    "mpiexec.hydra -launcher fork -n",
+    BUILD_DIR "/conda/pytorch/bin/torchrun --standalone --no_python --nproc_per_node",
+    SRUN " --mpi=pmi2 -n",
+    SRUN " --mpi=pmix -n",
+    "env WEFT_MEET=localhost:7000 " SRUN " -n"};
+static const char *const outers[] = {"weft",     "open_mpi", "open_mpi_5", "hydra",
+                                     "torchrun", "pmi2",     "pmix",       "srun"};
+
+/* Some launchers refuse to run inside others, or inside themselves. */
+static bool starts_three(const char *launch) {
+    struct command job = command_run("timeout 20 %s echo started </dev/null", launch);
+    return job.status == 0 && strcmp(job.out, "started\nstarted\nstarted\n") == 0;
+}
+
+TEST_EACH(the_innermost_of_two_launchers_is_taken, outers) {
+    slurm_start();
+    test_allow_seconds(300);
+    size_t outer = 0;
+    while (strcmp(outers[outer], test_variant()) != 0)
+        outer++;
+    if (!starts_three(test_format("%s 3", launchers[outer])))
+        test_skip("this launcher is not installed");
+    int pairs = 0;
+    for (size_t inner = 0; inner < COUNT_OF(launchers); inner++) {
+        const char *launch = test_format("%s 1 %s 3", launchers[outer], launchers[inner]);
+        if (!starts_three(launch)) {
+            printf("%s is missing, or does not run inside %s\n", outers[inner], outers[outer]);
+            continue;
+        }
+        assert_all_joined(launch);
+        pairs++;
+    }
+    assert_true(pairs > 0);
 }
 
 TEST(a_plain_srun_needs_weft_meet) {

@@ -63,6 +63,7 @@ static int set_meeting_point(void) {
     if (fd < 0)
         die("cannot get a port on 127.0.0.1 or ::1 (%m); is the loopback interface up?");
     set_variable("WEFT_MEET", meet);
+    set_variable("_WEFT_RUN", meet); /* tells these ranks' variables from ones set by hand */
     return fd;
 }
 

@@ -1,0 +1,48 @@
+#include "base/process.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* The file begins "PID (NAME) STATE PARENT", and the name may hold parentheses. */
+bool process_read(pid_t pid, struct process *process) {
+    char path[32] = "/proc/self/stat";
+    char line[128] = "";
+    if (pid)
+        (void)snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return false;
+    (void)!fread(line, 1, sizeof line - 1, file);
+    (void)fclose(file);
+    const char *name = strchr(line, '(');
+    const char *end = strrchr(line, ')');
+    if (!name || !end || end < name || strlen(end) < sizeof ") S ")
+        return false;
+    process->pid = (pid_t)strtol(line, NULL, 10);
+    process->parent = (pid_t)strtol(end + strlen(") S "), NULL, 10);
+    (void)snprintf(process->name, sizeof process->name, "%.*s", (int)(end - name - 1), name + 1);
+    return true;
+}
+
+char *process_environment(const struct process *process) {
+    char path[32];
+    (void)snprintf(path, sizeof path, "/proc/%d/environ", process->pid);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return NULL;
+    char *text = NULL;
+    for (size_t size = 0, room = 16384;; room *= 2) {
+        char *larger = realloc(text, room + 2);
+        if (!larger)
+            free(text);
+        if (!(text = larger))
+            break;
+        size += fread(text + size, 1, room - size, file);
+        text[size] = text[size + 1] = '\0';
+        if (size < room)
+            break;
+    }
+    (void)fclose(file);
+    return text;
+}
