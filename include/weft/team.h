@@ -4,7 +4,11 @@
  * lost, when members disagree about a call, or when one cancels a call or lets it expire. From then
  * on its calls give that first cause, and the survivors can go on by weft_team_shrink().
  * Those causes are WEFT_ERR_PEER_LOST, WEFT_ERR_PEER_CLOSED, WEFT_ERR_MISMATCH, WEFT_ERR_CANCELLED
- * and WEFT_ERR_TIMEOUT. A call that is refused with WEFT_ERR_INVALID leaves the team as it was. */
+ * and WEFT_ERR_TIMEOUT, and WEFT_ERR_NO_MEMORY or WEFT_ERR_SYSTEM where a member could not go on.
+ *
+ * A short form that is refused fails the team too. A WEFT_CHECKED call that is refused with
+ * WEFT_ERR_INVALID or WEFT_ERR_UNSUPPORTED leaves the team as it was: make it again with other
+ * arguments, or call weft_team_fail(). */
 #ifndef WEFT_TEAM_H
 #define WEFT_TEAM_H
 
@@ -29,9 +33,15 @@ WEFT_API int weft_team_rank_of(weft_team *team, const weft_peer *peer);
  * never inside itself. If the op ends early, a last call with NULL buffers tells it to let go. */
 typedef weft_status (*weft_exchange)(void *user, const void *mine, void *all, size_t size);
 
+enum {
+    /* The same members never use this `id` again, so the worker need not remember it. All members
+     * give the flag, or none. */
+    WEFT_UNIQUE_ID = 1 << 30
+};
+
 typedef struct weft_team_args {
     size_t size;
-    uint64_t flags; /* none yet */
+    uint64_t flags; /* WEFT_UNIQUE_ID */
     /* Teams of the same members in the same order are told apart by this, and then by the order in
      * which each member makes them. */
     uint64_t id;
@@ -64,6 +74,13 @@ WEFT_API WEFT_CHECKED weft_status weft_team_split(weft_team *parent, int colour,
  * still to be closed. */
 WEFT_API WEFT_CHECKED weft_status weft_team_shrink(weft_team *parent, weft_team **team,
                                                    weft_op *op);
+/* For a member that will not make a collective that the others do, and whose next one they would
+ * take for it. Fails the team from that call on, with WEFT_ERR_MISMATCH and with `why`, which may
+ * be NULL, in the sentence. It does not block; the news may need the worker's progress to leave. */
+WEFT_API void weft_team_fail(weft_team *team, const char *why);
+/* Says that this member will post no more collectives on the team, and only finish those in flight
+ * before it closes it. Others that wait for it in any other get WEFT_ERR_PEER_CLOSED. */
+WEFT_API void weft_team_seal(weft_team *team);
 /* Ends the team's pending ops with WEFT_ERR_CLOSED. It is no barrier: collectives that this member
  * has finished still succeed at the others. Teams made from this one stay open. */
 WEFT_API void weft_team_close(weft_team *team);
@@ -72,7 +89,8 @@ WEFT_API void weft_team_close(weft_team *team);
  *
  * They are not marked WEFT_CHECKED: a failure stays with the team, so a program may check a later
  * call alone. Where a buffer holds a block for each member, `count` is that of one block. Buffers
- * may coincide as described at WEFT_IN_PLACE, and must not overlap otherwise. */
+ * may coincide as described at WEFT_IN_PLACE, and must not overlap otherwise, nor may two blocks
+ * of the output: such a call is refused with WEFT_ERR_INVALID. */
 
 WEFT_API weft_status weft_barrier(weft_team *team, weft_op *op);
 WEFT_API weft_status weft_broadcast(weft_team *team, void *buffer, uint64_t count, weft_type type,
@@ -146,7 +164,7 @@ typedef struct weft_reducer {
 } weft_reducer;
 
 /* The ranks `first`, `first + stride` and so on, `count` of them. Only they call. Calls on a subset
- * are outside the team's sequence: they match in order among those of the same subset and tag. */
+ * are outside the team's sequence: those of the same subset and tag match, and run, in order. */
 typedef struct weft_subset {
     int first, stride, count;
     uint64_t tag;

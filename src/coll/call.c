@@ -4,6 +4,7 @@
 
 #include "coll/failure.h"
 #include "coll/ride.h"
+#include "coll/subset.h"
 #include "proto/tracer.h"
 #include "proto/worker.h"
 
@@ -65,6 +66,8 @@ static void call_retire(struct call *call) {
     weft_team *team = call->team;
     list_remove(&call->node);
     call->stage = CALL_IDLE;
+    if (UNLIKELY(!call->whole))
+        subset_leave(call);
     if (!call->persistent)
         call_keep_idle(call);
     team_release(team);
@@ -105,22 +108,16 @@ static void withdraw(struct op *op, weft_status status) {
 
 static const struct op_class call_class = {.withdraw = withdraw};
 
-static bool number_on_subset(struct call *call) {
-    weft_team *team = call->team;
-    uintptr_t count = (uintptr_t)map_get(&team->channels, call->channel) + 1;
-    call->tag = ((call->channel + (count << PLAN_TAG_BITS)) & ~TAG_STEP_MASK) | TAG_SUBSET;
-    return map_put(&team->channels, call->channel, (void *)count);
-}
-
 static bool call_number(struct call *call) {
     weft_team *team = call->team;
+    call_sign(call, LIKELY(call->whole) ? team->chain : 0);
+    if (LIKELY(call->whole)) {
+        call_take_number(call);
+        return true;
+    }
     call->number = team->sequence;
-    if (LIKELY(call->whole))
-        call->tag = team_next_tag(team);
-    else if (!number_on_subset(call))
-        return false;
-    team_remember(team, call->tag, call->signature);
-    return true;
+    team->subset_calls++;
+    return subset_enter(call);
 }
 
 static bool call_doomed(const struct call *call) {
@@ -130,14 +127,8 @@ static bool call_doomed(const struct call *call) {
 
 weft_status call_never_began(weft_team *team, weft_op *op, weft_status status) {
     op_settle(op, status);
-    if (status == WEFT_ERR_NO_MEMORY || status == WEFT_ERR_SYSTEM) {
-        struct cause cause = {.status = status, .from = team->sequence};
-        cause_write(cause.text,
-                    status == WEFT_ERR_SYSTEM ? "%s could not begin a call: %s"
-                                              : "%s ran out of memory: %s",
-                    team_name(team, team->rank).text, weft_op_error(op));
-        team_fail(team, &cause);
-    }
+    if (status == WEFT_ERR_NO_MEMORY || status == WEFT_ERR_SYSTEM)
+        team_fail_for_refusal(team, status, weft_op_error(op));
     return weft_test(op);
 }
 
@@ -165,6 +156,9 @@ weft_status call_start(struct call *call, weft_op *op, unsigned bits) {
     if (UNLIKELY(team->worker->tracer))
         trace_call(call, begun);
     call->op = begun;
+    /* Not yet in the team's list, where a failure would stop it before its start. */
+    if (UNLIKELY(!call->whole) && !call_doomed(call))
+        subset_compare(call);
     call->stage = CALL_RUNNING;
     call->withdrawn = WEFT_OK;
     call->moved = true;

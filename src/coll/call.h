@@ -27,15 +27,32 @@ extern const struct driver plan_driver;
 
 enum call_stage { CALL_IDLE, CALL_RUNNING, CALL_STOPPING, CALL_STOPPED };
 
+/* A call's part of subset.c. */
+struct subset_call {
+    enum { SUBSET_POSTED, SUBSET_WAITING, SUBSET_RUNNING, SUBSET_THROTTLED } state;
+    struct call *before, *after; /* in flight, with the same subset and tag */
+    struct list queued;          /* in subsets->ready or subsets->throttled */
+    struct list comparisons;
+};
+
+/* The bytes that a call reads and writes, for overlap.c. */
+struct reach {
+    uint64_t least, range;              /* the values of `in - out` at which the two may overlap */
+    const struct coll_blocks *lists[2]; /* by plan_space; NULL for one run of bytes */
+    uint64_t bytes[2];
+};
+
 struct call {
     struct list node; /* in team->calls or team->idle */
     weft_team *team;
     const struct driver *driver;
     void *driver_state;    /* the driver's, NULL at first; it stays from start to start */
     struct plan_spec spec; /* arguments and members; lists that do not reduce are in bytes */
-    uint64_t signature;    /* equal at members that agree about the call */
-    bool whole;            /* in the team's sequence; otherwise on a subset */
-    bool forced;           /* the caller or a tuning file named the algorithm */
+    struct signature signature;
+    uint64_t digest;  /* a hash of all that members must agree on, for the team's chain */
+    uint64_t options; /* a hash of the fragment size that the caller named, or 0 */
+    bool whole;       /* in the team's sequence; otherwise on a subset */
+    bool forced;      /* the caller or a tuning file named the algorithm */
 
     /* Of this start. In place, only the buffer that plan.h names is valid. */
     void *in, *out;
@@ -56,12 +73,13 @@ struct call {
     weft_collective_args shape;
     uint64_t element;    /* its size in bytes */
     uint64_t own_offset; /* of this member's block, in bytes */
-    uint64_t channel;    /* of a subset */
+    struct reach reach;
     bool needs_in, needs_out, may_be_in_place, persistent;
     uint64_t *lists;
     struct reducer reducer;
     uint64_t kept_bytes;
 
+    struct subset_call subset;
     struct run run; /* free for the driver's use: see run.h */
 };
 
@@ -102,7 +120,7 @@ weft_status call_start(struct call *call, weft_op *op, unsigned bits);
 /* For a call that will not start after all. Returns `status`, with its sentence in the op. */
 COLD weft_status call_refuse(struct call *call, weft_op *op, weft_status status);
 /* Ends the op of a call that has no number. A lack of memory or a broken device fails the team,
- * since the others go on with that call, and would take our next one for it. */
+ * since the caller cannot mend those and try again. */
 COLD weft_status call_never_began(weft_team *team, weft_op *op, weft_status status);
 void call_stop(struct call *call);
 /* Ends the op of a call that has stopped. */
@@ -114,13 +132,18 @@ void call_drop_idle(weft_team *team);
 #define TAG_STEP_MASK (((uint64_t)1 << PLAN_TAG_BITS) - 1)
 #define TAG_SUBSET ((uint64_t)1 << 63)
 
-/* Takes the next number of the sequence. */
-static inline uint64_t team_next_tag(weft_team *team) {
-    return ((team->identity >> 32) + team->sequence++) << PLAN_TAG_BITS & ~TAG_SUBSET;
+/* Gives a call that is signed the next number of the sequence. */
+static inline void call_take_number(struct call *call) {
+    weft_team *team = call->team;
+    uint64_t number = call->number = team->sequence++;
+    call->tag = ((team->identity >> 32) + number) << PLAN_TAG_BITS & ~TAG_SUBSET;
+    team->history[number % TEAM_HISTORY].tag = call->tag;
+    team->history[number % TEAM_HISTORY].signature = call->signature;
+    /* Each step can be undone, so chains that differ once stay apart. */
+    team->chain = ((team->chain << 31 | team->chain >> 33) + call->digest) * 0x9e3779b97f4a7c15U;
 }
 
-static inline void team_remember(weft_team *team, uint64_t tag, uint64_t signature) {
-    uint64_t at = team->history_count++ % TEAM_HISTORY;
-    team->history[at].tag = tag;
-    team->history[at].signature = signature;
+/* Before the call takes its number. */
+static inline void call_sign(struct call *call, uint64_t chain) {
+    call->signature.sent = call->signature.fields ^ call->options ^ chain;
 }

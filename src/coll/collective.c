@@ -1,12 +1,36 @@
 /* The public collectives. Each is a set of arguments for call_post(). */
 #include "base/fd.h"
 #include "coll/call.h"
+#include "coll/failure.h"
 #include "coll/node.h"
 #include "coll/ride.h"
 #include "coll/select.h"
 #include "proto/worker.h"
 
-static weft_status post(weft_team *team, const weft_collective_args *args, weft_op *op) {
+/* The caller may compute or exit next, so this sees the notices off, as a call that fails does. */
+static COLD void await_notices(weft_team *team) {
+    weft_op op = {0};
+    worker_enter(team->worker);
+    weft_status status =
+        failure_spreading(team)
+            ? call_post(team, WEFT_ARGS(weft_collective_args, .kind = WEFT_BARRIER), &op, 0)
+            : WEFT_OK;
+    worker_leave(team->worker);
+    if (status == WEFT_PENDING)
+        (void)!weft_wait(&op);
+}
+
+void weft_team_fail(weft_team *team, const char *why) {
+    if (!team || team->worker->fork_generation != fork_generation())
+        return;
+    worker_enter(team->worker);
+    team_fail_for_refusal(team, WEFT_ERR_INVALID, why ? why : "it called weft_team_fail");
+    worker_leave(team->worker);
+}
+
+/* `checked` says whether the caller must look at the status, and so can try again. */
+static weft_status post(weft_team *team, const weft_collective_args *args, weft_op *op,
+                        bool checked) {
     if (UNLIKELY(!team))
         return op_settle(op, error_null("a collective", "team"));
     weft_op own;
@@ -14,7 +38,14 @@ static weft_status post(weft_team *team, const weft_collective_args *args, weft_
     op = op_or(op, &own);
     worker_enter(worker);
     weft_status status = call_post(team, args, op, 0);
+    bool refused = UNLIKELY(status < WEFT_OK) && !checked;
+    if (refused) /* or it has failed at once, and then the team has too */
+        team_fail_for_refusal(team, status, weft_op_error(op));
     worker_leave(worker);
+    if (refused && op == &own) {
+        await_notices(team);
+        return weft_test(op);
+    }
     return op_await(status, op, &own);
 }
 
@@ -43,7 +74,7 @@ static ALWAYS_INLINE weft_status post_plain(weft_collective_kind kind, weft_team
     return post(team,
                 WEFT_ARGS(weft_collective_args, .kind = kind, .root = root, .in = in, .out = out,
                           .count = count, .type = type, .reduction = reduction),
-                op);
+                op, false);
 }
 
 weft_status weft_barrier(weft_team *team, weft_op *op) {
@@ -114,7 +145,7 @@ static NOINLINE weft_status post_with(weft_team *team, const weft_collective_arg
                                       weft_op *op) {
     weft_collective_args ours;
     weft_status status = read_args("weft_collective_with", &ours, args);
-    return status == WEFT_OK ? post(team, &ours, op) : op_settle(op, status);
+    return status == WEFT_OK ? post(team, &ours, op, true) : op_settle(op, status);
 }
 
 /* Whether a blocking short form would do the same. */

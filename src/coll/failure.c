@@ -11,6 +11,7 @@
 
 #include "coll/signature.h"
 #include "proto/peer.h"
+#include "proto/worker.h"
 
 #define TICK (50 * MILLISECOND)
 #define LAST_WORDS (10 * MILLISECOND) /* a member that ended may have left a first cause behind */
@@ -51,7 +52,7 @@ static struct cause cause_from(const struct letter *letter) {
 }
 
 void failure_keep(struct hub *hub, const struct letter *letter) {
-    struct record *record = hub_record(hub, letter->identity);
+    struct record *record = registry_expect(&hub->registry, letter->identity);
     if (!record)
         return;
     struct cause cause = cause_from(letter);
@@ -140,14 +141,28 @@ void call_fail(struct call *call, weft_status status, const char *format, ...) {
     team_fail(call->team, &cause);
 }
 
-static void disagree(weft_team *team, uint64_t from, uint64_t ours, int rank, uint64_t theirs) {
+/* The team's status is never WEFT_ERR_INVALID, which says that a team is as it was. */
+void team_fail_for_refusal(weft_team *team, weft_status refusal, const char *sentence) {
+    bool mistake = refusal != WEFT_ERR_NO_MEMORY && refusal != WEFT_ERR_SYSTEM;
+    struct cause cause = {.status = mistake ? WEFT_ERR_MISMATCH : refusal, .from = team->sequence};
+    cause_write(cause.text,
+                refusal == WEFT_ERR_NO_MEMORY ? "%s ran out of memory: %s"
+                                              : "%s could not begin a call: %s",
+                team_name(team, team->rank).text, sentence);
+    if (!team->closed)
+        team_fail(team, &cause);
+    worker_flush(team->worker);
+}
+
+void team_disagrees(weft_team *team, uint64_t from, struct signature ours, int rank,
+                    uint64_t theirs) {
     struct cause cause = {.status = WEFT_ERR_MISMATCH, .from = from};
     signature_explain(cause.text, team, ours, rank, theirs);
     team_fail(team, &cause);
 }
 
 void call_disagrees(struct call *call, int rank, uint64_t signature) {
-    disagree(call->team, first_spoilt(call), call->signature, rank, signature);
+    team_disagrees(call->team, first_spoilt(call), call->signature, rank, signature);
 }
 
 void call_miscounted(struct call *call, int rank, uint64_t theirs, uint64_t ours) {
@@ -181,15 +196,16 @@ void call_withdraw(struct call *call, weft_status status) {
         call_fail(call, status, "the deadline of %s passed in its %s", us.text, kind);
 }
 
-/* Looks for a message of this call that no step takes, because its sender follows another plan. */
+/* Looks for a message of this call that no step takes, because its sender follows another plan.
+ * On a subset it could be of the next call. */
 static bool found_stray(struct call *call) {
     weft_team *team = call->team;
     weft_envelope envelope;
     const weft_recv_args *args =
         WEFT_ARGS(weft_recv_args, .tag = call->tag, .ignore = TAG_STEP_MASK,
                   .space = team_space(team->identity));
-    if (team_lane_probe(team->worker, args, &envelope, NULL) != WEFT_OK ||
-        envelope.data == call->signature)
+    if (!call->whole || team_lane_probe(team->worker, args, &envelope, NULL) != WEFT_OK ||
+        envelope.data == call->signature.sent)
         return false;
     int rank = team_rank_of(team, envelope.source);
     if (rank >= 0)
@@ -301,9 +317,9 @@ static bool examine(struct call *call) {
         if (ask)
             letter_send(team, ranks[at],
                         (struct letter){.kind = LETTER_ASK,
-                                        .number = call->whole ? call->number : call->channel,
+                                        .number = call->number,
                                         .tag = call->tag,
-                                        .value = call->signature});
+                                        .value = call->signature.sent});
     }
     return true;
 }
@@ -349,34 +365,28 @@ static struct call *find_call(weft_team *team, uint64_t tag) {
     return NULL;
 }
 
-static const uint64_t *find_signature(weft_team *team, uint64_t tag) {
-    const struct call *call = find_call(team, tag);
+static const struct signature *find_signature(weft_team *team, const struct letter *ask) {
+    const struct call *call = find_call(team, ask->tag);
     if (call)
         return &call->signature;
-    for (uint64_t at = 0; at < min_u64(team->history_count, TEAM_HISTORY); at++)
-        if (team->history[at].tag == tag)
-            return &team->history[at].signature;
-    return NULL;
+    uint64_t at = ask->number % TEAM_HISTORY;
+    return team->history[at].tag == ask->tag ? &team->history[at].signature : NULL;
 }
 
-static bool is_past(weft_team *team, const struct letter *ask) {
-    if (find_call(team, ask->tag))
-        return false;
-    if (!(ask->tag & TAG_SUBSET))
-        return ask->number < team->sequence;
-    uint64_t nth = ((ask->tag - (ask->number & ~TAG_STEP_MASK)) & ~TAG_SUBSET) >> PLAN_TAG_BITS;
-    return nth <= (uintptr_t)map_get(&team->channels, ask->number);
-}
-
-/* A call that we have not reached needs no answer: the member asks again. */
+/* A call that we have not reached needs no answer: the member asks again. Calls on subsets compare
+ * their signatures unasked. */
 static void answer(weft_team *team, const struct letter *ask) {
-    bool whole = !(ask->tag & TAG_SUBSET);
-    const uint64_t *signature = find_signature(team, ask->tag);
     if (team->failed_from != TEAM_HEALTHY)
         tell(team, ask->rank);
-    if (signature && *signature != ask->value)
-        disagree(team, whole ? ask->number : team->sequence, *signature, ask->rank, ask->value);
-    else if (is_past(team, ask))
+    if ((ask->tag & TAG_SUBSET) || ask->number >= team->sequence) {
+        if (team->sealed && !find_call(team, ask->tag))
+            letter_send(team, ask->rank, (struct letter){.kind = LETTER_SEALED, .tag = ask->tag});
+        return;
+    }
+    const struct signature *signature = find_signature(team, ask);
+    if (signature && signature->sent != ask->value)
+        team_disagrees(team, ask->number, *signature, ask->rank, ask->value);
+    else if (!find_call(team, ask->tag))
         letter_send(
             team, ask->rank,
             (struct letter){.kind = LETTER_FINISHED, .tag = ask->tag, .value = signature != NULL});
@@ -397,10 +407,10 @@ void failure_turn_away(weft_team *team, weft_peer *from, const struct letter *as
  * step. */
 static void note_finished(weft_team *team, const struct letter *letter) {
     struct call *call = find_call(team, letter->tag);
-    if (!call || (letter->value && call->driver == &plan_driver))
+    if (!call || (letter->kind == LETTER_FINISHED && letter->value && call->driver == &plan_driver))
         return;
     call->finished_rank = letter->rank;
-    call->finished_how = letter->kind == LETTER_CLOSED ? WEFT_ERR_PEER_CLOSED : WEFT_ERR_MISMATCH;
+    call->finished_how = letter->kind == LETTER_FINISHED ? WEFT_ERR_MISMATCH : WEFT_ERR_PEER_CLOSED;
     call->moved = true;
 }
 
@@ -409,7 +419,8 @@ void failure_read(weft_team *team, const struct letter *letter) {
         greet(team);
     } else if (letter->kind == LETTER_ASK) {
         answer(team, letter);
-    } else if (letter->kind == LETTER_FINISHED || letter->kind == LETTER_CLOSED) {
+    } else if (letter->kind == LETTER_FINISHED || letter->kind == LETTER_CLOSED ||
+               letter->kind == LETTER_SEALED) {
         note_finished(team, letter);
     } else if (letter->kind == LETTER_FAILED) {
         struct cause cause = cause_from(letter);

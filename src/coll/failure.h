@@ -10,6 +10,11 @@ PRINTF_LIKE(2, 3) void cause_write(char text[CAUSE_MAX], const char *format, ...
 /* Stops the calls from `cause->from` on, and those on subsets, and tells the members. The first
  * status and sentence stay; a later cause can only stop earlier calls too. */
 COLD void team_fail(weft_team *team, const struct cause *cause);
+/* This member will not make a call that the others do, and they would take its next one for it. */
+COLD void team_fail_for_refusal(weft_team *team, weft_status refusal, const char *sentence);
+/* `rank` sent `theirs` for a call that we signed with `ours`. */
+COLD void team_disagrees(weft_team *team, uint64_t from, struct signature ours, int rank,
+                         uint64_t theirs);
 /* The call's own op is cancelled, has expired, or its team is closing. */
 COLD void call_withdraw(struct call *call, weft_status status);
 

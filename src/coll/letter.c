@@ -11,7 +11,7 @@
 #include "coll/survey.h"
 #include "proto/peer.h"
 
-enum { LETTER_VERSION = 1, LETTER_HEAD = 38, LETTER_MAX = 1 << 24 };
+enum { LETTER_VERSION = 2, LETTER_HEAD = 43, ORIGIN_SIZE = 25, LETTER_MAX = 1 << 24 };
 
 /* A letter on its way out or in. */
 struct parcel {
@@ -42,8 +42,31 @@ static void parcel_sent(weft_op *op) {
     }
 }
 
+static void write_lineage(struct cursor *out, const struct lineage *lineage) {
+    cursor_put(out, lineage->count, 1);
+    for (unsigned at = 0; at < lineage->count; at++) {
+        const struct origin *origin = &lineage->origins[at];
+        cursor_put(out, origin->kind, 1);
+        cursor_put(out, origin->source, 8);
+        cursor_put(out, origin->id, 8);
+        cursor_put(out, origin->number, 8);
+    }
+}
+
+static void read_lineage(struct cursor *in, struct lineage *lineage) {
+    lineage->count = (unsigned)min_u64(cursor_get(in, 1), LINEAGE_MOST);
+    for (unsigned at = 0; at < lineage->count; at++) {
+        struct origin *origin = &lineage->origins[at];
+        origin->kind = (enum origin_kind)cursor_get(in, 1);
+        origin->source = cursor_get(in, 8);
+        origin->id = cursor_get(in, 8);
+        origin->number = cursor_get(in, 8);
+    }
+}
+
 static void parcel_send(weft_peer *to, const struct letter *letter, weft_team *telling) {
-    struct parcel *parcel = parcel_new(LETTER_HEAD + letter->size, parcel_sent);
+    struct parcel *parcel = parcel_new(
+        LETTER_HEAD + (size_t)letter->lineage.count * ORIGIN_SIZE + letter->size, parcel_sent);
     if (!parcel)
         return;
     struct cursor out = cursor_over(parcel->bytes, parcel->size);
@@ -54,6 +77,8 @@ static void parcel_send(weft_peer *to, const struct letter *letter, weft_team *t
     cursor_put(&out, letter->number, 8);
     cursor_put(&out, letter->tag, 8);
     cursor_put(&out, letter->value, 8);
+    cursor_put(&out, (uint64_t)letter->to, 4);
+    write_lineage(&out, &letter->lineage);
     cursor_write(&out, letter->bytes, letter->size);
     const weft_send_args *args =
         WEFT_ARGS(weft_send_args, .buffer = {.base = parcel->bytes, .length = parcel->size});
@@ -69,7 +94,9 @@ static void parcel_send(weft_peer *to, const struct letter *letter, weft_team *t
 void letter_send(weft_team *team, int to, struct letter letter) {
     weft_peer *peer = team_peer(team, to);
     letter.identity = team->identity;
+    letter.lineage = team->lineage;
     letter.rank = team->rank;
+    letter.to = to;
     if (peer && peer->status >= WEFT_OK)
         parcel_send(peer, &letter, letter.kind == LETTER_FAILED ? team : NULL);
 }
@@ -80,31 +107,33 @@ void letter_reply(weft_peer *to, const struct letter *letter) {
 
 /* For a team that is not open here. */
 static void answer_from_record(struct hub *hub, weft_peer *from, const struct letter *letter) {
-    struct record *record = map_get(&hub->records, letter->identity);
-    if (!record || record->rank < 0) {
+    const struct registry *registry = &hub->registry;
+    const struct record *record = map_get(&registry->records, letter->identity);
+    if (!registry_is_past(registry, letter->identity, &letter->lineage)) {
         if (letter->kind == LETTER_FAILED)
             failure_keep(hub, letter);
         return;
     }
     team_drop_messages(hub->worker, letter->identity);
-    struct letter answer = {.identity = letter->identity, .rank = record->rank};
+    struct letter answer = {.identity = letter->identity, .rank = letter->to};
     bool shrinking = letter->kind == LETTER_INVITE || letter->kind == LETTER_JOIN ||
                      letter->kind == LETTER_PROPOSE;
     if (!shrinking && letter->kind != LETTER_ASK)
         return;
-    if (shrinking && record->survivors) {
+    if (shrinking && record && record->survivors) {
         shrink_write_decision(&answer, record);
         letter_reply(from, &answer);
         return;
     }
-    if (record->cause) {
+    if (record && record->cause) {
         failure_write(&answer, record->cause);
         letter_reply(from, &answer);
     }
     letter_reply(from, &(struct letter){.kind = LETTER_CLOSED,
                                         .identity = letter->identity,
-                                        .rank = record->rank,
-                                        .tag = letter->tag});
+                                        .rank = letter->to,
+                                        .tag = letter->tag,
+                                        .value = !record && registry->forgot_survivors});
 }
 
 static void letter_read(struct hub *hub, weft_peer *from, const void *bytes, size_t size) {
@@ -116,6 +145,8 @@ static void letter_read(struct hub *hub, weft_peer *from, const void *bytes, siz
     letter.number = cursor_get(&in, 8);
     letter.tag = cursor_get(&in, 8);
     letter.value = cursor_get(&in, 8);
+    letter.to = (int)(cursor_get(&in, 4) & INT32_MAX);
+    read_lineage(&in, &letter.lineage);
     letter.bytes = in.at;
     letter.size = in.left;
     if (in.bad || version != LETTER_VERSION) {
@@ -124,7 +155,7 @@ static void letter_read(struct hub *hub, weft_peer *from, const void *bytes, siz
                  from->name, LETTER_VERSION);
         return;
     }
-    const struct record *record = map_get(&hub->records, letter.identity);
+    const struct record *record = map_get(&hub->registry.records, letter.identity);
     weft_team *team = record ? record->team : NULL;
     if (letter.kind == LETTER_ROLL) {
         survey_answer(team, from, &letter);

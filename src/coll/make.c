@@ -46,7 +46,7 @@ static weft_status roster_check(weft_worker *worker, const struct roster *roster
 
 /* Gives up the hold on the roster. `rank` is the one that we must have, or -1. */
 static weft_status open_roster(weft_worker *worker, struct roster *roster, int size, int rank,
-                               uint64_t id, weft_team **team) {
+                               enum origin_kind kind, uint64_t id, weft_team **team) {
     struct hub *hub = NULL;
     int found = -1;
     weft_status status = roster ? hub_of(worker, &hub) : error_no_memory("a team");
@@ -57,7 +57,7 @@ static weft_status open_roster(weft_worker *worker, struct roster *roster, int s
                            "this member is said to be rank %d, but its address is that of rank %d",
                            rank, found);
     if (status == WEFT_OK)
-        status = team_make(hub, roster, size, found, id, team);
+        status = team_make(hub, roster, size, found, kind, id, team);
     roster_release(roster);
     return status;
 }
@@ -75,14 +75,14 @@ weft_status team_open_world(weft_worker *worker, int rank, int size, const weft_
     if (roster)
         roster->world = true;
     worker_enter(worker);
-    weft_status status = open_roster(worker, roster, size, rank, 0, world);
+    weft_status status = open_roster(worker, roster, size, rank, ORIGIN_NAMED, 0, world);
     worker_leave(worker);
     return status;
 }
 
 /* ---- Through the caller's allgather ---- */
 
-enum { CARD_VERSION = 1, CARD_SIZE = 88 };
+enum { CARD_VERSION = 2, CARD_SIZE = 96 };
 
 #define FIRST_PAUSE (10 * MICROSECOND)
 #define LONGEST_PAUSE MILLISECOND
@@ -92,6 +92,7 @@ enum { CARD_VERSION = 1, CARD_SIZE = 88 };
 struct opening {
     weft_op turn;
     struct timer timer;
+    uint64_t serial;  /* that of rank 0 stands for the id, which then need not be remembered */
     struct list node; /* in hub->openings */
     struct hub *hub;
     struct op *op;
@@ -108,15 +109,19 @@ static void write_card(struct opening *opening) {
     cursor_put(&out, (uint32_t)placement_own_package(), 4);
     cursor_put(&out, opening->args.id, 8);
     cursor_put(&out, selection_hash(opening->hub->selection), 8);
+    cursor_put(&out, ++opening->hub->openings_made, 8);
     cursor_write(&out, &opening->hub->worker->net->address, sizeof(weft_address));
 }
 
-static weft_status read_card(const struct opening *opening, int rank, struct contact *contact) {
+static weft_status read_card(struct opening *opening, int rank, struct contact *contact) {
     struct cursor in = cursor_over(opening->cards + (size_t)(rank + 1) * CARD_SIZE, CARD_SIZE);
     unsigned version = (unsigned)cursor_get(&in, 4);
     contact->package = (int32_t)cursor_get(&in, 4);
     bool same_id = cursor_get(&in, 8) == opening->args.id;
     bool same_table = cursor_get(&in, 8) == selection_hash(opening->hub->selection);
+    uint64_t serial = cursor_get(&in, 8);
+    if (rank == 0)
+        opening->serial = serial;
     cursor_read(&in, &contact->address, sizeof contact->address);
     if (version != CARD_VERSION)
         return error_set(WEFT_ERR_VERSION,
@@ -142,8 +147,8 @@ static weft_status open_cards(struct opening *opening) {
             return status;
         }
     }
-    return open_roster(opening->hub->worker, roster, args->members, args->rank, args->id,
-                       opening->team);
+    return open_roster(opening->hub->worker, roster, args->members, args->rank, ORIGIN_UNIQUE,
+                       hash_u64(hash_u64(~args->id) + opening->serial), opening->team);
 }
 
 static void opening_end(struct opening *opening, weft_status gathered) {
@@ -256,7 +261,7 @@ static weft_status open_by_allgather(weft_worker *worker, const weft_team_args *
 }
 
 static weft_status read_team_args(weft_team_args *args, const weft_team_args *given) {
-    weft_status status = args_read("weft_team_open", args, sizeof *args, given, 0);
+    weft_status status = args_read("weft_team_open", args, sizeof *args, given, WEFT_UNIQUE_ID);
     if (status != WEFT_OK)
         return status;
     if (args->members < 1)
@@ -284,11 +289,12 @@ weft_status weft_team_open(weft_worker *worker, const weft_team_args *args, weft
     weft_op own;
     op = op_or(op, &own);
     worker_enter(worker);
+    enum origin_kind kind = ours.flags & WEFT_UNIQUE_ID ? ORIGIN_UNIQUE : ORIGIN_NAMED;
     if (ours.allgather)
         status = open_by_allgather(worker, &ours, team, op);
     else
         status = op_settle(op, open_roster(worker, roster_of(ours.addresses, NULL, ours.members),
-                                           ours.members, -1, ours.id, team));
+                                           ours.members, -1, kind, ours.id, team));
     worker_leave(worker);
     return op_await(status, op, &own);
 }
@@ -317,12 +323,12 @@ static weft_status check_ranks(const weft_team *parent, const int *ranks, int co
     return status;
 }
 
-static weft_status derive(weft_team *parent, const int *ranks, int count, uint64_t id,
-                          weft_team **team) {
+static weft_status derive(weft_team *parent, const int *ranks, int count, enum origin_kind kind,
+                          uint64_t id, weft_team **team) {
     worker_enter(parent->worker);
     weft_status status = team_check_open(parent);
     if (status == WEFT_OK)
-        status = team_derive(parent, ranks, count, id, team);
+        status = team_derive(parent, ranks, count, kind, id, team);
     worker_leave(parent->worker);
     return status;
 }
@@ -335,7 +341,7 @@ weft_status weft_team_select(weft_team *parent, const int *ranks, int count, uin
     if (!parent || !ranks)
         return error_null("weft_team_select", parent ? "list of ranks" : "parent");
     weft_status status = check_ranks(parent, ranks, count);
-    return status == WEFT_OK ? derive(parent, ranks, count, id, team) : status;
+    return status == WEFT_OK ? derive(parent, ranks, count, ORIGIN_NAMED, id, team) : status;
 }
 
 weft_status weft_team_duplicate(weft_team *parent, weft_team **team) {
@@ -344,7 +350,7 @@ weft_status weft_team_duplicate(weft_team *parent, weft_team **team) {
     *team = NULL;
     if (!parent)
         return error_null("weft_team_duplicate", "parent");
-    return derive(parent, NULL, parent->size, parent->identity, team);
+    return derive(parent, NULL, parent->size, ORIGIN_DUPLICATE, 0, team);
 }
 
 /* ---- Splitting ---- */
@@ -358,7 +364,7 @@ struct split {
     struct op *op;
     weft_team *parent; /* held */
     weft_team **team;
-    uint64_t id;
+    uint64_t number; /* of its call */
     struct wish wishes[];
 };
 
@@ -386,7 +392,7 @@ static weft_status split_derive(struct split *split) {
     qsort(split->wishes, (size_t)count, sizeof(struct wish), compare_wishes);
     for (int at = 0; at < count; at++)
         ranks[at] = split->wishes[at].rank;
-    status = team_derive(parent, ranks, count, split->id, split->team);
+    status = team_derive(parent, ranks, count, ORIGIN_SPLIT, split->number, split->team);
     free(ranks);
     return status;
 }
@@ -397,6 +403,7 @@ static void split_gathered(weft_op *gather) {
         op_conclude(split->op, split_derive(split));
     else
         op_fail(split->op, gather->status, "weft_team_split: %s", weft_op_error(gather));
+    split->parent->splitting--;
     team_release(split->parent);
     free(split);
 }
@@ -420,7 +427,8 @@ static weft_status split_post(weft_team *parent, int colour, int key, weft_team 
     split->op = begun;
     split->parent = parent;
     split->team = team;
-    split->id = hash_u64(parent->identity) + parent->sequence;
+    split->number = parent->sequence;
+    parent->splitting++;
     split->wishes[parent->rank] = (struct wish){.colour = colour, .key = key};
     team_retain(parent);
     const weft_collective_args *args = WEFT_ARGS(

@@ -6,6 +6,7 @@
 
 #include "base/map.h"
 #include "base/notes.h"
+#include "coll/identity.h"
 #include "coll/owned.h"
 #include "coll/plan.h"
 #include "proto/upper.h"
@@ -13,7 +14,6 @@
 enum {
     CAUSE_MAX = 300,   /* with a few words before it, this fits an op's sentence */
     TEAM_HISTORY = 64, /* how many calls' signatures are kept for members that ask */
-    CAUSES_KEPT = 64,  /* of teams that are closed; who asks about an older one hears only that */
     SMALL_TEAM = 16    /* up to this size, members keep an eye on all the others */
 };
 
@@ -26,13 +26,21 @@ struct cause {
     char text[CAUSE_MAX];
 };
 
-/* What is known of one identity: it may come before the team, and it outlives it. */
-struct record {
-    weft_team *team;     /* while it is open */
-    int rank;            /* ours, or -1 until the team is made */
-    struct cause *cause; /* of a team that is not open */
-    uint8_t *survivors;  /* what a shrink decided: a bit for each member */
-    size_t survivors_size;
+/* Of one start of a call: see signature.h. */
+struct signature {
+    uint64_t fields; /* of this call alone */
+    uint64_t sent;   /* those, mixed with all earlier calls */
+};
+
+/* A team's part of subset.c. */
+struct subsets {
+    struct map channels; /* by message tag: the last of the calls in flight that have it */
+    struct list ready;   /* calls whose turn has come */
+    struct poller poller;
+    struct list overdue; /* comparisons whose calls have ended */
+    uint64_t overdue_count, window;
+    struct list throttled; /* calls that are done, and wait for their comparisons */
+    struct timer patience;
 };
 
 /* One for each worker that has made a team. */
@@ -40,12 +48,10 @@ struct hub {
     struct attachment attachment;
     weft_worker *worker;
     struct selection *selection;
-    struct map records;                 /* by identity */
-    struct map generations;             /* by members and id: how many such teams were made */
-    struct record *failed[CAUSES_KEPT]; /* the last that were closed with a cause */
-    unsigned failed_count;
+    struct registry registry;
     struct list teams;
     struct list openings; /* ops that wait for the caller's allgather */
+    uint64_t openings_made;
     struct list spare_errands;
     unsigned spare_count;
     weft_op letterbox;
@@ -68,6 +74,7 @@ struct member {
     weft_peer *peer; /* NULL until first used */
     int32_t contact; /* an index in the roster */
     bool heard;      /* it knows us as a peer, so it would not leave without a goodbye */
+    bool sent_to;    /* it may hold messages of our calls */
 };
 
 struct weft_team {
@@ -76,9 +83,11 @@ struct weft_team {
     int rank, size;
     uint64_t identity;    /* the same at every member */
     uint64_t sequence;    /* the number of the next call */
+    uint64_t chain;       /* a hash of all calls of the sequence so far */
     uint64_t failed_from; /* cause.from, or TEAM_HEALTHY */
     size_t holds;
     bool closed;
+    bool sealed;
     bool greeted;
     struct member *members;
     struct node *node; /* the on-node collectives' own */
@@ -89,11 +98,12 @@ struct weft_team {
     struct list idle;  /* kept for the next call like them, the last used first */
     unsigned idle_count;
     uint64_t idle_bytes;
-    struct map channels; /* by subset and tag: how many calls there were */
-    uint64_t history_count;
+    struct subsets subsets;
+    uint64_t subset_calls;
     struct {
-        uint64_t tag, signature;
-    } history[TEAM_HISTORY];
+        uint64_t tag;
+        struct signature signature;
+    } history[TEAM_HISTORY]; /* by number */
 
     struct timer tick, verdict, quiet;
     struct cause cause, suspicion;
@@ -101,8 +111,11 @@ struct weft_team {
     unsigned subset_turn; /* which of the calls on subsets the next tick examines */
     struct shrink *shrink;
 
-    struct list link; /* in hub->teams */
-    struct record *record;
+    struct list link;      /* in hub->teams */
+    struct record *record; /* NULL once it is closed */
+    struct lineage lineage;
+    uint64_t duplicates, shrinks; /* how many such teams were made from this one */
+    unsigned splitting;           /* how many splits are in flight */
     struct roster *roster;
     struct placement placement;
     void *owner;
@@ -114,19 +127,17 @@ struct weft_team {
 
 /* Makes it if need be. Fails on a closed worker, or for a table of collectives that is wrong. */
 weft_status hub_of(weft_worker *worker, struct hub **hub);
-/* Makes it if need be. NULL if out of memory. */
-struct record *hub_record(struct hub *hub, uint64_t identity);
 
 /* With one hold, which the caller gives up by roster_release(). NULL if out of memory. */
 struct roster *roster_new(int size);
 void roster_release(struct roster *roster);
 
 /* The team of a whole roster, and that of some ranks of a parent (NULL for all), ours among them.
- */
-weft_status team_make(struct hub *hub, struct roster *roster, int size, int rank, uint64_t id,
-                      weft_team **made);
-weft_status team_derive(weft_team *parent, const int *ranks, int size, uint64_t id,
-                        weft_team **made);
+ * The `id` of a split is the number of its call. */
+weft_status team_make(struct hub *hub, struct roster *roster, int size, int rank,
+                      enum origin_kind kind, uint64_t id, weft_team **made);
+weft_status team_derive(weft_team *parent, const int *ranks, int size, enum origin_kind kind,
+                        uint64_t id, weft_team **made);
 /* Frees the unmatched messages of a team that is closed. */
 void team_drop_messages(weft_worker *worker, uint64_t identity);
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "coll/node_state.h"
+#include "coll/overlap.h"
 #include "coll/survey.h"
 #include "proto/worker.h"
 #include "transport/address.h"
@@ -121,6 +122,11 @@ void node_opened(struct node *node) {
     }
 }
 
+/* A call that ends inside its post reads no messages, and these may tell of a disagreement. */
+static bool awaits_messages(const weft_team *team) {
+    return UNLIKELY(team->subsets.overdue_count);
+}
+
 static void start(struct call *call) {
     struct node *node = call->team->node;
     struct job *job = job_of(call);
@@ -134,7 +140,7 @@ static void start(struct call *call) {
         return;
     if (UNLIKELY(node->state == NODE_NEW))
         node_open(node);
-    else if (advance(node) < ROUNDS_DONE)
+    else if (awaits_messages(call->team) || advance(node) < ROUNDS_DONE)
         keep_polling(node);
 }
 
@@ -187,8 +193,7 @@ static bool buffers_fit(const struct call *call, uintptr_t in, uintptr_t out) {
         return false;
     if (call->spec.call.in_place)
         return in == out && in;
-    return !call->may_be_in_place ||
-           (in != out && in != out + call->own_offset && out != in + call->own_offset);
+    return !call->may_be_in_place || (in != out && !overlap_possible(call, in, out));
 }
 
 static struct call *find_recent(weft_team *team, uint64_t key, uint64_t count, const void *in,
@@ -220,19 +225,20 @@ weft_status node_repeat(weft_team *team, uint64_t key, uint64_t count, const voi
     struct node *node = team->node;
     struct call *call = find_recent(team, key, count, in, out);
     if (!call || team->closed || team->failed_from != TEAM_HEALTHY || team->riding ||
-        !list_empty(&node->jobs)) {
+        awaits_messages(team) || !list_empty(&node->jobs)) {
         worker_leave(team->worker);
         return WEFT_AGAIN;
     }
     call->in = (void *)in;
     call->out = out;
     call->number = team->sequence;
+    call_sign(call, team->chain);
     node->call = call;
     if (!rounds_at_once(node, job_of(call)->stages))
         return go_on_as_usual(call, op);
     node->call = NULL;
     node->stage = NULL;
-    team_remember(team, team_next_tag(team), call->signature);
+    call_take_number(call);
     worker_leave(team->worker);
     if (op)
         op->status = WEFT_OK;

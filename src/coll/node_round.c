@@ -203,7 +203,7 @@ static ALWAYS_INLINE void write_round(struct node *node, uint64_t index) {
         copy(data, address(node->from, own), own.bytes);
     else if (stage->sends_what == SENDS_EACH)
         write_pieces(node, data, index);
-    post->signature = node->call->signature;
+    post->signature = node->call->signature.sent;
     post->longest = stage->longest;
     post->mark = node->mark;
     post->offset = (uint32_t)offset;
@@ -223,7 +223,7 @@ static ALWAYS_INLINE void write_round(struct node *node, uint64_t index) {
 static COLD void disagree(struct node *node, int member, const struct post *theirs) {
     struct call *call = node->call;
     if (theirs->mark / NODE_STAGES == node->mark / NODE_STAGES &&
-        theirs->signature != call->signature)
+        theirs->signature != call->signature.sent)
         call_disagrees(call, member, theirs->signature);
     else if (theirs->mark == node->mark)
         call_miscounted(call, member, theirs->longest, node->stage->longest);
@@ -249,8 +249,8 @@ static ALWAYS_INLINE enum arrival look(struct node *node) {
             return POSTS_MISSING;
         struct desk *desk = node_desk(node, member);
         const struct post *post = post_of(desk, node->read);
-        if (UNLIKELY(post->signature != node->call->signature || post->longest != stage->longest ||
-                     post->mark != node->mark))
+        if (UNLIKELY(post->signature != node->call->signature.sent ||
+                     post->longest != stage->longest || post->mark != node->mark))
             return POSTS_WRONG;
         node->inputs[member] = (stage->inlined ? post->data : desk->ring + post->offset) +
                                (stage->addressed ? (uint64_t)node->me * stage->stride : 0);

@@ -150,6 +150,8 @@ struct plan_spec {
 
 enum { PLAN_LANES = 4, PLAN_RADIX_MAX = 64, PLAN_TAG_BITS = 24, PLAN_SCRATCH_ALIGN = 64 };
 
+#define PLAN_TAG_UNUSED ((1U << PLAN_TAG_BITS) - 1) /* no step has this tag */
+
 enum plan_space { PLAN_IN, PLAN_OUT, PLAN_SCRATCH, PLAN_SPACES };
 
 struct plan_ref {

@@ -63,7 +63,7 @@ bool ride_end(struct call *call) {
         worker_stop_timer(call->team->worker, &line->nap);
     }
     call->driver = ride->driver;
-    call->signature = ride->signature;
+    call->signature.fields = ride->signature;
     call->ride = NULL;
     free(ride);
     return true;
@@ -228,8 +228,8 @@ static struct ride *ride_new(struct call *call) {
 static void board(struct ride *ride) {
     struct call *call = ride->call;
     ride->driver = call->driver;
-    ride->signature = call->signature;
-    call->signature ^= ride->phase == RIDE_ON_NCCL ? SIGNED_FOR_NCCL : 0;
+    ride->signature = call->signature.fields;
+    call->signature.fields ^= ride->phase == RIDE_ON_NCCL ? SIGNED_FOR_NCCL : 0;
     call->driver = &ride_driver;
     call->ride = ride;
 }

@@ -208,7 +208,7 @@ static enum ride_outcome accept_offers(struct ride *ride, struct share *share,
     share->longest = share->before = 0;
     for (int member = 0; member < size; member++) {
         const struct offer *offer = &offers[member];
-        if (offer->signature != call->signature) {
+        if (offer->signature != call->signature.sent) {
             call_disagrees(call, member, offer->signature);
             return RIDE_FAILED;
         }
@@ -273,7 +273,7 @@ enum ride_outcome share_begin(struct ride *ride) {
         return decline(ride, "has no kernels for its device", team->rank);
     if (!share || share->device != ride->device)
         return decline(ride, "could not yet allocate memory on this device", team->rank);
-    share->own.signature = ride->call->signature;
+    share->own.signature = ride->call->signature.sent;
     for (int member = 0; member < team->size; member++)
         share->own.sends[member] = ride->sends[member].bytes;
     memcpy(team->node->own->offer, &share->own, sizeof share->own);

@@ -98,7 +98,7 @@ static COLD void errand_failed(struct run *run, const struct plan_step *step, co
     run->broken = true;
     if (op->status != WEFT_OK && op->status != WEFT_ERR_TRUNCATED)
         call_lost(call, step->peer, op->status, weft_op_error(op));
-    else if (op->data != call->signature)
+    else if (op->data != call->signature.sent)
         call_disagrees(call, step->peer, op->data);
     else
         call_miscounted(call, step->peer, op->length, step->length);
@@ -113,7 +113,7 @@ static bool errand_check(struct errand *errand) {
     struct hub *hub = team->hub;
     bool good = op->status == WEFT_OK;
     if (step->kind == PLAN_RECEIVE && good) {
-        good = op->data == run->call->signature && op->length == step->length;
+        good = op->data == run->call->signature.sent && op->length == step->length;
         team->members[step->peer].heard = true;
     }
     if (LIKELY(good))
@@ -138,7 +138,7 @@ static weft_status errand_post(struct errand *errand, weft_peer *peer) {
             peer,
             WEFT_ARGS(weft_send_args, .flags = WEFT_HAS_DATA,
                       .buffer = {.base = plan_address(bases, step->a), .length = step->length},
-                      .tag = call->tag | step->tag, .data = call->signature, .space = space),
+                      .tag = call->tag | step->tag, .data = call->signature.sent, .space = space),
             &errand->op);
     if (UNLIKELY(step->kind == PLAN_GET)) {
         uint64_t key;
@@ -163,6 +163,7 @@ static bool errand_start(struct run *run, struct run_lane *lane, const struct pl
     struct errand *errand = peer ? errand_take(team->hub) : NULL;
     if (UNLIKELY(!errand))
         return out_of_memory(run);
+    team->members[step->peer].sent_to |= step->kind == PLAN_SEND;
     errand->run = run;
     errand->lane = lane;
     errand->step = step;

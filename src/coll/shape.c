@@ -8,8 +8,10 @@
 
 #include "coll/call.h"
 #include "coll/node.h"
+#include "coll/overlap.h"
 #include "coll/select.h"
 #include "coll/signature.h"
+#include "coll/subset.h"
 #include "coll/survey.h"
 
 #define MOST_BYTES ((uint64_t)1 << 62)
@@ -95,11 +97,14 @@ static weft_status read_subset(struct call *call, weft_subset subset) {
                          "%s: rank %d is not in the subset; only its members call", name_of(call),
                          team->rank);
     call->shape.subset = subset;
-    call->channel = team->identity;
+    call->driver = &subset_driver;
+    /* The tag's low half is added last, so that tags near each other never share a hash. */
+    uint64_t hash = team->identity;
     const uint64_t parts[] = {(uint64_t)subset.first, (uint64_t)subset.stride,
-                              (uint64_t)subset.count, subset.tag};
+                              (uint64_t)subset.count, subset.tag >> 32};
     for (size_t at = 0; at < COUNT_OF(parts); at++)
-        call->channel = hash_u64(call->channel + parts[at]);
+        hash = hash_u64(hash + parts[at]);
+    call->tag = (hash + (uint32_t)subset.tag) << PLAN_TAG_BITS | TAG_SUBSET;
     return WEFT_OK;
 }
 
@@ -297,7 +302,16 @@ static bool needs_address(const struct call *call, enum holds holds,
     return false;
 }
 
-static void read_buffers(struct call *call, const weft_collective_args *args) {
+/* Of a buffer that has no list. */
+static uint64_t bytes_held(const struct call *call, enum holds holds) {
+    const struct coll_call *coll = &call->spec.call;
+    if (holds == NOTHING || holds == LIST)
+        return 0;
+    uint64_t block = (call->lists ? own_listed_count(call) : coll->count) * coll->size;
+    return holds == BLOCKS ? block * (uint64_t)call->spec.ranks.size : block;
+}
+
+static weft_status read_buffers(struct call *call, const weft_collective_args *args) {
     struct coll_call *coll = &call->spec.call;
     const struct kind *kind = kind_of(call);
     enum holds in = in_holds(call);
@@ -316,6 +330,8 @@ static void read_buffers(struct call *call, const weft_collective_args *args) {
     }
     call->needs_in = needs_address(call, in, &coll->in_blocks);
     call->needs_out = needs_address(call, out, out_list);
+    return overlap_prepare(call, in == LIST ? &coll->in_blocks : NULL, bytes_held(call, in),
+                           out == LIST ? out_list : NULL, bytes_held(call, out));
 }
 
 /* Beside a list, `count` may be left out. If it is given, it tells how much the buffer holds. */
@@ -343,6 +359,8 @@ weft_status call_bind(struct call *call, const weft_collective_args *args) {
         return error_null(name_of(call), "input buffer");
     if (UNLIKELY(call->needs_out && !call->out))
         return error_null(name_of(call), "output buffer");
+    if (UNLIKELY(overlap_possible(call, (uintptr_t)call->in, (uintptr_t)call->out)))
+        return overlap_check(call);
     return WEFT_OK;
 }
 
@@ -374,10 +392,10 @@ static weft_status call_read(struct call *call, const weft_collective_args *args
         status = read_elements(call, args);
     if (status == WEFT_OK)
         status = read_lists(call, args);
-    if (status != WEFT_OK)
-        return status;
-    read_buffers(call, args);
-    status = check_own_count(call);
+    if (status == WEFT_OK)
+        status = read_buffers(call, args);
+    if (status == WEFT_OK)
+        status = check_own_count(call);
     if (status == WEFT_OK)
         status = call_bind(call, args);
     if (status != WEFT_OK)
@@ -406,8 +424,8 @@ weft_status call_make(weft_team *team, const weft_collective_args *args, struct 
         call_free(call);
         return status;
     }
-    call->signature = signature_of(call);
-    if (call->driver == &plan_driver)
+    signature_make(call);
+    if (call->driver == &plan_driver || !call->whole)
         survey_choice(call);
     *made = call;
     return WEFT_OK;

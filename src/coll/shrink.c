@@ -3,10 +3,11 @@
  *
  *   INVITE, JOIN     a member promises to follow no lower leader, and tells what it has accepted
  *   PROPOSE, ACCEPT  of what the highest earlier leader proposed, or else of those that joined
- *   DECIDE           which a member repeats to whoever asks, for as long as its worker is open
+ *   DECIDE           which a member repeats to whoever asks, for as long as it has the record
  *
  * Each of the first two needs all members that are not known to be gone, or, if some stay silent, a
- * majority of the whole team. Any two such sets share a member, so there is only one decision. */
+ * majority of the whole team. Any two such sets share a member, so there is only one decision.
+ * A member that may have forgotten a decision counts as silent. */
 #include "coll/shrink.h"
 
 #include <stdlib.h>
@@ -69,7 +70,7 @@ static weft_status make_team(weft_team *team, weft_team **made) {
     for (int rank = 0; rank < team->size; rank++)
         if (in_set(survivors, rank))
             ranks[count++] = rank;
-    weft_status status = team_derive(team, ranks, count, ~team->identity, made);
+    weft_status status = team_derive(team, ranks, count, ORIGIN_SHRINK, 0, made);
     free(ranks);
     return status;
 }
@@ -301,7 +302,7 @@ void shrink_read(weft_team *team, const struct letter *letter) {
     } else if (!shrink || !shrink->op) {
         return;
     } else if (letter->kind == LETTER_CLOSED) {
-        shrink->standing[letter->rank] = GONE;
+        shrink->standing[letter->rank] = letter->value ? SILENT : GONE;
     } else if (leading(shrink)) {
         read_as_leader(shrink, letter);
     } else if (letter->rank == shrink->leader) {

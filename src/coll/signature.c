@@ -1,6 +1,7 @@
 /* Packs signatures, and says in words how two of them differ. */
 #include "coll/signature.h"
 
+#include <float.h>
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -8,7 +9,7 @@
 #include "coll/select.h"
 
 /* In the order of blame: another count may lead to another algorithm, but not the reverse. The last
- * is a hash of all that the others leave out, so it also catches what their folding hides. */
+ * is the algorithm and its radix, plus a hash that catches what the folding of the others hides. */
 enum field { KIND, TYPE, REDUCTION, ROOT, COUNT, TABLE, ALGORITHM, FIELDS };
 
 static const struct {
@@ -74,24 +75,35 @@ static uint64_t shared_count(const struct call *call) {
     return hash;
 }
 
-uint64_t signature_of(const struct call *call) {
+/* The user's elements have no type, so their size stands for it, above all real types. Last comes
+ * a long double that is not x86's. */
+static uint64_t type_of(const weft_collective_args *shape) {
+    if (shape->reducer.reduce)
+        return WEFT_COMPLEX_LONG_DOUBLE + 1 + shape->reducer.element_size % 11;
+    bool is_long = shape->type == WEFT_LONG_DOUBLE || shape->type == WEFT_COMPLEX_LONG_DOUBLE;
+    return is_long && LDBL_MANT_DIG != 64 ? field_mask(TYPE) : shape->type;
+}
+
+_Static_assert(ALGO_COUNT <= 16 && PLAN_RADIX_MAX < 128, "a choice fits the algorithm's field");
+
+void signature_make(struct call *call) {
     const struct plan_choice *choice = &call->spec.choice;
     const weft_collective_args *shape = &call->shape;
-    /* The user's elements have no type, so their size stands for it, above all real types. */
-    uint64_t type = shape->reducer.reduce
-                        ? WEFT_COMPLEX_LONG_DOUBLE + 1 + shape->reducer.element_size % 11
-                        : (uint64_t)shape->type;
+    uint64_t type = type_of(shape);
     uint64_t count = shared_count(call);
     uint64_t table = selection_hash(call->team->hub->selection);
-    const uint64_t parts[] = {choice->algorithm, (uint64_t)choice->radix, choice->fragment,
-                              call->forced,      (uint64_t)shape->root,   count,
+    uint64_t exact = (uint64_t)choice->radix << 5 | choice->algorithm << 1 | call->forced;
+    const uint64_t parts[] = {shape->algorithm ? 0 : choice->fragment, (uint64_t)shape->root, count,
                               call->element};
     uint64_t rest = table;
     for (size_t at = 0; at < COUNT_OF(parts); at++)
         rest = hash_u64(rest + parts[at]);
-    return field_put(KIND, call->spec.call.kind) | field_put(TYPE, type) |
-           field_put(REDUCTION, shape->reduction) | field_fold(ROOT, (uint64_t)shape->root) |
-           field_fold(COUNT, count) | field_put(TABLE, table) | field_put(ALGORITHM, rest);
+    call->signature.fields = field_put(KIND, call->spec.call.kind) | field_put(TYPE, type) |
+                             field_put(REDUCTION, shape->reduction) |
+                             field_fold(ROOT, (uint64_t)shape->root) | field_fold(COUNT, count) |
+                             field_put(TABLE, table) | field_put(ALGORITHM, rest + exact);
+    call->options = shape->algorithm ? hash_u64(hash_u64(choice->fragment)) : 0;
+    call->digest = hash_u64(hash_u64(call->signature.fields) + rest) ^ call->options;
 }
 
 struct word {
@@ -109,6 +121,8 @@ static struct word field_word(enum field field, uint64_t signature) {
     }
     if (field == KIND && value < COLL_KINDS)
         name = coll_kind_name((enum coll_kind)value);
+    else if (field == TYPE && value == field_mask(TYPE))
+        name = "a 128-bit long double";
     else if (field == TYPE)
         name = value > WEFT_COMPLEX_LONG_DOUBLE ? "the user's own" : type_name((weft_type)value);
     else if (field == REDUCTION)
@@ -117,11 +131,32 @@ static struct word field_word(enum field field, uint64_t signature) {
     return word;
 }
 
-void signature_explain(char text[CAUSE_MAX], const weft_team *team, uint64_t ours, int rank,
-                       uint64_t theirs) {
+/* With another chain or other options, their fields come out as noise. This tells that from a
+ * difference in the call itself, for the sake of the sentence alone. */
+static bool is_noise(const weft_team *team, enum field first_wrong, uint64_t ours,
+                     uint64_t theirs) {
+    uint64_t root = field_get(ROOT, theirs);
+    if (field_get(TABLE, ours) != field_get(TABLE, theirs))
+        return first_wrong != TABLE;
+    return field_get(KIND, theirs) >= COLL_KINDS ||
+           (root >= (uint64_t)team->size && (uint64_t)team->size <= inexact_bit(ROOT));
+}
+
+void signature_explain(char text[CAUSE_MAX], const weft_team *team, struct signature signature,
+                       int rank, uint64_t sent) {
+    uint64_t ours = signature.fields;
+    uint64_t theirs = sent ^ signature.sent ^ ours;
     enum field field = KIND;
     while (field < ALGORITHM && field_get(field, ours) == field_get(field, theirs))
         field++;
+    if (is_noise(team, field, ours, theirs)) {
+        cause_write(text,
+                    "%s and %s disagree on the collective, root, count, type or operation of an "
+                    "earlier call, or on the algorithm; all members must make the same calls in "
+                    "the same order",
+                    team_name(team, rank).text, team_name(team, team->rank).text);
+        return;
+    }
     struct word our_word = field_word(field, ours);
     struct word their_word = field_word(field, theirs);
     char values[sizeof(struct word) * 2 + 16] = "";

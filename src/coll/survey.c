@@ -53,7 +53,7 @@ void survey_team(struct report *report, void *subject) {
     const weft_team *team = subject;
     report->subject = team->name;
     report->identity = team->identity;
-    report_count(report, "collectives", "", team->history_count);
+    report_count(report, "collectives", "", team->sequence + team->subset_calls);
     report_notes(report, &team->notes);
 }
 
@@ -180,7 +180,7 @@ void survey_describe(struct attachment *attachment, struct report *report) {
     struct hub *hub = CONTAINER_OF(attachment, struct hub, attachment);
     report->subject = "a new team";
     if (!list_empty(&hub->openings))
-        report_wait(report, "team", true, (uintptr_t)hub->openings.next + hub->records.count,
+        report_wait(report, "team", true, (uintptr_t)hub->openings.next + hub->registry.teams_made,
                     "it waits for the caller's allgather");
     LIST_EACH (node, &hub->teams) {
         weft_team *team = CONTAINER_OF(node, weft_team, link);

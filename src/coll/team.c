@@ -1,5 +1,4 @@
-/* Teams and their worker's hub: making, asking and closing. A team's identity follows from its
- * members, its id and how many such teams came before, so making one takes no message. */
+/* Teams and their worker's hub: making, asking and closing. */
 #include "coll/team.h"
 
 #include <stdio.h>
@@ -12,6 +11,7 @@
 #include "coll/ride.h"
 #include "coll/select.h"
 #include "coll/shrink.h"
+#include "coll/subset.h"
 #include "coll/survey.h"
 #include "proto/peer.h"
 #include "proto/worker.h"
@@ -32,16 +32,7 @@ static void hub_close(struct attachment *attachment) {
 
 static void hub_free(struct attachment *attachment) {
     struct hub *hub = CONTAINER_OF(attachment, struct hub, attachment);
-    for (size_t at = 0; at < hub->records.capacity; at++) {
-        struct record *record = hub->records.slots[at].value;
-        if (record) {
-            free(record->cause);
-            free(record->survivors);
-            free(record);
-        }
-    }
-    map_free(&hub->records);
-    map_free(&hub->generations);
+    registry_free(&hub->registry);
     run_free_spares(hub);
     selection_free(hub->selection);
     free(hub);
@@ -78,19 +69,6 @@ weft_status hub_of(weft_worker *worker, struct hub **hub) {
     return status;
 }
 
-struct record *hub_record(struct hub *hub, uint64_t identity) {
-    struct record *record = map_get(&hub->records, identity);
-    if (record)
-        return record;
-    record = calloc(1, sizeof *record);
-    if (!record || !map_put(&hub->records, identity, record)) {
-        free(record);
-        return NULL;
-    }
-    record->rank = -1;
-    return record;
-}
-
 /* ---- Making ---- */
 
 struct roster *roster_new(int size) {
@@ -121,6 +99,7 @@ static weft_team *team_new(struct hub *hub, struct roster *roster, int size) {
     list_init(&team->calls);
     list_init(&team->idle);
     list_init(&team->link);
+    subsets_init(&team->subsets);
     worker_retain(hub->worker);
     return team;
 }
@@ -132,7 +111,7 @@ void team_free(weft_team *team) {
     for (int rank = 0; rank < team->size; rank++)
         if (team->members[rank].peer)
             peer_release(team->members[rank].peer);
-    map_free(&team->channels);
+    map_free(&team->subsets.channels);
     notes_free(&team->notes);
     free(team->roll);
     placement_free(&team->placement);
@@ -155,38 +134,24 @@ static weft_status team_place(weft_team *team) {
     return status;
 }
 
-static weft_status team_identify(weft_team *team, uint64_t id) {
-    struct hub *hub = team->hub;
-    uint64_t family = hash_u64(id + 1);
-    for (int rank = 0; rank < team->size; rank++)
-        family = hash_u64(family + address_identity(team_address(team, rank)));
-    uintptr_t generation = (uintptr_t)map_get(&hub->generations, family) + 1;
-    team->identity = hash_u64(family + generation);
-    if (team->roster->world && !hub->generations.count)
-        (void)snprintf(team->name, sizeof team->name, "the world");
-    else
-        (void)snprintf(team->name, sizeof team->name, "team %08x", (uint32_t)team->identity);
-    team->notes.subject = team->name;
-    team->record = hub_record(hub, team->identity);
-    if (!team->record || !map_put(&hub->generations, family, (void *)generation))
-        return error_no_memory("a team");
-    return WEFT_OK;
-}
-
 /* Takes a team from team_new(), or NULL. */
-static weft_status team_admit(weft_team *team, uint64_t id, weft_team **made) {
+static weft_status team_admit(weft_team *team, weft_team *parent, enum origin_kind kind,
+                              uint64_t id, weft_team **made) {
     if (!team)
         return error_no_memory("a team");
     weft_status status = team_place(team);
     if (status == WEFT_OK)
-        status = team_identify(team, id);
+        status = registry_admit(team, kind > ORIGIN_UNIQUE ? parent : NULL, kind, id);
     if (status != WEFT_OK) {
         team_free(team);
         return status;
     }
     struct record *record = team->record;
-    record->team = team;
-    record->rank = team->rank;
+    if (team->roster->world && team->hub->registry.teams_made == 1)
+        (void)snprintf(team->name, sizeof team->name, "the world");
+    else
+        (void)snprintf(team->name, sizeof team->name, "team %08x", (uint32_t)team->identity);
+    team->notes.subject = team->name;
     list_append(&team->hub->teams, &team->link);
     if (record->cause) {
         team_fail(team, record->cause);
@@ -197,19 +162,19 @@ static weft_status team_admit(weft_team *team, uint64_t id, weft_team **made) {
     return WEFT_OK;
 }
 
-weft_status team_make(struct hub *hub, struct roster *roster, int size, int rank, uint64_t id,
-                      weft_team **made) {
+weft_status team_make(struct hub *hub, struct roster *roster, int size, int rank,
+                      enum origin_kind kind, uint64_t id, weft_team **made) {
     weft_team *team = team_new(hub, roster, size);
     if (team) {
         team->rank = rank;
         for (int at = 0; at < size; at++)
             team->members[at].contact = at;
     }
-    return team_admit(team, id, made);
+    return team_admit(team, NULL, kind, id, made);
 }
 
-weft_status team_derive(weft_team *parent, const int *ranks, int size, uint64_t id,
-                        weft_team **made) {
+weft_status team_derive(weft_team *parent, const int *ranks, int size, enum origin_kind kind,
+                        uint64_t id, weft_team **made) {
     weft_team *team = team_new(parent->hub, parent->roster, size);
     for (int at = 0; team && at < size; at++) {
         int old_rank = ranks ? ranks[at] : at;
@@ -217,7 +182,7 @@ weft_status team_derive(weft_team *parent, const int *ranks, int size, uint64_t 
         if (old_rank == parent->rank)
             team->rank = at;
     }
-    return team_admit(team, id, made);
+    return team_admit(team, parent, kind, id, made);
 }
 
 /* ---- Members ---- */
@@ -310,21 +275,16 @@ static struct call *first_running(weft_team *team) {
     return NULL;
 }
 
-static void keep_cause(struct hub *hub, struct record *record, const struct cause *cause) {
-    struct record **oldest = &hub->failed[hub->failed_count++ % CAUSES_KEPT];
-    if (*oldest) {
-        free((*oldest)->cause);
-        (*oldest)->cause = NULL;
-    }
-    *oldest = record;
-    record->cause = malloc(sizeof *cause);
-    if (record->cause)
-        *record->cause = *cause;
+/* Those that have closed the team already would keep our last messages for good. */
+static void say_left(weft_team *team) {
+    for (int rank = 0; rank < team->size; rank++)
+        if (team->members[rank].sent_to)
+            letter_send(team, rank, (struct letter){.kind = LETTER_LEFT});
+    worker_flush(team->worker);
 }
 
 /* Everything but giving up the caller's handle, which outlives a worker that closes first. */
 static void team_shut(weft_team *team) {
-    struct record *record = team->record;
     team->closed = true;
     report_summarise(survey_team, team);
     shrink_close(team);
@@ -340,11 +300,19 @@ static void team_shut(weft_team *team) {
     if (team->line)
         line_shut(team->line);
     failure_stop_watch(team);
+    subsets_close(team);
+    say_left(team);
     team_drop_messages(team->worker, team->identity);
     list_remove(&team->link);
-    record->team = NULL;
-    if (team->cause.status != WEFT_OK)
-        keep_cause(team->hub, record, &team->cause);
+    registry_retire(team);
+}
+
+void weft_team_seal(weft_team *team) {
+    if (!team || team->worker->fork_generation != fork_generation())
+        return;
+    worker_enter(team->worker);
+    team->sealed = true;
+    worker_leave(team->worker);
 }
 
 void weft_team_close(weft_team *team) {

@@ -297,20 +297,15 @@ TEST(a_forked_child_that_frees_a_collective_leaves_the_team_alone) {
     troupe_close(troupe);
 }
 
-TEST(bad_arguments_for_a_collective_are_named_and_harm_nothing) {
+TEST(bad_arguments_of_the_general_form_are_named_and_harm_nothing) {
     typedef weft_collective_args args;
     struct troupe *troupe = troupe_open(3, 1, NULL);
     weft_team *world = troupe->actors[0].team;
-    int32_t data[8];
     troupe_run(troupe, allreduce);
     assert_refused(weft_barrier(NULL, NULL), "team is NULL");
-    assert_refused(weft_broadcast(world, data, 1, WEFT_I32, 3, NULL), "the root, 3,");
-    assert_refused(weft_broadcast(world, data, 1, WEFT_I32, -1, NULL), "the root, -1,");
-    assert_refused(weft_broadcast(world, data, 1, 0, 0, NULL), "not a type");
-    assert_refused(weft_broadcast(world, data, UINT64_MAX, WEFT_I32, 0, NULL), "the count");
-    assert_refused(weft_allreduce(world, NULL, data, 6, WEFT_U32, WEFT_SUM, NULL), "input buffer");
-    assert_refused(weft_allreduce(world, data, NULL, 1, WEFT_U32, WEFT_SUM, NULL), "output buffer");
-    assert_refused(weft_allreduce(world, data, data, 1, WEFT_F32, WEFT_BIT_OR, NULL), "f32");
+    assert_refused(try_with(world, (args){.kind = WEFT_BROADCAST, .root = 3}), "the root, 3,");
+    assert_refused(try_with(world, (args){.kind = WEFT_BROADCAST, .count = 1, .type = WEFT_U8}),
+                   "output buffer");
     assert_refused(weft_collective_with(world, NULL, NULL), "is NULL");
     assert_refused(try_with(world, (args){0}), "not a kind");
     assert_refused(try_with(world, (args){.kind = WEFT_BARRIER, .flags = 1}), "unknown flag");
@@ -326,5 +321,19 @@ TEST(bad_arguments_for_a_collective_are_named_and_harm_nothing) {
     assert_refused(weft_collective_start(NULL, NULL), "collective is NULL");
     weft_collective_free(NULL);
     troupe_run(troupe, allreduce);
+    troupe_close(troupe);
+}
+
+TEST(bad_arguments_of_a_short_form_are_named) {
+    struct troupe *troupe = troupe_open(3, 1, NULL);
+    weft_team *world = troupe->actors[0].team;
+    int32_t data[8];
+    assert_refused(weft_broadcast(world, data, 1, WEFT_I32, 3, NULL), "the root, 3,");
+    assert_refused(weft_broadcast(world, data, 1, WEFT_I32, -1, NULL), "the root, -1,");
+    assert_refused(weft_broadcast(world, data, 1, 0, 0, NULL), "not a type");
+    assert_refused(weft_broadcast(world, data, UINT64_MAX, WEFT_I32, 0, NULL), "the count");
+    assert_refused(weft_allreduce(world, NULL, data, 6, WEFT_U32, WEFT_SUM, NULL), "input buffer");
+    assert_refused(weft_allreduce(world, data, NULL, 1, WEFT_U32, WEFT_SUM, NULL), "output buffer");
+    assert_refused(weft_allreduce(world, data, data, 1, WEFT_F32, WEFT_BIT_OR, NULL), "f32");
     troupe_close(troupe);
 }

@@ -95,7 +95,7 @@ static const char *step_flaw(const struct model_member *member, const struct pla
         if (plan->next[at] <= index || plan->next[at] >= plan->step_count)
             return "is waited for by no later step";
     if (step->kind <= PLAN_RECEIVE &&
-        (step->tag % PLAN_LANES != lane || step->tag >> PLAN_TAG_BITS))
+        (step->tag % PLAN_LANES != lane || step->tag >= PLAN_TAG_UNUSED))
         return "has a tag outside its lane";
     if (clashes_with_itself(step, &touches))
         return "overwrites what it reads";

@@ -72,11 +72,9 @@ static void await_signs_of_life(void) {
             reap(-1, 0);
 }
 
-/* The first period is for warming up. The slack is for caches and for what is under way, and
- * for the record that a worker keeps of each team that it has had. */
+/* The first period is for warming up. The slack is for caches and for what is under way. */
 static void check_levels(void) {
-    int64_t records = (int64_t)(table->epoch * 160 / KIB);
-    const int64_t slack[USAGES] = {12, 24, 256 + records, 4096 + records};
+    const int64_t slack[USAGES] = {12, 24, 256, 4096};
     bool level = true;
     for (int seat = 0; seat < STEADY; seat++) {
         for (int what = 0; what < USAGES; what++) {

@@ -20,12 +20,10 @@ static weft_status general(struct bench *bench, weft_collective_kind kind, void 
 }
 
 bool bench_algorithm_fits(struct bench *bench, weft_collective_kind kind) {
-    /* Preparing sends nothing and touches no buffer, so any two addresses do. */
-    static float in;
-    static float out;
-    weft_collective_args args = describe(bench, kind, &out, 0);
+    /* Preparing sends nothing and touches no buffer, so any two addresses do that are far apart. */
+    weft_collective_args args = describe(bench, kind, (void *)((uintptr_t)1 << 62), 0);
     weft_collective *collective;
-    args.in = kind == WEFT_BROADCAST ? NULL : &in;
+    args.in = kind == WEFT_BROADCAST ? NULL : &args;
     weft_status status = weft_collective_prepare(bench->team, &args, &collective);
     if (status == WEFT_OK)
         weft_collective_free(collective);
