@@ -190,14 +190,37 @@ static bool read_call(struct call *call, PyObject *const *args) {
            view_stage(&flight->out, false, &call->args.out);
 }
 
-static PyObject *collective(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+static void fail(PyObject *object, const char *why) {
+    struct handle *team = handle_of(object, TEAM);
+    if (!team) {
+        PyErr_Clear();
+        return;
+    }
+    weft_team_fail(team->pointer, why);
+    worker_tell_watchers(team->worker);
+}
+
+/* Fails the team for the exception that is being raised, since a program may catch that at one
+ * member, whose next collective the others would take for this one. Returns NULL. */
+static PyObject *refuse(PyObject *object) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyObject *text = error ? PyObject_Str(error) : NULL;
+    const char *why = text ? PyUnicode_AsUTF8AndSize(text, NULL) : NULL;
+    PyErr_Clear();
+    fail(object, why);
+    Py_XDECREF(text);
+    PyErr_Restore(type, error, traceback);
+    return NULL;
+}
+
+static PyObject *post_collective(PyObject *const *args) {
     struct call call = {.args.size = sizeof call.args};
     uint64_t timeout;
     int kind;
     void *pointer;
-    if (count != ARGUMENTS || !to_int(args[KIND], &kind) || kind < 0 || kind > WEFT_SCAN)
-        return PyErr_Format(PyExc_TypeError, "collective() takes %d arguments and a kind",
-                            ARGUMENTS);
+    if (!to_int(args[KIND], &kind) || kind < 0 || kind > WEFT_SCAN)
+        return PyErr_Format(PyExc_TypeError, "collective() takes a kind");
     if (!to_int(args[ROOT], &call.args.root) || !to_time(args[TIMEOUT], &timeout))
         return NULL;
     struct handle *team = handle_of(args[ON], TEAM);
@@ -220,22 +243,42 @@ static PyObject *collective(PyObject *Py_UNUSED(module), PyObject *const *args, 
     return op_posted(op, team, weft_collective_with(pointer, &call.args, &op->flight->op));
 }
 
+static PyObject *collective(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (count != ARGUMENTS)
+        return PyErr_Format(PyExc_TypeError, "collective() takes %d arguments", ARGUMENTS);
+    PyObject *op = post_collective(args);
+    return op ? op : refuse(args[ON]);
+}
+
+/* team_fail(team, why). It does nothing to a team that is closed. */
+static PyObject *team_fail(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *object;
+    const char *why;
+    if (!PyArg_ParseTuple(args, "Os", &object, &why))
+        return NULL;
+    fail(object, why);
+    return Py_NewRef(Py_None);
+}
+
 /* ---- Teams ---- */
 
 static PyObject *made(weft_status status, weft_team *team, struct handle *worker) {
     return status == WEFT_OK ? handle_new(TEAM, team, worker) : none_or_raise(status);
 }
 
-/* team_open(worker, addresses as one run of bytes, id) */
+/* team_open(worker, addresses as one run of bytes, id, whether that is unique) */
 static PyObject *team_open(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *object;
     weft_team_args given = {.size = sizeof given};
     Py_ssize_t length;
-    if (!PyArg_ParseTuple(args, "Oy#O&", &object, &given.addresses, &length, to_u64, &given.id))
+    int unique;
+    if (!PyArg_ParseTuple(args, "Oy#O&p", &object, &given.addresses, &length, to_u64, &given.id,
+                          &unique))
         return NULL;
     struct handle *worker = handle_of(object, WORKER);
     if (!worker)
         return NULL;
+    given.flags = unique ? WEFT_UNIQUE_ID : 0;
     given.members = (int)((size_t)length / sizeof(weft_address));
     weft_team *team = NULL;
     weft_status status = weft_team_open(worker->pointer, &given, &team, NULL);
@@ -307,6 +350,7 @@ static PyObject *team_rank_of(PyObject *Py_UNUSED(module), PyObject *args) {
 
 PyMethodDef team_functions[] = {
     {"collective", (PyCFunction)(void (*)(void))collective, METH_FASTCALL, NULL},
+    {"team_fail", team_fail, METH_VARARGS, NULL},
     {"team_open", team_open, METH_VARARGS, NULL},
     {"team_select", team_select, METH_VARARGS, NULL},
     {"team_divide", team_divide, METH_VARARGS, NULL},

@@ -1,3 +1,4 @@
+import ctypes
 import os
 import signal
 import time
@@ -209,7 +210,7 @@ def test_timeout_names_the_absent(ranks):
         world.barrier()
 
 
-def test_bad_arguments_say_why_and_harm_no_team(ranks):
+def test_bad_arguments_say_why(ranks):
     @ranks(2)
     def _(world):
         x = np.zeros(4)
@@ -236,4 +237,40 @@ def test_bad_arguments_say_why_and_harm_no_team(ranks):
         ]:
             with pytest.raises(error, match=words):
                 call()
-        same(world.allreduce(x + 1), x + 2)
+
+
+def test_a_call_that_raises_at_one_member_fails_the_team(ranks, transport):
+    @ranks(3)
+    def _(world):
+        x = np.zeros(4)
+        for call in [
+            lambda team: team.allreduce([1, 2]),
+            lambda team: team.iallreduce(x, "bit_or"),
+            lambda team: team.barrier(timeout=-1),
+            lambda team: team.split("red"),
+            lambda team: team.allgather_object(x for x in "no pickle"),
+        ]:
+            with world.duplicate() as team:
+                if world.rank == 1:
+                    with pytest.raises((TypeError, ValueError, weft.Error)):
+                        call(team)
+                with pytest.raises(weft.MismatchError, match="rank 1 could not begin a call"):
+                    team.allreduce(x)
+        same(world.allreduce(x + 1), x + 3)
+
+
+def test_nothing_is_kept_for_closed_teams(ranks):
+    class Heap(ctypes.Structure):
+        _fields_ = [(f"field{at}", ctypes.c_size_t) for at in range(10)]
+
+    @ranks(2)
+    def _(world):
+        mallinfo2 = ctypes.CDLL(None).mallinfo2
+        mallinfo2.restype = Heap
+        used = []
+        for turn in range(700):
+            with world.duplicate() as copy, copy.split(0) as part:
+                part.select([0, 1], turn).barrier()
+            if turn in (199, 699):
+                used.append(mallinfo2().field7 + mallinfo2().field4)
+        assert used[1] < used[0] + 64_000

@@ -507,6 +507,23 @@ def test_a_mismatched_shape_is_named_within_a_second(group, transport, count):
         assert time.monotonic() - start < 1
 
 
+def test_a_call_that_raises_at_one_rank_fails_the_group(group):
+    @group(2)
+    def _(me):
+        for call in [
+            lambda pair: dist.all_reduce(torch.eye(2).to_sparse(), group=pair),
+            lambda pair: dist.all_gather([torch.ones(1)], torch.ones(1), group=pair),
+            lambda pair: dist.all_gather_into_tensor(torch.ones(3), torch.ones(2), group=pair),
+        ]:
+            pair = dist.new_group()
+            if me == 1:
+                with pytest.raises((TypeError, ValueError)):
+                    call(pair)
+            with pytest.raises(dist.DistBackendError, match="rank 1 could not begin a call"):
+                dist.all_reduce(torch.ones(2), group=pair)
+        dist.barrier()
+
+
 def test_timeouts(group):
     @group(2)
     def _(me):

@@ -14,11 +14,15 @@ from ._errors import DeadlineError
 TOKEN = 16
 
 
-def exchange(store: Any, rank: int, size: int, address: bytes, timeout: float) -> list[bytes]:
+def exchange(
+    store: Any, rank: int, size: int, address: bytes, timeout: float
+) -> tuple[list[bytes], int]:
+    """Every rank's address, and an id that no other meeting gives."""
     card = secrets.token_bytes(TOKEN) + address
     deadline = time.monotonic() + timeout
     cards = lead(store, size, card, deadline) if rank == 0 else follow(store, rank, card, deadline)
-    return [cards[at + TOKEN : at + len(card)] for at in range(0, len(cards), len(card))]
+    addresses = [cards[at + TOKEN : at + len(card)] for at in range(0, len(cards), len(card))]
+    return addresses, int.from_bytes(cards[:8])
 
 
 def pause(turn: int, deadline: float, awaited: str) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from queue import SimpleQueue
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeAlias, TypeVar
 
 from . import _core, _pickled
 from ._base import Closing, Data, blocking
@@ -16,6 +17,7 @@ from ._errors import InvalidError
 from ._worker import Envelope, Peer, Receiver, Settings, Worker, open_handles
 
 T = TypeVar("T")
+P = ParamSpec("P")
 Counts: TypeAlias = Sequence[int] | None
 Time: TypeAlias = float | None
 Reduction: TypeAlias = Literal[
@@ -23,6 +25,30 @@ Reduction: TypeAlias = Literal[
 ]
 
 ADDRESS_SIZE = 64
+
+
+class Failing(Protocol):
+    def _fail(self, why: str) -> None: ...
+
+
+F = TypeVar("F", bound=Failing)
+
+
+def fails_team(method: Callable[Concatenate[F, P], T]) -> Callable[Concatenate[F, P], T]:
+    """For a method that may raise before it has made all its collectives.
+
+    A program may catch that at one member, whose next collective the others would take for this.
+    """
+
+    @functools.wraps(method)
+    def call(self: F, /, *args: P.args, **keywords: P.kwargs) -> T:
+        try:
+            return method(self, *args, **keywords)
+        except BaseException as error:
+            self._fail(ascii(error))
+            raise
+
+    return call
 
 
 def join(settings: Settings = None, *, progress_thread: bool = False) -> Team:
@@ -54,13 +80,15 @@ class Team(Closing):
     A collective returns its output, or None where this member has none. Without `out` it works in
     place. Buffers hold their elements in C order, and their shapes do not matter. `counts` gives
     each member's block a number of elements of its own.
+
+    A collective that raises at one member fails the team at all, even for a wrong argument.
     """
 
     def __init__(self, worker: Worker, addresses: Iterable[bytes], id: int = 0) -> None:
         addresses = list(addresses)
         if any(len(address) != ADDRESS_SIZE for address in addresses):
             raise InvalidError(f"an address has {ADDRESS_SIZE} bytes; use Worker.address")
-        self._adopt(worker, _core.team_open(worker._handle, b"".join(addresses), id))
+        self._adopt(worker, _core.team_open(worker._handle, b"".join(addresses), id, False))
 
     def _adopt(self, worker: Worker, handle: Handle, owns_worker: bool = False) -> Team:
         self.worker = worker
@@ -79,6 +107,9 @@ class Team(Closing):
         self._peers.clear()
         if self._owns_worker:
             self.worker.close()
+
+    def _fail(self, why: str) -> None:
+        _core.team_fail(self._handle, why)
 
     # ---- Members and messages ----
 
@@ -129,6 +160,7 @@ class Team(Closing):
         """The same members, with a sequence of collectives of their own."""
         return self._child(_core.team_select(self._handle, None, 0))
 
+    @fails_team
     def isplit(self, colour: int | None, key: int = 0, *, timeout: Time = None) -> Op[Team | None]:
         """A team for each colour, ordered by key and then by rank. No colour gives None."""
 
@@ -268,6 +300,7 @@ class Team(Closing):
 
     # ---- Collectives of pickles: the lengths, then the bytes ----
 
+    @fails_team
     def broadcast_object(self, value: object = None, root: int = 0, *, timeout: Time = None) -> Any:
         """The root's value. The root gets its own back, not a copy."""
         data = _pickled.flat(value) if self.rank == root else b""
@@ -280,6 +313,7 @@ class Team(Closing):
         self.allgather(lengths[:1], lengths, timeout=timeout)
         return lengths
 
+    @fails_team
     def allgather_object(self, value: T, *, timeout: Time = None) -> list[T]:
         """Every member's value, by rank."""
         data = _pickled.flat(value)
@@ -287,6 +321,7 @@ class Team(Closing):
         got = self.allgather(data, bytearray(sum(counts)), counts=counts, timeout=timeout)
         return load_each(got, counts)
 
+    @fails_team
     def gather_object(self, value: T, root: int = 0, *, timeout: Time = None) -> list[T] | None:
         """At the root, every member's value."""
         data = _pickled.flat(value)
@@ -295,6 +330,7 @@ class Team(Closing):
         self.gather(data, out, root, counts=counts, timeout=timeout)
         return None if out is None else load_each(out, counts)
 
+    @fails_team
     def scatter_object(
         self, values: Sequence[object] | None = None, root: int = 0, *, timeout: Time = None
     ) -> Any:
@@ -306,6 +342,7 @@ class Team(Closing):
             self.scatter(b"".join(parts), out, root, counts=counts, timeout=timeout)
         )
 
+    @fails_team
     def alltoall_object(self, values: Sequence[T], *, timeout: Time = None) -> list[T]:
         """Item r goes to rank r, and item r of the result comes from it."""
         parts = self._pickle_each(values)

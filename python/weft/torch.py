@@ -23,7 +23,7 @@ from . import _core, _meeting
 from ._autoload import register
 from ._core import Op, Raw, collective
 from ._errors import Error
-from ._team import Team
+from ._team import Team, fails_team
 from ._work import Copies, Engine, Tensor, Work, backend_error, copy_back
 
 Options: TypeAlias = Any
@@ -143,8 +143,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         groups.append(self)
         try:
             worker = self._engine.worker
-            addresses = _meeting.exchange(options.store, rank, size, worker.address, self._timeout)
-            self._team = Team(worker, addresses, digest)
+            addresses, id = _meeting.exchange(
+                options.store, rank, size, worker.address, self._timeout
+            )
+            handle = _core.team_open(worker._handle, b"".join(addresses), id, True)
+            self._team = Team.__new__(Team)._adopt(worker, handle)
             # The process that serves the store must not leave before all have read it.
             self._team.barrier(timeout=self._timeout)
         except BaseException as error:
@@ -209,6 +212,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     # ---- Posting ----
 
+    def _fail(self, why: str) -> None:
+        self._team._fail(why)
+
     def _start(
         self,
         kind: int,
@@ -251,6 +257,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     # ---- Collectives ----
 
+    @fails_team
     def allreduce(self, tensors: Tensors | Tensor, opts: Options = None) -> Work | None:
         tensors = tensors if isinstance(tensors, list) else [tensors]
         if opts is None or opts.asyncOp:
@@ -267,6 +274,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             copy_back(copies)
         return None
 
+    @fails_team
     def allreduce_coalesced(self, tensors: Tensors, opts: Options = None) -> Work:
         copies: Copies = []
         ops = [
@@ -275,9 +283,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         ]
         return self._work(ops, tensors, copies, opts)
 
+    @fails_team
     def barrier(self, opts: Options = None) -> Work:
         return self._work([self._start(_core.BARRIER, None, None, opts)], [], [], opts)
 
+    @fails_team
     def broadcast(self, tensors: Tensors, opts: Options = None) -> Work:
         copies: Copies = []
         root = opts.rootRank if opts else 0
@@ -285,6 +295,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         op = self._start(_core.BROADCAST, None, out, opts, root=root)
         return self._work([op], tensors, copies, opts)
 
+    @fails_team
     def reduce(self, tensors: Tensors, opts: Options = None) -> Work:
         copies: Copies = []
         root = opts.rootRank if opts else 0
@@ -292,12 +303,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         op = self._start(_core.REDUCE, data, None, opts, reduction(opts, tensors[0]), root)
         return self._work([op], tensors, copies, opts)
 
+    @fails_team
     def allgather(self, outs: list[Tensors], ins: Tensors, opts: Options = None) -> Work:
         copies: Copies = []
         out = self._to_split(only(outs), copies)
         op = self._start(_core.ALLGATHER, raw(only(ins)), out, opts, counts=uneven(outs[0]))
         return self._work([op], outs[0], copies, opts)
 
+    @fails_team
     def allgather_coalesced(self, outs: list[Tensors], ins: Tensors, opts: Options = None) -> Work:
         copies: Copies = []
         ops = [
@@ -309,6 +322,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def all_gather_single(self, out: Tensor, data: Tensor, opts: Options = None) -> Work:
         return self.all_gather_single_coalesced([out], [data], opts)
 
+    @fails_team
     def all_gather_single_coalesced(
         self, outs: Tensors, ins: Tensors, opts: Options = None
     ) -> Work:
@@ -319,6 +333,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         ]
         return self._work(ops, outs, copies, opts)
 
+    @fails_team
     def gather(self, outs: list[Tensors], ins: Tensors, opts: Options = None) -> Work:
         copies: Copies = []
         root = opts.rootRank if opts else 0
@@ -326,6 +341,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         op = self._start(_core.GATHER, raw(only(ins)), out, opts, root=root)
         return self._work([op], outs[0] if out else [], copies, opts)
 
+    @fails_team
     def gather_single(self, out: Tensor, data: Tensor, opts: Options = None) -> Work:
         copies: Copies = []
         root = opts.rootRank if opts else 0
@@ -333,6 +349,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         op = self._start(_core.GATHER, raw(data), whole, opts, root=root)
         return self._work([op], [out] if whole else [], copies, opts)
 
+    @fails_team
     def scatter(self, outs: Tensors, ins: list[Tensors], opts: Options = None) -> Work:
         copies: Copies = []
         root = opts.rootRank if opts else 0
@@ -340,6 +357,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         op = self._start(_core.SCATTER, data, raw(only(outs), copies), opts, root=root)
         return self._work([op], outs, copies, opts)
 
+    @fails_team
     def reduce_scatter(self, outs: Tensors, ins: list[Tensors], opts: Options = None) -> Work:
         copies: Copies = []
         data, out = self._joined(only(ins)), raw(only(outs), copies)
@@ -350,6 +368,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def reduce_scatter_single(self, out: Tensor, data: Tensor, opts: Options = None) -> Work:
         return self.reduce_scatter_single_coalesced([out], [data], opts)
 
+    @fails_team
     def reduce_scatter_single_coalesced(
         self, outs: Tensors, ins: Tensors, opts: Options = None
     ) -> Work:
@@ -362,12 +381,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._work(ops, outs, copies, opts)
 
     # Both forms always give counts: one rank's blocks may be even while another's are not.
+    @fails_team
     def alltoall(self, outs: Tensors, ins: Tensors, opts: Options = None) -> Work:
         copies: Copies = []
         data, out = self._joined(ins), self._to_split(outs, copies)
         op = self._start(_core.ALLTOALL, data, out, opts, counts=sizes(ins), out_counts=sizes(outs))
         return self._work([op], outs, copies, opts)
 
+    @fails_team
     def all_to_all_single(
         self,
         out: Tensor,

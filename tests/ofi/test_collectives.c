@@ -1,4 +1,6 @@
 /* Sets of addresses, groups and collectives. */
+#include <malloc.h>
+
 #include "ofi/node.h"
 
 enum { SIZE = 3 };
@@ -79,6 +81,58 @@ TEST_EACH(every_collective_follows_the_order_of_the_set, transports) {
     }
     struct fi_collective_attr attr = {.op = FI_BOR, .datatype = FI_FLOAT};
     assert_int_equal(fi_query_collective(n[0]->domain, FI_REDUCE, &attr, 0), -FI_EOPNOTSUPP);
+    for (int i = 0; i < SIZE; i++)
+        leave(i);
+    nodes_close();
+}
+
+TEST(a_collective_that_is_refused_at_one_member_fails_the_group) {
+    int32_t in[2] = {1, 2}, out[SIZE][2];
+    join();
+    assert_int_equal(start(1, FI_ALLREDUCE, NULL, out[1]), -FI_EINVAL);
+    for (int i = 0; i < SIZE; i++)
+        assert_fi(start(i, FI_ALLREDUCE, in, out[i]));
+    for (int i = 0; i < SIZE; i++)
+        expect(n[i]->tx, FI_EINVAL, out[i]);
+    for (int i = 0; i < SIZE; i++)
+        leave(i);
+    nodes_close();
+}
+
+TEST_EACH(a_group_that_is_closed_finishes_its_collectives, transports) {
+    int32_t in[2] = {1, 2}, out[SIZE][2];
+    join();
+    for (int i = 0; i < SIZE; i++) {
+        fi_addr_t address = fi_mc_addr(groups[i]);
+        assert_fi(start(i, FI_ALLREDUCE, in, out[i]));
+        assert_fi(fi_close(&groups[i]->fid));
+        assert_int_equal(fi_barrier(n[i]->ep, address, NULL), -FI_EINVAL);
+    }
+    for (int i = 0; i < SIZE; i++) {
+        expect(n[i]->tx, 0, out[i]);
+        assert_int_equal(out[i][1], 2 * SIZE);
+        assert_fi(fi_close(&sets[i]->fid));
+    }
+    nodes_close();
+}
+
+TEST(nothing_is_kept_for_groups_that_are_closed) {
+    size_t before = 0;
+    join();
+    for (int round = 0; round < 700; round++) {
+        before = round == 200 ? mallinfo2().uordblks : before;
+        for (int i = 0; i < SIZE; i++) {
+            uint32_t kind;
+            struct fi_eq_entry entry;
+            assert_fi(fi_close(&groups[i]->fid));
+            assert_fi(fi_join_collective(n[i]->ep, FI_ADDR_NOTAVAIL, sets[i], 0, &groups[i], NULL));
+            assert_true(fi_eq_read(n[i]->eq, &kind, &entry, sizeof entry, 0) > 0);
+            assert_fi(start(i, FI_BARRIER, NULL, NULL));
+        }
+        for (int i = 0; i < SIZE; i++)
+            expect(n[i]->tx, 0, NULL);
+    }
+    assert_true(SANITIZED || mallinfo2().uordblks < before + 48000);
     for (int i = 0; i < SIZE; i++)
         leave(i);
     nodes_close();

@@ -1,6 +1,8 @@
 /* Requests: matching by tag and active set, callbacks, events, threads, and how they fail. */
+#include <malloc.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "ucc/member.h"
@@ -286,10 +288,13 @@ static void repeat_for_latency(struct member *member) {
     ucc_coll_req_h request;
     ucc_coll_args_t args = sum_args(NULL);
     args.flags |= hint;
-    assert_ucc(ucc_collective_init(&args, &request, member->team));
-    assert_int_equal(ucc_collective_post(request), UCC_ERR_INVALID_PARAM);
-    assert_ucc(ucc_collective_finalize(request));
-    assert_int_equal(sum_over(member, 1), 3);
+    if (member->rank == 1) {
+        assert_ucc(ucc_collective_init(&args, &request, member->team));
+        assert_int_equal(ucc_collective_post(request), UCC_ERR_INVALID_PARAM);
+        assert_ucc(ucc_collective_finalize(request));
+    }
+    assert_int_equal(try_sum(member, 1, 60), UCC_ERR_INVALID_PARAM);
+    assert_contains(warnings(), "rank 1 could not begin a call");
 }
 
 TEST_EACH(calls_that_ask_for_latency_see_new_data_and_are_checked_at_the_post, transports) {
@@ -306,6 +311,18 @@ static void refused(const struct member *member, ucc_coll_args_t args, ucc_statu
 static void misuse(struct member *member) {
     warnings_capture();
     int64_t values[4] = {0};
+    if (member->rank == 1)
+        ranks_meet();
+    ucc_coll_req_h request = start(member, sum_args(values));
+    if (member->rank == 0) {
+        assert_int_equal(ucc_collective_finalize(request), UCC_ERR_INVALID_PARAM);
+        assert_int_equal(ucc_collective_post(request), UCC_ERR_INVALID_PARAM);
+        ranks_meet();
+    }
+    assert_ucc(await(member, request));
+    assert_int_equal(ucc_collective_post(request), UCC_ERR_INVALID_PARAM);
+    assert_ucc(ucc_collective_finalize(request));
+
     ucc_coll_args_t args = sum_args(NULL);
     refused(member, args, UCC_ERR_INVALID_PARAM, "buffer");
     args = sum_args(values);
@@ -329,20 +346,93 @@ static void misuse(struct member *member) {
     args.flags |= UCC_COLL_ARGS_FLAG_TIMEOUT;
     args.timeout = -1;
     refused(member, args, UCC_ERR_INVALID_PARAM, "give seconds");
-
-    if (member->rank == 1)
-        ranks_meet();
-    ucc_coll_req_h request = start(member, sum_args(values));
-    if (member->rank == 0) {
-        assert_int_equal(ucc_collective_finalize(request), UCC_ERR_INVALID_PARAM);
-        assert_int_equal(ucc_collective_post(request), UCC_ERR_INVALID_PARAM);
-        ranks_meet();
-    }
-    assert_ucc(await(member, request));
-    assert_int_equal(ucc_collective_post(request), UCC_ERR_INVALID_PARAM);
-    assert_ucc(ucc_collective_finalize(request));
 }
 
-TEST(bad_requests_get_a_sentence_and_leave_the_team_whole) {
+TEST(bad_requests_get_a_sentence) {
     members_run(2, UCC_THREAD_SINGLE, misuse);
+}
+
+static void refuse_at_one(struct member *member) {
+    int64_t value = 1;
+    ucc_coll_args_t args = sum_args(&value);
+    args.dst.info.mem_type = UCC_MEMORY_TYPE_ROCM;
+    warnings_capture();
+    refused(member, args, UCC_ERR_NOT_SUPPORTED, "memory type");
+    assert_int_equal(sum_over(member, 1), 3);
+    if (member->rank == 1 && getenv("UNSUPPORTED"))
+        refused(member, args, UCC_ERR_NOT_SUPPORTED, "memory type");
+    else if (member->rank == 1)
+        refused(member, sum_args(NULL), UCC_ERR_INVALID_PARAM, "buffer");
+    assert_int_equal(try_sum(member, 1, 60), UCC_ERR_INVALID_PARAM);
+    assert_contains(warnings(), "rank 1 ");
+}
+
+TEST(a_refusal_fails_the_team_unless_no_member_supports_the_call) {
+    members_run(3, UCC_THREAD_SINGLE, refuse_at_one);
+    setenv("UNSUPPORTED", "1", 1);
+    members_run(3, UCC_THREAD_SINGLE, refuse_at_one);
+}
+
+/* ---- Destroying ---- */
+
+static const char *const clients[] = {"OMPI", "TORCH"};
+
+static struct member member_of(const char *client, struct board *board, int rank) {
+    struct member member = {rank, 2, .lib = lib_open(client, UCC_THREAD_SINGLE)};
+    ucc_oob_coll_t oob = board_oob(board, rank, 2);
+    member.context = context_open(member.lib, &oob);
+    return member;
+}
+
+static ucc_team_h team_of(const struct member *member, struct board *board, uint64_t turn) {
+    return team_open(member->context,
+                     (ucc_team_params_t){.mask = UCC_TEAM_PARAM_FIELD_ID |
+                                                 (turn % 2 ? UCC_TEAM_PARAM_FIELD_OOB
+                                                           : UCC_TEAM_PARAM_FIELD_EP_MAP),
+                                         .oob = board_oob(board, member->rank, 2),
+                                         .id = turn,
+                                         .ep_map = {.type = UCC_EP_MAP_FULL, .ep_num = 2}});
+}
+
+static void destroy_with_sums_pending(int rank, void *board) {
+    for (size_t client = 0; client < COUNT_OF(clients); client++) {
+        struct member member = member_of(clients[client], board, rank);
+        for (int last = 0; last < 2; last++) {
+            int64_t value = 1 + rank;
+            member.team = team_of(&member, board, 0);
+            sleep_ms(rank ? 150 : 0);
+            ucc_coll_req_h request = start(&member, sum_args(&value));
+            assert_ucc(last ? ucc_context_destroy(member.context) : ucc_team_destroy(member.team));
+            /* Open MPI goes on making progress. */
+            assert_ucc(last || client ? ucc_collective_test(request) : await(&member, request));
+            assert_int_equal(value, 3);
+            assert_ucc(ucc_collective_finalize(request));
+        }
+        assert_ucc(ucc_team_destroy(member.team));
+        assert_ucc(ucc_finalize(member.lib));
+    }
+}
+
+TEST_EACH(a_team_or_context_that_is_destroyed_finishes_its_requests, transports) {
+    ranks_run(2, destroy_with_sums_pending, board_new());
+}
+
+static void make_many_teams(int rank, void *board) {
+    struct member member = member_of("OMPI", board, rank);
+    size_t before = 0;
+    for (uint64_t turn = 0; turn < 1200; turn++) {
+        before = turn == 200 ? mallinfo2().uordblks : before;
+        member.team = team_of(&member, board, turn);
+        int64_t value = 1;
+        run(&member, message(0, 1, (int)turn, &value));
+        assert_int_equal(sum_over(&member, value), 2);
+        assert_ucc(ucc_team_destroy(member.team));
+    }
+    assert_true(SANITIZED || mallinfo2().uordblks < before + 48000);
+    assert_ucc(ucc_context_destroy(member.context));
+    assert_ucc(ucc_finalize(member.lib));
+}
+
+TEST(nothing_is_kept_for_teams_that_are_destroyed) {
+    ranks_run(2, make_many_teams, board_new());
 }

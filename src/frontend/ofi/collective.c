@@ -48,7 +48,8 @@ int collective_query(struct fid_domain *domain, enum fi_collective_op kind,
 static struct group *find_group(struct endpoint *ep, fi_addr_t address) {
     for (struct chain *link = ep->groups.previous; link != &ep->groups; link = link->previous) {
         struct group *group = OWNER(link, struct group, link);
-        if (group->team && (address == group->fid.fi_addr || address == group->set_address))
+        if (group->team && !group->closed &&
+            (address == group->fid.fi_addr || address == group->set_address))
             return group;
     }
     return NULL;
@@ -77,33 +78,48 @@ static int describe(const struct group *group, const struct fi_msg_collective *m
     return 0;
 }
 
-static int start(struct endpoint *ep, const struct fi_msg_collective *m, void *result,
-                 uint64_t flags) {
-    const struct group *group = find_group(ep, m->coll_addr);
+static void collective_ended(weft_op *op) {
+    struct group *group = ((struct request *)op)->group;
+    request_on_end(op);
+    group_collective_ended(group);
+}
+
+static int start(struct group *group, const struct fi_msg_collective *m,
+                 const struct fi_ioc *results, size_t result_count, uint64_t flags) {
     weft_collective_args args = {.size = sizeof args};
-    if (!group)
-        return refuse(FI_EINVAL, "the endpoint is no member of a group with that address");
+    if (result_count > 1)
+        return refuse(FI_EINVAL, "a collective's result is one piece");
     if (flags & FI_INJECT)
         return refuse(FI_EBADFLAGS, "a collective cannot be injected");
-    int error = describe(group, m, result, &args);
+    int error = describe(group, m, result_count ? results->addr : NULL, &args);
     if (error)
         return error;
     struct request *request =
-        request_new(ep, SENT, FI_COLLECTIVE, flags & FI_COMPLETION, m->context);
+        request_new(group->ep, SENT, FI_COLLECTIVE, flags & FI_COMPLETION, m->context);
     if (!request)
         return -FI_ENOMEM;
     request->peer = NULL;
-    return request_posted(request, weft_collective_with(group->team, &args, &request->op));
+    request->group = group;
+    request->op.callback = collective_ended;
+    weft_status status = weft_collective_with(group->team, &args, &request->op);
+    group->pending += status == WEFT_PENDING;
+    if (status == WEFT_ERR_UNSUPPORTED)
+        weft_team_fail(group->team, weft_op_error(&request->op));
+    return request_posted(request, status);
 }
 
+/* The others may make a call that is refused here, and would take our next one for it. */
 static ssize_t collective_with(struct fid_ep *fid, const struct fi_msg_collective *m,
                                struct fi_ioc *results, void **result_desc, size_t result_count,
                                uint64_t flags) {
     struct endpoint *ep = endpoint_of(fid);
-    if (result_count > 1)
-        return refuse(FI_EINVAL, "a collective's result is one piece");
     guard_enter(ep->guard);
-    int error = start(ep, m, result_count ? results->addr : NULL, tx_flags(fid, flags));
+    struct group *group = find_group(ep, m->coll_addr);
+    int error = group ? start(group, m, results, result_count, tx_flags(fid, flags))
+                      : refuse(FI_EINVAL, "the endpoint is no member of a group with that address");
+    if (error && group)
+        weft_team_fail(group->team,
+                       "the libfabric provider refused its arguments, or had no memory");
     guard_leave(ep->guard);
     return error;
 }

@@ -172,6 +172,7 @@ struct request {
             bool retired;
         };
         weft_message *claimed;
+        struct group *group; /* of a collective */
         struct {
             uint64_t words[2]; /* what an access tells the target's completion queue */
             bool notify;
@@ -341,5 +342,9 @@ struct group {
     struct bag members;
     weft_team *team; /* NULL if the endpoint is no member */
     weft_op op;
+    size_t pending; /* collectives; a group that is closed stays until they have ended */
     bool joining, closed;
 };
+
+/* After one of its collectives has ended. */
+void group_collective_ended(struct group *group);

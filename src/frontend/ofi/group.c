@@ -105,13 +105,38 @@ static void group_free(struct group *group) {
     free(group);
 }
 
+static void leave(struct group *group) {
+    weft_team *team = group->team;
+    chain_remove(&group->link);
+    eq_forget(group->ep->eq, &group->fid.fid);
+    group->team = NULL;
+    group->ep = NULL;
+    weft_team_close(team);
+}
+
+/* Closing the team ends a join that is under way, and on_joined() comes here again. */
+static void finish_closing(struct group *group) {
+    if (!group->closed || group->pending)
+        return;
+    bool joining = group->joining;
+    if (group->ep)
+        leave(group);
+    if (!joining)
+        group_free(group);
+}
+
+void group_collective_ended(struct group *group) {
+    group->pending--;
+    finish_closing(group);
+}
+
 static void on_joined(weft_op *op) {
     struct group *group = OWNER(op, struct group, op);
     struct fi_eq_entry entry = {&group->fid.fid, group->fid.fid.context, 0};
     const char *sentence = weft_op_error(op);
     group->joining = false;
     if (group->closed)
-        group_free(group);
+        finish_closing(group);
     else if (group->ep && op->status == WEFT_OK)
         eq_add(group->ep->eq, FI_JOIN_COMPLETE, entry);
     else if (group->ep)
@@ -119,18 +144,9 @@ static void on_joined(weft_op *op) {
                      strlen(sentence) + 1);
 }
 
-static void leave(struct group *group) {
-    chain_remove(&group->link);
-    weft_team_close(group->team);
-    eq_forget(group->ep->eq, &group->fid.fid);
-    group->ep = NULL;
-}
-
 void groups_close(struct endpoint *ep) {
-    for (struct chain *link = ep->groups.next, *next; link != &ep->groups; link = next) {
-        next = link->next;
-        leave(OWNER(link, struct group, link));
-    }
+    while (ep->groups.next != &ep->groups)
+        leave(OWNER(ep->groups.next, struct group, link));
 }
 
 static int group_close(struct fid *fid) {
@@ -141,12 +157,11 @@ static int group_close(struct fid *fid) {
         return 0;
     }
     guard_enter(ep->guard);
-    leave(group);
+    eq_forget(ep->eq, fid);
     group->closed = true;
-    if (!group->joining)
-        group_free(group);
+    weft_team_seal(group->team);
+    finish_closing(group);
     guard_leave(ep->guard);
-
     return 0;
 }
 

@@ -1,5 +1,6 @@
 /* Contexts, their progress, and memory handles. Contexts share nothing, so any threads may create
- * and destroy them at once. Destroying one is no barrier, and its teams may be destroyed later. */
+ * and destroy them at once. Destroying one waits for its pending requests, but is no barrier, and
+ * its teams may be destroyed later. */
 #include <inttypes.h>
 #include <limits.h>
 #include <sched.h>
@@ -69,6 +70,7 @@ ucc_status_t ucc_context_create(ucc_lib_h lib_handle, const ucc_context_params_t
     if (!made)
         return complain_of_memory();
     made->references = 1;
+    pthread_mutex_init(&made->lock, NULL);
     made->threaded = lib_handle->thread_mode == UCC_THREAD_MULTIPLE;
     made->open_mpi = lib_handle->open_mpi;
     made->type = MASKED(params, UCC_CONTEXT_PARAM_FIELD_TYPE, type, UCC_CONTEXT_SHARED);
@@ -101,6 +103,7 @@ ucc_status_t ucc_context_progress(ucc_context_h context) {
 void front_context_release(struct ucc_context *context) {
     if (atomic_fetch_sub(&context->references, 1) != 1)
         return;
+    pthread_mutex_destroy(&context->lock);
     free(context->spare);
     free(context);
 }
@@ -108,6 +111,14 @@ void front_context_release(struct ucc_context *context) {
 ucc_status_t ucc_context_destroy(ucc_context_h context) {
     if (!context)
         return complain_of_null(__func__);
+    struct ucc_team *team;
+    pthread_mutex_lock(&context->lock);
+    LIST_FOREACH(team, &context->teams, link)
+    weft_team_seal(team->team);
+    pthread_mutex_unlock(&context->lock);
+    /* Another thread may run the last callback, so each sleep is short. */
+    while (context->pending && weft_worker_wait(context->worker, WAIT_SLICE_NS) != WEFT_ERR_CLOSED)
+        continue;
     weft_team_close(context->world);
     weft_worker_close(context->worker);
     context->worker = NULL;

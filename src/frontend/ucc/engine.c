@@ -5,7 +5,6 @@
 
 #include "frontend/ucc/request.h"
 
-#define WAIT_SLICE_NS 1000000
 #define DEFAULT_STREAM ((void *)1) /* cudaStreamLegacy */
 
 struct event {
@@ -132,7 +131,8 @@ ucc_status_t ucc_collective_triggered_post(ucc_ee_h ee, ucc_ev_t *ee_event) {
                         "%s: only UCC_EVENT_COMPUTE_COMPLETE can start a collective", __func__);
     struct event *event = calloc(1, sizeof *event);
     if (!event)
-        return complain_of_memory();
+        return request_refuse(ee_event->req ? ((struct request *)ee_event->req)->team : NULL,
+                              complain_of_memory());
     event->public = (ucc_ev_t){.ev_type = UCC_EVENT_COLLECTIVE_POST, .req = ee_event->req};
     ucc_status_t status = request_post(ee_event->req, ee->stream);
     if (status != UCC_OK) {

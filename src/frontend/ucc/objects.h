@@ -2,8 +2,10 @@
  * Weft team, and a request is a persistent collective. Only UCC's own functions are exported. */
 #pragma once
 
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <sys/queue.h>
 #include <weft/weft.h>
 
 #pragma GCC visibility push(default)
@@ -13,6 +15,8 @@
 /* A field of a UCC struct, which holds garbage unless its bit is in the mask. */
 #define MASKED(params, bit, field, otherwise)                                                      \
     ((params)->mask & (bit) ? (params)->field : (otherwise))
+
+#define WAIT_SLICE_NS 1000000
 
 /* The names and values that the client has set, as "NAME=value". */
 struct options {
@@ -43,19 +47,25 @@ struct ucc_context {
     bool open_mpi;
     atomic_uint pending;    /* collectives that wait for their callback */
     atomic_uint idle_calls; /* of progress, with none pending */
-    atomic_uint references; /* the client's, each team's and engine's; and see request_new() */
+    atomic_uint references; /* the client's, and each team's and engine's */
     atomic_uint teams_made;
     struct request *spare; /* saves a malloc() for each call; only where there is one thread */
     weft_team *world;      /* the members of its out-of-band allgather, if it has one */
+    pthread_mutex_t lock;
+    LIST_HEAD(, ucc_team) teams; /* those that are open; under the lock */
     weft_address address;
     ucc_context_type_t type;
     ucc_coll_sync_type_t sync_type;
 };
 
 struct ucc_team {
-    weft_team *team; /* NULL until it is made, and for a member that was left out */
+    weft_team *team; /* NULL until it is made, once it is closed, and for a member left out */
     struct ucc_context *context;
+    atomic_uint references; /* the client's and each request's */
+    atomic_uint users;      /* the client and each pending request; the last closes `team` */
     ucc_status_t status;
+    LIST_ENTRY(ucc_team) link;
+    bool closed;
     bool foreign; /* it has members of another job, and refuses all collectives */
     int rank, size;
     ucc_post_ordering_t ordering;
@@ -83,5 +93,8 @@ void options_free(struct options *options);
 /* Opens a context with those of the options that are Weft's settings. */
 ucc_status_t options_open_context(const struct options *options, weft_context **context);
 
+/* Each gives up one of that count. */
+void front_team_release(struct ucc_team *team);
+void front_team_stop_using(struct ucc_team *team);
 void front_context_release(struct ucc_context *context);
 ucc_status_t oob_check(const ucc_oob_coll_t *oob, const char *function);

@@ -22,38 +22,86 @@ static void add_alone(atomic_uint *count, unsigned change) {
                           memory_order_relaxed);
 }
 
-static void count_pending(struct ucc_context *context, unsigned change) {
+static void count(const struct ucc_context *context, atomic_uint *counter, unsigned change) {
     if (context->threaded)
-        atomic_fetch_add_explicit(&context->pending, change, memory_order_relaxed);
+        atomic_fetch_add(counter, change);
     else
-        add_alone(&context->pending, change);
+        add_alone(counter, change);
 }
 
-/* A context of one thread takes a request back as its spare, so it has to outlive that. Most of a
- * request is the op's inside, which needs no clearing. */
-static struct request *request_new(struct ucc_context *context) {
+/* A request may outlive the client's team and context. Most of it is the op's inside, which needs
+ * no clearing. */
+static struct request *request_new(struct ucc_team *team) {
+    struct ucc_context *context = team->context;
     struct request *request = context->spare ? context->spare : malloc(sizeof *request);
     if (!request)
         return NULL;
     request->context = context;
+    request->team = team;
     request->returns = !context->threaded;
-    if (request->returns) {
+    if (request->returns)
         context->spare = NULL;
-        add_alone(&context->references, 1);
-    }
+    count(context, &team->references, 1);
     return request;
 }
 
 static inline void request_give_back(struct request *request) {
-    struct ucc_context *context = request->returns ? request->context : NULL;
-    if (context && context->worker && !context->spare) {
-        context->spare = request;
-        add_alone(&context->references, -1U);
+    struct ucc_team *team = request->team;
+    if (request->returns && !request->context->spare && team->team) {
+        request->context->spare = request;
+        add_alone(&team->references, -1U);
         return;
     }
     free(request);
-    if (context)
-        front_context_release(context);
+    front_team_release(team);
+}
+
+static void count_in(struct ucc_team *team) {
+    count(team->context, &team->context->pending, 1);
+    count(team->context, &team->users, 1);
+}
+
+/* The team, and with it the context, may be gone afterwards. */
+static void count_out(struct ucc_team *team) {
+    count(team->context, &team->context->pending, -1U);
+    front_team_stop_using(team);
+}
+
+/* ---- Refusing ---- */
+
+ucc_status_t request_refuse(struct ucc_team *team, ucc_status_t status) {
+    if (team)
+        weft_team_fail(team->team, ucc_status_string(status));
+    return status;
+}
+
+static void placeholder_ended(weft_op *op) {
+    struct ucc_team *team = op->user;
+    free(op);
+    count_out(team);
+}
+
+/* For a refusal after which the client takes another library, as it may at every member. An empty
+ * allreduce, which no request ever posts, takes the call's place: it fails the team unless all
+ * members post one. */
+static __attribute__((cold)) void post_placeholder(struct ucc_team *team, weft_subset subset) {
+    weft_op *op = calloc(1, sizeof *op);
+    if (!op) {
+        (void)request_refuse(team, UCC_ERR_NO_MEMORY);
+        return;
+    }
+    op->callback = placeholder_ended;
+    op->user = team;
+    count_in(team);
+    weft_status status = weft_collective_with(
+        team->team,
+        WEFT_ARGS(weft_collective_args, .kind = WEFT_ALLREDUCE, .type = WEFT_U8,
+                  .reduction = WEFT_SUM, .subset = subset, .memory = WEFT_MEMORY_HOST),
+        op);
+    if (status == WEFT_ERR_INVALID)
+        (void)request_refuse(team, UCC_ERR_INVALID_PARAM);
+    if (status != WEFT_PENDING)
+        placeholder_ended(op);
 }
 
 /* ---- Ending ---- */
@@ -68,17 +116,20 @@ static inline ucc_status_t request_outcome(struct request *request) {
     return status;
 }
 
-static void request_end(struct request *request, ucc_status_t status) {
+/* The status comes first: whoever destroys the team waits for the count, and then looks at it. */
+static void request_end(struct request *request, ucc_status_t status, bool counted) {
     ucc_coll_callback_t callback = request->callback;
+    struct ucc_team *team = request->team;
     request_publish(request, status);
+    if (counted)
+        count_out(team);
     if (callback.cb)
         callback.cb(callback.data, status);
 }
 
 static void collective_ended(weft_op *op) {
     struct request *request = op->user;
-    count_pending(request->context, -1U);
-    request_end(request, request_outcome(request));
+    request_end(request, request_outcome(request), true);
 }
 
 static __attribute__((noinline)) void request_free(struct request *request) {
@@ -116,7 +167,7 @@ static uint64_t nanoseconds(double seconds) {
 ucc_status_t ucc_collective_init(ucc_coll_args_t *coll_args, ucc_coll_req_h *request,
                                  ucc_team_h team) {
     if (!coll_args || !request || !team)
-        return complain_of_null(__func__);
+        return request_refuse(team, complain_of_null(__func__));
     if (team->status != UCC_OK || !team->team)
         return team->foreign ? UCC_ERR_NOT_SUPPORTED
                              : complain(UCC_ERR_INVALID_PARAM,
@@ -125,17 +176,17 @@ ucc_status_t ucc_collective_init(ucc_coll_args_t *coll_args, ucc_coll_req_h *req
     uint64_t flags = MASKED(coll_args, UCC_COLL_ARGS_FIELD_FLAGS, flags, 0);
     bool timed = flags & UCC_COLL_ARGS_FLAG_TIMEOUT;
     if (timed && !(coll_args->timeout >= 0))
-        return complain(UCC_ERR_INVALID_PARAM,
-                        "ucc_collective_init: the timeout is %g; give seconds, 0 or more",
-                        coll_args->timeout);
-    struct request *made = request_new(team->context);
+        return request_refuse(
+            team, complain(UCC_ERR_INVALID_PARAM,
+                           "ucc_collective_init: the timeout is %g; give seconds, 0 or more",
+                           coll_args->timeout));
+    struct request *made = request_new(team);
     if (!made)
-        return complain_of_memory();
+        return request_refuse(team, complain_of_memory());
     made->public.status = UCC_OPERATION_INITIALIZED;
     made->persistent = flags & UCC_COLL_ARGS_FLAG_PERSISTENT;
     made->awaited = (flags & UCC_COLL_ARGS_HINT_OPTIMIZE_LATENCY) &&
                     !(coll_args->mask & UCC_COLL_ARGS_FIELD_CB);
-    made->team = team->team;
     made->collective = NULL;
     made->direct = false;
     made->callback = MASKED(coll_args, UCC_COLL_ARGS_FIELD_CB, cb, (ucc_coll_callback_t){0});
@@ -146,10 +197,15 @@ ucc_status_t ucc_collective_init(ucc_coll_args_t *coll_args, ucc_coll_req_h *req
     made->op.user = made;
     made->op.timeout_ns = timed ? nanoseconds(coll_args->timeout) : 0;
     ucc_status_t status = request_prepare(made, team, coll_args);
-    if (status == UCC_OK)
+    if (status == UCC_OK) {
         *request = &made->public;
+        return UCC_OK;
+    }
+    if (status == UCC_ERR_NOT_SUPPORTED)
+        post_placeholder(team, made->call.subset);
     else
-        request_free(made);
+        (void)request_refuse(team, status);
+    request_free(made);
     return status;
 }
 
@@ -166,7 +222,7 @@ static void poll_briefly(struct ucc_context *context) {
 /* An error that is returned ends the request with no callback: clients finalize it themselves. */
 static ucc_status_t request_end_in_post(struct request *request, ucc_status_t status) {
     if (status == UCC_OK)
-        request_end(request, status);
+        request_end(request, status, false);
     else
         request_publish(request, status);
     return status;
@@ -174,13 +230,15 @@ static ucc_status_t request_end_in_post(struct request *request, ucc_status_t st
 
 static void request_count_in(struct request *request) {
     request_publish(request, UCC_INPROGRESS);
-    count_pending(request->context, 1);
+    count_in(request->team);
 }
 
 /* For one that has been counted in. */
 static ucc_status_t request_posted(struct request *request, weft_status posted, bool awaited) {
     if (posted != WEFT_PENDING) {
-        count_pending(request->context, -1U);
+        if (posted != WEFT_OK)
+            weft_team_fail(request->team->team, weft_op_error(&request->op));
+        count_out(request->team);
         return request_end_in_post(request, request_outcome(request));
     }
     /* Only alone, so that no callback of the client's runs inside its post. */
@@ -194,13 +252,16 @@ static ucc_status_t request_start(struct request *request) {
     for (int at = 0; at < 2 && status == UCC_OK; at++)
         if (request->stages[at] && request->stages[at]->read)
             status = stage_pack(request->stages[at]);
-    if (status != UCC_OK || !(request->direct || request->collective))
+    if (status != UCC_OK)
+        return request_end_in_post(request, request_refuse(request->team, status));
+    if (!request->direct && !request->collective)
         return request_end_in_post(request, status);
     bool awaited = request->awaited && !request->context->threaded;
     request_count_in(request);
-    weft_status posted = request->direct || request->call.stream
-                             ? weft_collective_with(request->team, &request->call, &request->op)
-                             : weft_collective_start(request->collective, &request->op);
+    weft_status posted =
+        request->direct || request->call.stream
+            ? weft_collective_with(request->team->team, &request->call, &request->op)
+            : weft_collective_start(request->collective, &request->op);
     return request_posted(request, posted, awaited);
 }
 
@@ -210,12 +271,16 @@ __attribute__((noinline)) ucc_status_t request_post(ucc_coll_req_h request, void
     struct request *ours = (struct request *)request;
     ucc_status_t status = request_status(ours);
     if (status != UCC_OPERATION_INITIALIZED && !(status == UCC_OK && ours->persistent))
-        return complain(UCC_ERR_INVALID_PARAM,
-                        "ucc_collective_post: only a persistent request that has succeeded can be "
-                        "posted again");
+        return request_refuse(
+            ours->team,
+            complain(UCC_ERR_INVALID_PARAM,
+                     "ucc_collective_post: only a persistent request that has succeeded can be "
+                     "posted again"));
     if (stream && (ours->stages[0] || ours->stages[1]))
-        return complain(UCC_ERR_NOT_SUPPORTED, "a datatype that is packed by callbacks cannot wait "
-                                               "for a stream; use ucc_collective_post");
+        return request_refuse(ours->team,
+                              complain(UCC_ERR_NOT_SUPPORTED,
+                                       "a datatype that is packed by callbacks cannot wait "
+                                       "for a stream; use ucc_collective_post"));
     ours->call.stream = stream;
     return request_start(ours);
 }
@@ -226,7 +291,7 @@ ucc_status_t ucc_collective_post(ucc_coll_req_h request) {
     if (!ours || !ours->direct || !ours->returns ||
         request_status(ours) != UCC_OPERATION_INITIALIZED)
         return request_post(request, NULL);
-    weft_status posted = weft_collective_with(ours->team, &ours->call, &ours->op);
+    weft_status posted = weft_collective_with(ours->team->team, &ours->call, &ours->op);
     if (posted == WEFT_OK && ours->reduce_status == UCC_OK) {
         request_publish(ours, UCC_OK);
         return UCC_OK;

@@ -21,12 +21,12 @@ struct stage {
 struct request {
     ucc_coll_req_t public; /* clients read its status with no call, from any thread */
     bool persistent;
-    bool returns; /* to its context, on which it has a reference */
+    bool returns; /* to its context, which has one thread */
     bool awaited; /* it has no callback, and the client asks for latency */
     bool direct;  /* awaited, once, without lists or stages: `call` is posted as it is */
     struct ucc_context *context;
     weft_collective *collective; /* NULL if it is direct, or there is nothing to move */
-    weft_team *team;
+    struct ucc_team *team;       /* it has a reference */
     weft_collective_args call;
     void *lists[2]; /* that `call` points to, or NULL */
     ucc_coll_callback_t callback;
@@ -40,6 +40,10 @@ struct request {
  */
 ucc_status_t request_prepare(struct request *request, struct ucc_team *team,
                              const ucc_coll_args_t *args);
+
+/* The other members may make the call that this one was refused, and would take our next for it.
+ * So this fails the team. It returns the status. */
+__attribute__((cold)) ucc_status_t request_refuse(struct ucc_team *team, ucc_status_t status);
 
 /* ucc_collective_post(), on a device stream unless that is NULL. */
 ucc_status_t request_post(ucc_coll_req_h request, void *stream);

@@ -4,13 +4,14 @@
 #include <inttypes.h>
 #include <limits.h>
 #include <stdlib.h>
+#include <time.h>
 
-#include "frontend/ucc/objects.h"
+#include "frontend/ucc/request.h"
+
+enum { DESTROY_PATIENCE_S = 5 };
 
 /* Threads may finish making teams of the same members in different orders, so such a team takes its
- * id from rank 0. The client's ids are moved clear of those, and of the context's own team. */
-#define ID_OF_CLIENT ((uint64_t)1 << 63)
-
+ * id from rank 0. */
 struct team_card {
     weft_address address;
     uint64_t id;
@@ -93,9 +94,9 @@ static bool spans_jobs(const struct ucc_context *context, const ucc_ep_map_t *ma
 /* ---- Through an allgather ---- */
 
 static ucc_status_t open_addresses(struct ucc_team *team, const weft_address *addresses, int count,
-                                   uint64_t id) {
-    const weft_team_args *args =
-        WEFT_ARGS(weft_team_args, .id = id, .members = count, .addresses = addresses);
+                                   uint64_t id, uint64_t flags) {
+    const weft_team_args *args = WEFT_ARGS(weft_team_args, .flags = flags, .id = id,
+                                           .members = count, .addresses = addresses);
     return settle(team, weft_team_open(team->context->worker, args, &team->team, NULL));
 }
 
@@ -120,7 +121,7 @@ static ucc_status_t open_cards(struct ucc_team *team) {
         return complain_of_memory();
     for (int rank = 0; rank < team->size; rank++)
         addresses[rank] = cards[rank].address;
-    ucc_status_t status = open_addresses(team, addresses, team->size, cards[0].id);
+    ucc_status_t status = open_addresses(team, addresses, team->size, cards[0].id, WEFT_UNIQUE_ID);
     free(addresses);
     return status;
 }
@@ -150,22 +151,41 @@ static struct ucc_team *team_new(struct ucc_context *context) {
     struct ucc_team *team = calloc(1, sizeof *team);
     if (team) {
         team->context = context;
+        team->references = team->users = 1;
         atomic_fetch_add(&context->references, 1);
+        pthread_mutex_lock(&context->lock);
+        LIST_INSERT_HEAD(&context->teams, team, link);
+        pthread_mutex_unlock(&context->lock);
     }
     return team;
 }
 
-static void team_free(struct ucc_team *team) {
-    weft_team_close(team->team);
+void front_team_release(struct ucc_team *team) {
+    if (atomic_fetch_sub(&team->references, 1) != 1)
+        return;
     front_context_release(team->context);
     free(team->cards);
     free(team);
 }
 
+/* The client's reference lasts as long as the team is open. */
+void front_team_stop_using(struct ucc_team *team) {
+    if (atomic_fetch_sub(&team->users, 1) != 1 || team->closed)
+        return;
+    pthread_mutex_lock(&team->context->lock);
+    LIST_REMOVE(team, link);
+    pthread_mutex_unlock(&team->context->lock);
+    weft_team *open = team->team;
+    team->team = NULL;
+    team->closed = true;
+    weft_team_close(open);
+    front_team_release(team);
+}
+
 static ucc_status_t hand_over(struct ucc_team *team, ucc_team_h *new_team) {
     ucc_status_t status = team->status;
     if (status < UCC_OK) {
-        team_free(team);
+        front_team_stop_using(team);
         return status;
     }
     *new_team = team;
@@ -174,7 +194,7 @@ static ucc_status_t hand_over(struct ucc_team *team, ucc_team_h *new_team) {
 
 static ucc_status_t find_members(struct ucc_team *team, const ucc_team_params_t *params) {
     uint64_t size = MASKED(params, UCC_TEAM_PARAM_FIELD_TEAM_SIZE, team_size, 0);
-    uint64_t id = MASKED(params, UCC_TEAM_PARAM_FIELD_ID, id, 0) | ID_OF_CLIENT;
+    uint64_t id = MASKED(params, UCC_TEAM_PARAM_FIELD_ID, id, 0);
     ucc_ep_map_t map = {0};
     if (params->mask & UCC_TEAM_PARAM_FIELD_EP_MAP)
         map = params->ep_map;
@@ -187,7 +207,7 @@ static ucc_status_t find_members(struct ucc_team *team, const ucc_team_params_t 
         return team->foreign ? UCC_OK : select_members(team, &map, id);
     }
     if (size == 1 || map.ep_num == 1)
-        return open_addresses(team, &team->context->address, 1, id);
+        return open_addresses(team, &team->context->address, 1, id, 0);
     return complain(UCC_ERR_INVALID_PARAM, "ucc_team_create_post: give the team an oob, or give "
                                            "it an ep_map and its context an oob");
 }
@@ -231,14 +251,16 @@ ucc_status_t ucc_team_create_post(ucc_context_h *contexts, uint32_t num_contexts
 ucc_status_t ucc_team_create_from_parent(uint64_t my_ep, uint32_t included, ucc_team_h parent_team,
                                          ucc_team_h *new_team) {
     if (!parent_team || !new_team)
-        return complain_of_null(__func__);
+        return request_refuse(parent_team, complain_of_null(__func__));
     *new_team = NULL;
     if (!parent_team->team || (included && my_ep > INT_MAX))
-        return complain(UCC_ERR_INVALID_PARAM,
-                        "%s: give a parent that is ready, and an ep below 2^31", __func__);
+        return request_refuse(parent_team,
+                              complain(UCC_ERR_INVALID_PARAM,
+                                       "%s: give a parent that is ready, and an ep below 2^31",
+                                       __func__));
     struct ucc_team *team = team_new(parent_team->context);
     if (!team)
-        return complain_of_memory();
+        return request_refuse(parent_team, complain_of_memory());
     team->ordering = parent_team->ordering;
     team->outstanding = parent_team->outstanding;
     team->sync_type = parent_team->sync_type;
@@ -261,6 +283,17 @@ ucc_status_t ucc_team_create_test(ucc_team_h team) {
     return team->status = status == WEFT_PENDING ? UCC_INPROGRESS : settle(team, status);
 }
 
+/* Some clients call ucc_team_destroy() only once, and some have other members to drive between
+ * calls. So a call waits, but not for ever. False if requests are still pending. */
+static bool await_requests(struct ucc_team *team) {
+    for (time_t began = time(NULL); team->users > 1;) {
+        if (time(NULL) - began > DESTROY_PATIENCE_S)
+            return false;
+        (void)!weft_worker_wait(team->context->worker, WAIT_SLICE_NS);
+    }
+    return true;
+}
+
 ucc_status_t ucc_team_destroy(ucc_team_h team) {
     if (!team)
         return complain_of_null(__func__);
@@ -268,7 +301,12 @@ ucc_status_t ucc_team_destroy(ucc_team_h team) {
     if (team->status == UCC_INPROGRESS && begun)
         return complain(UCC_ERR_INVALID_PARAM, "ucc_team_destroy: the team is still being made; "
                                                "call ucc_team_create_test until it ends");
-    team_free(team);
+    weft_team_seal(team->team);
+    /* Open MPI would call again and again without its own progress, which the other members may
+     * need to get to their posts. So there the team stays open for its requests after this ends. */
+    if (!team->context->open_mpi && !await_requests(team))
+        return UCC_INPROGRESS;
+    front_team_stop_using(team);
     return UCC_OK;
 }
 
