@@ -267,12 +267,13 @@ static size_t memory_when_calm(size_t *resident) {
     return mallinfo2().uordblks;
 }
 
-static const char *const client_kinds[] = {"reply-shm", "reply-tcp", "listener-tcp",
+static const char *const client_kinds[] = {"reply-shm", "reply-tcp", "silent-shm", "listener-tcp",
                                            "listener-handler-reply-tcp"};
 
 TEST_EACH(a_server_keeps_nothing_of_departed_clients, client_kinds) {
     const char *kind = test_variant();
     size_t resident_before = 0, resident = 0;
+    test_allow_seconds(180);
     setenv("WEFT_TRANSPORTS", strrchr(kind, '-') + 1, 1);
     open_server(kind);
     for (int i = 0; i < 100; i++)
