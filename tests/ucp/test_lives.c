@@ -276,7 +276,7 @@ TEST_EACH(a_server_keeps_nothing_of_departed_clients, client_kinds) {
     test_allow_seconds(180);
     setenv("WEFT_TRANSPORTS", strrchr(kind, '-') + 1, 1);
     open_server(kind);
-    for (int i = 0; i < 100; i++)
+    for (int i = 0; i < (SANITIZED ? 10 : 400); i++) /* Weft keeps the last 256 peers that ended */
         one_client(kind);
     size_t heap = memory_when_calm(&resident_before);
     for (int i = 0; i < (SANITIZED ? 100 : 2000); i++)
