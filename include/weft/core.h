@@ -283,6 +283,12 @@ typedef struct weft_peer_info {
     weft_status status;    /* WEFT_OK, WEFT_PENDING until connected, or why it ended */
     uint64_t identity;     /* the same in every process that knows this worker */
     const char *transport; /* "self", or as in WEFT_TRANSPORTS; "" until connected */
+    /* How long closing would wait for it to take completed sends: WEFT_LINGER, or WEFT_FOREVER. */
+    uint64_t linger_ns;
+    /* It has no room for tagged messages, yet waits for one. WEFT_NOW is then refused, but a send
+     * with an op is announced at once, and keeps its body until it is matched. */
+    uint32_t full;
+    uint32_t reserved;
 } weft_peer_info;
 
 /* Set `info->size` first. Fields from a later version are left as they are. */

@@ -6,6 +6,7 @@
 
 #include "base/fd.h"
 #include "base/log.h"
+#include "proto/context.h"
 #include "proto/rdma.h"
 #include "proto/receive.h"
 #include "proto/report.h"
@@ -348,7 +349,10 @@ weft_peer *weft_peer_retain(weft_peer *peer) {
 }
 
 static void release_if_held(weft_peer *peer) {
-    peer->lent &= !peer->handles; /* also if a team has the last handle */
+    /* The loan ends also if a team has the last handle. Not on a locked worker, where another
+     * thread may just have made the peer the source of a receive. */
+    if (peer->handles && !peer->worker->locked)
+        peer->lent = false;
     if (peer->handles)
         peer_release(peer);
     else
@@ -398,16 +402,35 @@ void *weft_peer_user(const weft_peer *peer) {
     return peer ? peer->user : NULL;
 }
 
+/* Until there is a link, the time that connecting may take is a limit. */
+static uint64_t linger_of(const weft_peer *peer) {
+    const struct settings *settings = &peer->worker->context->settings;
+    if (peer->link && peer->identity != peer->worker->identity)
+        return peer->link->linger.limit_ns;
+    return peer->link || settings->linger_named ? settings->linger_ns : WEFT_FOREVER;
+}
+
+static bool wants_headers_only(const weft_peer *peer) {
+    const struct outbox *out = &peer->out[LANE_TAG];
+    return out->stretch > 0 && out->credit < CREDIT_FLOOR / 2 && list_empty(&out->queue);
+}
+
 weft_status weft_peer_query(weft_peer *peer, weft_peer_info *info) {
     if (!peer || !info)
         return error_null(__func__, peer ? "place for the answer" : "peer");
-    if (info->size < sizeof *info)
+    if (info->size < offsetof(weft_peer_info, linger_ns))
         return error_set(WEFT_ERR_INVALID, "%s: set the size to sizeof(weft_peer_info)", __func__);
     weft_worker *worker = peer_enter(peer);
-    info->status = worker ? peer->status : WEFT_ERR_PEER_CLOSED;
-    info->identity = peer->identity;
-    info->transport = peer->transport ? peer->transport : "";
+    weft_peer_info known = {.size = info->size,
+                            .status = worker ? peer->status : WEFT_ERR_PEER_CLOSED,
+                            .identity = peer->identity,
+                            .transport = peer->transport ? peer->transport : ""};
+    if (worker && peer->status >= WEFT_OK) {
+        known.linger_ns = linger_of(peer);
+        known.full = wants_headers_only(peer);
+    }
     if (worker)
         worker_leave(worker);
+    memcpy(info, &known, min_u64(info->size, sizeof known));
     return WEFT_OK;
 }

@@ -157,6 +157,17 @@ TEST_EACH(unknown_flags_and_sizes_are_refused, one_path) {
     assert_invalid(weft_peer_query(a.b, &(weft_peer_info){0}), "size");
 }
 
+TEST_EACH(a_query_fills_in_only_the_fields_that_its_caller_has, one_path) {
+    parties_open(2, NULL);
+    greet();
+    weft_peer_info info = {.size = offsetof(weft_peer_info, linger_ns), .linger_ns = 7, .full = 7};
+    assert_ok(weft_peer_query(a.b, &info));
+    assert_true(info.status == WEFT_OK && info.identity && info.linger_ns == 7 && info.full == 7);
+    info.size = sizeof info;
+    assert_ok(weft_peer_query(a.b, &info));
+    assert_true(info.linger_ns != 7 && !info.full);
+}
+
 TEST_EACH(arguments_of_an_older_or_newer_weft_work_unless_they_ask_for_more, one_path) {
     parties_open(2, NULL);
     greet();
