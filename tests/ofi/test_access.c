@@ -104,6 +104,21 @@ TEST_EACH(under_fi_order_saw_no_form_of_send_overtakes_a_write_or_an_atomic, tra
     nodes_close();
 }
 
+TEST_EACH(an_inject_that_must_follow_a_read_is_taken_in_the_end, transports) {
+    wish()->tx_attr->msg_order = FI_ORDER_WAR;
+    pair_open();
+    uint8_t *memory = patterned(LARGE, 1), *in = test_alloc(LARGE);
+    struct fid_mr *region = expose(b, memory, LARGE, KEY);
+    POST(fi_read(a->ep, in, LARGE, NULL, B, 0, KEY, in));
+    POST(fi_inject_write(a->ep, patterned(4096, 2), 4096, B, LARGE - 4096, KEY));
+    expect(a->tx, 0, in);
+    assert_pattern(in, LARGE, 1);
+    while (pattern_mismatch(memory + LARGE - 4096, 4096, 2) < 4096)
+        turn();
+    assert_fi(fi_close(&region->fid));
+    nodes_close();
+}
+
 /* B learns of each of its own reads at once, and is the only one that makes progress at B. */
 TEST_EACH(an_endpoint_that_polls_its_own_memory_serves_its_peers, transports) {
     cq_attr.wait_obj = FI_WAIT_UNSPEC;

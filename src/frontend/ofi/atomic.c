@@ -158,20 +158,18 @@ static ssize_t update_held(struct endpoint *ep, const struct update *u) {
         return error;
     enum direction direction = u->class ? READ : WRITTEN;
     uint64_t kind = FI_ATOMIC | (u->class ? FI_READ : FI_WRITE);
-    bool inject = u->flags & FI_INJECT, loose = !u->class && !args.flags, spilled = false;
+    bool inject = u->flags & FI_INJECT, loose = !u->class && !args.flags;
     ep->unflushed |= loose;
     if (inject && loose && m->iov_count == 1 && args.count * size <= NOW_MAX && peer) {
         args.flags = WEFT_NOW;
         weft_status status = weft_atomic_with(peer, &args, NULL);
         if (status == WEFT_OK) {
-            ep->refusals = 0;
             transmit_report(ep, direction, kind, u->flags & FI_COMPLETION, m->context);
             return 0;
         }
         args.flags = 0;
-        spilled = status == WEFT_AGAIN;
-        if (spilled && !transmit_must_spill(ep, peer))
-            return -FI_EAGAIN;
+        if (status == WEFT_AGAIN)
+            return transmit_refuse(ep);
     }
     struct request *request =
         request_new(ep, direction, kind, u->flags & FI_COMPLETION, m->context);
@@ -181,7 +179,6 @@ static ssize_t update_held(struct endpoint *ep, const struct update *u) {
         return request_unreachable(request, m->addr);
     request->peer = peer;
     request->injected = inject && !request->reported;
-    request->spilled = spilled;
     request->notify = u->flags & FI_REMOTE_CQ_DATA;
     request->words[0] = m->data;
     request->words[1] = args.count * size;

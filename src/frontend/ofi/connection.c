@@ -124,17 +124,12 @@ int connection_adopt(struct endpoint *ep, struct fid *handle) {
 
 /* ---- One connection. Its dial's op first connects, and then watches. ---- */
 
-/* What was posted before there was a peer waits for any source, and would outlast it. */
-static void cancel_receives(struct endpoint *ep) {
-    for (struct chain *link = ep->receives.next; link != &ep->receives; link = link->next)
-        weft_cancel(&OWNER(link, struct request, link)->op);
-}
-
 static void on_disconnected(weft_op *op) {
     struct endpoint *ep = ((struct dial *)op)->ep;
     if (ep->closing)
         return;
-    cancel_receives(ep);
+    /* What was posted before there was a peer waits for any source, and would outlast it. */
+    requests_cancel_receives(ep);
     eq_add_connection(ep->eq, FI_SHUTDOWN, &ep->handle.fid.fid, NULL, NULL, 0);
 }
 
@@ -252,7 +247,7 @@ static int connection_shut_down(struct fid_ep *fid, uint64_t flags) {
     guard_enter(ep->guard);
     bool begun = ep->dial;
     if (ep->peer) {
-        endpoint_drain(ep);
+        endpoint_linger(ep);
         weft_peer_close(ep->peer);
     } else if (begun) {
         weft_cancel(&ep->dial->op);

@@ -3,7 +3,7 @@
 
 #include "frontend/used.h"
 
-enum { MIN_MULTI_RECV = 64, INJECT_WAITS = 200, INJECT_WAIT_NS = 10 * 1000 * 1000 };
+enum { MIN_MULTI_RECV = 64 };
 
 /* The options that version 1.21 has beyond our headers'. */
 enum {
@@ -172,20 +172,6 @@ static int endpoint_bind(struct fid *fid, struct fid *other, uint64_t flags) {
 
 /* ---- Closing ---- */
 
-static bool is_unsettled(const struct endpoint *ep) {
-    weft_peer_info info = {.size = sizeof info};
-    return ep->injects ||
-           (ep->peer && weft_peer_query(ep->peer, &info) == WEFT_OK && info.status == WEFT_PENDING);
-}
-
-void endpoint_drain(struct endpoint *ep) {
-    for (int waits = 0; is_unsettled(ep) && waits < INJECT_WAITS;) {
-        size_t before = ep->injects;
-        (void)!weft_worker_wait(ep->worker, INJECT_WAIT_NS);
-        waits = ep->injects < before ? 0 : waits + 1;
-    }
-}
-
 static void unbind(struct endpoint *ep) {
     struct waiter *waiters[WAITERS_MAX];
     for (size_t i = 0, count = list_waiters(ep, waiters); i < count; i++)
@@ -212,7 +198,8 @@ static int endpoint_close(struct fid *fid) {
     guard_enter(ep->guard);
     ep->closing = true;
     bag_remove(&ep->inbox->sharers, ep);
-    endpoint_drain(ep);
+    requests_cancel_receives(ep);
+    endpoint_linger(ep);
     groups_close(ep);
     copier_close(&ep->copier);
     weft_worker_close(ep->worker);

@@ -48,11 +48,10 @@ struct endpoint {
     weft_recv_args receive_args; /* kept, since clearing one costs as much as posting it */
     struct request *spare;
     struct chain transmits, receives, claims;
-    size_t accesses; /* pending, among the transmits */
-    size_t injects;  /* pending, and already done as far as the program knows */
-    size_t spills;   /* those of them that found no room */
-    unsigned refusals;
-    bool unflushed; /* an access has ended before it was known to have arrived */
+    size_t accesses;   /* pending, among the transmits */
+    size_t spills;     /* injects whose bodies wait here, since their receiver is full */
+    unsigned refusals; /* of injects, in a row */
+    bool unflushed;    /* an access has ended before it was known to have arrived */
 
     /* Buffers that are not posted to the worker: see inbox.c. */
     struct endpoint *inbox; /* this endpoint, or its shared receive context */
@@ -95,9 +94,11 @@ int endpoint_open_shared_tx(struct fid_domain *domain, struct fi_tx_attr *attr,
 /* Opens the worker, and the listener if its name calls for one, unless that has been done. */
 int endpoint_start(struct endpoint *ep);
 int endpoint_enable(struct endpoint *ep);
-/* With the guard held. Waits a bounded time for what the program takes for done: injects, and
- * the connection that it has accepted. */
-void endpoint_drain(struct endpoint *ep);
+
+/* ---- linger.c ---- */
+
+/* Waits for the sends and injects that are pending, before the endpoint closes or shuts down. */
+void endpoint_linger(struct endpoint *ep);
 
 /* ---- inbox.c ---- */
 
@@ -159,7 +160,8 @@ struct request {
     uint64_t flags; /* those of its completion */
     enum direction direction;
     bool reported; /* it gets a completion even if it succeeds */
-    bool injected, spilled, is_piece;
+    bool injected; /* it is done as far as the program knows */
+    bool spilled, is_piece;
     weft_buffer buffer;    /* a spare request has no layout, and no copy */
     void *copy;            /* owned */
     weft_peer *peer;       /* NULL for any */
@@ -265,12 +267,13 @@ static ALWAYS_INLINE void transmit_report(struct endpoint *ep, enum direction di
     counter_count(ep->counters[direction], true);
 }
 
-/* After WEFT_NOW found no room: whether to keep a copy, and not answer -FI_EAGAIN. */
-bool transmit_must_spill(struct endpoint *ep, weft_peer *peer);
+/* For a call that can be tried again once there is room: makes progress, and returns -FI_EAGAIN. */
+int transmit_refuse(struct endpoint *ep);
 enum { EARLIER_SENDS = 1, EARLIER_ACCESSES = 2, EARLIER_ALL = 3 };
 /* 0 once those transmits to the peer have taken effect. */
 int transmit_fence(struct endpoint *ep, weft_peer *peer, unsigned earlier);
 void requests_cancel(struct endpoint *ep, void *context);
+void requests_cancel_receives(struct endpoint *ep);
 /* Frees what is left once the worker is closed. */
 void requests_close(struct endpoint *ep);
 

@@ -1,6 +1,8 @@
 /* Sends and receives. Untagged messages are tagged ones with the tag 0, in a space of their own. */
 #include "endpoint.h"
 
+enum { REFUSALS_TO_SPILL = 4096, SPILLS_MAX = 1 << 16 };
+
 /* One call, whichever of libfabric's forms it came in. */
 struct transfer {
     const struct iovec *pieces;
@@ -39,6 +41,18 @@ static uint64_t level_of(uint64_t flags) {
     return flags & FI_MATCH_COMPLETE                               ? WEFT_MATCHED
            : flags & (FI_DELIVERY_COMPLETE | FI_TRANSMIT_COMPLETE) ? WEFT_DELIVERED
                                                                    : 0;
+}
+
+/* After WEFT_NOW found no room: whether to keep a copy of the body. -FI_EAGAIN slows a sender down
+ * to its receiver, and so an inject that we take has left the process. But a program that keeps
+ * retrying would never send the later message that a full receiver waits for. Nor would it get to
+ * the receives of an endpoint of its own, which is among the peers whose linger is bounded. */
+static COLD bool must_spill(struct endpoint *ep, weft_peer *peer) {
+    weft_peer_info info = {.size = sizeof info};
+    if (ep->spills >= SPILLS_MAX || weft_peer_query(peer, &info) != WEFT_OK ||
+        info.status != WEFT_OK)
+        return false;
+    return info.full || (info.linger_ns != WEFT_FOREVER && ++ep->refusals >= REFUSALS_TO_SPILL);
 }
 
 static int send_with_request(struct endpoint *ep, weft_peer *peer, const struct transfer *t,
@@ -85,8 +99,8 @@ static ALWAYS_INLINE ssize_t send_held(struct endpoint *ep, const struct transfe
             return 0;
         }
         spilled = status == WEFT_AGAIN;
-        if (spilled && !transmit_must_spill(ep, peer))
-            return -FI_EAGAIN;
+        if (spilled && !must_spill(ep, peer))
+            return transmit_refuse(ep);
     }
     struct transfer copy = *t; /* so that the short way above keeps it in registers */
     return send_with_request(ep, peer, &copy, (size_t)length, spilled);

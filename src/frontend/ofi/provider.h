@@ -159,6 +159,7 @@ struct waiter {
     unsigned sleepers, waits;
 };
 
+int64_t now_ns(void);
 int waiter_open(struct waiter *waiter, struct guard *guard, enum fi_wait_obj kind,
                 struct fid_wait *set, bool (*ready)(struct waiter *waiter));
 void waiter_close(struct waiter *waiter);

@@ -2,8 +2,6 @@
  */
 #include "endpoint.h"
 
-enum { REFUSALS_TO_SPILL = 4096, SPILLS_MAX = 1 << 16 };
-
 struct request *request_allocate(struct endpoint *ep) {
     struct request *request = aligned_alloc(_Alignof(struct request), sizeof *request);
     if (request)
@@ -139,7 +137,6 @@ void request_on_end(weft_op *op) {
         if ((status = next_step(request, status)) == WEFT_PENDING)
             return;
         ep->accesses -= is_access(request);
-        ep->injects -= request->injected;
         ep->spills -= request->spilled;
     }
     chain_remove(&request->link);
@@ -175,26 +172,15 @@ int request_posted_slowly(struct request *request, weft_status status) {
     }
     chain_append(&ep->transmits, &request->link);
     ep->accesses += is_access(request);
-    ep->injects += request->injected;
     ep->spills += request->spilled;
     return 0;
 }
 
 /* ---- Transmits that have to wait ---- */
 
-/* -FI_EAGAIN slows a sender down to its receiver. But the receiver may be out of room and waiting
- * for a later message, which a program that keeps retrying would never send. */
-bool transmit_must_spill(struct endpoint *ep, weft_peer *peer) {
-    weft_peer_info info = {.size = sizeof info};
-    weft_peer_retain(peer);
+int transmit_refuse(struct endpoint *ep) {
     endpoint_progress(ep);
-    bool connected = weft_peer_query(peer, &info) == WEFT_OK && info.status == WEFT_OK;
-    weft_peer_release(peer);
-    if (!connected || ep->spills >= SPILLS_MAX ||
-        (!ep->spills && ++ep->refusals < REFUSALS_TO_SPILL))
-        return false;
-    ep->refusals = 0;
-    return true;
+    return -FI_EAGAIN;
 }
 
 int transmit_fence(struct endpoint *ep, weft_peer *peer, unsigned earlier) {
@@ -212,10 +198,8 @@ int transmit_fence(struct endpoint *ep, weft_peer *peer, unsigned earlier) {
     for (struct chain *link = ep->transmits.next; link != &ep->transmits; link = link->next) {
         const struct request *request = OWNER(link, struct request, link);
         if ((earlier & (is_access(request) ? EARLIER_ACCESSES : EARLIER_SENDS)) &&
-            (request->peer == peer || (is_access(request) && !request->peer))) {
-            endpoint_progress(ep);
-            return -FI_EAGAIN;
-        }
+            (request->peer == peer || (is_access(request) && !request->peer)))
+            return transmit_refuse(ep);
     }
     return 0;
 }
@@ -238,6 +222,11 @@ void requests_cancel(struct endpoint *ep, void *context) {
         weft_cancel(&request->op);
         endpoint_progress(ep);
     }
+}
+
+void requests_cancel_receives(struct endpoint *ep) {
+    for (struct chain *link = ep->receives.next; link != &ep->receives; link = link->next)
+        weft_cancel(&OWNER(link, struct request, link)->op);
 }
 
 void requests_close(struct endpoint *ep) {

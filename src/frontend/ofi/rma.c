@@ -83,7 +83,6 @@ static ssize_t access_held(struct endpoint *ep, enum direction direction,
     int error = length < 0 ? (int)length : access_prepare(ep, m->addr, flags, &peer);
     if (error)
         return error;
-    bool spilled = false;
     if ((flags & FI_INJECT) && access_is_loose(flags) && m->iov_count == 1 && peer) {
         weft_rma_args args = {.size = sizeof args,
                               .flags = WEFT_NOW,
@@ -92,14 +91,12 @@ static ssize_t access_held(struct endpoint *ep, enum direction direction,
                               .offset = m->rma_iov->addr};
         weft_status status = weft_put_with(peer, &args, NULL);
         if (status == WEFT_OK) {
-            ep->refusals = 0;
             ep->unflushed = true;
             transmit_report(ep, direction, kind, flags & FI_COMPLETION, m->context);
             return 0;
         }
-        spilled = status == WEFT_AGAIN;
-        if (spilled && !transmit_must_spill(ep, peer))
-            return -FI_EAGAIN;
+        if (status == WEFT_AGAIN)
+            return transmit_refuse(ep);
     }
     struct request *request = request_new(ep, direction, kind, flags & FI_COMPLETION, m->context);
     if (!request)
@@ -108,7 +105,6 @@ static ssize_t access_held(struct endpoint *ep, enum direction direction,
         return request_unreachable(request, m->addr);
     request->peer = peer;
     request->injected = (flags & FI_INJECT) && !request->reported;
-    request->spilled = spilled;
     request_set_buffer(request, m->msg_iov, m->iov_count, (size_t)length);
     if ((flags & FI_INJECT) && !request_copy_buffer(request)) {
         request_free(request);

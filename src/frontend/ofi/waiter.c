@@ -130,7 +130,7 @@ int waiter_try(struct waiter *waiter) {
     return busy ? -FI_EAGAIN : 0;
 }
 
-static int64_t now_ns(void) {
+int64_t now_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * 1000 * MILLISECOND + now.tv_nsec;
