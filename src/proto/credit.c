@@ -11,7 +11,8 @@
 
 enum {
     WINDOW_MAX = 4 << 20,
-    STRETCH_GRANT = 64 << 10,
+    STRETCH_MIN = 64 << 10,
+    STRETCH_MAX = 2 << 20,
     HARD_LIMIT_FACTOR = 3,
     PEER_COST = sizeof(weft_peer) + 1024, /* with its notes and the cause of its end */
     /* A stall takes many checks, so that a worker which was only away does not find one. */
@@ -118,8 +119,12 @@ void credit_refill(weft_peer *peer, enum lane lane) {
     }
 }
 
+static int64_t room_for_headers(const struct budget *budget) {
+    return HARD_LIMIT_FACTOR * budget->limit - budget->held;
+}
+
 static bool at_hard_limit(const struct budget *budget) {
-    return budget->held + STRETCH_GRANT > HARD_LIMIT_FACTOR * budget->limit;
+    return room_for_headers(budget) < STRETCH_MIN;
 }
 
 static bool is_awaited(weft_peer *peer, enum lane lane) {
@@ -215,10 +220,13 @@ static void stretch(weft_peer *peer, enum lane lane) {
     struct budget *budget = credits_budget(&peer->worker->credits, lane);
     if (!in->asking || at_hard_limit(budget) || !is_awaited(peer, lane))
         return;
-    in->stretch += STRETCH_GRANT;
+    /* Each grant takes a round trip, so a peer that has much waiting gets more at a time. */
+    uint64_t share = min_u64((uint64_t)in->held, (uint64_t)room_for_headers(budget)) / 16;
+    uint64_t size = min_u64(max_u64(share, STRETCH_MIN), STRETCH_MAX);
+    in->stretch += (int64_t)size;
     in->asking = false;
     in->stretched = budget->relieved = true;
-    peer_control(peer, FRAME_CREDIT, &(struct control){{lane, 0, STRETCH_GRANT}});
+    peer_control(peer, FRAME_CREDIT, &(struct control){{lane, 0, size}});
 }
 
 void credits_review(weft_worker *worker) {
@@ -246,7 +254,7 @@ void credit_on_grant(weft_peer *peer, const struct control *frame) {
     struct outbox *out = &peer->out[frame->words[0] & WIRE_LANE];
     out->credit += (int64_t)min_u64(frame->words[1], WINDOW_MAX);
     out->sent.ledger += min_u64(frame->words[1], WINDOW_MAX);
-    out->stretch += (int64_t)min_u64(frame->words[2], STRETCH_GRANT);
+    out->stretch += (int64_t)min_u64(frame->words[2], STRETCH_MAX);
     out->asked = false;
     peer_mark_busy(peer);
 }
