@@ -22,14 +22,10 @@ struct spare_peer {
 };
 
 /* A program's leak checker looks for pointers only in the mappings that it is told of. */
-/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp,readability-identifier-naming)
- */
 __attribute__((weak, visibility("default"))) void __lsan_register_root_region(const void *start,
                                                                               size_t size);
 __attribute__((weak, visibility("default"))) void __lsan_unregister_root_region(const void *start,
                                                                                 size_t size);
-/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp,readability-identifier-naming)
- */
 
 static bool add_chunk(struct peer_store *store) {
     size_t slots = store->chunks ? 2 * store->chunks->slots : FIRST_SLOTS;

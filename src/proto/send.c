@@ -12,7 +12,7 @@
 #include "proto/tracer.h"
 
 enum {
-    STRETCHED_BODY_MAX = 32, /* costs no more than the ticket that would replace it */
+    STRETCHED_BODY_MAX = 96, /* by wire_cost(), no dearer than the ticket that would replace it */
     PUSH_MAX = 1 << 20,      /* bytes of one body in one turn */
     UNASKED_MAX = 1 << 20,
     UNASKED_PAUSE = 32,

@@ -48,15 +48,17 @@ static weft_status visit(uint64_t number, uint64_t unwanted) {
     static uint8_t bytes[30000];
     weft_worker *worker;
     weft_peer *server;
-    weft_op op = {.timeout_ns = SECOND};
     assert_ok(weft_worker_open(self.context, NULL, &worker));
     assert_ok(weft_connect_with(
         worker,
         WEFT_ARGS(weft_connect_args, .flags = way_flags(), .host = "127.0.0.1", .port = port),
         &server, NULL));
-    weft_status status = unwanted ? weft_send(server, bytes, unwanted, UNWANTED, &op) : WEFT_OK;
-    if (status == WEFT_PENDING)
-        status = weft_wait(&op);
+    weft_status status = WEFT_OK;
+    if (unwanted)
+        status = weft_send_with(server,
+                                WEFT_ARGS(weft_send_args, .flags = WEFT_NOW,
+                                          .buffer = {bytes, unwanted}, .tag = UNWANTED),
+                                NULL);
     assert_ok(weft_send(server, &number, sizeof number, REQUEST, NULL));
     assert_ok(weft_recv(worker, server, NULL, 0, REQUEST, NULL));
     weft_peer_release(server);
@@ -152,7 +154,7 @@ TEST_EACH(clients_that_nobody_holds_cost_nothing_and_their_sources_stay_safe, wa
 enum { LAST = 1 << 30 };
 
 /* Returns how many have left their message before one had to wait. */
-static uint64_t litter(uint64_t size) {
+static uint64_t fill_budget(uint64_t size) {
     uint64_t count = 0;
     while (visit(count, size) == WEFT_OK)
         assert_true(++count < 2 * MIB / size);
@@ -166,7 +168,7 @@ static void leave_messages(int rank, void *unused) {
     open_both(rank, "WEFT_BUDGET=1M");
     for (int round = 0; round < 2; round++) {
         if (rank == CLIENTS) {
-            count = litter(SIZE);
+            count = fill_budget(SIZE);
             assert_in_range(count, MIB / SIZE * 3 / 4, MIB / SIZE + 4);
             assert_ok(visit(LAST, 0)); /* a client whose messages are wanted is still served */
         }

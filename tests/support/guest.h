@@ -8,7 +8,7 @@ static const char *const nic_suites[] = {
     "proto/test_handlers proto/test_ops proto/test_streams proto/test_threads",
     "rma/test_access rma/test_atomics rma/test_batch rma/test_order rma/test_ranks",
     "coll/test_results coll/test_failure coll/test_shrink coll/test_teams",
-    "promises/test_death promises/test_closing"};
+    "promises/test_death promises/test_closing promises/test_sent"};
 
 /* Skips the test where the guest cannot run. */
 void guest_require(void);
