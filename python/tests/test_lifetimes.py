@@ -45,6 +45,7 @@ def test_a_pending_buffer_cannot_be_resized(me):
 
 def test_calls_leak_no_references(world, me):
     data = np.zeros(8)
+    spoilt = world.duplicate()
 
     def calls():
         world.allreduce(data)
@@ -53,7 +54,7 @@ def test_calls_leak_no_references(world, me):
         world.recv(data)
         me.irecv(data, 5).cancel()
         with pytest.raises(ValueError, match="elements"):
-            world.allgather(data, data[1:])
+            spoilt.allgather(data, data[1:])
 
     calls()
     gc.collect()

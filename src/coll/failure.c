@@ -149,8 +149,9 @@ void team_fail_for_refusal(weft_team *team, weft_status refusal, const char *sen
                 refusal == WEFT_ERR_NO_MEMORY ? "%s ran out of memory: %s"
                                               : "%s could not begin a call: %s",
                 team_name(team, team->rank).text, sentence);
-    if (!team->closed)
-        team_fail(team, &cause);
+    if (team->closed)
+        return;
+    team_fail(team, &cause);
     worker_flush(team->worker);
 }
 

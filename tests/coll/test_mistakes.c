@@ -95,6 +95,15 @@ TEST(a_member_that_gives_up_a_call_fails_the_team_from_there_on) {
     troupe_close(troupe);
 }
 
+TEST(a_team_whose_worker_is_closed_has_nobody_to_tell) {
+    struct troupe *troupe = troupe_open(2, 1, NULL);
+    weft_worker_close(troupe->actors[0].worker);
+    weft_team_fail(troupe->actors[0].team, NULL);
+    weft_team_seal(troupe->actors[0].team);
+    assert_status(call_wrongly(troupe->actors[0].team, 0, NULL), WEFT_ERR_CLOSED);
+    troupe_close(troupe);
+}
+
 /* ---- Disagreements ---- */
 
 /* Calls in which rank 1 differs from the rest, and all only send. */
