@@ -3,7 +3,7 @@
  * whose variables are the first to be missing on the way up through the process's ancestors. */
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
+#include <sys/socket.h>
 
 #include "base/process.h"
 #include "boot/job.h"
@@ -145,10 +145,15 @@ static bool walk_up(unsigned *set, struct process *process) {
     return false;
 }
 
-static bool has_pmi_socket(void) {
-    struct stat file;
-    return variable("PMI_FD") && fstat((int)number_in("PMI_FD"), &file) == 0 &&
-           S_ISSOCK(file.st_mode);
+/* An outer launcher's PMI_FD is closed here, and its number may be that of any other descriptor. */
+static bool is_slurms_pmi(void) {
+    struct ucred maker = {0};
+    socklen_t size = sizeof maker;
+    struct process process;
+    return variable("PMI_FD") &&
+           getsockopt((int)number_in("PMI_FD"), SOL_SOCKET, SO_PEERCRED, &maker, &size) == 0 &&
+           maker.pid > 0 && process_read(maker.pid, &process) &&
+           strcmp(process.name, "slurmstepd") == 0;
 }
 
 /* A daemon hands its ranks the variables of a launcher on another host, outer ones included, and
@@ -156,7 +161,7 @@ static bool has_pmi_socket(void) {
 static enum launcher daemon_of(const struct process *process, unsigned set) {
     struct process parent;
     if (strcmp(process->name, "slurmstepd") == 0) {
-        if ((set & only(PMI)) && has_pmi_socket())
+        if ((set & only(PMI)) && is_slurms_pmi())
             return PMI;
         return (set & only(PMIX)) && is_slurms_pmix() ? PMIX : SLURM_NUMBERS;
     }

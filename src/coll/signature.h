@@ -8,6 +8,7 @@
 
 /* Sets the signature's fields, the digest and the options. */
 void signature_make(struct call *call);
-/* The sentence for two signatures that differ. It names the first field that does. */
-void signature_explain(char text[CAUSE_MAX], const weft_team *team, struct signature ours, int rank,
-                       uint64_t theirs);
+/* The sentence for our signature and another that `rank` sent. It names the first field that
+ * differs. */
+void signature_explain(char text[CAUSE_MAX], const weft_team *team, struct signature signature,
+                       int rank, uint64_t sent);

@@ -18,7 +18,8 @@ static const char *starter(const char *name, const char *variables) {
 TEST(the_innermost_is_taken) {
     isolate_network();
     const char *const launchers[] = {
-        RUN " -n", starter("by-hand", "WEFT_RANK=$rank WEFT_SIZE=$size WEFT_MEET=127.0.0.1:7000"),
+        test_format("%s -n", RUN),
+        starter("by-hand", "WEFT_RANK=$rank WEFT_SIZE=$size WEFT_MEET=127.0.0.1:7000"),
         starter("elastic", "TORCHELASTIC_RUN_ID=none RANK=$rank WORLD_SIZE=$size "
                            "MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"),
         starter("script", "RANK=$rank WORLD_SIZE=$size MASTER_ADDR=127.0.0.1 MASTER_PORT=29600"),

@@ -105,10 +105,10 @@ static void group_free(struct group *group) {
     free(group);
 }
 
-static void leave(struct group *group) {
+static void leave(struct endpoint *ep, struct group *group) {
     weft_team *team = group->team;
     chain_remove(&group->link);
-    eq_forget(group->ep->eq, &group->fid.fid);
+    eq_forget(ep->eq, &group->fid.fid);
     group->team = NULL;
     group->ep = NULL;
     weft_team_close(team);
@@ -120,7 +120,7 @@ static void finish_closing(struct group *group) {
         return;
     bool joining = group->joining;
     if (group->ep)
-        leave(group);
+        leave(group->ep, group);
     if (!joining)
         group_free(group);
 }
@@ -146,7 +146,7 @@ static void on_joined(weft_op *op) {
 
 void groups_close(struct endpoint *ep) {
     while (ep->groups.next != &ep->groups)
-        leave(OWNER(ep->groups.next, struct group, link));
+        leave(ep, OWNER(ep->groups.next, struct group, link));
 }
 
 static int group_close(struct fid *fid) {
