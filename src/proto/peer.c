@@ -294,11 +294,6 @@ weft_status peer_watch(weft_peer *peer, weft_op *public) {
 
 /* ---- The public calls ---- */
 
-weft_status peer_retired_error(void) {
-    return error_set(WEFT_ERR_PEER_CLOSED,
-                     "the peer ended long ago, and its name was not kept since nobody held it");
-}
-
 weft_status worker_enter_with(const char *call, weft_worker *worker, const weft_peer *peer) {
     if (!worker)
         return error_null(call, "worker");

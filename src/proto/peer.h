@@ -93,8 +93,10 @@ static ALWAYS_INLINE bool peer_is_unguarded(const weft_peer *peer) {
     return worker && !worker->guarded;
 }
 
-/* WEFT_ERR_PEER_CLOSED, with its sentence. */
-COLD weft_status peer_retired_error(void);
+static inline weft_status peer_retired_error(void) {
+    error_write("the peer ended long ago, and its name was not kept since nobody held it");
+    return WEFT_ERR_PEER_CLOSED;
+}
 
 /* worker_enter() for the worker of a user's peer. NULL, with nothing held, if the peer is retired,
  * which a locked worker's other threads can do up to the last moment. */

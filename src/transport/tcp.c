@@ -200,9 +200,9 @@ uint64_t tcp_tick(struct host *host, uint64_t now) {
         if (tcp->refused && !tcp->blocked)
             host_wake(host);
     }
+    check_silence(host, now);
     LIST_EACH (node, &links->closing)
         linger(CONTAINER_OF(node, struct tcp_link, node), now);
-    check_silence(host, now);
     links->ticking = links->batched || !list_empty(&links->unsent) || !list_empty(&links->closing);
     links->pause = links->batched ? TICK_PAUSE : min_u64(2 * links->pause, TICK_PAUSE_MAX);
     links->batched = false;

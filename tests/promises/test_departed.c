@@ -57,7 +57,8 @@ static weft_status visit(uint64_t number, uint64_t unwanted) {
     if (unwanted)
         status = weft_send_with(server,
                                 WEFT_ARGS(weft_send_args, .flags = WEFT_NOW,
-                                          .buffer = {bytes, unwanted}, .tag = UNWANTED),
+                                          .buffer = {.base = bytes, .length = unwanted},
+                                          .tag = UNWANTED),
                                 NULL);
     assert_ok(weft_send(server, &number, sizeof number, REQUEST, NULL));
     assert_ok(weft_recv(worker, server, NULL, 0, REQUEST, NULL));
@@ -91,7 +92,8 @@ static void assert_every_call_fails(weft_peer *gone) {
     const weft_recv_args *from = WEFT_ARGS(weft_recv_args, .source = gone);
     const weft_status statuses[] = {
         weft_send(gone, &word, 8, 0, NULL),
-        weft_send_with(gone, WEFT_ARGS(weft_send_args, .buffer = {&word, 8}), NULL),
+        weft_send_with(gone, WEFT_ARGS(weft_send_args, .buffer = {.base = &word, .length = 8}),
+                       NULL),
         weft_am_send(gone, 0, &word, 8, NULL),
         weft_stream_send(gone, &word, 8, NULL),
         weft_stream_recv(gone, &word, 8, NULL),

@@ -187,16 +187,15 @@ TEST_EACH(send_from_unmapped_memory_fails_or_faults, paths) {
 enum leaving { COMPUTES, CLOSES, EXITS };
 enum { ASKED = 1500, FILLER = 30000 };
 
-/* Returns how many sends have ended, and leaves one more pending. */
+/* With puts, which need no credit. Returns how many have ended. */
 static uint64_t fill_link(weft_peer *to, weft_op *op) {
     static uint8_t filler[FILLER];
     uint64_t count = 0;
     for (uint64_t size = FILLER; size; size /= 8) {
-        weft_status status;
-        while ((status = weft_put(to, filler, size, KEY, 0, op)) == WEFT_OK ||
-               (status = weft_wait_at_most(op, 20 * MILLISECOND)) == WEFT_OK)
+        while (weft_put(to, filler, size, KEY, 0, op) == WEFT_OK ||
+               weft_wait_at_most(op, 20 * MILLISECOND) == WEFT_OK)
             count++;
-        assert_status(status, WEFT_PENDING);
+        assert_status(weft_test(op), WEFT_PENDING);
         weft_cancel(op);
     }
     return count;
@@ -272,8 +271,9 @@ enum { PIECE = 10000 };
 static uint64_t overfill(weft_peer *to) {
     static uint8_t bytes[PIECE];
     uint64_t count = 0;
-    while (weft_send_with(to, WEFT_ARGS(weft_send_args, WEFT_NOW, .buffer = {bytes, PIECE}),
-                          NULL) == WEFT_OK)
+    while (weft_send_with(
+               to, WEFT_ARGS(weft_send_args, WEFT_NOW, .buffer = {.base = bytes, .length = PIECE}),
+               NULL) == WEFT_OK)
         count++;
     return count;
 }

@@ -190,8 +190,8 @@ TEST_EACH(stream_is_drained_before_its_end_is_reported, remote_transports) {
 }
 
 static weft_status poll_stream(weft_op *op, void *bytes, uint64_t size, uint64_t flags) {
-    const weft_recv_args *args =
-        WEFT_ARGS(weft_recv_args, .flags = WEFT_NOW | flags, .buffer = {bytes, size});
+    const weft_recv_args *args = WEFT_ARGS(weft_recv_args, .flags = WEFT_NOW | flags,
+                                           .buffer = {.base = bytes, .length = size});
     weft_status status;
     while ((status = weft_stream_recv_with(b.a, args, op)) == WEFT_AGAIN)
         turn();
