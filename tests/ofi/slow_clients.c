@@ -38,6 +38,10 @@ TEST_EACH(collectives, mpis) {
     job_check_app("coll", 4, "--via ofi");
 }
 
+TEST_EACH(freed_sends_outlive_finalize, mpis) {
+    job_check_feature("sends", 4, "--via ofi");
+}
+
 TEST_EACH(threads, mpis) {
     job_check_app("threads", 2, "--via ofi");
 }
