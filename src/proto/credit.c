@@ -8,6 +8,7 @@
 #include "proto/context.h"
 #include "proto/peer.h"
 #include "proto/prefetch.h"
+#include "proto/stream.h"
 
 enum {
     WINDOW_MAX = 4 << 20,
@@ -128,7 +129,8 @@ static bool at_hard_limit(const struct budget *budget) {
 }
 
 static bool is_awaited(weft_peer *peer, enum lane lane) {
-    return match_awaits(&peer->worker->matchers[lane], peer);
+    return lane == LANE_STREAM ? stream_awaits(peer)
+                               : match_awaits(&peer->worker->matchers[lane], peer);
 }
 
 /* ---- Stalls ---- */

@@ -153,6 +153,7 @@ static void wind_up(weft_peer *peer) {
         peer_tear_down(peer);
     if (peer->link)
         peer_unlink(peer);
+    peer_drop_orphaned_stream(peer);
     list_remove(&peer->busy);
     peer_collect(peer);
 }

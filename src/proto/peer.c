@@ -97,8 +97,26 @@ static bool awaits_callback(const weft_peer *peer) {
     return peer->worker->callbacks_running;
 }
 
+/* A stream is read only through its peer. No address leads to a keyless one, so nothing does once
+ * it is neither held nor lent, and is the source of no other message. */
+static bool has_orphaned_stream(const weft_peer *peer) {
+    return peer->torn_down && peer->keyless && !list_empty(&peer->stream_messages) &&
+           !peer->handles && !peer->lent && !peer->ordered && !peer->in[LANE_TAG].held &&
+           !peer->in[LANE_AM].held;
+}
+
+void peer_drop_orphaned_stream(weft_peer *peer) {
+    if (!has_orphaned_stream(peer) || awaits_callback(peer))
+        return;
+    peer->messages++;
+    stream_drop(peer);
+    peer->messages--;
+}
+
 void peer_collect(weft_peer *peer) {
     bool unused = peer->status == WEFT_PENDING && !peer->dialled;
+    if (has_orphaned_stream(peer))
+        peer_mark_busy(peer); /* the caller may be going through its messages */
     if (!(peer->torn_down || unused) || peer->link || peer->handles || peer->messages ||
         peer->ordered)
         return;

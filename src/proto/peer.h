@@ -49,6 +49,7 @@ struct weft_peer {
     uint64_t written; /* what the link's flush() last said */
     struct list watches;
     struct list stream_messages, stream_receives;
+    bool stream_polled; /* the last stream receive had WEFT_NOW, and found too little */
     struct map ops;     /* our numbered ops, by id */
     struct map tickets; /* its messages that wait for an answer, by id */
     struct paths paths;
@@ -129,6 +130,8 @@ COLD void peer_end(weft_peer *peer, weft_status status, const char *why);
 COLD void peer_break(weft_peer *peer, const char *how);
 /* Ends it from this side, and its ops at once. Not from inside a poll. */
 void peer_close(weft_peer *peer);
+/* Frees the stream of a peer that has ended, if nobody could ever read it. */
+void peer_drop_orphaned_stream(weft_peer *peer);
 /* Closes the link of a peer that has been torn down. */
 void peer_unlink(weft_peer *peer);
 /* Ends what depends on a peer that has ended. */

@@ -142,6 +142,11 @@ void stream_drop(weft_peer *peer) {
         message_free(message_of(node));
 }
 
+bool stream_awaits(const weft_peer *peer) {
+    return peer->stream_polled ||
+           (!list_empty(&peer->stream_receives) && list_empty(&peer->stream_messages));
+}
+
 /* Whether a receive could end at once, with no other receive in its way. If it needs bytes that are
  * still with their sender, they are asked for, so that a later try finds them. */
 static bool available(weft_peer *peer, uint64_t wanted) {
@@ -172,7 +177,9 @@ static ALWAYS_INLINE weft_status post(weft_peer *from, uint64_t flags, const str
     trace_op(op, "stream receive", from, 0);
     peer_connect(from);
     uint64_t wanted = flags & WEFT_PARTIAL ? min_u64(span->length, 1) : span->length;
-    if ((flags & WEFT_NOW) && !from->torn_down && !available(from, wanted))
+    credits_stir(&from->worker->credits);
+    from->stream_polled = (flags & WEFT_NOW) && !from->torn_down && !available(from, wanted);
+    if (from->stream_polled)
         return op_settle(public, WEFT_AGAIN);
     list_append(&from->stream_receives, &op->node);
     if (!span->length || !list_empty(&from->stream_messages))

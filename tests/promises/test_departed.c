@@ -43,16 +43,21 @@ static void close_both(void) {
     self_close();
 }
 
+static weft_peer *connect_anew(weft_worker **worker) {
+    weft_peer *server;
+    assert_ok(weft_worker_open(self.context, NULL, worker));
+    assert_ok(weft_connect_with(
+        *worker,
+        WEFT_ARGS(weft_connect_args, .flags = way_flags(), .host = "127.0.0.1", .port = port),
+        &server, NULL));
+    return server;
+}
+
 /* One client's life. Returns the status of its unwanted message, if it has one. */
 static weft_status visit(uint64_t number, uint64_t unwanted) {
     static uint8_t bytes[30000];
     weft_worker *worker;
-    weft_peer *server;
-    assert_ok(weft_worker_open(self.context, NULL, &worker));
-    assert_ok(weft_connect_with(
-        worker,
-        WEFT_ARGS(weft_connect_args, .flags = way_flags(), .host = "127.0.0.1", .port = port),
-        &server, NULL));
+    weft_peer *server = connect_anew(&worker);
     weft_status status = WEFT_OK;
     if (unwanted)
         status = weft_send_with(server,
@@ -187,4 +192,69 @@ static void leave_messages(int rank, void *unused) {
 
 TEST_EACH(messages_of_departed_clients_count_against_the_budget, ways) {
     ranks_run(2, leave_messages, NULL);
+}
+
+static void receive_stream(weft_peer *from, uint64_t flags, uint64_t size) {
+    uint8_t *bytes = test_alloc(size);
+    const weft_recv_args *args =
+        WEFT_ARGS(weft_recv_args, .flags = flags, .buffer = {.base = bytes, .length = size});
+    weft_status status;
+    while ((status = weft_stream_recv_with(from, args, NULL)) == WEFT_AGAIN)
+        progress_for(100 * MICROSECOND);
+    assert_ok(status);
+    assert_pattern(bytes, size, size);
+}
+
+static void stream_past_full_budget(int rank, void *flags) {
+    static const uint64_t sizes[] = {8, 5000, LARGE};
+    uint64_t number = 0;
+    open_both(rank, "WEFT_BUDGET=1M");
+    if (rank == CLIENTS) {
+        weft_worker *worker;
+        uint8_t *bytes = test_alloc(LARGE);
+        fill_budget(30000);
+        weft_peer *server = connect_anew(&worker);
+        assert_ok(weft_send(server, &(uint64_t){LAST}, sizeof number, REQUEST, NULL));
+        for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+            pattern_fill(bytes, sizes[i], sizes[i]);
+            assert_ok(weft_stream_send(server, bytes, sizes[i], NULL));
+        }
+        weft_peer_release(server);
+        weft_worker_close(worker);
+    } else {
+        weft_peer *client = NULL;
+        while (number != LAST)
+            client = serve(&number);
+        progress_for(10 * MILLISECOND); /* its sender is waiting by the time of the first receive */
+        for (size_t i = 0; i < COUNT_OF(sizes); i++)
+            receive_stream(client, *(uint64_t *)flags, sizes[i]);
+    }
+    close_both();
+}
+
+TEST_EACH(a_stream_that_is_read_flows_while_departed_clients_fill_the_budget, ways) {
+    ranks_run(2, stream_past_full_budget, &(uint64_t){0});
+    ranks_run(2, stream_past_full_budget, &(uint64_t){WEFT_NOW});
+}
+
+static void leave_streams(int rank, void *unused) {
+    (void)unused;
+    enum { SIZE = 30000 };
+    const weft_send_args *args =
+        WEFT_ARGS(weft_send_args, WEFT_NOW, .buffer = {.base = test_alloc(SIZE), .length = SIZE});
+    open_both(rank, "WEFT_BUDGET=1M");
+    for (uint64_t sent = 0; rank == CLIENTS && sent < 3 * MIB; sent += SIZE) {
+        weft_worker *worker;
+        weft_peer *server = connect_anew(&worker);
+        assert_ok(weft_stream_send_with(server, args, NULL));
+        weft_peer_release(server);
+        weft_worker_close(worker);
+    }
+    close_both();
+}
+
+static const char *const keyless[] = {"tcp-keyless"};
+
+TEST_EACH(streams_that_nobody_could_read_any_more_are_not_kept, keyless) {
+    ranks_run(2, leave_streams, NULL);
 }
