@@ -197,3 +197,28 @@ TEST_EACH(a_server_keeps_nothing_for_addresses_that_it_has_removed, transports) 
 TEST_EACH(nor_for_those_that_are_a_host_and_a_port, transports) {
     serve_clients(FI_SOCKADDR_IN);
 }
+
+/* More sends end at once than one progress call reports. */
+static void send_to_a_removed_address(int rank, void *arg) {
+    (void)arg;
+    meet_the_other();
+    if (rank == B) {
+        receive_pattern(SMALL, 1, 1);
+        ranks_meet();
+        sleep_ms(100);
+        ranks_kill(B);
+    }
+    uint8_t *bytes = patterned(LARGE, 1);
+    POST(fi_tsend(a->ep, bytes, SMALL, NULL, B, 1, NULL));
+    expect(a->tx, 0, NULL);
+    for (int i = 0; i < 3000; i++)
+        POST(fi_tsend(a->ep, bytes, LARGE, NULL, B, 0, NULL));
+    assert_fi(fi_av_remove(a->av, &(fi_addr_t){B}, 1, 0));
+    assert_int_equal(fi_inject(a->ep, "x", 1, B), -FI_EINVAL);
+    ranks_meet();
+    nodes_close();
+}
+
+TEST_EACH(closing_survives_the_death_of_a_peer_whose_address_was_removed, transports) {
+    ranks_run(2, send_to_a_removed_address, NULL);
+}

@@ -188,8 +188,6 @@ static ssize_t update_held(struct endpoint *ep, const struct update *u) {
         request_free(request);
         return -FI_ENOMEM;
     }
-    if (request->notify) /* its address may be removed before the second step */
-        weft_peer_retain(peer);
     return request_posted(request, weft_atomic_with(peer, &args, &request->op));
 }
 

@@ -162,6 +162,7 @@ struct request {
     bool reported; /* it gets a completion even if it succeeds */
     bool injected; /* it is done as far as the program knows */
     bool spilled, is_piece;
+    bool holds_peer;       /* false in a spare request */
     weft_buffer buffer;    /* a spare request has no layout, and no copy */
     void *copy;            /* owned */
     weft_peer *peer;       /* NULL for any */
@@ -273,6 +274,8 @@ enum { EARLIER_SENDS = 1, EARLIER_ACCESSES = 2, EARLIER_ALL = 3 };
 /* 0 once those transmits to the peer have taken effect. */
 int transmit_fence(struct endpoint *ep, weft_peer *peer, unsigned earlier);
 void requests_cancel(struct endpoint *ep, void *context);
+/* Before a route lets go of its peer: each pending transmit to it takes a handle of its own. */
+void requests_hold_peer(struct endpoint *ep, weft_peer *peer);
 void requests_cancel_receives(struct endpoint *ep);
 /* Frees what is left once the worker is closed. */
 void requests_close(struct endpoint *ep);

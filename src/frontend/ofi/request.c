@@ -121,7 +121,6 @@ static weft_status next_step(struct request *request, weft_status status) {
         status = weft_notify(request->peer,
                              &(weft_notice){NOTICE_ATOMIC, request->words, sizeof request->words},
                              &request->op);
-    weft_peer_release(request->peer);
     return status;
 }
 
@@ -138,6 +137,9 @@ void request_on_end(weft_op *op) {
             return;
         ep->accesses -= is_access(request);
         ep->spills -= request->spilled;
+        if (UNLIKELY(request->holds_peer))
+            weft_peer_release(request->peer);
+        request->holds_peer = false;
     }
     chain_remove(&request->link);
     finish(request, status);
@@ -221,6 +223,14 @@ void requests_cancel(struct endpoint *ep, void *context) {
                (request = find_context(&ep->transmits, context))) {
         weft_cancel(&request->op);
         endpoint_progress(ep);
+    }
+}
+
+void requests_hold_peer(struct endpoint *ep, weft_peer *peer) {
+    for (struct chain *link = ep->transmits.next; link != &ep->transmits; link = link->next) {
+        struct request *request = OWNER(link, struct request, link);
+        if (request->peer == peer && !request->holds_peer)
+            request->holds_peer = weft_peer_retain(peer);
     }
 }
 

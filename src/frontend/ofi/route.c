@@ -26,8 +26,9 @@ static void dial_ended(weft_op *op) {
     free(dial);
 }
 
-static void route_clear(struct route *route) {
+static void route_clear(struct endpoint *ep, struct route *route) {
     struct dial *dial = route->dial;
+    requests_hold_peer(ep, route->peer);
     weft_peer_release(route->peer);
     *route = (struct route){0};
     if (!dial)
@@ -47,7 +48,7 @@ static void drop_removed(struct endpoint *ep) {
     forget_sources(ep);
     for (size_t i = 0; i < ep->route_count; i++)
         if (ep->routes[i].serial && ep->routes[i].serial != av_get(ep->av, i).serial)
-            route_clear(&ep->routes[i]);
+            route_clear(ep, &ep->routes[i]);
 }
 
 /* Only those who know the job's key get through, and they become the peers that their addresses
@@ -128,7 +129,7 @@ bool route_report(struct endpoint *ep, fi_addr_t address, struct request *reques
     if (!dial || dial->pending || dial->peer)
         return false;
     fail(request, dial->op.status, weft_op_error(&dial->op));
-    route_clear(&ep->routes[address]);
+    route_clear(ep, &ep->routes[address]);
     return true;
 }
 
@@ -146,7 +147,7 @@ void routes_forget_dialled(struct endpoint *ep, const weft_peer *peer) {
     for (size_t i = 0; i < ep->route_count; i++) {
         if (ep->routes[i].was_dialled && ep->routes[i].peer == peer) {
             forget_sources(ep);
-            route_clear(&ep->routes[i]);
+            route_clear(ep, &ep->routes[i]);
         }
     }
 }
@@ -195,6 +196,6 @@ fi_addr_t route_source(struct endpoint *ep, weft_peer *peer) {
 void routes_close(struct endpoint *ep) {
     forget_sources(ep);
     for (size_t i = 0; i < ep->route_count; i++)
-        route_clear(&ep->routes[i]);
+        route_clear(ep, &ep->routes[i]);
     free(ep->routes);
 }
