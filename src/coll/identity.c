@@ -18,13 +18,19 @@ struct id_run {
     int64_t step;
 };
 
+/* Of one list of members. */
+struct id_runs {
+    size_t count;
+    struct id_run runs[];
+};
+
 static uint64_t id_key(uint64_t members, uint64_t id) {
     return hash_u64(members + hash_u64(id));
 }
 
 static bool run_has(const struct id_run *run, uint64_t id) {
-    if (run->count <= 1)
-        return run->count && id == run->first;
+    if (run->count == 1)
+        return id == run->first;
     uint64_t distance = run->step > 0 ? id - run->first : run->first - id;
     uint64_t step = (uint64_t)llabs(run->step);
     return distance % step == 0 && distance / step < run->count;
@@ -34,7 +40,7 @@ static bool run_extend(struct id_run *run, uint64_t id) {
     int64_t distance = (int64_t)(id - run->first);
     if (run->count == 1 && distance >= -LONGEST_STEP && distance <= LONGEST_STEP)
         run->step = distance;
-    else if (run->count <= 1 || id != run->first + run->count * (uint64_t)run->step)
+    else if (run->count == 1 || id != run->first + run->count * (uint64_t)run->step)
         return false;
     run->count++;
     return true;
@@ -42,9 +48,9 @@ static bool run_extend(struct id_run *run, uint64_t id) {
 
 static uint64_t id_count(const struct registry *registry, uint64_t members, uint64_t id) {
     uint64_t count = (uintptr_t)map_get(&registry->id_counts, id_key(members, id));
-    const struct id_run *runs = map_get(&registry->id_runs, members);
-    for (int at = 0; !count && runs && at < RUNS; at++)
-        count = run_has(&runs[at], id);
+    const struct id_runs *known = map_get(&registry->id_runs, members);
+    for (size_t at = 0; !count && known && at < known->count; at++)
+        count = run_has(&known->runs[at], id);
     return count;
 }
 
@@ -52,20 +58,33 @@ static bool id_set_count(struct registry *registry, uint64_t members, uint64_t i
     return map_put(&registry->id_counts, id_key(members, id), (void *)(uintptr_t)count);
 }
 
-/* An id that extends no run takes the place of the shortest, if that is only one or two ids. */
-static bool id_add_to_runs(struct registry *registry, uint64_t members, uint64_t id) {
-    struct id_run *runs = map_get(&registry->id_runs, members);
-    if (!runs &&
-        (!(runs = calloc(RUNS, sizeof *runs)) || !map_put(&registry->id_runs, members, runs))) {
-        free(runs);
+static bool id_start_run(struct registry *registry, uint64_t members, uint64_t id) {
+    struct id_runs *old = map_get(&registry->id_runs, members);
+    size_t count = old ? old->count : 0;
+    struct id_runs *more = malloc(sizeof *more + (count + 1) * sizeof(struct id_run));
+    if (!more || !map_put(&registry->id_runs, members, more)) {
+        free(more);
         return false;
     }
-    struct id_run *shortest = runs;
-    for (struct id_run *run = runs; run < runs + RUNS; run++) {
-        if (run_extend(run, id))
+    for (size_t at = 0; at < count; at++)
+        more->runs[at] = old->runs[at];
+    more->runs[count] = (struct id_run){.first = id, .count = 1};
+    more->count = count + 1;
+    free(old);
+    return true;
+}
+
+/* With no room for another run, the id takes the place of the shortest, if that has one or two. */
+static bool id_add_to_runs(struct registry *registry, uint64_t members, uint64_t id) {
+    struct id_runs *known = map_get(&registry->id_runs, members);
+    for (size_t at = 0; known && at < known->count; at++)
+        if (run_extend(&known->runs[at], id))
             return true;
+    if (!known || known->count < RUNS)
+        return id_start_run(registry, members, id);
+    struct id_run *shortest = known->runs;
+    for (struct id_run *run = known->runs; run < known->runs + RUNS; run++)
         shortest = run->count < shortest->count ? run : shortest;
-    }
     if (shortest->count > 2)
         return false;
     for (uint64_t at = 0; at < shortest->count; at++) {

@@ -243,7 +243,8 @@ static void advance_sums(uint64_t epoch, bool may_begin) {
         sums.epoch = epoch;
         sums.round = sums.failed = 0;
         assert_ok(weft_team_open(worker,
-                                 WEFT_ARGS(weft_team_args, .id = epoch, .members = SEATS,
+                                 WEFT_ARGS(weft_team_args, .flags = WEFT_UNIQUE_ID, .id = epoch,
+                                           .members = SEATS,
                                            .addresses = table->addresses[epoch % EPOCHS_KEPT]),
                                  &sums.team, NULL));
     }
