@@ -187,6 +187,10 @@ static void end_stall(weft_worker *worker, struct budget *budget) {
             }
         }
     }
+    /* A probe counts for one growth. Whoever still waits probes again when more has come. */
+    for (int lane = 0; lane < LANES; lane++)
+        if (budget->limit != limit_before && credits_budget(&worker->credits, lane) == budget)
+            worker->matchers[lane].probe_failed = false;
 }
 
 static bool is_stalled(weft_worker *worker, const struct budget *budget) {

@@ -49,7 +49,7 @@ struct weft_peer {
     uint64_t written; /* what the link's flush() last said */
     struct list watches;
     struct list stream_messages, stream_receives;
-    bool stream_polled; /* the last stream receive had WEFT_NOW, and found too little */
+    bool stream_polled; /* a receive with WEFT_NOW has found too little since bytes last came */
     struct map ops;     /* our numbered ops, by id */
     struct map tickets; /* its messages that wait for an answer, by id */
     struct paths paths;

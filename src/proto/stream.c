@@ -115,6 +115,7 @@ bool stream_fill(weft_peer *peer, const void *bytes, uint64_t size) {
 }
 
 void stream_add(weft_peer *peer, weft_message *message) {
+    peer->stream_polled = false;
     message->tag = 0;
     list_append(&peer->stream_messages, &message->node);
     if (!message->length) {

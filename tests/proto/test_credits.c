@@ -192,6 +192,36 @@ TEST_EACH(budget_does_not_grow_for_a_flood_that_nothing_waits_for, simulated) {
     assert_int_equal(budget_of(&b), MIB);
 }
 
+TEST_EACH(budget_grows_again_only_for_a_probe_that_is_repeated, simulated) {
+    enum { COUNT = 4 * BEYOND_HARD_LIMIT };
+    const weft_recv_args *last = WEFT_ARGS(weft_recv_args, .tag = COUNT - 1);
+    open_with_default_budget(2);
+    assert_status(weft_probe(b.worker, last, NULL, NULL), WEFT_AGAIN);
+    flood(a.b, COUNT, 8);
+    sim_run(sim, 600 * SECOND);
+    assert_int_equal(budget_of(&b), 2 * MIB);
+    for (int tries = 0; weft_probe(b.worker, last, NULL, NULL) != WEFT_OK; tries++) {
+        assert_true(tries < 60);
+        weft_progress(b.worker);
+        sim_run(sim, SECOND);
+    }
+}
+
+TEST_EACH(budget_does_not_grow_for_a_stream_whose_reader_has_stopped_polling, simulated) {
+    open_with_default_budget(2);
+    struct post *poll = post_for_recv(8), *send = NULL;
+    assert_status(weft_stream_recv_with(
+                      b.a, WEFT_ARGS(weft_recv_args, WEFT_NOW, .buffer = buffer_of(poll)), NULL),
+                  WEFT_AGAIN);
+    for (int i = 0; i < BEYOND_HARD_LIMIT; i++) {
+        send = post_for_send(8, 0);
+        assert_true(weft_stream_send(a.b, send->bytes, 8, &send->op) >= WEFT_OK);
+    }
+    sim_run(sim, 600 * SECOND);
+    assert_pending(send);
+    assert_int_equal(budget_of(&b), MIB);
+}
+
 TEST_EACH(budget_does_not_grow_for_a_stranger, simulated) {
     open_with_default_budget(2);
     greet();
