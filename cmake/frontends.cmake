@@ -4,7 +4,7 @@ set(WEFT_UCX_PREFIX "" CACHE PATH "Where UCX 1.22 or later is installed, for its
 set(WEFT_UCC_PREFIX "" CACHE PATH "Where UCC 1.8 or later is installed, for its headers")
 set(frontends_left_out "")
 
-# Compiles src/frontend/AREA into AREA_objects, which the suites of tests/AREA link, and into the
+# Compiles src/frontend/AREA into AREA_objects, which the suites of tests/frontend/AREA link, and into the
 # shared library `frontend_AREA`, which goes into lib/FOLDER.
 function(add_frontend area folder)
     file(GLOB sources CONFIGURE_DEPENDS src/frontend/${area}/*.c)

@@ -1,4 +1,4 @@
-# Turns the device's kernels into PTX, which src/mem/kernels.c embeds. The driver compiles it for
+# Turns the device's kernels into PTX, which src/gpu/kernels.c embeds. The driver compiles it for
 # sm_80 and every later device. Without an nvcc that works, Weft does their work on the host.
 find_program(WEFT_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATH_SUFFIXES bin PATHS /usr/local/cuda
              DOC "The nvcc for the device's kernels, or OFF")
@@ -20,10 +20,10 @@ endif()
 
 if(WEFT_NVCC)
     set(ptx ${PROJECT_BINARY_DIR}/kernels.ptx)
-    add_custom_command(OUTPUT ${ptx} COMMAND ${nvcc} src/mem/kernels.cu -o ${ptx}
+    add_custom_command(OUTPUT ${ptx} COMMAND ${nvcc} src/gpu/kernels.cu -o ${ptx}
                        WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
-                       DEPENDS src/mem/kernels.cu src/mem/kernel_code.h src/mem/kernel_jobs.h
+                       DEPENDS src/gpu/kernels.cu src/gpu/kernel_code.h src/gpu/kernel_jobs.h
                                include/weft/data.h)
-    set_source_files_properties(src/mem/kernels.c PROPERTIES OBJECT_DEPENDS ${ptx}
+    set_source_files_properties(src/gpu/kernels.c PROPERTIES OBJECT_DEPENDS ${ptx}
                                 COMPILE_DEFINITIONS KERNEL_PTX="${ptx}")
 endif()

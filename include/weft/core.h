@@ -135,7 +135,7 @@ WEFT_API void weft_cancel(weft_op *op);
 /* The sentence of an op that failed, kept in the op until it is posted again. Otherwise "". */
 WEFT_API const char *weft_op_error(const weft_op *op);
 
-/* ---- Contexts: settings, devices and one service thread. Any thread may use a context. ---- */
+/* ---- Contexts: settings, devices and one async thread. Any thread may use a context. ---- */
 
 typedef struct weft_context_args {
     size_t size;

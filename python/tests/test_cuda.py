@@ -13,7 +13,7 @@ import pytest
 import weft
 
 BUILD = pathlib.Path(os.environ.get("BUILD") or pathlib.Path(__file__).parents[2] / "build")
-DRIVER = "libcuda.so.1" if os.environ.get("TEST_GPU") else BUILD / "tests/cuda/standin/libcuda.so.1"
+DRIVER = "libcuda.so.1" if os.environ.get("TEST_GPU") else BUILD / "tests/gpu/standin/libcuda.so.1"
 LEGACY = 1
 
 pytestmark = pytest.mark.skipif(

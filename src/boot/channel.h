@@ -6,7 +6,7 @@
 #pragma once
 
 #include "base/cursor.h"
-#include "transport/noise.h"
+#include "cm/noise.h"
 
 enum { MEET_VERSION = 1, FRAME_HEADER = 8, FRAME_BODY_MAX = 4096 };
 enum { PAYLOAD_MAX = FRAME_BODY_MAX - NOISE_OVERHEAD_MAX };

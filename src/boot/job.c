@@ -14,7 +14,8 @@
 
 enum { SIZE_MOST = 1 << 24, RANKS_NAMED = 8 };
 
-weft_status job_find(const struct settings *settings, const struct card *mine, struct job *job) {
+weft_status job_find(const struct settings *settings, const struct modex_entry *mine,
+                     struct job *job) {
     *job = (struct job){.settings = settings,
                         .mine = *mine,
                         .deadline = clock_after(clock_now(), settings->join_ns)};
@@ -24,8 +25,8 @@ weft_status job_find(const struct settings *settings, const struct card *mine, s
         if (status == WEFT_OK) {
             log_line(LOG_INFO, "joined as rank %d of %d by %s", job->rank, job->size, way->name);
         } else {
-            free(job->cards);
-            job->cards = NULL;
+            free(job->modex_entries);
+            job->modex_entries = NULL;
         }
         return status;
     }
@@ -43,12 +44,12 @@ weft_status job_place(struct job *job, const char *rank_name, long rank, const c
     if (rank < 0 || rank >= size)
         return error_set(WEFT_ERR_INVALID, "%s is %ld and %s is %ld; ranks count from 0 to %ld",
                          rank_name, rank, size_name, size, size - 1);
-    job->cards = calloc((size_t)size, sizeof *job->cards);
-    if (!job->cards)
+    job->modex_entries = calloc((size_t)size, sizeof *job->modex_entries);
+    if (!job->modex_entries)
         return error_no_memory("the ranks' addresses");
     job->rank = (int)rank;
     job->size = (int)size;
-    job->cards[rank] = job->mine;
+    job->modex_entries[rank] = job->mine;
     return WEFT_OK;
 }
 
@@ -62,8 +63,8 @@ weft_status job_place_by(struct job *job, const char *rank_name, const char *siz
 }
 
 bool job_has(const struct job *job, int rank) {
-    static const struct card none;
-    return memcmp(&job->cards[rank], &none, sizeof none) != 0;
+    static const struct modex_entry none;
+    return memcmp(&job->modex_entries[rank], &none, sizeof none) != 0;
 }
 
 weft_status job_name_missing(const struct job *job) {
@@ -83,11 +84,11 @@ weft_status job_name_missing(const struct job *job) {
                      missing ? names : "some rank", job->size);
 }
 
-weft_status job_no_card(int rank) {
+weft_status job_no_modex_entry(int rank) {
     return error_set(WEFT_ERR_MISMATCH,
                      "rank %d left no address of version %d with the launcher; check that every "
                      "rank calls weft_join at the same point, with the same Weft",
-                     rank, CARD_VERSION);
+                     rank, MODEX_VERSION);
 }
 
 const char *variable(const char *name) {

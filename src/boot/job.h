@@ -1,31 +1,31 @@
-/* Finding the other ranks of a job. Each way to do so is an allgather of cards that also tells
- * a process its rank and the job's size. None of it needs a worker. */
+/* Finding the other ranks of a job. Each way to do so is an allgather of modex entries that also
+ * tells a process its rank and the job's size. None of it needs a worker. */
 #pragma once
 
 #include "base/settings.h"
 
-enum { CARD_VERSION = 1 }; /* launchers hold a card under a key that has this in it */
+enum { MODEX_VERSION = 1 }; /* launchers hold a modex entry under a key that has this in it */
 
 /* What each rank tells all the others. It travels as it is. */
-struct card {
+struct modex_entry {
     weft_address address;
     int32_t package; /* from placement_own_package() */
 };
 
-_Static_assert(sizeof(struct card) == 68, "a card has no padding");
+_Static_assert(sizeof(struct modex_entry) == 68, "a card has no padding");
 
 struct job {
     const struct settings *settings;
-    struct card mine;
+    struct modex_entry mine;
     uint64_t deadline;
     /* The results. */
     int rank, size;
-    struct card *cards;
+    struct modex_entry *modex_entries;
 };
 
 struct way {
     const char *name;
-    /* Calls job_place(), and fills in the others' cards. */
+    /* Calls job_place(), and fills in the others' modex entries. */
     weft_status (*gather)(struct job *job);
 };
 
@@ -36,20 +36,21 @@ extern const struct way way_open_mpi_numbers, way_pmi_numbers, way_slurm_numbers
 /* The way of the innermost launcher, or NULL if none has started the process. */
 const struct way *launcher_find(const struct settings *settings);
 
-/* Takes that way, or else makes a job of one. On WEFT_OK the caller frees `job->cards`. */
-weft_status job_find(const struct settings *settings, const struct card *mine, struct job *job);
+/* Takes that way, or else makes a job of one. On WEFT_OK the caller frees `job->modex entries`. */
+weft_status job_find(const struct settings *settings, const struct modex_entry *mine,
+                     struct job *job);
 
 /* ---- For the ways ---- */
 
-/* Checks the two numbers, whose sources the names give, and makes room for the cards. */
+/* Checks the two numbers, whose sources the names give, and makes room for the modex entries. */
 weft_status job_place(struct job *job, const char *rank_name, long rank, const char *size_name,
                       long size);
 /* The same, from two variables of the environment. */
 weft_status job_place_by(struct job *job, const char *rank_name, const char *size_name);
-/* The timeout, naming each rank whose card is still all zeros. */
+/* The timeout, naming each rank whose modex entry is still all zeros. */
 weft_status job_name_missing(const struct job *job);
-/* The error for a rank that passed a launcher's barrier without leaving a card. */
-weft_status job_no_card(int rank);
+/* The error for a rank that passed a launcher's barrier without leaving a modex entry. */
+weft_status job_no_modex_entry(int rank);
 bool job_has(const struct job *job, int rank);
 
 /* A variable of the environment; NULL if it is unset or empty. */

@@ -5,18 +5,18 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "boot/job.h"
-#include "coll/plan.h"
-#include "coll/team.h"
-#include "proto/upper.h"
+#include "coll/plan/plan.h"
+#include "coll/team/team.h"
+#include "core/internal.h"
 
-static weft_status team_from_cards(weft_worker *worker, const struct job *job, weft_team **world) {
+static weft_status team_from_modex(weft_worker *worker, const struct job *job, weft_team **world) {
     weft_address *addresses = malloc((size_t)job->size * (sizeof *addresses + sizeof(int32_t)));
     if (!addresses)
         return error_no_memory("the ranks' addresses");
     int32_t *packages = (int32_t *)(addresses + job->size);
     for (int rank = 0; rank < job->size; rank++) {
-        addresses[rank] = job->cards[rank].address;
-        packages[rank] = job->cards[rank].package;
+        addresses[rank] = job->modex_entries[rank].address;
+        packages[rank] = job->modex_entries[rank].package;
     }
     weft_status status = team_open_world(worker, job->rank, job->size, addresses, packages, world);
     free(addresses);
@@ -24,15 +24,15 @@ static weft_status team_from_cards(weft_worker *worker, const struct job *job, w
 }
 
 static weft_status world_open(weft_context *context, weft_worker *worker, weft_team **world) {
-    struct card mine = {.package = placement_own_package()};
+    struct modex_entry mine = {.package = placement_own_package()};
     struct job job;
     weft_status status = weft_worker_address(worker, &mine.address);
     if (status == WEFT_OK)
         status = job_find(context_settings(context), &mine, &job);
     if (status != WEFT_OK)
         return status;
-    status = team_from_cards(worker, &job, world);
-    free(job.cards);
+    status = team_from_modex(worker, &job, world);
+    free(job.modex_entries);
     if (status == WEFT_OK)
         team_set_owner(*world, context);
     return status;

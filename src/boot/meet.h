@@ -2,8 +2,8 @@
  *
  *     guest -> host   the handshake's first message, under the job's key
  *     host -> guest   its second, or a refusal
- *     guest -> host   hello: rank (4 bytes), size (4), nanoseconds of patience (8), card
- *     host -> guest   ANSWER_CARDS and some of them, again until all are sent,
+ *     guest -> host   hello: rank (4 bytes), size (4), nanoseconds of patience (8), modex entry
+ *     host -> guest   ANSWER_MODEX and some of them, again until all are sent,
  *                     or ANSWER_FAILURE, a negated status (1) and a sentence
  *
  * Only the host knows who is missing, so it ends the meeting at the earliest deadline of all. */
@@ -12,10 +12,10 @@
 #include "base/clock.h"
 #include "boot/channel.h"
 #include "boot/job.h"
-#include "transport/ip.h"
+#include "cm/ip.h"
 
-enum answer { ANSWER_CARDS = 1, ANSWER_FAILURE };
-enum { MEET_IPS_MAX = 8, HELLO_SIZE = 16 + sizeof(struct card) };
+enum answer { ANSWER_MODEX = 1, ANSWER_FAILURE };
+enum { MEET_IPS_MAX = 8, HELLO_SIZE = 16 + sizeof(struct modex_entry) };
 
 /* The longest pause between a guest's calls, and how long after its deadline it still listens. */
 #define MEET_PAUSE_MAX (50 * MILLISECOND)

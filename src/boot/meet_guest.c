@@ -88,7 +88,7 @@ static weft_status call_listen(struct caller *caller, struct call *call) {
         return WEFT_OK;
     case HEARD_NOTHING:
         break;
-    case HEARD_END: /* a crowded host, or a forwarder with nobody behind it yet */
+    case HEARD_END: /* a oversubscribed host, or a forwarder with nobody behind it yet */
         call_pause(caller, call, ECONNRESET);
         break;
     case HEARD_FOREIGN:
@@ -175,8 +175,8 @@ static weft_status take_answer(const struct meeting *meeting, struct cursor *ans
         return error_set((weft_status)-code, "%.*s", (int)answer->left, (const char *)answer->at);
     }
     while (answer->left && *count < job->size)
-        cursor_read(answer, &job->cards[(*count)++], sizeof(struct card));
-    return kind != ANSWER_CARDS || answer->left || answer->bad ? host_lost(meeting) : WEFT_OK;
+        cursor_read(answer, &job->modex_entries[(*count)++], sizeof(struct modex_entry));
+    return kind != ANSWER_MODEX || answer->left || answer->bad ? host_lost(meeting) : WEFT_OK;
 }
 
 static weft_status exchange(const struct meeting *meeting, struct channel *channel) {

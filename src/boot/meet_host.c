@@ -77,15 +77,15 @@ static void send_failure(struct host *host, struct guest *guest) {
 }
 
 /* A guest that is gone by now is a lost member of the team, and is noticed as one. */
-static void send_cards(struct host *host, struct guest *guest) {
+static void send_modex(struct host *host, struct guest *guest) {
     const struct job *job = host->job;
     uint64_t deadline = clock_after(host->deadline, MEET_GRACE);
     for (int rank = 0; rank < job->size;) {
         uint8_t payload[PAYLOAD_MAX];
         struct cursor out = cursor_over(payload, sizeof payload);
-        cursor_put(&out, ANSWER_CARDS, 1);
-        while (rank < job->size && out.left >= sizeof(struct card))
-            cursor_write(&out, &job->cards[rank++], sizeof(struct card));
+        cursor_put(&out, ANSWER_MODEX, 1);
+        while (rank < job->size && out.left >= sizeof(struct modex_entry))
+            cursor_write(&out, &job->modex_entries[rank++], sizeof(struct modex_entry));
         if (!channel_write(&guest->channel, payload, sizeof payload - out.left, deadline))
             return;
     }
@@ -121,11 +121,11 @@ static weft_status check_hello(const struct host *host, const struct guest *gues
 }
 
 static void take_hello(struct host *host, struct guest *guest, struct cursor *hello) {
-    struct card card;
+    struct modex_entry modex_entry;
     uint64_t rank = cursor_get(hello, 4);
     uint64_t size = cursor_get(hello, 4);
     uint64_t patience = cursor_get(hello, 8);
-    cursor_read(hello, &card, sizeof card);
+    cursor_read(hello, &modex_entry, sizeof modex_entry);
     if (hello->bad) {
         guest_drop(host, guest);
         return;
@@ -134,7 +134,7 @@ static void take_hello(struct host *host, struct guest *guest, struct cursor *he
     weft_status status = check_hello(host, guest, rank, size);
     if (status == WEFT_OK) {
         guest->rank = (int)rank;
-        host->job->cards[rank] = card;
+        host->job->modex_entries[rank] = modex_entry;
         host->arrived++;
     } else {
         host_fail(host, status);
@@ -267,7 +267,7 @@ static weft_status host_listen(struct host *host) {
     return error_set(WEFT_ERR_SYSTEM, "%s; name another place in WEFT_MEET", weft_last_error());
 }
 
-static weft_status host_open(struct host *host) {
+static weft_status poll_set_open(struct host *host) {
     weft_status status = host_listen(host);
     if (status != WEFT_OK)
         return status;
@@ -321,7 +321,7 @@ weft_status meet_as_host(const struct meeting *meeting) {
     list_init(&host.silent);
     list_init(&host.shaking);
     list_init(&host.members);
-    weft_status status = host_open(&host);
+    weft_status status = poll_set_open(&host);
     if (status == WEFT_OK)
         host_run(&host);
     else
@@ -331,7 +331,7 @@ weft_status meet_as_host(const struct meeting *meeting) {
         (void)shutdown(host.listener, SHUT_RDWR);
     fd_close(&host.listener);
     bool met = host.failure == WEFT_OK;
-    dismiss(&host, &host.members, met ? send_cards : send_failure);
+    dismiss(&host, &host.members, met ? send_modex : send_failure);
     dismiss(&host, &host.shaking, met ? NULL : send_failure);
     dismiss(&host, &host.silent, NULL);
     fd_close(&host.epoll);

@@ -98,7 +98,8 @@ static void on_found(int status, struct pmix_value *value, void *found) {
     atomic_store((atomic_bool *)found, status == PMIX_SUCCESS);
 }
 
-/* The launcher answers for a rank that has committed its card, and lets the other requests wait. */
+/* The launcher answers for a rank that has committed its modex entry, and lets the other requests
+ * wait. */
 static weft_status name_missing(struct job *job) {
     pmix.found = calloc((size_t)job->size, sizeof *pmix.found);
     if (!pmix.found)
@@ -109,7 +110,7 @@ static weft_status name_missing(struct job *job) {
     await_fd(-1, 0, clock_now() + SEARCH_TIME);
     for (int rank = 0; rank < job->size; rank++)
         if (atomic_load(&pmix.found[rank]))
-            job->cards[rank] = job->mine;
+            job->modex_entries[rank] = job->mine;
     return job_name_missing(job);
 }
 
@@ -136,35 +137,36 @@ static weft_status fence(struct job *job) {
     return check(pmix.fence_status, "PMIx_Fence");
 }
 
-static weft_status card_get(struct job *job, int rank) {
+static weft_status modex_get(struct job *job, int rank) {
     struct pmix_proc proc = pmix.self;
     struct pmix_value *value = NULL;
     proc.rank = (uint32_t)rank;
     if (pmix.library.get(&proc, pmix.key, NULL, 0, &value) != PMIX_SUCCESS)
-        return job_no_card(rank);
+        return job_no_modex_entry(rank);
     bool is_object = value->type == PMIX_BYTE_OBJECT;
-    bool is_card = is_object && value->object.size == sizeof job->mine;
-    if (is_card)
-        memcpy(&job->cards[rank], value->object.bytes, sizeof job->mine);
+    bool is_modex_entry = is_object && value->object.size == sizeof job->mine;
+    if (is_modex_entry)
+        memcpy(&job->modex_entries[rank], value->object.bytes, sizeof job->mine);
     if (is_object)
         free(value->object.bytes);
     free(value);
-    return is_card ? WEFT_OK : job_no_card(rank);
+    return is_modex_entry ? WEFT_OK : job_no_modex_entry(rank);
 }
 
 static weft_status exchange(struct job *job) {
-    struct pmix_value card = {.type = PMIX_BYTE_OBJECT, .object = {&job->mine, sizeof job->mine}};
-    (void)snprintf(pmix.key, sizeof pmix.key, "weft%d-%u", CARD_VERSION, pmix.joins++);
+    struct pmix_value modex_entry = {.type = PMIX_BYTE_OBJECT,
+                                     .object = {&job->mine, sizeof job->mine}};
+    (void)snprintf(pmix.key, sizeof pmix.key, "weft%d-%u", MODEX_VERSION, pmix.joins++);
     weft_status status = place(job);
     if (status == WEFT_OK)
-        status = check(pmix.library.put(PMIX_GLOBAL, pmix.key, &card), "PMIx_Put");
+        status = check(pmix.library.put(PMIX_GLOBAL, pmix.key, &modex_entry), "PMIx_Put");
     if (status == WEFT_OK)
         status = check(pmix.library.commit(), "PMIx_Commit");
     if (status == WEFT_OK)
         status = fence(job);
     for (int rank = 0; rank < job->size && status == WEFT_OK; rank++)
         if (rank != job->rank)
-            status = card_get(job, rank);
+            status = modex_get(job, rank);
     pmix.spoilt = status != WEFT_OK;
     return status;
 }

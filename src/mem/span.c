@@ -4,7 +4,7 @@
 #include <inttypes.h>
 
 #include "base/error.h"
-#include "mem/stage.h"
+#include "gpu/staging.h"
 
 static weft_status check_base(const struct span *span, const char *call) {
     if (span->base || !span->length)

@@ -5,7 +5,7 @@
 #include <weft/data.h>
 
 #include "base/copy.h"
-#include "mem/device.h"
+#include "gpu/device.h"
 
 struct span {
     char *base;
@@ -17,7 +17,7 @@ struct span {
             size_t piece;
             uint64_t piece_offset;
         };
-        /* On a device: the caller's layout or NULL, and see mem/stage.h. */
+        /* On a device: the caller's layout or NULL, and see gpu/staging.h. */
         struct {
             const weft_layout *shape;
             struct stage *stage;

@@ -1,5 +1,5 @@
 /* Frames that a full link has taken by defer(), in order. They go out before any later frame, and
- * the service thread sends them while the worker is away. The transport's lock guards the list.
+ * the async thread sends them while the worker is away. The transport's lock guards the list.
  * All zeros is an empty backlog. */
 #pragma once
 

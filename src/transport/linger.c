@@ -6,54 +6,55 @@
 
 #include "base/fd.h"
 #include "base/log.h"
-#include "transport/address.h"
-#include "transport/nic_link.h"
-#include "transport/shm.h"
-#include "transport/tcp.h"
+#include "cm/address.h"
+#include "transport/rdma/link.h"
+#include "transport/shm/shm.h"
+#include "transport/tcp/tcp.h"
 
 #define PAUSE_MAX (8 * MILLISECOND)
 #define LOCK_PATIENCE SECOND
 
-static pthread_mutex_t hosts_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct list hosts = {&hosts, &hosts};
-static unsigned hosts_generation; /* a forked child starts a list of its own */
+static pthread_mutex_t poll_sets_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct list poll_sets = {&poll_sets, &poll_sets};
+static unsigned poll_sets_generation; /* a forked child starts a list of its own */
 
-void linger_add_host(struct host *host) {
+void linger_add_poll_set(struct poll_set *poll_set) {
     fd_begin();
-    if (hosts_generation != fork_generation()) {
-        pthread_mutex_init(&hosts_lock, NULL);
-        list_init(&hosts);
-        hosts_generation = fork_generation();
+    if (poll_sets_generation != fork_generation()) {
+        pthread_mutex_init(&poll_sets_lock, NULL);
+        list_init(&poll_sets);
+        poll_sets_generation = fork_generation();
     }
     fd_end(-1);
-    pthread_mutex_lock(&hosts_lock);
-    list_append(&hosts, &host->living);
-    pthread_mutex_unlock(&hosts_lock);
+    pthread_mutex_lock(&poll_sets_lock);
+    list_append(&poll_sets, &poll_set->living);
+    pthread_mutex_unlock(&poll_sets_lock);
 }
 
-void linger_remove_host(struct host *host) {
-    pthread_mutex_lock(&hosts_lock);
-    list_remove(&host->living);
-    pthread_mutex_unlock(&hosts_lock);
+void linger_remove_poll_set(struct poll_set *poll_set) {
+    pthread_mutex_lock(&poll_sets_lock);
+    list_remove(&poll_set->living);
+    pthread_mutex_unlock(&poll_sets_lock);
 }
 
 static bool in_this_process(uint64_t identity) {
     bool found = false;
-    pthread_mutex_lock(&hosts_lock);
-    LIST_EACH (node, &hosts)
-        found |=
-            address_identity(&CONTAINER_OF(node, struct host, living)->net.address) == identity;
-    pthread_mutex_unlock(&hosts_lock);
+    pthread_mutex_lock(&poll_sets_lock);
+    LIST_EACH (node, &poll_sets)
+        found |= address_identity(
+                     &CONTAINER_OF(node, struct poll_set, living)->transports.address) == identity;
+    pthread_mutex_unlock(&poll_sets_lock);
     return found;
 }
 
 /* A stranger could keep us for ever, and a worker of this process may belong to the very thread
  * that waits. */
-struct link_linger linger_for(const struct host *host, const struct connection *connection) {
-    bool bounded = host->settings->linger_named || !connection->trusted ||
+struct link_linger linger_for(const struct poll_set *poll_set,
+                              const struct connection *connection) {
+    bool bounded = poll_set->settings->linger_named || !connection->trusted ||
                    in_this_process(connection->identity);
-    return (struct link_linger){.limit_ns = bounded ? host->settings->linger_ns : NEVER,
-                                .warn_ns = host->settings->warn_ns,
+    return (struct link_linger){.limit_ns = bounded ? poll_set->settings->linger_ns : NEVER,
+                                .warn_ns = poll_set->settings->warn_ns,
                                 .where = connection->where};
 }
 
@@ -101,19 +102,19 @@ static bool try_lock(pthread_mutex_t *lock) {
  * it on another. */
 static bool all_safe(uint64_t waited) {
     bool all = true;
-    LIST_EACH (node, &hosts) {
-        struct host *host = CONTAINER_OF(node, struct host, living);
-        if (try_lock(&host->shm.lock)) {
-            all &= shm_safe_at_exit(host);
-            pthread_mutex_unlock(&host->shm.lock);
+    LIST_EACH (node, &poll_sets) {
+        struct poll_set *poll_set = CONTAINER_OF(node, struct poll_set, living);
+        if (try_lock(&poll_set->shm.lock)) {
+            all &= shm_safe_at_exit(poll_set);
+            pthread_mutex_unlock(&poll_set->shm.lock);
         }
-        if (try_lock(&host->tcp.lock)) {
-            all &= tcp_safe_at_exit(host, waited);
-            pthread_mutex_unlock(&host->tcp.lock);
+        if (try_lock(&poll_set->tcp.lock)) {
+            all &= tcp_safe_at_exit(poll_set, waited);
+            pthread_mutex_unlock(&poll_set->tcp.lock);
         }
-        if (try_lock(&host->nic.lock)) {
-            all &= nic_safe_at_exit(host);
-            pthread_mutex_unlock(&host->nic.lock);
+        if (try_lock(&poll_set->nic.lock)) {
+            all &= nic_safe_at_exit(poll_set);
+            pthread_mutex_unlock(&poll_set->nic.lock);
         }
     }
     return all;
@@ -121,20 +122,20 @@ static bool all_safe(uint64_t waited) {
 
 /* Completed sends arrive even if the program exits without closing its workers. */
 __attribute__((destructor)) static void linger_at_exit(void) {
-    if (hosts_generation != fork_generation())
+    if (poll_sets_generation != fork_generation())
         return;
     uint64_t start = clock_now();
-    pthread_mutex_lock(&hosts_lock);
+    pthread_mutex_lock(&poll_sets_lock);
     while (!all_safe(clock_now() - start))
         linger_pause(start);
-    LIST_EACH (node, &hosts) {
-        struct host *host = CONTAINER_OF(node, struct host, living);
-        if (try_lock(&host->nic.lock)) {
-            nic_halt_at_exit(host);
-            pthread_mutex_unlock(&host->nic.lock);
+    LIST_EACH (node, &poll_sets) {
+        struct poll_set *poll_set = CONTAINER_OF(node, struct poll_set, living);
+        if (try_lock(&poll_set->nic.lock)) {
+            nic_halt_at_exit(poll_set);
+            pthread_mutex_unlock(&poll_set->nic.lock);
         }
     }
-    pthread_mutex_unlock(&hosts_lock);
+    pthread_mutex_unlock(&poll_sets_lock);
 }
 
 void linger_before_libraries(void) {

@@ -1,7 +1,7 @@
-/* All that protocols know of transports. A link moves ordered, reliable frames to one peer. A net
- * is one worker's set of links, with its clock and its way to sleep.
- * Only the worker's owner calls these, wake() and sleep() aside. The sink is called only from
- * poll(); it may send and dial, but it may not close a link or poll. */
+/* All that protocols know of transports. A link moves ordered, reliable frames to one peer. A
+ * transport set is one worker's set of links, with its clock and its way to sleep. Only the
+ * worker's owner calls these, wake() and sleep() aside. The sink is called only from poll(); it may
+ * send and dial, but it may not close a link or poll. */
 #pragma once
 
 #include <stdatomic.h>
@@ -14,24 +14,25 @@
 #include "transport/backlog.h"
 
 struct bundle;
-struct endpoint;
+struct cm_worker;
 struct event;
 struct link;
-struct net;
+struct transport_set;
 struct nic_device;
 
-enum { LINK_MIN_FRAME = 16 << 10, BOARD_CELLS = 16 };
+enum { LINK_MIN_FRAME = 16 << 10, CMA_SLOTS = 16 };
 /* The top 16 bits of the ids of bodies, and of the first words of frames, that striping keeps. */
 enum { LINK_RESERVED = 0xfffe };
 
-/* Words that both ends of a link with direct access can reach: one board for each direction. */
-struct board {
+/* Words that both ends of a link with direct access can reach: one CMA control block for each
+ * direction. */
+struct cma_control {
     APART _Atomic uint64_t generation;
-    struct board_cell {
+    struct cma_slot {
         APART _Atomic uint64_t claims;
         _Atomic uint64_t pushed;
-    } cells[BOARD_CELLS];
-    APART struct iovec target[2]; /* of a write: see direct_write() */
+    } cells[CMA_SLOTS];
+    APART struct iovec target[2]; /* of a write: see cma_write() */
 };
 
 struct link_ops {
@@ -58,11 +59,12 @@ struct link_ops {
      * `committed` up to which all has left the process. If anything is left, a sleep ends when
      * there is room. */
     uint64_t (*flush)(struct link *link);
-    /* Copies from or to the peer's memory, all of it or false. Only for links with boards. */
+    /* Copies from or to the peer's memory, all of it or false. Only for links with CMA control
+     * blocks. */
     bool (*read)(struct link *link, void *to, uint64_t from, size_t size);
     bool (*write)(struct link *link, uint64_t to, const void *from, size_t size);
     /* Makes the peer's write() fail from now on, and says whether one that had begun must be over.
-     * If not, it has slept a little. Only for links with boards. */
+     * If not, it has slept a little. Only for links with CMA control blocks. */
     bool (*bar)(struct link *link);
     /* Frees the link, now or after it has lingered. What was committed still arrives; then the
      * peer's link ends, with WEFT_ERR_PEER_CLOSED after a goodbye and WEFT_ERR_PEER_LOST otherwise.
@@ -96,19 +98,20 @@ struct link {
     /* From the handshake: that side had no room for messages, so it gave no initial credit. */
     bool no_credit_given, no_credit_taken;
     /* For what we send and for what we receive; both NULL if there is no direct access. */
-    struct board *board_out, *board_in;
+    struct cma_control *cma_out, *cma_in;
     /* Of a local link: not 0 once the peer has said goodbye, which a later poll reports. */
     const _Atomic uint32_t *goodbye;
     /* For zero copy: devices of ours, of which each reaches the peer's with the same index. They
-     * outlast the net. The protocols open their own paths on them. None unless `trusted`. */
+     * outlast the transport set. The protocols open their own paths on them. None unless `trusted`.
+     */
     struct nic_device *const *devices;
     unsigned device_count;
     uint64_t identity;
     const char *where; /* for sentences: "pid 412" or "10.0.0.2:4100" */
     /* The connection's until linked(), then the peer's, and NULL in close(). */
     struct notes *notes;
-    /* For rails.h, on links that can be striped. */
-    const struct net_sink *sink; /* which the link calls, in place of the net's */
+    /* For transport/tcp/stripe.h, on links that can be striped. */
+    const struct transport_sink *sink; /* which the link calls, in place of the transport set's */
     struct bundle *bundle;
     bool expendable; /* what it still holds need not arrive */
     bool forged;     /* it ended because its data was not authentic */
@@ -128,9 +131,9 @@ static inline bool link_send_plainly(struct link *link, uint64_t first, uint64_t
 }
 
 /* In unreachable() and ended(), WEFT_ERR_TIMEOUT means silence: the peer may be alive. */
-struct net_sink {
+struct transport_sink {
     /* A link, dialled or accepted. There is at most one for each identity until it is closed.
-     * Returning false refuses it, and the net closes it. */
+     * Returning false refuses it, and the transport set closes it. */
     bool (*linked)(void *owner, struct link *link);
     void (*unreachable)(void *owner, uint64_t identity, weft_status status, const char *why);
     /* The bytes are 8-byte aligned and last for the call. The peer could still change them. */
@@ -141,40 +144,42 @@ struct net_sink {
     void (*body)(struct link *link, uint64_t id, uint64_t offset, const void *bytes, size_t size);
     /* Once, after the last frame. The owner closes the link after this poll. */
     void (*ended)(struct link *link, weft_status status, const char *why);
-    /* An event of the service thread that is not about a link. It lasts for the call. */
+    /* An event of the async thread that is not about a link. It lasts for the call. */
     void (*event)(void *owner, struct event *event);
 };
 
-struct net_ops {
+struct transport_set_ops {
     /* Ends in linked() or unreachable(), unless it fails here. */
-    weft_status (*dial)(struct net *net, const weft_address *address);
+    weft_status (*dial)(struct transport_set *transports, const weft_address *address);
     /* A bounded amount of work. Returns 0 if there was none. */
-    unsigned (*poll)(struct net *net);
+    unsigned (*poll)(struct transport_set *transports);
     /* While `batching`: sends at once what has been held back, since no more is about to follow. */
-    void (*flush)(struct net *net);
-    uint64_t (*now)(struct net *net);
+    void (*flush)(struct transport_set *transports);
+    uint64_t (*now)(struct transport_set *transports);
     /* False if there is work. Otherwise `fd` becomes readable, and sleep() returns, once there is
      * any, or a link that refused a frame has room, or the deadline has come, or after wake(). */
-    bool (*arm)(struct net *net, uint64_t deadline);
-    void (*sleep)(struct net *net);
-    void (*wake)(struct net *net);
-    /* Begins or stops ending sleeps when `fd` is readable. For nets whose links have devices. */
-    bool (*watch)(struct net *net, int fd, bool on);
+    bool (*arm)(struct transport_set *transports, uint64_t deadline);
+    void (*sleep)(struct transport_set *transports);
+    void (*wake)(struct transport_set *transports);
+    /* Begins or stops ending sleeps when `fd` is readable. For transport sets whose links have
+     * devices. */
+    bool (*watch)(struct transport_set *transports, int fd, bool on);
     /* After all links are closed. Waits until they have lingered. */
-    void (*close)(struct net *net);
+    void (*close)(struct transport_set *transports);
 };
 
-struct net {
-    const struct net_ops *ops;
-    const struct net_sink *sink; /* this and `owner` are set by the owner before the first poll */
+struct transport_set {
+    const struct transport_set_ops *ops;
+    const struct transport_sink
+        *sink; /* this and `owner` are set by the owner before the first poll */
     void *owner;
     weft_address address;
-    struct endpoint *endpoint; /* NULL in a simulation */
+    struct cm_worker *cm_worker; /* NULL in a simulation */
     int fd;
-    unsigned costly; /* how many links may make an idle poll call the kernel */
-    bool crowded;    /* known peers and we are more than the cores that we share */
-    bool batching;   /* the next frames may be held back for a moment, to go with others */
-    /* Set by the owner: new links are to start with no credit. The service thread reads it. */
+    unsigned costly;     /* how many links may make an idle poll call the kernel */
+    bool oversubscribed; /* known peers and we are more than the cores that we share */
+    bool batching;       /* the next frames may be held back for a moment, to go with others */
+    /* Set by the owner: new links are to start with no credit. The async thread reads it. */
     _Atomic bool congested;
     bool simulated; /* only sleep() lets time pass, so spinning is useless */
 };

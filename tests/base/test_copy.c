@@ -1,6 +1,6 @@
 /* Copies, at the distances that get a way of their own and around them. */
 #include "base/copy.h"
-#include "proto/rma_state.h"
+#include "proto/rma/state.h"
 #include "support/test.h"
 
 enum { ROOM = 8 * COPY_PAGE };

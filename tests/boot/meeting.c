@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "boot/job.h"
-#include "transport/ip.h"
+#include "cm/ip.h"
 
 uint16_t meeting_reserve(void) {
     union ip ip = ip_loopback(AF_INET, 0);
@@ -40,7 +40,7 @@ int count_descriptors(void) {
 
 weft_status find_as(int rank, int size) {
     struct settings settings;
-    struct card mine;
+    struct modex_entry mine;
     struct job job;
     int descriptors = count_descriptors();
     assert_ok(settings_load(&settings, NULL, NULL));
@@ -53,8 +53,8 @@ weft_status find_as(int rank, int size) {
     assert_int_equal(job.rank, rank);
     assert_int_equal(job.size, size);
     for (int other = 0; other < size; other++)
-        assert_pattern(&job.cards[other], sizeof mine, (uint64_t)other);
-    free(job.cards);
+        assert_pattern(&job.modex_entries[other], sizeof mine, (uint64_t)other);
+    free(job.modex_entries);
     return WEFT_OK;
 }
 

@@ -69,10 +69,14 @@ static struct command check_layers_of(const char *file, const char *include) {
 }
 
 TEST(layer_check_lets_includes_point_only_down) {
-    assert_int_equal(check_layers_of("src/proto/a.c", "\"base/list.h\"").status, 0);
+    assert_int_equal(check_layers_of("src/core/a.c", "\"base/list.h\"").status, 0);
+    assert_int_equal(check_layers_of("src/proto/msg/a.c", "\"core/peer.h\"").status, 0);
+    assert_int_not_equal(check_layers_of("src/core/a.c", "\"cm/state.h\"").status, 0);
+    assert_int_not_equal(
+        check_layers_of("src/transport/tcp/a.c", "\"transport/rdma/nic.h\"").status, 0);
     assert_int_equal(check_layers_of("tools/weft/a.c", "<weft/weft.h>").status, 0);
-    assert_int_not_equal(check_layers_of("src/mem/a.h", "\"proto/op.h\"").status, 0);
-    assert_int_not_equal(check_layers_of("src/mem/a.c", "\"../proto/op.h\"").status, 0);
+    assert_int_not_equal(check_layers_of("src/mem/a.h", "\"core/op.h\"").status, 0);
+    assert_int_not_equal(check_layers_of("src/mem/a.c", "\"../core/op.h\"").status, 0);
     assert_int_not_equal(check_layers_of("examples/a.c", "<base/list.h>").status, 0);
     assert_int_not_equal(check_layers_of("src/unheard_of/a.c", "<stdio.h>").status, 0);
 }

@@ -1,7 +1,7 @@
 #include "coll/cluster.h"
 
-#include "coll/call.h"
-#include "transport/tcp.h"
+#include "coll/team/call.h"
+#include "transport/tcp/tcp.h"
 
 enum { SENDING, RECEIVING, DIRECTIONS };
 
@@ -18,7 +18,8 @@ static uint64_t occupy(struct station *station, int direction, uint64_t now, uin
 }
 
 /* A message queues at all of its stations at once, and is through when the last has served it. */
-static uint64_t travel(const struct net *from, const struct net *to, size_t size, uint64_t now) {
+static uint64_t travel(const struct transport_set *from, const struct transport_set *to,
+                       size_t size, uint64_t now) {
     struct station *ends[] = {map_get(&stations, (uintptr_t)from),
                               map_get(&stations, (uintptr_t)to)};
     if (!ends[SENDING] || !ends[RECEIVING])
@@ -39,7 +40,7 @@ struct troupe *cluster_open(int size, int per_host) {
         size, per_host, &(struct sim_options){.max_frame = TCP_FRAME_MAX, .travel = travel});
     for (int rank = 0; rank < size; rank++) {
         ranks[rank].port = &ports[rank / per_host];
-        assert_true(map_put(&stations, (uintptr_t)troupe->actors[rank].net, &ranks[rank]));
+        assert_true(map_put(&stations, (uintptr_t)troupe->actors[rank].transports, &ranks[rank]));
     }
     return troupe;
 }

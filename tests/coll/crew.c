@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "coll/team.h"
+#include "coll/team/team.h"
 
 const char *const crew_transports[2] = {"shm", "tcp"};
 
@@ -48,7 +48,7 @@ struct troupe *troupe_open(int size, int per_host, const struct sim_options *opt
     for (int rank = 0; rank < size; rank++) {
         struct actor *actor = &troupe->actors[rank];
         actor->worker = sim_worker(troupe->sim, (uint32_t)(rank / per_host));
-        actor->net = sim_net_of(troupe->sim, actor->worker);
+        actor->transports = sim_net_of(troupe->sim, actor->worker);
         assert_ok(weft_worker_address(actor->worker, &addresses[rank]));
     }
     for (int rank = 0; rank < size; rank++) {

@@ -16,7 +16,7 @@ void crew_run_with(int size, uint64_t flags, void (*body)(weft_team *world));
 struct actor {
     weft_worker *worker;
     weft_team *team;
-    struct net *net;
+    struct transport_set *transports;
     weft_op op;
     struct sample sample;
 };

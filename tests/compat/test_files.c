@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/settings.h"
-#include "coll/select.h"
+#include "coll/plan/select.h"
 #include "support/command.h"
 #include "support/isolate.h"
 

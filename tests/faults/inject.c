@@ -154,12 +154,12 @@ WRAP(close, int, int fd) {
     return __real_close(fd);
 }
 
-WRAP(accept4, int, int door, struct sockaddr *from, socklen_t *size, int flags) {
+WRAP(accept4, int, int listen_socket, struct sockaddr *from, socklen_t *size, int flags) {
     bool has_room = has_closed;
     has_closed = false;
     if (!has_room && fails(CALLER, "accept4", DESCRIPTOR, EMFILE))
         return -1;
-    return __real_accept4(door, from, size, flags);
+    return __real_accept4(listen_socket, from, size, flags);
 }
 
 WRAP(epoll_ctl, int, int set, int operation, int fd, struct epoll_event *event) {

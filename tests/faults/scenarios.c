@@ -10,7 +10,7 @@
 #include <unistd.h>
 #include <weft/weft.h>
 
-#include "transport/ip.h"
+#include "cm/ip.h"
 
 enum { LARGE = 100000, SMALL = 64 };
 

@@ -11,8 +11,8 @@
 #include <unistd.h>
 #include <weft/weft.h>
 
+#include "cm/debug_socket.h"
 #include "fuzz/targets.h"
-#include "transport/inquiry.h"
 
 static int listener;
 static struct cursor answer;

@@ -29,8 +29,8 @@ static void nic_close(struct nic *nic) {
     free(fake_of(nic));
 }
 
-static weft_status enroll(struct nic_device *device, const struct nic_range *range,
-                          struct nic_memory **memory) {
+static weft_status register_mr(struct nic_device *device, const struct nic_range *range,
+                               struct nic_memory **memory) {
     (void)device, (void)range;
     *memory = NULL;
     return WEFT_OK;
@@ -89,7 +89,7 @@ static unsigned poll_nic(struct nic *nic, struct nic_event *events, unsigned mos
 }
 
 const struct nic_driver fake_driver = {.name = "fake",
-                                       .enroll = enroll,
+                                       .register_mr = register_mr,
                                        .release = release,
                                        .nic_open = nic_open,
                                        .nic_close = nic_close,
@@ -106,5 +106,5 @@ void fake_nic_deliver(struct nic_link *link, struct cursor packet, bool fails, b
     fake->token = link->token;
     fake->fails = fails;
     for (fake->has_packet = true; fake->has_packet;)
-        (void)(away ? nic_pump(link->host, true) : nic_poll(link->host));
+        (void)(away ? nic_pump(link->poll_set, true) : nic_poll(link->poll_set));
 }

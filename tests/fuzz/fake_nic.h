@@ -3,7 +3,7 @@
 #pragma once
 
 #include "fuzz/targets.h"
-#include "transport/nic_link.h"
+#include "transport/rdma/link.h"
 
 #define RECORD(kind, size) ((uint64_t)(kind) << 32 | (size))
 

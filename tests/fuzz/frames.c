@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <weft/weft.h>
 
+#include "core/peer.h"
 #include "fuzz/targets.h"
-#include "proto/peer.h"
 #include "sim/sim.h"
 
 enum { KEYLESS = 1, TEAM = 2, SHRINKING = 4, NICS = 8, NARROW = 16, PIECES = 32 };
@@ -213,14 +213,14 @@ static void samples(sample_taker take) {
     static const uint8_t options[SCRIPTS] = {
         [1] = KEYLESS, [4] = NARROW, [5] = TEAM, [6] = TEAM | SHRINKING,
         [7] = NICS,    [8] = NICS,   [9] = TEAM};
-    struct net_sink sink = worker_sink;
+    struct transport_sink sink = worker_sink;
     sink.frame = record_frame;
     sink.body = record_body;
     for (int script = 0; script < SCRIPTS; script++) {
         uint8_t input[INPUT_MAX] = {options[script]};
         recording = cursor_over(input + 1, sizeof input - 1);
         open_world(options[script]);
-        own.worker->net->sink = &sink;
+        own.worker->transports->sink = &sink;
         play_script(script, options[script]);
         sim_run(sim, 100 * MILLISECOND);
         close_world();

@@ -4,8 +4,8 @@
  * keys of a finished handshake, reach the parser behind the encryption. */
 #include <unistd.h>
 
+#include "cm/handshake.h"
 #include "fuzz/targets.h"
-#include "transport/handshake.h"
 
 #include "boot/channel.h"
 

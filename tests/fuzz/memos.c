@@ -1,28 +1,29 @@
-/* The memos that a link over a NIC reads from its socket, in its set-up and once it is open. The
- * service has no thread here: the target runs its watches and its ticks, and says when time is up.
+/* The out-of-band messages that a link over a NIC reads from its socket, in its set-up and once it
+ * is open. The service has no thread here: the target runs its watches and its ticks, and says when
+ * time is up.
  *
  * An input is a byte of options, and then steps: a byte for the kind, and a piece. */
 #include <sys/epoll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "cm/state.h"
 #include "fuzz/fake_nic.h"
-#include "transport/service_state.h"
 
 enum { DIALLED = 1, NO_TCP = 2, FIRST_IS_DOWN = 4, OWNER_AWAY = 8 };
-/* A memo's piece is filled up with zeros, and other bytes go as they are. */
+/* A out-of-band message's piece is filled up with zeros, and other bytes go as they are. */
 enum step { STEP_MEMO, STEP_BYTES, STEP_PACKET, STEP_TIME_UP, STEP_SEND, STEP_CLOSE, STEPS };
 
 static unsigned options;
-static struct service service;
-static struct host host;
+static struct cm cm;
+static struct poll_set poll_set;
 static int far_end;
 static struct link *owned;
 static bool announced, opened, ended;
 
 static bool on_linked(void *owner, struct link *link) {
     (void)owner;
-    assert_in_range(link->device_count, 1, service.devices.count);
+    assert_in_range(link->device_count, 1, cm.devices.count);
     owned = link;
     return opened = true;
 }
@@ -46,22 +47,23 @@ static void on_ended(struct link *link, weft_status status, const char *why) {
 
 /* NULL once it is freed. */
 static struct nic_link *the_link(void) {
-    return list_empty(&host.nic.all) ? NULL
-                                     : CONTAINER_OF(host.nic.all.next, struct nic_link, node);
+    return list_empty(&poll_set.nic.all)
+               ? NULL
+               : CONTAINER_OF(poll_set.nic.all.next, struct nic_link, node);
 }
 
-static void tick(bool time_is_up) {
+static void async_progress(bool time_is_up) {
     struct nic_link *link = the_link();
     struct epoll_event event;
     if (link && link->due != NEVER)
         link->due = time_is_up ? 0 : NEVER - 1;
-    if (epoll_wait(service.loop.epoll_fd, &event, 1, 0) == 1)
+    if (epoll_wait(cm.loop.epoll_fd, &event, 1, 0) == 1)
         ((struct watch *)event.data.ptr)->ready(event.data.ptr);
-    nic_tick(&host);
-    struct memo memo;
-    for (ssize_t got; (got = recv(far_end, &memo, sizeof memo, 0)) > 0;) {
-        assert_true(got == sizeof memo && memo.size <= NIC_NAME_MAX);
-        assert_in_range(memo.kind, MEMO_DEVICES, MEMO_BROKEN);
+    nic_async_progress(&poll_set);
+    struct oob_message oob_message;
+    for (ssize_t got; (got = recv(far_end, &oob_message, sizeof oob_message, 0)) > 0;) {
+        assert_true(got == sizeof oob_message && oob_message.size <= NIC_NAME_MAX);
+        assert_in_range(oob_message.kind, OOB_DEVICES, OOB_BROKEN);
     }
 }
 
@@ -72,15 +74,16 @@ static void close_owned(bool goodbye) {
 }
 
 static void attend(void) {
-    for (struct event *event; (event = endpoint_next_event(host.net.endpoint)); event_free(event)) {
+    for (struct event *event; (event = cm_worker_next_event(poll_set.transports.cm_worker));
+         event_free(event)) {
         assert_true(event->kind == EVENT_CONNECTED && !announced);
         announced = true;
-        if (nic_link_open(&host, event->connection) != WEFT_OK) {
+        if (nic_link_open(&poll_set, event->connection) != WEFT_OK) {
             assert_true(*weft_last_error());
-            endpoint_hang_up(host.net.endpoint, event->connection);
+            cm_worker_hang_up(poll_set.transports.cm_worker, event->connection);
         }
     }
-    while (nic_poll(&host))
+    while (nic_poll(&poll_set))
         continue;
     if (ended)
         close_owned(false);
@@ -89,9 +92,9 @@ static void attend(void) {
 static void take_step(enum step step, struct cursor piece) {
     struct nic_link *link = the_link();
     if (step == STEP_MEMO) {
-        struct memo memo = {0};
-        cursor_read(&piece, &memo, min_u64(piece.left, sizeof memo));
-        (void)send(far_end, &memo, sizeof memo, MSG_NOSIGNAL);
+        struct oob_message oob_message = {0};
+        cursor_read(&piece, &oob_message, min_u64(piece.left, sizeof oob_message));
+        (void)send(far_end, &oob_message, sizeof oob_message, MSG_NOSIGNAL);
     } else if (step == STEP_BYTES) {
         (void)send(far_end, piece.at, piece.left, MSG_NOSIGNAL);
     } else if (step == STEP_PACKET && link && link->path) {
@@ -101,13 +104,13 @@ static void take_step(enum step step, struct cursor piece) {
     } else if (step == STEP_CLOSE) {
         close_owned(piece.left);
     }
-    tick(step == STEP_TIME_UP);
+    async_progress(step == STEP_TIME_UP);
     if (!(options & OWNER_AWAY))
         attend();
 }
 
 static void open_world(void) {
-    static const struct net_sink sink = {
+    static const struct transport_sink sink = {
         .linked = on_linked, .frame = on_frame, .body = on_body, .ended = on_ended};
     static const struct settings settings = {.connect_ns = 3600 * SECOND,
                                              .linger_ns = 3600 * SECOND};
@@ -117,17 +120,18 @@ static void open_world(void) {
     struct handshake handshake;
     int ends[2];
     assert_ok(noise_setup());
-    service =
-        (struct service){.loop = {.lock = PTHREAD_MUTEX_INITIALIZER,
-                                  .epoll_fd = epoll_create1(EPOLL_CLOEXEC),
-                                  .poke_fd = -1},
-                         .settings = &settings,
-                         .devices = {2, .all = {options & FIRST_IS_DOWN ? &down : &up[0], &up[1]}}};
-    host = (struct host){.net.sink = &sink, .settings = &settings, .wake_fd = -1};
+    cm = (struct cm){.loop = {.lock = PTHREAD_MUTEX_INITIALIZER,
+                              .epoll_fd = epoll_create1(EPOLL_CLOEXEC),
+                              .poke_fd = -1},
+                     .settings = &settings,
+                     .devices = {2, .all = {options & FIRST_IS_DOWN ? &down : &up[0], &up[1]}}};
+    poll_set = (struct poll_set){.transports.sink = &sink, .settings = &settings, .wake_fd = -1};
     announced = opened = ended = false;
-    struct endpoint_args args = {.bell_fd = -1, .attention = &host.attention, .wake_fd = -1};
-    assert_ok(endpoint_open(&service, &args, &host.net.endpoint, &host.net.address));
-    nic_start(&host, &service.devices);
+    struct cm_worker_args args = {
+        .doorbell_fd = -1, .attention = &poll_set.attention, .wake_fd = -1};
+    assert_ok(
+        cm_worker_open(&cm, &args, &poll_set.transports.cm_worker, &poll_set.transports.address));
+    nic_start(&poll_set, &cm.devices);
     sockets_open(ends);
     far_end = ends[1];
     handshake_begin(&handshake, ends[0], false);
@@ -136,23 +140,23 @@ static void open_world(void) {
     union ip ip = ip_loopback(AF_INET, 1);
     struct admission admission = {&handshake, .peer = &peer, .ip = &ip,
                                   .dialled = options & DIALLED, .trusted = true};
-    assert_int_equal(endpoint_admit(host.net.endpoint, &admission), ends[0]);
+    assert_int_equal(cm_worker_admit(poll_set.transports.cm_worker, &admission), ends[0]);
     handshake_end(&handshake);
-    tick(false);
+    async_progress(false);
 }
 
 /* Whatever came before, the end of the socket ends the link, and the owner hears of it. */
 static void close_world(void) {
     shutdown(far_end, SHUT_WR);
     for (int turn = 0; turn < 3; turn++) {
-        tick(turn > 0);
+        async_progress(turn > 0);
         attend();
     }
     assert_true(announced && !owned && !the_link());
-    endpoint_close(host.net.endpoint);
-    nic_stop(&host);
-    map_free(&service.endpoints);
-    close(service.loop.epoll_fd);
+    cm_worker_close(poll_set.transports.cm_worker);
+    nic_stop(&poll_set);
+    map_free(&cm.cm_workers);
+    close(cm.loop.epoll_fd);
     close(far_end);
 }
 
@@ -174,28 +178,28 @@ static void put_step(struct cursor *out, enum step step, const void *bytes, size
     piece_put(out, bytes, size);
 }
 
-static void put_memo(struct cursor *out, struct memo memo) {
-    put_step(out, STEP_MEMO, &memo, offsetof(struct memo, bytes) + 24);
+static void put_memo(struct cursor *out, struct oob_message oob_message) {
+    put_step(out, STEP_MEMO, &oob_message, offsetof(struct oob_message, bytes) + 24);
 }
 
 /* `wait` is the step that ends the wait for the probe. */
 static void put_attempt(struct cursor *out, enum step wait, bool fails) {
-    put_memo(out, (struct memo){MEMO_NAME, .size = 6, .value = 9, .bytes = "theirs"});
-    put_memo(out, (struct memo){.kind = MEMO_CONNECTED});
+    put_memo(out, (struct oob_message){OOB_NAME, .size = 6, .value = 9, .bytes = "theirs"});
+    put_memo(out, (struct oob_message){.kind = OOB_CONNECTED});
     put_step(out, wait, &(uint64_t){0}, 8);
-    put_memo(out, (struct memo){MEMO_VERDICT, fails, .bytes = "no packet gets through"});
+    put_memo(out, (struct oob_message){OOB_VERDICT, fails, .bytes = "no packet gets through"});
 }
 
 static void put_ending(struct cursor *out, unsigned sample) {
     if (sample % 4 == 0) {
-        put_memo(out, (struct memo){MEMO_END, .value = 1});
+        put_memo(out, (struct oob_message){OOB_END, .value = 1});
     } else if (sample % 4 == 1) {
         put_step(out, STEP_CLOSE, "", 1);
-        put_memo(out, (struct memo){MEMO_CONFIRM, .value = 1});
+        put_memo(out, (struct oob_message){OOB_CONFIRM, .value = 1});
     } else if (sample % 4 == 2) {
-        put_memo(out, (struct memo){MEMO_BROKEN, true, .bytes = "its cable is out"});
-    } else { /* the socket ends inside a memo, whose kind must not count */
-        put_step(out, STEP_BYTES, &(uint16_t){MEMO_BROKEN}, 2);
+        put_memo(out, (struct oob_message){OOB_BROKEN, true, .bytes = "its cable is out"});
+    } else { /* the socket ends inside an out-of-band message, whose kind must not count */
+        put_step(out, STEP_BYTES, &(uint16_t){OOB_BROKEN}, 2);
     }
 }
 
@@ -205,12 +209,12 @@ static void samples(sample_taker take) {
     for (unsigned sample = 0; sample < COUNT_OF(all); sample++) {
         uint8_t input[INPUT_MAX] = {all[sample]};
         struct cursor out = cursor_over(input + 1, sizeof input - 1);
-        put_memo(&out, (struct memo){MEMO_DEVICES, .size = 32, .value = 2, .bytes[20] = 1});
+        put_memo(&out, (struct oob_message){OOB_DEVICES, .size = 32, .value = 2, .bytes[20] = 1});
         if (all[sample] & (FIRST_IS_DOWN | NO_TCP))
             put_attempt(&out, all[sample] & NO_TCP ? STEP_TIME_UP : STEP_PACKET, true);
         put_attempt(&out, STEP_PACKET, false);
         put_step(&out, STEP_SEND, "", 1);
-        put_memo(&out, (struct memo){MEMO_ASK, .value = 1});
+        put_memo(&out, (struct oob_message){OOB_ASK, .value = 1});
         put_step(&out, STEP_PACKET, (uint64_t[]){0, RECORD(NIC_FRAME, 8), 1}, 24);
         put_ending(&out, sample);
         run(input, sizeof input - out.left);

@@ -6,13 +6,13 @@
 
 #define way_pmi way_pmi_again
 #define atexit(function) (function)
-#include "boot/pmi.c" // NOLINT(bugprone-suspicious-include)
+#include "boot/pmi1.c" // NOLINT(bugprone-suspicious-include)
 
 enum { RANKS = 3 };
 
 static void run(const uint8_t *bytes, size_t size) {
-    struct card cards[RANKS] = {0};
-    struct job job = {.deadline = NEVER, .rank = 1, .size = RANKS, .cards = cards};
+    struct modex_entry modex_entries[RANKS] = {0};
+    struct job job = {.deadline = NEVER, .rank = 1, .size = RANKS, .modex_entries = modex_entries};
     char number[16];
     int ends[2];
     sockets_open(ends);
@@ -31,13 +31,13 @@ static void run(const uint8_t *bytes, size_t size) {
 }
 
 static void samples(sample_taker take) {
-    const char *card = test_format("cmd=get_result rc=0 value=%0136d\n", 1);
+    const char *modex_entry = test_format("cmd=get_result rc=0 value=%0136d\n", 1);
     const char *text = test_format("cmd=response_to_init pmi_version=1 rc=0\n"
                                    "cmd=my_kvsname kvsname=job\ncmd=put_result rc=0\n"
                                    "cmd=publish_result info=ok\ncmd=barrier_out\n%s%s"
                                    "cmd=lookup_result port=here\ncmd=lookup_result rc=1\n"
                                    "cmd=lookup_result port=\ncmd=finalize_ack\n",
-                                   card, card);
+                                   modex_entry, modex_entry);
     take(text, strlen(text));
 }
 

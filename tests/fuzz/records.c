@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include "fuzz/targets.h"
-#include "transport/rails_state.h"
-#include "transport/tcp.h"
+#include "transport/tcp/stripe_state.h"
+#include "transport/tcp/tcp.h"
 
 /* A padded piece has zeros after it, up to the length in its first two bytes, times 4. */
 enum { ENCRYPTED = 1, SEALED = 2, RAILS = 4, PLACES = 8, ONE_BY_ONE = 16, PADDED = 32 };
@@ -68,13 +68,13 @@ static void write_piece(const struct tcp_link *tcp, int socket, struct noise_cip
         assert_true(sent > 0);
         bytes += sent;
         size -= (size_t)sent;
-        while (!ended && tcp_poll(tcp->host))
+        while (!ended && tcp_poll(tcp->poll_set))
             continue;
     }
 }
 
 static void run(const uint8_t *bytes, size_t size) {
-    static const struct net_sink sink = {
+    static const struct transport_sink sink = {
         .frame = on_frame, .place = on_place, .body = on_body, .ended = on_ended};
     static const struct link_ops ops = {.reserve = stay_full, .close = close_nothing};
     static _Alignas(8) char in[TCP_IN_SIZE];
@@ -86,27 +86,27 @@ static void run(const uint8_t *bytes, size_t size) {
     ended = false;
     assert_ok(noise_setup());
     sockets_open(ends);
-    struct host host = {.net.fd = -1, .settings = &(struct settings){0}};
+    struct poll_set poll_set = {.transports.fd = -1, .settings = &(struct settings){0}};
     struct link rail = {.ops = &ops};
     struct tcp_link tcp = {.link = {.ops = &ops, .sink = &sink, .notes = &notes},
-                           .host = &host,
+                           .poll_set = &poll_set,
                            .socket = ends[0],
                            .ciphers = options & ENCRYPTED ? &ciphers : NULL,
                            .in.bytes = in,
                            .hot = true};
-    tcp_start(&host);
-    host.tcp.count = host.tcp.hot_count = 1;
-    list_append(&host.tcp.reading, &tcp.reading);
+    tcp_start(&poll_set);
+    poll_set.tcp.count = poll_set.tcp.hot_count = 1;
+    list_append(&poll_set.tcp.reading, &tcp.reading);
     if (options & RAILS)
-        bundles_add_rail(&host.bundles, &tcp.link, &rail, NULL, NULL);
+        bundles_add_rail(&poll_set.bundles, &tcp.link, &rail, NULL, NULL);
     while (input.left)
         write_piece(&tcp, ends[1], &ciphers.out, piece_get(&input));
     close(ends[1]);
-    while (tcp_poll(&host))
+    while (tcp_poll(&poll_set))
         continue;
     assert_true(ended || tcp.ended);
     tcp.link.ops->close(&tcp.link, false);
-    bundles_stop(&host.bundles);
+    bundles_stop(&poll_set.bundles);
     notes_free(&notes);
     close(ends[0]);
 }

@@ -1,11 +1,11 @@
 /* What peers claim on the wire, and what failed teams leave behind, is held to its limit. */
 #include <weft/weft.h>
 
-#include "coll/failure.h"
-#include "coll/letter.h"
+#include "coll/team/control.h"
+#include "coll/team/failure.h"
+#include "core/peer.h"
 #include "fuzz/targets.h"
-#include "proto/peer.h"
-#include "proto/rdma.h"
+#include "proto/xfer/nic_lanes.h"
 #include "sim/sim.h"
 
 static struct sim *sim;
@@ -114,7 +114,7 @@ TEST(letters_from_a_client_without_the_key_cost_nothing) {
                              &team, NULL));
     for (uint8_t keyless = 0; keyless < 2; keyless++) {
         size_t records = team->hub->registry.records.count, fetches = to_client->ops.count;
-        uint8_t news[43] = {2, LETTER_FAILED, [6] = keyless};
+        uint8_t news[43] = {2, CONTROL_FAILED, [6] = keyless};
         uint64_t envelope[] = {1 + keyless, 10 * MIB, 0};
         to_client->keyless = keyless;
         send_frame(wire_head(FRAME_MESSAGE, LANE_TEAM, 0, 0), news, sizeof news);

@@ -7,10 +7,10 @@
 
 #include "base/log.h"
 #include "base/settings.h"
-#include "coll/select.h"
+#include "cm/address.h"
+#include "cm/noise.h"
+#include "coll/plan/select.h"
 #include "fuzz/targets.h"
-#include "transport/address.h"
-#include "transport/noise.h"
 
 static void take_text(sample_taker take, const char *text) {
     take(text, strlen(text));

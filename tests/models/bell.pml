@@ -1,4 +1,4 @@
-/* The bell of src/transport/shm.c, of a worker that is thread 0. The byte on the socket goes through
+/* The bell of src/transport/shm/link.c, of a worker that is thread 0. The byte on the socket goes through
  * the kernel, which orders it. */
 bool byte_waits;
 View by_kernel;

@@ -1,4 +1,4 @@
-/* src/transport/ring.h: five frames through two slots. The reader sees whole frames in order, and the
+/* src/transport/shm/ring.h: five frames through two slots. The reader sees whole frames in order, and the
  * writer never overwrites one that is being read. */
 #define THREADS 2
 #define PLACES 5

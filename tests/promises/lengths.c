@@ -35,11 +35,11 @@ static void send_by(enum verb verb, weft_buffer buffer) {
 
 static weft_message *await_hold(enum verb verb, uint64_t length) {
     weft_message *message = NULL;
-    weft_op standing = {.user = (void *)&message};
+    weft_op multishot = {.user = (void *)&message};
     weft_recv_args args = {
         .size = sizeof args, .tag = verb, .handler = verb == STANDING ? keep : NULL};
     if (verb == STANDING)
-        assert_status(weft_recv_with(self.worker, &args, &standing), WEFT_PENDING);
+        assert_status(weft_recv_with(self.worker, &args, &multishot), WEFT_PENDING);
     if (verb == ACTIVE)
         assert_ok(weft_am_handle(self.worker, verb, keep, (void *)&message));
     while (!message) {
@@ -48,7 +48,7 @@ static weft_message *await_hold(enum verb verb, uint64_t length) {
         if (verb == CLAIMED && weft_probe(self.worker, &args, &envelope, &message) == WEFT_OK)
             assert_int_equal(envelope.length, length);
     }
-    weft_cancel(&standing);
+    weft_cancel(&multishot);
     assert_ok(weft_am_handle(self.worker, verb, NULL, NULL));
     return message;
 }

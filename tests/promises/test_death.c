@@ -112,7 +112,7 @@ static void play_survivor(struct stage *stage) {
         total += took;
         worst = took > worst ? took : worst;
         greet_bystander();
-        /* The service thread lets go of them a moment later. */
+        /* The async thread lets go of them a moment later. */
         for (uint64_t end = clock_now() + 10 * SECOND; all_ours && count_resources() > resources;) {
             assert_true(clock_now() < end);
             progress_for(MILLISECOND);

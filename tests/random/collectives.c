@@ -2,7 +2,7 @@
  * which its members post at their own pace. At the end the survivors may shrink the world. */
 #include <string.h>
 
-#include "coll/team.h"
+#include "coll/team/team.h"
 #include "random/heap.h"
 #include "random/program.h"
 
@@ -164,7 +164,7 @@ static void die_at_times(struct job *job) {
     if (!alive(job->at) || !one_in(job->at < 2 ? 3 : 20))
         return;
     if (count_alive() > 1)
-        sim_lose_last_words(program.players[job->at].net);
+        sim_lose_last_words(program.players[job->at].transports);
     kill_player(job->at);
 }
 

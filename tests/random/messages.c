@@ -117,9 +117,9 @@ static void on_active(void *user, weft_message *message, const weft_envelope *en
 }
 
 static void on_standing(void *user, weft_message *message, const weft_envelope *envelope) {
-    struct job *standing = user, *job = job_add(HELD, standing->at, ANY, check_receive);
-    require(standing, standing->running);
-    job->matcher = standing;
+    struct job *multishot = user, *job = job_add(HELD, multishot->at, ANY, check_receive);
+    require(multishot, multishot->running);
+    job->matcher = multishot;
     hold(job, message, envelope);
 }
 

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "proto/peer.h"
-#include "proto/pin.h"
+#include "core/peer.h"
+#include "proto/xfer/mr_cache.h"
 #include "random/heap.h"
 
 enum { STEPS = 300, SCRATCH_SIZE = 128 << 20, GUARD = 8 };
@@ -103,7 +103,8 @@ void kill_player(int at) {
     if (!alive(at) || count_alive() == 1)
         return;
     program.players[at].fate = KILLED;
-    sim_kill(program.players[at].net, random_below(one_in(4) ? 100 * MILLISECOND : MILLISECOND));
+    sim_kill(program.players[at].transports,
+             random_below(one_in(4) ? 100 * MILLISECOND : MILLISECOND));
 }
 
 /* ---- Jobs ---- */
@@ -270,7 +271,7 @@ static void act(int at) {
     } else if (one_in(program.copying ? 2 : 8)) {
         disturb(at);
     } else if (one_in(program.copying ? 2 : 8)) {
-        sim_progress(program.players[at].net);
+        sim_progress(program.players[at].transports);
     } else {
         size_t kind = 0;
         for (uint64_t draw = random_below(run.total_weight); draw >= run.weights[kind]; kind++)
@@ -294,7 +295,7 @@ static void take_back(int at, const uint8_t *bytes) {
         job->disturbed = true;
         weft_cancel(&job->op);
     }
-    sim_progress(program.players[at].net);
+    sim_progress(program.players[at].transports);
 }
 
 /* The owner of the memory acts at the worst moment. */
@@ -329,7 +330,7 @@ static void step(int at) {
         sim_run(program.sim, random_below(most));
         poll_jobs();
     } else if (program.faults[PAUSES] && one_in(12)) {
-        sim_pause(program.players[at].net, one_in(3));
+        sim_pause(program.players[at].transports, one_in(3));
     } else {
         act(at);
     }
@@ -339,7 +340,7 @@ static void step(int at) {
 
 void come_to_rest(void) {
     for (int at = 0; at < program.size; at++)
-        sim_pause(program.players[at].net, false);
+        sim_pause(program.players[at].transports, false);
     uint64_t deadline = sim_now(program.sim) + REST_WITHIN;
     do {
         while (sim_now(program.sim) < deadline && sim_step(program.sim))
@@ -359,10 +360,10 @@ static void open_players(void) {
     options.piece = 2000 + random_below(50000);
     options.packets_per_poll = one_in(2) ? 0 : 1 + (unsigned)random_below(4);
     options.max_frame = one_in(4) ? 64 * KIB : LINK_MIN_FRAME;
-    options.boards = !one_in(3);
+    options.cma_controls = !one_in(3);
     options.copy_ns = one_in(4) ? 0 : 100 * MICROSECOND; /* time for a sender to come and help */
     options.refused_percent = one_in(4) ? 10 : 0;
-    options.rails = !options.boards && one_in(2) ? 1 + (unsigned)random_below(2) : 0;
+    options.rails = !options.cma_controls && one_in(2) ? 1 + (unsigned)random_below(2) : 0;
     options.rails_on_demand = true; /* which takes no thread to watch for unmaps */
     run.zero_copy = options.rails;
     program.sim = sim_open(&options);
@@ -371,8 +372,8 @@ static void open_players(void) {
     for (int at = 0; at < program.size; at++) {
         struct player *player = &program.players[at];
         player->worker = sim_worker(program.sim, (uint32_t)(at / per_host));
-        player->net = sim_net_of(program.sim, player->worker);
-        player->net->crowded = one_in(10);
+        player->transports = sim_net_of(program.sim, player->worker);
+        player->transports->oversubscribed = one_in(10);
         player->identity = player->worker->identity;
         assert_ok(weft_worker_address(player->worker, &player->address));
     }

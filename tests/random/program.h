@@ -48,7 +48,7 @@ struct job {
             weft_message *held;
             bool withdrawn;       /* a message, and its receiver has heard so */
             struct job *partner;  /* the receive of a message, and the message of a receive */
-            struct job *matcher;  /* of a receive: itself, or the standing one that it came from */
+            struct job *matcher;  /* of a receive: itself, or the multishot one that it came from */
             struct job *foretold; /* of a receive: the message that a probe has described */
         };
         struct {
@@ -69,7 +69,7 @@ struct job {
 
 struct player {
     weft_worker *worker;
-    struct net *net;
+    struct transport_set *transports;
     uint64_t identity;
     weft_address address;
     weft_peer *peers[WORKERS_MOST]; /* opened at first use */

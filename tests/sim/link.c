@@ -18,8 +18,8 @@ struct packet {
     _Alignas(8) uint8_t bytes[];
 };
 
-struct boards {
-    struct board each[2];
+struct cma_controls {
+    struct cma_control each[2];
     bool barred[2]; /* the writer of that board */
     unsigned users;
 };
@@ -28,7 +28,7 @@ struct end {
     struct link link;
     struct node *node;
     struct end *other; /* NULL once either end has closed or died */
-    struct boards *boards;
+    struct cma_controls *cma_controls;
     struct list packets, in_arrivals;
     struct packet *reserved;
     struct timer timer;
@@ -79,7 +79,7 @@ static uint64_t arrival_time(struct end *from, size_t size) {
         return sim->now;
     if (sim->options.travel)
         return max_u64(from->other->last_due,
-                       sim->options.travel(&node->net, &from->other->node->net,
+                       sim->options.travel(&node->transports, &from->other->node->transports,
                                            size + PACKET_OVERHEAD, sim->now));
     node->busy_until = max_u64(node->busy_until, sim->now) +
                        (size + PACKET_OVERHEAD) * MICROSECOND / sim->options.bytes_per_us;
@@ -141,7 +141,7 @@ static void commit(struct link *link, size_t size) {
     end->reserved = NULL;
 }
 
-/* The service thread's part is played by the reader, whenever it has made room. */
+/* The async thread's part is played by the reader, whenever it has made room. */
 static uint64_t flush(struct link *link) {
     struct backlog *backlog = &link->backlog;
     for (void *room; backlog->first && (room = reserve_ahead(link, backlog->first->size));
@@ -182,19 +182,19 @@ static size_t send_body(struct link *link, uint64_t id, uint64_t offset, const v
     return size;
 }
 
-static bool *bar_of(struct end *end, const struct board *board) {
-    return &end->boards->barred[board - end->boards->each];
+static bool *bar_of(struct end *end, const struct cma_control *cma_control) {
+    return &end->cma_controls->barred[cma_control - end->cma_controls->each];
 }
 
 /* As with real processes, a hang-up stops no write that has begun. Only a bar does. */
 static bool copy_directly(struct end *end, void *to, const void *from, size_t size, bool writes) {
     struct sim *sim = end->node->sim;
-    assert_non_null(end->boards);
+    assert_non_null(end->cma_controls);
     if (!end->other)
         return false;
     if (sim->options.before_copy)
         sim->options.before_copy(end->other->node->worker, writes ? to : from);
-    if ((writes ? *bar_of(end, end->link.board_out) : !end->other) ||
+    if ((writes ? *bar_of(end, end->link.cma_out) : !end->other) ||
         sim_draw(sim, 100) < sim->options.refused_percent)
         return false;
     memmove(to, from, size);
@@ -213,7 +213,7 @@ static bool write_directly(struct link *link, uint64_t to, const void *from, siz
 }
 
 static bool bar(struct link *link) {
-    return *bar_of(end_of(link), link->board_in) = true;
+    return *bar_of(end_of(link), link->cma_in) = true;
 }
 
 static void end_at(struct end *end, weft_status status, uint64_t time) {
@@ -239,8 +239,8 @@ static void close_link(struct link *link, bool goodbye) {
     timer_stop(&end->node->sim->timers, &end->timer);
     list_remove(&end->in_arrivals);
     map_remove(&end->node->links, link->identity);
-    if (end->boards && --end->boards->users == 0)
-        free(end->boards);
+    if (end->cma_controls && --end->cma_controls->users == 0)
+        free(end->cma_controls);
     free(end);
 }
 
@@ -264,7 +264,7 @@ static struct end *end_new(struct node *node, const struct node *peer) {
                               .trusted = true,
                               .identity = peer->identity,
                               .where = end->where};
-    if (node != peer && !node->sim->options.boards) {
+    if (node != peer && !node->sim->options.cma_controls) {
         end->link.devices = node->sim->devices;
         end->link.device_count = node->sim->options.rails;
     }
@@ -282,22 +282,23 @@ void links_connect(struct node *a, struct node *b) {
     ends[0]->other = ends[1];
     ends[1]->other = ends[0];
     a->sim->counts.links++;
-    if (!a->sim->options.boards || a->host != b->host || a == b)
+    if (!a->sim->options.cma_controls || a->host != b->host || a == b)
         return;
     sim_spared++;
-    struct boards *boards = aligned_alloc(_Alignof(struct boards), sizeof *boards);
+    struct cma_controls *cma_controls =
+        aligned_alloc(_Alignof(struct cma_controls), sizeof *cma_controls);
     sim_spared--;
-    assert_non_null(boards);
-    *boards = (struct boards){.users = 2};
+    assert_non_null(cma_controls);
+    *cma_controls = (struct cma_controls){.users = 2};
     for (int i = 0; i < 2; i++) {
-        ends[i]->boards = boards;
-        ends[i]->link.board_out = &boards->each[i];
-        ends[i]->link.board_in = &boards->each[1 - i];
+        ends[i]->cma_controls = cma_controls;
+        ends[i]->link.cma_out = &cma_controls->each[i];
+        ends[i]->link.cma_in = &cma_controls->each[1 - i];
     }
 }
 
 static void hand_over(struct end *end, struct packet *packet) {
-    const struct net_sink *sink = end->node->net.sink;
+    const struct transport_sink *sink = end->node->transports.sink;
     end->held -= packet->size + PACKET_OVERHEAD;
     if (end->other && end->other->refused) {
         end->other->refused = false;
@@ -318,9 +319,9 @@ static void hand_over(struct end *end, struct packet *packet) {
 }
 
 static unsigned end_poll(struct end *end) {
-    struct net *net = &end->node->net;
+    struct transport_set *transports = &end->node->transports;
     unsigned work = !end->announced;
-    if (!end->announced && !net->sink->linked(net->owner, &end->link)) {
+    if (!end->announced && !transports->sink->linked(transports->owner, &end->link)) {
         close_link(&end->link, false);
         return work;
     }
@@ -333,8 +334,9 @@ static unsigned end_poll(struct end *end) {
             free(CONTAINER_OF(node, struct packet, node));
         } else {
             end->finished = true;
-            net->sink->ended(&end->link, end->ending,
-                             end->ending == WEFT_ERR_PEER_CLOSED ? "it said goodbye" : "it died");
+            transports->sink->ended(&end->link, end->ending,
+                                    end->ending == WEFT_ERR_PEER_CLOSED ? "it said goodbye"
+                                                                        : "it died");
         }
     }
     schedule(end);
@@ -362,8 +364,8 @@ void links_cut(struct node *node, uint64_t notice_ns) {
     }
 }
 
-void sim_lose_last_words(struct net *net) {
-    struct node *node = CONTAINER_OF(net, struct node, net);
+void sim_lose_last_words(struct transport_set *transports) {
+    struct node *node = CONTAINER_OF(transports, struct node, transports);
     for (size_t i = 0; i < node->links.capacity; i++) {
         struct end *end = node->links.slots[i].value;
         if (!end || !end->other || sim_draw(node->sim, 2))

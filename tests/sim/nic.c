@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "sim/world.h"
 #include "support/test.h"
-#include "transport/nic.h"
+#include "transport/rdma/nic.h"
 
 enum { QUEUE_DEPTH = 24 };
 
@@ -58,8 +58,8 @@ static void alert_all(struct sim *sim) {
         node_alert(CONTAINER_OF(entry, struct node, in_sim));
 }
 
-static weft_status enroll(struct nic_device *device, const struct nic_range *range,
-                          struct nic_memory **enrolled) {
+static weft_status register_mr(struct nic_device *device, const struct nic_range *range,
+                               struct nic_memory **registered) {
     struct sim *sim = ((struct sim_device *)device)->sim;
     if (sim->counts.registered_bytes + range->size > sim->registered_max)
         return error_set(WEFT_ERR_NO_MEMORY, "the locked-memory limit is reached");
@@ -81,13 +81,13 @@ static weft_status enroll(struct nic_device *device, const struct nic_range *ran
     sim->counts.registrations++;
     sim->counts.registered_bytes += range->size;
     ((struct sim_nic *)range->nic)->memories++;
-    *enrolled = &memory->memory;
+    *registered = &memory->memory;
     return WEFT_OK;
 }
 
-static void release(struct nic_memory *enrolled) {
-    struct sim *sim = ((struct sim_device *)enrolled->device)->sim;
-    struct sim_memory *memory = map_remove(&sim->memories, enrolled->key);
+static void release(struct nic_memory *registered) {
+    struct sim *sim = ((struct sim_device *)registered->device)->sim;
+    struct sim_memory *memory = map_remove(&sim->memories, registered->key);
     sim->counts.registered_bytes -= memory->range.size;
     ((struct sim_nic *)memory->range.nic)->memories--;
     free(memory);
@@ -245,7 +245,7 @@ static void path_close(struct nic_path *public) {
 
 void nics_open(struct sim *sim) {
     static const struct nic_driver driver = {.name = "sim",
-                                             .enroll = enroll,
+                                             .register_mr = register_mr,
                                              .release = release,
                                              .nic_open = nic_open,
                                              .nic_close = nic_close,

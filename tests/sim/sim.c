@@ -4,10 +4,10 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "proto/upper.h"
+#include "cm/address.h"
+#include "core/internal.h"
 #include "sim/world.h"
 #include "support/test.h"
-#include "transport/address.h"
 
 enum { TURNS_PER_RUN = 256 };
 
@@ -20,8 +20,8 @@ struct dial {
     const char *why;
 };
 
-static struct node *node_of(struct net *net) {
-    return CONTAINER_OF(net, struct node, net);
+static struct node *node_of(struct transport_set *transports) {
+    return CONTAINER_OF(transports, struct node, transports);
 }
 
 uint64_t sim_draw(struct sim *sim, uint64_t bound) {
@@ -75,9 +75,10 @@ static bool node_is_away(const struct node *node) {
 
 /* Returns whether the node may rest. */
 static bool node_take_turn(struct node *node) {
-    struct net *net = &node->net;
+    struct transport_set *transports = &node->transports;
     if (!node->worker)
-        return !net->sink || (!net->ops->poll(net) && net->ops->arm(net, NEVER));
+        return !transports->sink ||
+               (!transports->ops->poll(transports) && transports->ops->arm(transports, NEVER));
     return !weft_progress(node->worker) && weft_worker_arm(node->worker) == WEFT_OK;
 }
 
@@ -161,8 +162,8 @@ static void dial_arrive(struct timer *timer) {
     }
 }
 
-static weft_status net_dial(struct net *net, const weft_address *address) {
-    struct node *node = node_of(net);
+static weft_status net_dial(struct transport_set *transports, const weft_address *address) {
+    struct node *node = node_of(transports);
     struct sim *sim = node->sim;
     struct dial *dial = sim_alloc(sizeof *dial);
     dial->from = node;
@@ -178,26 +179,26 @@ static weft_status net_dial(struct net *net, const weft_address *address) {
 
 /* ---- The rest of a net ---- */
 
-static unsigned net_poll(struct net *net) {
-    struct node *node = node_of(net);
+static unsigned net_poll(struct transport_set *transports) {
+    struct node *node = node_of(transports);
     node_enqueue(node);
     unsigned work = links_poll(node);
     for (struct list *next; (next = list_pop(&node->failures)); work++) {
         struct dial *dial = CONTAINER_OF(next, struct dial, in_node);
-        net->sink->unreachable(net->owner, dial->identity, dial->status, dial->why);
+        transports->sink->unreachable(transports->owner, dial->identity, dial->status, dial->why);
         dial_free(dial);
     }
     return work;
 }
 
 /* Whoever asks the time may be starting a timer, and must then be armed anew. */
-static uint64_t net_now(struct net *net) {
-    node_enqueue(node_of(net));
-    return node_of(net)->sim->now;
+static uint64_t net_now(struct transport_set *transports) {
+    node_enqueue(node_of(transports));
+    return node_of(transports)->sim->now;
 }
 
-static bool net_arm(struct net *net, uint64_t deadline) {
-    struct node *node = node_of(net);
+static bool net_arm(struct transport_set *transports, uint64_t deadline) {
+    struct node *node = node_of(transports);
     struct sim *sim = node->sim;
     if (!list_empty(&node->arrivals) || !list_empty(&node->failures) || deadline <= sim->now)
         return false;
@@ -208,8 +209,8 @@ static bool net_arm(struct net *net, uint64_t deadline) {
     return true;
 }
 
-static void net_sleep(struct net *net) {
-    struct node *node = node_of(net);
+static void net_sleep(struct transport_set *transports) {
+    struct node *node = node_of(transports);
     bool was_active = node->active;
     node->active = true;
     for (bool looked_at_all = false; !node->alerted && !node->woken;) {
@@ -228,14 +229,14 @@ static void net_sleep(struct net *net) {
     node_enqueue(node);
 }
 
-static void net_wake(struct net *net) {
-    node_of(net)->woken = true;
-    node_enqueue(node_of(net));
+static void net_wake(struct transport_set *transports) {
+    node_of(transports)->woken = true;
+    node_enqueue(node_of(transports));
 }
 
 /* What was sent is already at the other end, so there is nothing to wait for. */
-static void net_close(struct net *net) {
-    struct node *node = node_of(net);
+static void net_close(struct transport_set *transports) {
+    struct node *node = node_of(transports);
     node->closed = true;
     links_close_rest(node);
     list_move_all(&node->dials, &node->failures);
@@ -245,13 +246,13 @@ static void net_close(struct net *net) {
     timer_stop(&node->sim->timers, &node->alarm);
 }
 
-static const struct net_ops net_ops = {.dial = net_dial,
-                                       .poll = net_poll,
-                                       .now = net_now,
-                                       .arm = net_arm,
-                                       .sleep = net_sleep,
-                                       .wake = net_wake,
-                                       .close = net_close};
+static const struct transport_set_ops transport_set_ops = {.dial = net_dial,
+                                                           .poll = net_poll,
+                                                           .now = net_now,
+                                                           .arm = net_arm,
+                                                           .sleep = net_sleep,
+                                                           .wake = net_wake,
+                                                           .close = net_close};
 
 /* ---- For tests ---- */
 
@@ -292,36 +293,36 @@ void sim_close(struct sim *sim) {
     free(sim);
 }
 
-struct net *sim_net(struct sim *sim, uint32_t host) {
+struct transport_set *sim_net(struct sim *sim, uint32_t host) {
     struct node *node = sim_alloc(sizeof *node);
     node->sim = sim;
     node->host = host;
     node->identity = 1 + sim_draw(sim, UINT64_MAX);
-    node->net = (struct net){.ops = &net_ops,
-                             .address = address_simulated(node->identity, host),
-                             .fd = -1,
-                             .simulated = true};
+    node->transports = (struct transport_set){.ops = &transport_set_ops,
+                                              .address = address_simulated(node->identity, host),
+                                              .fd = -1,
+                                              .simulated = true};
     list_init(&node->in_runnable);
     list_init(&node->arrivals);
     list_init(&node->dials);
     list_init(&node->failures);
     list_append(&sim->nodes, &node->in_sim);
     sim_put(&sim->by_identity, node->identity, node);
-    return &node->net;
+    return &node->transports;
 }
 
 weft_worker *sim_worker(struct sim *sim, uint32_t host) {
     struct node *node = node_of(sim_net(sim, host));
-    assert_ok(worker_open_on(sim->context, &node->net, 0, &node->worker));
+    assert_ok(worker_open_on(sim->context, &node->transports, 0, &node->worker));
     sim_put(&sim->by_worker, (uintptr_t)node->worker, node);
     node_enqueue(node);
     return node->worker;
 }
 
-struct net *sim_net_of(struct sim *sim, const weft_worker *worker) {
+struct transport_set *sim_net_of(struct sim *sim, const weft_worker *worker) {
     struct node *node = map_get(&sim->by_worker, (uintptr_t)worker);
     assert_non_null(node);
-    return &node->net;
+    return &node->transports;
 }
 
 uint64_t sim_now(const struct sim *sim) {
@@ -332,14 +333,14 @@ struct sim_counts sim_counts(const struct sim *sim) {
     return sim->counts;
 }
 
-void sim_pause(struct net *net, bool paused) {
-    struct node *node = node_of(net);
+void sim_pause(struct transport_set *transports, bool paused) {
+    struct node *node = node_of(transports);
     node->paused = paused || node->dead;
     node_enqueue(node);
 }
 
-void sim_progress(struct net *net) {
-    struct node *node = node_of(net);
+void sim_progress(struct transport_set *transports) {
+    struct node *node = node_of(transports);
     bool was_active = node->active;
     node->active = true;
     (void)weft_progress(node->worker);
@@ -347,8 +348,8 @@ void sim_progress(struct net *net) {
     node_enqueue(node);
 }
 
-void sim_kill(struct net *net, uint64_t notice_ns) {
-    struct node *node = node_of(net);
+void sim_kill(struct transport_set *transports, uint64_t notice_ns) {
+    struct node *node = node_of(transports);
     node->dead = node->paused = true;
     links_cut(node, notice_ns);
 }

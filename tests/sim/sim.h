@@ -11,8 +11,8 @@
 struct sim;
 
 /* A model of a network: when `size` bytes arrive that are sent `now`. */
-typedef uint64_t (*sim_travel)(const struct net *from, const struct net *to, size_t size,
-                               uint64_t now);
+typedef uint64_t (*sim_travel)(const struct transport_set *from, const struct transport_set *to,
+                               size_t size, uint64_t now);
 
 /* Zero is the default of every field. */
 struct sim_options {
@@ -23,7 +23,7 @@ struct sim_options {
     uint64_t capacity;        /* bytes that a link holds until they are polled; 256 KiB */
     uint64_t piece;           /* bodies arrive in pieces of 1 to so many bytes; as they were sent */
     uint32_t max_frame;       /* LINK_MIN_FRAME */
-    bool boards;              /* links within one host have direct access */
+    bool cma_controls;        /* links within one host have direct access */
     unsigned refused_percent; /* of direct reads and writes fail */
     unsigned packets_per_poll; /* from one link; 64 */
     uint64_t copy_ns;          /* a direct copy keeps its worker from running for up to so long */
@@ -53,8 +53,8 @@ void sim_close(struct sim *sim);
 /* A new worker on that host. Its address comes from weft_worker_address(). */
 weft_worker *sim_worker(struct sim *sim, uint32_t host);
 /* A net with no worker. Once it has a sink, it is polled whenever it has work. */
-struct net *sim_net(struct sim *sim, uint32_t host);
-struct net *sim_net_of(struct sim *sim, const weft_worker *worker);
+struct transport_set *sim_net(struct sim *sim, uint32_t host);
+struct transport_set *sim_net_of(struct sim *sim, const weft_worker *worker);
 
 /* The one context of all its workers. */
 weft_context *sim_context(const struct sim *sim);
@@ -65,16 +65,16 @@ void sim_run(struct sim *sim, uint64_t duration);
 bool sim_step(struct sim *sim);
 
 /* A paused worker makes no progress, as if it were computing, unless the test calls it. */
-void sim_pause(struct net *net, bool paused);
+void sim_pause(struct transport_set *transports, bool paused);
 /* One weft_progress(), during which time may pass without this worker being run again. */
-void sim_progress(struct net *net);
+void sim_progress(struct transport_set *transports);
 /* The worker is paused for good and cut off. What it had sent still arrives, and its peers notice
  * the loss `notice_ns` later. Its own links end too. It is closed like any other. */
-void sim_kill(struct net *net, uint64_t notice_ns);
+void sim_kill(struct transport_set *transports, uint64_t notice_ns);
 
 /* Before a kill: some of its links lose what is still on its way, as a socket's last batch is lost.
  */
-void sim_lose_last_words(struct net *net);
+void sim_lose_last_words(struct transport_set *transports);
 
 struct sim_counts {
     uint64_t links, frames, frame_bytes, body_bytes, direct_bytes;

@@ -22,7 +22,7 @@ struct sim {
 };
 
 struct node {
-    struct net net;
+    struct transport_set transports;
     struct sim *sim;
     weft_worker *worker;
     uint64_t identity;

@@ -31,7 +31,7 @@ TEST_EACH(one_server_holds_a_thousand_clients_and_keeps_nothing_of_them, transpo
     crowd_end(&crowd);
     while (usage_of(USAGE_DESCRIPTORS) > before[USAGE_DESCRIPTORS])
         (void)!weft_worker_wait(worker, 10 * MILLISECOND);
-    /* Tables keep their size, and malloc an arena for the service thread. */
+    /* Tables keep their size, and malloc an arena for the async thread. */
     assert_true(SANITIZED || usage_of(USAGE_MAPPINGS) <= before[USAGE_MAPPINGS] + 4);
     assert_true(SANITIZED || usage_of(USAGE_HEAP) <= before[USAGE_HEAP] + 512);
     weft_worker_close(worker);

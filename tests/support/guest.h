@@ -4,10 +4,12 @@
 
 /* Each is one test's share. */
 static const char *const nic_suites[] = {
-    "transport/test_links proto/test_tagged proto/test_bodies proto/test_credits proto/test_peers",
-    "proto/test_handlers proto/test_ops proto/test_streams proto/test_threads",
-    "rma/test_access rma/test_atomics rma/test_batch rma/test_order rma/test_ranks",
-    "coll/test_results coll/test_failure coll/test_shrink coll/test_teams",
+    "transport/test_links proto/msg/test_tagged proto/xfer/test_bodies proto/msg/test_credits "
+    "core/test_peers",
+    "proto/msg/test_handlers core/test_ops proto/msg/test_streams core/test_threads",
+    "proto/rma/test_access proto/rma/test_atomics proto/rma/test_batch proto/rma/test_order "
+    "proto/rma/test_ranks",
+    "coll/team/test_results coll/team/test_failure coll/team/test_shrink coll/team/test_teams",
     "promises/test_death promises/test_closing promises/test_sent"};
 
 /* Skips the test where the guest cannot run. */

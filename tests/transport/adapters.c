@@ -2,7 +2,7 @@
 
 #include <pthread.h>
 
-#include "transport/verbs.h"
+#include "transport/rdma/verbs.h"
 
 uint64_t adapters_locked_limit = UINT64_MAX;
 bool adapters_swap_packets;

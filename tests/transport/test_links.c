@@ -7,14 +7,14 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "cm/address.h"
+#include "cm/cm.h"
 #include "sim/sim.h"
 #include "support/paths.h"
 #include "support/ranks.h"
 #include "transport/adapters.h"
-#include "transport/address.h"
-#include "transport/host.h"
-#include "transport/service.h"
-#include "transport/tcp.h"
+#include "transport/poll_set.h"
+#include "transport/tcp/tcp.h"
 
 static const char *const all[] = {"self", "shm",         "tcp",      "tcp-encrypted",
                                   "sim",  "verbs-model", "verbs-odd"};
@@ -30,8 +30,8 @@ enum { BODY_ID = 77, MOST_ITEMS = 1 << 22 };
 /* Frames hold the pattern of their number, and have the size that frame_size() gives for it. */
 struct side {
     struct settings settings;
-    struct service *service;
-    struct net *net;
+    struct cm *cm;
+    struct transport_set *transports;
     struct link *link;
     unsigned links_made;
     uint64_t frames_sent, frames;
@@ -96,7 +96,7 @@ static bool on_linked(void *owner, struct link *link) {
 }
 
 static void on_unreachable(void *owner, uint64_t identity, weft_status status, const char *why) {
-    assert_int_equal(identity, address_identity(&b->net->address) ^ 1);
+    assert_int_equal(identity, address_identity(&b->transports->address) ^ 1);
     assert_true(status < 0 && why[0]);
     ((struct side *)owner)->unreachable = status;
 }
@@ -143,13 +143,13 @@ static void on_event(void *owner, struct event *event) {
         test_fail("an event of kind %d that nobody asked for", event->kind);
 }
 
-static const struct net_sink sink = {.linked = on_linked,
-                                     .unreachable = on_unreachable,
-                                     .frame = on_frame,
-                                     .place = on_place,
-                                     .body = on_body,
-                                     .ended = on_ended,
-                                     .event = on_event};
+static const struct transport_sink sink = {.linked = on_linked,
+                                           .unreachable = on_unreachable,
+                                           .frame = on_frame,
+                                           .place = on_place,
+                                           .body = on_body,
+                                           .ended = on_ended,
+                                           .event = on_event};
 
 /* ---- Sides ---- */
 
@@ -160,17 +160,17 @@ static bool variant_is(const char *name) {
 static void side_open(struct side *side) {
     frame_size = mixed_size;
     if (sim) {
-        side->net = sim_net(sim, 0);
-        sim_pause(side->net, true);
+        side->transports = sim_net(sim, 0);
+        sim_pause(side->transports, true);
     } else {
         const char *given[] = {test_format("WEFT_TRANSPORTS=%s", path_transport()),
                                variant_is("tcp-encrypted") ? "WEFT_ENCRYPT=on" : NULL, NULL};
         assert_ok(settings_load(&side->settings, variant_is("self") ? NULL : given, NULL));
-        assert_ok(service_open(&side->settings, &side->service));
-        assert_ok(host_open(side->service, &side->settings, &side->net));
+        assert_ok(cm_open(&side->settings, &side->cm));
+        assert_ok(poll_set_open(side->cm, &side->settings, &side->transports));
     }
-    side->net->sink = &sink;
-    side->net->owner = side;
+    side->transports->sink = &sink;
+    side->transports->owner = side;
 }
 
 static void link_close(struct side *side, bool goodbye) {
@@ -181,12 +181,12 @@ static void link_close(struct side *side, bool goodbye) {
 
 static void side_close(struct side *side) {
     link_close(side, true);
-    if (!side->net)
+    if (!side->transports)
         return;
-    side->net->ops->close(side->net);
-    side->net = NULL;
+    side->transports->ops->close(side->transports);
+    side->transports = NULL;
     if (!sim) {
-        service_close(side->service);
+        cm_close(side->cm);
         settings_free(&side->settings);
     }
 }
@@ -199,23 +199,24 @@ static void pass_time(void) {
 }
 
 static void side_poll(struct side *side) {
-    if (!side->net->ops->poll(side->net))
+    if (!side->transports->ops->poll(side->transports))
         pass_time();
 }
 
 static void poll_both(void) {
-    if (!a->net->ops->poll(a->net))
+    if (!a->transports->ops->poll(a->transports))
         side_poll(b);
 }
 
 /* Polls as a waiting worker does, so that a missed wake-up hangs the test. */
 static void side_wait(struct side *side) {
-    if (!side->net->ops->poll(side->net) && side->net->ops->arm(side->net, NEVER))
-        side->net->ops->sleep(side->net);
+    if (!side->transports->ops->poll(side->transports) &&
+        side->transports->ops->arm(side->transports, NEVER))
+        side->transports->ops->sleep(side->transports);
 }
 
 static void dial(struct side *from, const weft_address *address) {
-    assert_ok(from->net->ops->dial(from->net, address));
+    assert_ok(from->transports->ops->dial(from->transports, address));
 }
 
 static void open_both(void) {
@@ -229,7 +230,7 @@ static void open_both(void) {
     }
     if (variant_is("sim"))
         sim = sim_open(&(struct sim_options){
-            .seed = test_seed(), .jitter_ns = 5000, .piece = 9000, .boards = true});
+            .seed = test_seed(), .jitter_ns = 5000, .piece = 9000, .cma_controls = true});
     side_open(a);
     if (variant_is("self"))
         b = a;
@@ -239,7 +240,7 @@ static void open_both(void) {
 
 static void connect_both(void) {
     open_both();
-    dial(a, &b->net->address);
+    dial(a, &b->transports->address);
     while (!a->link || !b->link)
         poll_both();
 }
@@ -263,8 +264,8 @@ TEST_EACH(both_ends_describe_the_same_link, all) {
     connect_both();
     assert_string_equal(a->link->ops->name, path_transport());
     assert_string_equal(b->link->ops->name, path_transport());
-    assert_int_equal(a->link->identity, address_identity(&b->net->address));
-    assert_int_equal(b->link->identity, address_identity(&a->net->address));
+    assert_int_equal(a->link->identity, address_identity(&b->transports->address));
+    assert_int_equal(b->link->identity, address_identity(&a->transports->address));
     assert_true(a->link->max_frame >= LINK_MIN_FRAME);
     assert_int_equal(a->link->max_frame, b->link->max_frame);
     assert_true(a->link->trusted && b->link->trusted);
@@ -274,8 +275,8 @@ TEST_EACH(both_ends_describe_the_same_link, all) {
 
 TEST_EACH(dials_from_both_sides_make_one_link, between_two) {
     open_both();
-    dial(a, &b->net->address);
-    dial(b, &a->net->address);
+    dial(a, &b->transports->address);
+    dial(b, &a->transports->address);
     while (!a->link || !b->link)
         poll_both();
     assert_true(try_send(a) && try_send(b));
@@ -287,7 +288,7 @@ TEST_EACH(dials_from_both_sides_make_one_link, between_two) {
 
 TEST_EACH(dial_of_an_unknown_identity_fails_with_a_cause, between_two) {
     open_both();
-    weft_address address = b->net->address;
+    weft_address address = b->transports->address;
     address.bytes[ADDRESS_IDENTITY_AT] ^= 1;
     dial(a, &address);
     while (!a->unreachable)
@@ -299,7 +300,7 @@ TEST_EACH(dial_of_an_unknown_identity_fails_with_a_cause, between_two) {
 TEST_EACH(refused_link_ends_at_the_other_side, between_two) {
     open_both();
     b->refuses_links = true;
-    dial(a, &b->net->address);
+    dial(a, &b->transports->address);
     while (!a->ending)
         poll_both();
     assert_int_equal(b->links_made, 1);
@@ -399,13 +400,13 @@ TEST_EACH(direct_access_reaches_the_peers_memory_and_boards, with_boards) {
     if (strcmp(test_variant(), "shm") == 0)
         test_skip_under_qemu_user("has no process_vm_readv");
     connect_both();
-    if (!a->link->board_out)
+    if (!a->link->cma_out)
         test_skip("this system denies direct access between processes");
-    a->link->board_out->cells[BOARD_CELLS - 1].pushed = 5;
-    b->link->board_out->generation = 6;
-    assert_int_equal(b->link->board_in->cells[BOARD_CELLS - 1].pushed, 5);
-    assert_int_equal(a->link->board_in->generation, 6);
-    assert_int_equal(a->link->board_out->generation, 0);
+    a->link->cma_out->cells[CMA_SLOTS - 1].pushed = 5;
+    b->link->cma_out->generation = 6;
+    assert_int_equal(b->link->cma_in->cells[CMA_SLOTS - 1].pushed, 5);
+    assert_int_equal(a->link->cma_in->generation, 6);
+    assert_int_equal(a->link->cma_out->generation, 0);
 
     uint8_t *theirs = test_alloc(MIB), *ours = test_alloc(MIB);
     pattern_fill(theirs, MIB, 1);
@@ -424,20 +425,20 @@ TEST_EACH(direct_access_reaches_the_peers_memory_and_boards, with_boards) {
 /* ---- Sleeping ---- */
 
 static void arm_when_idle(struct side *side, uint64_t deadline) {
-    while (!side->net->ops->arm(side->net, deadline))
+    while (!side->transports->ops->arm(side->transports, deadline))
         side_poll(side);
 }
 
 static void assert_wakes(struct side *side) {
     if (!sim)
-        assert_int_equal(poll(&(struct pollfd){side->net->fd, POLLIN, 0}, 1, 30000), 1);
-    side->net->ops->sleep(side->net);
+        assert_int_equal(poll(&(struct pollfd){side->transports->fd, POLLIN, 0}, 1, 30000), 1);
+    side->transports->ops->sleep(side->transports);
 }
 
 TEST_EACH(arm_says_no_while_a_frame_waits, all) {
     connect_both();
     assert_true(try_send(a));
-    if (b->net->ops->arm(b->net, NEVER))
+    if (b->transports->ops->arm(b->transports, NEVER))
         assert_wakes(b);
     while (!b->frames)
         side_wait(b);
@@ -461,7 +462,7 @@ TEST_EACH(room_wakes_a_sender_that_was_refused, between_two) {
     do {
         side_poll(a);
         fill_link(a);
-    } while (!a->net->ops->arm(a->net, NEVER));
+    } while (!a->transports->ops->arm(a->transports, NEVER));
     while (b->frames < a->frames_sent)
         side_poll(b);
     assert_wakes(a);
@@ -477,15 +478,15 @@ TEST_EACH(sender_sleeps_when_its_socket_fills_between_two_records, only_tcp) {
         while (send(socket, bytes, MIB, MSG_DONTWAIT) > 0)
             turns = 0;
     assert_int_equal(a->link->ops->send_body(a->link, BODY_ID, 0, bytes, MIB), 0);
-    a->net->ops->poll(a->net);
-    assert_true(a->net->ops->arm(a->net, NEVER));
+    a->transports->ops->poll(a->transports);
+    assert_true(a->transports->ops->arm(a->transports, NEVER));
 
     while (poll(&(struct pollfd){socket, POLLOUT, 0}, 1, 0) == 0)
         (void)!recv(tcp_of(b->link)->socket, bytes, MIB, MSG_DONTWAIT);
     assert_wakes(a);
     /* With nothing more to send, the room is no reason to stay awake. */
     arm_when_idle(a, NEVER);
-    assert_int_equal(poll(&(struct pollfd){a->net->fd, POLLIN, 0}, 1, 5), 0);
+    assert_int_equal(poll(&(struct pollfd){a->transports->fd, POLLIN, 0}, 1, 5), 0);
     close_both();
 }
 
@@ -503,9 +504,9 @@ TEST_EACH(write_to_a_socket_inside_a_burst_leaves_one_word_behind, only_tcp) {
     for (size_t turn = 0; turn < 64; turn++) {
         (void)tcp_send(a->link, 1, 2, bytes, 8);
         (void)tcp_send(a->link, 1, 2, bytes, TCP_BATCH + turn % 8);
-        pthread_mutex_lock(&tcp->host->tcp.lock);
+        pthread_mutex_lock(&tcp->poll_set->tcp.lock);
         size_t left = tcp->blocked ? 0 : tcp->out.end - tcp->out.start;
-        pthread_mutex_unlock(&tcp->host->tcp.lock);
+        pthread_mutex_unlock(&tcp->poll_set->tcp.lock);
         assert_in_range(left, 0, 8);
         drop_input(b);
     }
@@ -516,11 +517,11 @@ TEST_EACH(write_to_a_socket_inside_a_burst_leaves_one_word_behind, only_tcp) {
 TEST_EACH(what_a_socket_was_not_given_does_not_wait_for_a_slow_tick, only_tcp) {
     connect_both();
     struct tcp_link *tcp = tcp_of(a->link);
-    struct tcp_links *links = &tcp->host->tcp;
+    struct tcp_links *links = &tcp->poll_set->tcp;
     for (bool slow = false; !slow; sleep_ms(1)) {
         fill_link(a);
         pthread_mutex_lock(&links->lock);
-        slow = links->pause == TICK_PAUSE_MAX;
+        slow = links->pause == ASYNC_PAUSE_MAX;
         pthread_mutex_unlock(&links->lock);
     }
     for (bool blocked = true; blocked;) {
@@ -528,7 +529,7 @@ TEST_EACH(what_a_socket_was_not_given_does_not_wait_for_a_slow_tick, only_tcp) {
         (void)try_send(a);
         pthread_mutex_lock(&links->lock);
         blocked = tcp->blocked;
-        bool soon = !tcp->out.end || links->pause == TICK_PAUSE;
+        bool soon = !tcp->out.end || links->pause == ASYNC_PAUSE;
         pthread_mutex_unlock(&links->lock);
         assert_true(blocked || soon);
     }
@@ -537,15 +538,15 @@ TEST_EACH(what_a_socket_was_not_given_does_not_wait_for_a_slow_tick, only_tcp) {
 
 TEST_EACH(deadline_and_wake_each_end_a_sleep, all) {
     connect_both();
-    struct net *net = a->net;
-    uint64_t deadline = net->ops->now(net) + 20 * MILLISECOND;
+    struct transport_set *transports = a->transports;
+    uint64_t deadline = transports->ops->now(transports) + 20 * MILLISECOND;
     unsigned sleeps = 0;
-    for (; net->ops->now(net) < deadline; sleeps++)
-        if (!net->ops->poll(net) && net->ops->arm(net, deadline))
+    for (; transports->ops->now(transports) < deadline; sleeps++)
+        if (!transports->ops->poll(transports) && transports->ops->arm(transports, deadline))
             assert_wakes(a);
     assert_true(sleeps < 100);
     arm_when_idle(a, NEVER);
-    net->ops->wake(net);
+    transports->ops->wake(transports);
     assert_wakes(a);
     close_both();
 }
@@ -594,7 +595,7 @@ TEST_EACH(new_link_can_follow_one_that_both_sides_closed, between_two) {
         side_wait(b);
     link_close(b, true);
     b->ending = WEFT_OK;
-    dial(a, &b->net->address);
+    dial(a, &b->transports->address);
     while (!a->link || !b->link)
         poll_both();
     exchange_frames(10);
@@ -605,7 +606,7 @@ TEST_EACH(new_link_can_follow_one_that_both_sides_closed, between_two) {
 static void send_and_end(int rank, void *killed) {
     weft_address addresses[2];
     side_open(a);
-    ranks_share(&a->net->address, sizeof addresses[0], addresses);
+    ranks_share(&a->transports->address, sizeof addresses[0], addresses);
     dial(a, &addresses[1 - rank]);
     while (!a->link)
         side_wait(a);

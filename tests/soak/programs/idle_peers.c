@@ -98,8 +98,8 @@ int main(int argc, char **argv) {
     crowd_end(&crowd);
     for (int pair = 0; pair < 2; pair++)
         qsort(times[pair], TURNS, sizeof(double), by_value);
-    double quiet = times[QUIET][TURNS / 2], crowded = times[CROWDED][TURNS / 2];
+    double quiet = times[QUIET][TURNS / 2], oversubscribed = times[CROWDED][TURNS / 2];
     printf("pair on %s: %.3f us alone, %.3f us beside %d idle peers on %s: %+.1f%%\n", argv[1],
-           quiet, crowded, CROWD_SIZE, argv[2], 100 * (crowded / quiet - 1));
+           quiet, oversubscribed, CROWD_SIZE, argv[2], 100 * (oversubscribed / quiet - 1));
     return 0;
 }

@@ -1,0 +1,130 @@
+/* A context's async thread. It listens, dials, shakes hands, hands out segments and watches
+ * local peers, so none of that waits for a worker's progress. A worker is an endpoint to it, and
+ * hears from it through a queue of events. Any thread may call these functions. */
+#pragma once
+
+#include <sched.h>
+#include <stdatomic.h>
+#include <sys/types.h>
+#include <weft/core.h>
+
+#include "base/notes.h"
+#include "base/settings.h"
+#include "cm/noise.h"
+
+struct cm;
+struct cm_worker;
+struct introduction;
+struct nic_devices;
+
+/* An authenticated socket. The CM owns it and its descriptors until cm_worker_hang_up(). */
+struct connection {
+    uint64_t identity;
+    int socket;       /* nonblocking; no byte beyond the handshake has been read from it */
+    bool local;       /* a Unix socket that goes with shared memory; otherwise TCP */
+    bool dialled;     /* by this side */
+    bool trusted;     /* the peer knew the address's secret or the job's key */
+    bool same_host;   /* the same running kernel, whatever the transport and the namespaces */
+    bool tries_nic;   /* async progress gets it first: see cm_worker_next_pending() */
+    bool may_use_tcp; /* both sides allow its socket to carry frames */
+    /* As in struct link. */
+    bool no_credit_given, no_credit_taken;
+    cpu_set_t cpus; /* where the peer's worker could run when it was opened */
+    char where[64]; /* "pid 412" or "10.0.0.2:4100" */
+    /* Why it got the link that it has. They pass to the peer with that link. */
+    struct notes notes;
+    struct noise_ciphers *ciphers; /* the worker's, for TCP under WEFT_ENCRYPT; otherwise NULL */
+    /* Of a rail: the connection that it adds to, which stands when the rail's event is taken, and
+     * at the end that dialled, the interface that it leaves by. */
+    struct connection *main;
+    const char *interface;
+    /* Of local connections. The worker may fd_close() the two segments once it has mapped them. */
+    int pair_fd;     /* a fresh segment of `pair_size` bytes, the same at both ends */
+    int doorbell_fd; /* the peer's */
+    pid_t pid;       /* from the kernel; 0 if the peer is outside our PID namespace */
+    int pidfd;       /* or -1 */
+    void *link;      /* the worker's */
+};
+
+enum event_kind {
+    EVENT_CONNECTED,   /* connection: dialled or accepted; one for an identity until hung up */
+    EVENT_UNREACHABLE, /* identity, status, why: a dial failed, and there is no connection */
+    EVENT_GONE,        /* connection: a local peer hung up or died */
+    EVENT_FETCHED,     /* id; fd, or status and why */
+    EVENT_INQUIRY,     /* fd: see debug_socket.h */
+    EVENT_REQUEST,     /* id, introduction: see listener.h */
+    EVENT_ANSWER,      /* id, introduction, status, why: see listener.h */
+};
+
+struct event {
+    enum event_kind kind;
+    struct connection *connection;
+    struct introduction *introduction;
+    uint64_t identity;
+    uint64_t id;
+    int fd; /* event_free() closes it, unless the receiver has set it to -1 */
+    weft_status status;
+    bool silent;     /* an unreachable peer may be alive */
+    const char *why; /* a cause, to follow "cannot reach rank 2: " */
+};
+
+struct cm_worker_args {
+    int doorbell_fd; /* given to each local peer; -1 if shared memory cannot be used */
+    uint64_t pair_size;
+    /* After it queues an event, the CM sets `*attention` and adds to the eventfd. */
+    _Atomic bool *attention;
+    int wake_fd;
+    const _Atomic bool *congested; /* as in struct transport_set; may be NULL */
+    /* Runs on the async thread, with no lock of the CM held, after cm_worker_request_async()
+     * and again at the time that it returns, unless that is NEVER. */
+    uint64_t (*async_progress)(void *user, uint64_t now);
+    void *user;
+};
+
+/* The settings outlive the CM. */
+weft_status cm_open(const struct settings *settings, struct cm **opened);
+/* After all its endpoints are closed. */
+void cm_close(struct cm *cm);
+/* The facts of WEFT_FACT_TRANSPORT and WEFT_FACT_INTERFACE. */
+void cm_describe(struct cm *cm, void (*visit)(void *user, const weft_fact *fact), void *user);
+const struct nic_devices *cm_devices(const struct cm *cm);
+/* Local peers that know the context's secret can fetch this descriptor by its token, until it is
+ * withdrawn. The descriptor stays the caller's. */
+weft_status cm_offer(struct cm *cm, uint64_t token, int fd);
+void cm_withdraw(struct cm *cm, uint64_t token);
+/* Has the kernel set FUTEX_OWNER_DIED in the word as the process ends or the CM closes. Once
+ * for a service; the word outlasts it. */
+void cm_mark_on_exit(struct cm *cm, _Atomic uint32_t *word);
+
+weft_status cm_worker_open(struct cm *cm, const struct cm_worker_args *args,
+                           struct cm_worker **opened, weft_address *address);
+/* Ends its dials and refuses new connections, as closed. Queued events can still be taken. */
+void cm_worker_stop(struct cm_worker *cm_worker);
+/* Hangs up what is left. No tick runs or starts after it. */
+void cm_worker_close(struct cm_worker *cm_worker);
+/* Ends in EVENT_CONNECTED or EVENT_UNREACHABLE. Does nothing if a dial or a connection to that
+ * identity exists, since its event is on the way. */
+weft_status cm_worker_dial(struct cm_worker *cm_worker, const weft_address *address);
+/* Dials the peer of a TCP connection by each further interface that leads there. A rail that works
+ * gives an EVENT_CONNECTED at both ends, and one that does not gives nothing. */
+void cm_worker_seek_rails(struct cm_worker *cm_worker, struct connection *connection);
+/* Asks a local peer's async thread for what it offers under `token`. Ends in EVENT_FETCHED with
+ * this `id`; the status is WEFT_ERR_DENIED if there is no such token. */
+weft_status cm_worker_fetch(struct cm_worker *cm_worker, uint64_t identity, uint64_t token,
+                            uint64_t id);
+/* The oldest event, or NULL. */
+struct event *cm_worker_next_event(struct cm_worker *cm_worker);
+void event_free(struct event *event);
+/* Frees the identity for a new connection, and drops queued events about this one. */
+void cm_worker_forget(struct cm_worker *cm_worker, struct connection *connection);
+/* Forgets it, if that is still to do, closes its descriptors and frees it. A tick may call this. */
+void cm_worker_hang_up(struct cm_worker *cm_worker, struct connection *connection);
+void cm_worker_request_async(struct cm_worker *cm_worker);
+
+/* For async progress: a new connection that tries a NIC, or a watched one with input; or NULL. */
+struct connection *cm_worker_next_pending(struct cm_worker *cm_worker);
+/* The watch ends when it has stirred the connection once. False, with errno, if there is none. */
+bool cm_worker_watch(struct connection *connection);
+void cm_worker_unwatch(struct connection *connection);
+/* Posts the EVENT_CONNECTED of a connection that has tried a NIC. */
+void cm_worker_announce(struct cm_worker *cm_worker, struct connection *connection);

@@ -1,0 +1,514 @@
+/* A worker as the CM sees it: its queue of events, its connections and its tick. */
+#include "cm/state.h"
+
+#include <errno.h>
+#include <sodium.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/fd.h"
+
+#ifndef SO_PEERPIDFD
+#define SO_PEERPIDFD 77 /* since Linux 6.5 */
+#endif
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_open 434 /* since Linux 5.3, on every architecture */
+#endif
+
+#define VERDICT_WAIT SECOND
+
+struct queued_event {
+    struct event event;
+    struct list node;
+    _Alignas(8) char room[];
+};
+
+struct held_connection {
+    struct connection connection;
+    struct cm_worker *cm_worker;
+    struct list node;
+    weft_address address; /* the peer's */
+    union ip ip;
+    uint64_t session; /* of the handshake's hash, so the same at both ends */
+    uint64_t since;
+    struct noise_ciphers ciphers;
+    struct watch socket_watch, process_watch;
+    struct watch input_watch;
+    struct list pending;
+    struct event *connected; /* of one that tries a NIC, until it is posted */
+    struct event *gone;      /* of a local one, until it is posted */
+};
+
+static struct queued_event *queued_of(struct event *event) {
+    return CONTAINER_OF(event, struct queued_event, event);
+}
+
+static struct held_connection *held_of(struct connection *connection) {
+    return CONTAINER_OF(connection, struct held_connection, connection);
+}
+
+struct event *event_new(enum event_kind kind, size_t room) {
+    struct queued_event *queued = calloc(1, sizeof *queued + room);
+    if (!queued)
+        return NULL;
+    queued->event = (struct event){.kind = kind, .fd = -1, .why = ""};
+    return &queued->event;
+}
+
+void *event_room(struct event *event) {
+    return queued_of(event)->room;
+}
+
+void event_free(struct event *event) {
+    if (!event)
+        return;
+    fd_close(&event->fd);
+    free(queued_of(event));
+}
+
+void cm_worker_post(struct cm_worker *cm_worker, struct event *event) {
+    list_append(&cm_worker->events, &queued_of(event)->node);
+    atomic_store(cm_worker->args.attention, true);
+    eventfd_write(cm_worker->args.wake_fd, 1);
+}
+
+void cm_worker_retract(struct cm_worker *cm_worker, enum event_kind kind, uint64_t id) {
+    LIST_EACH (node, &cm_worker->events) {
+        struct event *event = &CONTAINER_OF(node, struct queued_event, node)->event;
+        if (event->kind == kind && event->id == id) {
+            list_remove(node);
+            event_free(event);
+            return;
+        }
+    }
+}
+
+struct event *cm_worker_next_event(struct cm_worker *cm_worker) {
+    loop_lock(&cm_worker->cm->loop);
+    struct list *node = list_pop(&cm_worker->events);
+    loop_unlock(&cm_worker->cm->loop);
+    return node ? &CONTAINER_OF(node, struct queued_event, node)->event : NULL;
+}
+
+/* ---- Connections ---- */
+
+static void stop_watching(struct held_connection *held) {
+    loop_unwatch(&held->cm_worker->cm->loop, &held->socket_watch);
+    loop_unwatch(&held->cm_worker->cm->loop, &held->process_watch);
+}
+
+static void report_gone(struct held_connection *held) {
+    stop_watching(held);
+    held->gone->connection = &held->connection;
+    held->gone->identity = held->connection.identity;
+    cm_worker_post(held->cm_worker, held->gone);
+    held->gone = NULL;
+}
+
+static void on_hang_up(struct watch *watch) {
+    report_gone(CONTAINER_OF(watch, struct held_connection, socket_watch));
+}
+
+static void on_exit_of_peer(struct watch *watch) {
+    report_gone(CONTAINER_OF(watch, struct held_connection, process_watch));
+}
+
+static int open_pidfd(int socket, pid_t pid) {
+    int pidfd = -1;
+    socklen_t size = sizeof pidfd;
+    fd_begin();
+    if (getsockopt(socket, SOL_SOCKET, SO_PEERPIDFD, &pidfd, &size) != 0)
+        pidfd = pid && errno == ENOPROTOOPT ? (int)syscall(SYS_pidfd_open, pid, 0) : -1;
+    return fd_end(pidfd);
+}
+
+static bool watch_local_peer(struct held_connection *held, int socket) {
+    struct loop *loop = &held->cm_worker->cm->loop;
+    struct connection *connection = &held->connection;
+    held->gone = event_new(EVENT_GONE, 0);
+    if (!held->gone || !loop_watch(loop, &held->socket_watch, socket, EPOLLRDHUP, on_hang_up))
+        return false;
+    struct ucred peer = {0};
+    socklen_t size = sizeof peer;
+    (void)getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+    connection->pid = peer.pid;
+    if (peer.pid)
+        (void)snprintf(connection->where, WHERE_MAX, "pid %d", peer.pid);
+    else
+        (void)snprintf(connection->where, WHERE_MAX, "a process in another PID namespace");
+    /* A child made by a bare clone() keeps the socket open, and then only this shows the death. */
+    connection->pidfd = open_pidfd(socket, peer.pid);
+    return connection->pidfd < 0 ||
+           loop_watch(loop, &held->process_watch, connection->pidfd, EPOLLIN, on_exit_of_peer);
+}
+
+static void mark_pending(struct held_connection *held) {
+    list_append(&held->cm_worker->pending, &held->pending);
+    cm_worker_request_async(held->cm_worker);
+}
+
+static void clear_pending(struct held_connection *held) {
+    loop_unwatch(&held->cm_worker->cm->loop, &held->input_watch);
+    list_remove(&held->pending);
+}
+
+static void on_input(struct watch *watch) {
+    struct held_connection *held = CONTAINER_OF(watch, struct held_connection, input_watch);
+    clear_pending(held);
+    mark_pending(held);
+}
+
+struct connection *cm_worker_next_pending(struct cm_worker *cm_worker) {
+    loop_lock(&cm_worker->cm->loop);
+    struct list *node = list_pop(&cm_worker->pending);
+    loop_unlock(&cm_worker->cm->loop);
+    return node ? &CONTAINER_OF(node, struct held_connection, pending)->connection : NULL;
+}
+
+bool cm_worker_watch(struct connection *connection) {
+    struct held_connection *held = held_of(connection);
+    struct loop *loop = &held->cm_worker->cm->loop;
+    loop_lock(loop);
+    bool watched = loop_watch(loop, &held->input_watch, connection->socket, EPOLLIN, on_input);
+    loop_unlock(loop);
+    return watched;
+}
+
+void cm_worker_unwatch(struct connection *connection) {
+    struct loop *loop = &held_of(connection)->cm_worker->cm->loop;
+    loop_lock(loop);
+    clear_pending(held_of(connection));
+    loop_unlock(loop);
+}
+
+void cm_worker_announce(struct cm_worker *cm_worker, struct connection *connection) {
+    loop_lock(&cm_worker->cm->loop);
+    cm_worker_post(cm_worker, held_of(connection)->connected);
+    held_of(connection)->connected = NULL;
+    loop_unlock(&cm_worker->cm->loop);
+}
+
+/* Both sides come to the same choice. A mismatch is found out by trying, so that both hear why. */
+static void choose_transports(const struct cm *cm, const struct greeting *peer,
+                              struct connection *connection) {
+    const struct nic_devices *devices = &cm->devices;
+    connection->may_use_tcp = !cm->tcp_note[0] && !peer->no_tcp;
+    connection->tries_nic =
+        connection->trusted && ((devices->count && peer->has_nic) || !connection->may_use_tcp);
+    if (!devices->count)
+        nic_devices_explain(devices, &connection->notes);
+    else if (!connection->tries_nic)
+        notes_skip(&connection->notes, devices->all[0]->driver->name, "%s",
+                   connection->trusted ? "it has no such device; `weft info` there says why"
+                                       : "it does not know the job's key");
+}
+
+static void release(struct held_connection *held) {
+    clear_pending(held);
+    event_free(held->connected);
+    list_remove(&held->node);
+    fd_close(&held->connection.socket);
+    fd_close(&held->connection.pair_fd);
+    fd_close(&held->connection.doorbell_fd);
+    fd_close(&held->connection.pidfd);
+    notes_free(&held->connection.notes);
+    event_free(held->gone);
+    sodium_memzero(&held->ciphers, sizeof held->ciphers);
+    free(held);
+}
+
+static void forget(struct held_connection *held) {
+    struct cm_worker *cm_worker = held->cm_worker;
+    stop_watching(held);
+    if (map_get(&cm_worker->connected, held->connection.identity) != held)
+        return;
+    map_remove(&cm_worker->connected, held->connection.identity);
+    dial_abandon_rails(cm_worker, &held->connection);
+    LIST_EACH (node, &cm_worker->events) {
+        struct event *event = &CONTAINER_OF(node, struct queued_event, node)->event;
+        bool of_rail = event->connection && event->connection->main == &held->connection;
+        if (of_rail)
+            release(held_of(event->connection));
+        if (of_rail || event->connection == &held->connection) {
+            list_remove(node);
+            event_free(event);
+        }
+    }
+}
+
+static void hang_up(struct held_connection *held) {
+    forget(held);
+    release(held);
+}
+
+static int take_fd(int *fd) {
+    int taken = *fd;
+    *fd = -1;
+    return taken;
+}
+
+static const char *why_no_shm(const struct cm_worker *cm_worker,
+                              const struct connection *connection, const weft_address *address) {
+    const struct cm *cm = cm_worker->cm;
+    if (cm->shm_note[0])
+        return cm->shm_note;
+    if (!connection->trusted)
+        return "it does not know the job's key";
+    if (!connection->same_host)
+        return "it is on another host";
+    if (!(address_transports(address) & TRANSPORT_SHM))
+        return "it has none; `weft info` there says why";
+    if (address_unpack(address).host != cm->machine.host)
+        return "it is in another network namespace";
+    return "one side could not make or pass a segment; check ulimit -n";
+}
+
+int cm_worker_admit(struct cm_worker *cm_worker, const struct admission *admission) {
+    struct handshake *handshake = admission->handshake;
+    const struct greeting *peer = admission->peer;
+    struct held_connection *held = calloc(1, sizeof *held);
+    if (!held)
+        return -1;
+    struct connection *connection = &held->connection;
+    *connection = (struct connection){
+        .identity = address_identity(&peer->address),
+        .local = handshake->local,
+        .dialled = admission->dialled,
+        .trusted = admission->trusted,
+        .same_host = handshake->local || (peer->boot && peer->boot == cm_worker->cm->machine.boot),
+        .no_credit_given = handshake->no_credit,
+        .no_credit_taken = peer->no_credit,
+        .cpus = peer->cpus,
+        .main = admission->main,
+        .interface = admission->interface,
+        .socket = -1,
+        .pair_fd = -1,
+        .doorbell_fd = -1,
+        .pidfd = -1,
+    };
+    held->cm_worker = cm_worker;
+    list_init(&held->pending);
+    held->address = peer->address;
+    held->ip = *admission->ip;
+    memcpy(&held->session, handshake->noise.hash, sizeof held->session);
+    held->since = clock_now();
+    list_append(&cm_worker->connections, &held->node);
+    struct event *event = event_new(EVENT_CONNECTED, 0);
+    if (!event || (handshake->local && !watch_local_peer(held, handshake->socket)) ||
+        (!admission->main && !map_put(&cm_worker->connected, connection->identity, held))) {
+        event_free(event);
+        hang_up(held);
+        return -1;
+    }
+    if (handshake->local) {
+        connection->doorbell_fd = take_fd(&handshake->fds[0]);
+        connection->pair_fd = take_fd(admission->pair_fd);
+    } else {
+        ip_text(admission->ip, connection->where);
+        notes_skip(&connection->notes, "shm", "%s",
+                   why_no_shm(cm_worker, connection, &peer->address));
+        if (!admission->main)
+            choose_transports(cm_worker->cm, peer, connection);
+    }
+    if (handshake->encrypted && !handshake->local) {
+        held->ciphers = noise_ciphers(&handshake->noise, peer->has_aes && noise_has_aes());
+        connection->ciphers = &held->ciphers;
+    }
+    connection->socket = handshake_take_socket(handshake);
+    event->connection = connection;
+    event->identity = connection->identity;
+    if (admission->prelude)
+        cm_worker_post(cm_worker, admission->prelude);
+    if (connection->tries_nic) {
+        held->connected = event;
+        mark_pending(held);
+    } else {
+        cm_worker_post(cm_worker, event);
+    }
+    return connection->socket;
+}
+
+void cm_worker_forget(struct cm_worker *cm_worker, struct connection *connection) {
+    loop_lock(&cm_worker->cm->loop);
+    forget(held_of(connection));
+    loop_unlock(&cm_worker->cm->loop);
+}
+
+void cm_worker_hang_up(struct cm_worker *cm_worker, struct connection *connection) {
+    loop_lock(&cm_worker->cm->loop);
+    hang_up(held_of(connection));
+    loop_unlock(&cm_worker->cm->loop);
+}
+
+void cm_worker_introduce(const struct cm_worker *cm_worker, struct greeting *greeting) {
+    greeting->address = cm_worker->address;
+    greeting->boot = cm_worker->cm->machine.boot;
+    greeting->cpus = cm_worker->cpus;
+    greeting->has_nic = cm_worker->cm->devices.count;
+    greeting->no_tcp = cm_worker->cm->tcp_note[0];
+}
+
+void cm_worker_offer_credit(const struct cm_worker *cm_worker, struct handshake *handshake) {
+    handshake->no_credit = cm_worker->args.congested && *cm_worker->args.congested;
+}
+
+void greeting_make_anonymous(struct greeting *greeting) {
+    uint64_t identity;
+    randombytes_buf(&identity, sizeof identity);
+    greeting->address = address_simulated(identity, randombytes_random());
+    greeting->boot = 0;
+    CPU_ZERO(&greeting->cpus);
+}
+
+uint64_t cm_worker_connected_at(const struct cm_worker *cm_worker, uint64_t identity) {
+    const struct held_connection *held = map_get(&cm_worker->connected, identity);
+    return held ? held->since : NEVER;
+}
+
+struct connection *cm_worker_session(const struct cm_worker *cm_worker, uint64_t identity,
+                                     uint64_t session) {
+    struct held_connection *held = map_get(&cm_worker->connected, identity);
+    bool announced = held && !held->connected;
+    return announced && held->session == session && held->connection.trusted ? &held->connection
+                                                                             : NULL;
+}
+
+void cm_worker_seek_rails(struct cm_worker *cm_worker, struct connection *connection) {
+    const struct held_connection *held = held_of(connection);
+    loop_lock(&cm_worker->cm->loop);
+    if (cm_worker_session(cm_worker, connection->identity, held->session) && !cm_worker->stopped)
+        dial_rails(cm_worker, connection, &held->address, &held->ip, held->session);
+    loop_unlock(&cm_worker->cm->loop);
+}
+
+bool cm_worker_knows(const struct cm_worker *cm_worker, uint64_t identity) {
+    return map_get(&cm_worker->connected, identity) || map_get(&cm_worker->dialling, identity);
+}
+
+weft_status cm_worker_dial(struct cm_worker *cm_worker, const weft_address *address) {
+    loop_lock(&cm_worker->cm->loop);
+    weft_status status = cm_worker_knows(cm_worker, address_identity(address))
+                             ? WEFT_OK
+                             : dial_begin(cm_worker, address, 0, NULL);
+    loop_unlock(&cm_worker->cm->loop);
+    return status;
+}
+
+weft_status cm_worker_fetch(struct cm_worker *cm_worker, uint64_t identity, uint64_t token,
+                            uint64_t id) {
+    loop_lock(&cm_worker->cm->loop);
+    const struct held_connection *held = map_get(&cm_worker->connected, identity);
+    weft_status status =
+        held && held->connection.local
+            ? dial_begin(cm_worker, &held->address, token, &id)
+            : error_set(WEFT_ERR_UNSUPPORTED, "the peer is not connected by shared memory");
+    loop_unlock(&cm_worker->cm->loop);
+    return status;
+}
+
+/* ---- Ticks ---- */
+
+static void run_async_progress(struct timer *timer) {
+    struct cm_worker *cm_worker = CONTAINER_OF(timer, struct cm_worker, async_progress);
+    struct cm *cm = cm_worker->cm;
+    cm_worker->async_running = true;
+    loop_unlock(&cm->loop);
+    uint64_t now = clock_now();
+    uint64_t next = cm_worker->args.async_progress(cm_worker->args.user, now);
+    loop_lock(&cm->loop);
+    cm_worker->async_running = false;
+    pthread_cond_broadcast(&cm->changed);
+    /* Later than the loop's own "now", so that a busy tick cannot keep it from its descriptors. */
+    if (next != NEVER && map_get(&cm->cm_workers, cm_worker->identity))
+        timer_start(&cm->loop.timers, timer, max_u64(next, now + 1), run_async_progress);
+}
+
+void cm_workers_poked(struct loop *loop) {
+    const struct map *cm_workers = &CONTAINER_OF(loop, struct cm, loop)->cm_workers;
+    for (size_t i = 0; i < cm_workers->capacity; i++) {
+        struct cm_worker *cm_worker = cm_workers->slots[i].value;
+        if (cm_worker && atomic_exchange(&cm_worker->async_wanted, false))
+            loop_after(loop, &cm_worker->async_progress, 0, run_async_progress);
+    }
+}
+
+void cm_worker_request_async(struct cm_worker *cm_worker) {
+    if (!atomic_exchange(&cm_worker->async_wanted, true))
+        loop_poke(&cm_worker->cm->loop);
+}
+
+/* ---- Opening and closing ---- */
+
+weft_status cm_worker_open(struct cm *cm, const struct cm_worker_args *args,
+                           struct cm_worker **opened, weft_address *address) {
+    struct cm_worker *cm_worker = calloc(1, sizeof *cm_worker);
+    if (!cm_worker)
+        return error_no_memory("a worker");
+    cm_worker->cm = cm;
+    cm_worker->args = *args;
+    list_init(&cm_worker->events);
+    list_init(&cm_worker->connections);
+    list_init(&cm_worker->dials);
+    list_init(&cm_worker->visits);
+    list_init(&cm_worker->pending);
+    if (sched_getaffinity(0, sizeof cm_worker->cpus, &cm_worker->cpus) != 0)
+        memset(&cm_worker->cpus, 0xff, sizeof cm_worker->cpus); /* more than the set can hold */
+    struct address_parts parts = cm->self;
+    randombytes_buf(&parts.identity, sizeof parts.identity);
+    if (args->doorbell_fd < 0)
+        parts.transports &= ~(uint64_t)TRANSPORT_SHM;
+    cm_worker->identity = parts.identity;
+    cm_worker->address = address_pack(&parts);
+
+    loop_lock(&cm->loop);
+    bool added = map_put(&cm->cm_workers, cm_worker->identity, cm_worker);
+    loop_unlock(&cm->loop);
+    if (!added) {
+        free(cm_worker);
+        return error_no_memory("a worker");
+    }
+    *opened = cm_worker;
+    *address = cm_worker->address;
+    return WEFT_OK;
+}
+
+void cm_worker_stop(struct cm_worker *cm_worker) {
+    struct cm *cm = cm_worker->cm;
+    uint64_t due = clock_now() + min_u64(VERDICT_WAIT, cm->settings->linger_ns);
+    struct timespec until = {(time_t)(due / SECOND), (long)(due % SECOND)};
+    bool late = false;
+    loop_lock(&cm->loop);
+    cm_worker->stopped = true;
+    visits_stop(cm_worker);
+    /* A peer that has our hello would take a bare hang-up for a death. With its verdict in, the
+     * worker can say goodbye. */
+    while (!dials_stop(cm_worker, late))
+        late = pthread_cond_timedwait(&cm->changed, &cm->loop.lock, &until) != 0;
+    loop_unlock(&cm->loop);
+}
+
+void cm_worker_close(struct cm_worker *cm_worker) {
+    struct cm *cm = cm_worker->cm;
+    loop_lock(&cm->loop);
+    cm_worker->stopped = true;
+    map_remove(&cm->cm_workers, cm_worker->identity);
+    loop_cancel(&cm->loop, &cm_worker->async_progress);
+    while (cm_worker->async_running)
+        pthread_cond_wait(&cm->changed, &cm->loop.lock);
+    visits_stop(cm_worker);
+    dials_stop(cm_worker, true);
+    for (struct list *node; (node = list_pop(&cm_worker->events));)
+        event_free(&CONTAINER_OF(node, struct queued_event, node)->event);
+    for (struct list *node; (node = list_pop(&cm_worker->connections));)
+        hang_up(CONTAINER_OF(node, struct held_connection, node));
+    loop_unlock(&cm->loop);
+    map_free(&cm_worker->connected);
+    map_free(&cm_worker->dialling);
+    free(cm_worker);
+}

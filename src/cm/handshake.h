@@ -1,0 +1,117 @@
+/* The messages of the handshake, on one nonblocking socket. docs/connections.md has their bytes.
+ *
+ *     dialler                               acceptor
+ *     opening: way, target, Noise 1    ->
+ *                                      <-   welcome: Noise 2 [its doorbell], or a refusal in the
+ * clear hello [its doorbell, a pair segment] ->
+ *                                      <-   verdict [a fetched segment]
+ *
+ * Nothing past a message is ever read, because frames follow the verdict directly. */
+#pragma once
+
+#include <sched.h>
+#include <sys/un.h>
+#include <weft/listen.h>
+
+#include "cm/address.h"
+#include "cm/noise.h"
+
+enum { HANDSHAKE_VERSION = 2, HANDSHAKE_HEAD = 8, HANDSHAKE_BODY_MAX = 1536, HANDSHAKE_FDS = 2 };
+
+enum message_kind { MESSAGE_OPENING = 1, MESSAGE_REFUSAL, MESSAGE_SEALED };
+
+/* What the dialler wants, which also says what key it has and what kind of socket this is. */
+enum way {
+    WAY_TCP = 1, /* a worker, by its address */
+    WAY_LOCAL,   /* the same, with shared memory */
+    WAY_FETCH,   /* a segment that a local worker offers */
+    WAY_RAIL,    /* a further TCP connection to a worker */
+    WAY_KEYED,   /* a listener, with the job's key */
+    WAY_KEYLESS  /* a listener that is open to all */
+};
+
+enum { WAY_ENCRYPTED = 0x80 }; /* added to the way in an opening, under WEFT_ENCRYPT */
+
+enum answer {
+    ANSWER_YES,
+    ANSWER_DUPLICATE,  /* these two workers have a connection, or are about to */
+    ANSWER_CLOSED,     /* the worker or the listener is */
+    ANSWER_NO_SHM,     /* descriptors did not get through */
+    ANSWER_NO_TOKEN,   /* nothing is offered under it */
+    ANSWER_DENIED,     /* the right place, but the wrong secret or key */
+    ANSWER_ELSEWHERE,  /* the wrong place */
+    ANSWER_BUSY,       /* too many handshakes, or this one took too long */
+    ANSWER_NO_FDS,     /* out of descriptors or memory */
+    ANSWER_INTERFACE,  /* WEFT_INTERFACES rules this address out */
+    ANSWER_KEYLESS,    /* the wrong key, but the listener is open to all */
+    ANSWER_REJECTED,   /* by the listener's owner */
+    ANSWER_INTRODUCED, /* accepted by the listener's owner; meet again by address */
+    ANSWER_NO_TCP,     /* WEFT_TRANSPORTS rules out the only way to this client */
+    ANSWER_ENCRYPTION  /* WEFT_ENCRYPT differs */
+};
+
+/* A welcome, a hello or a verdict. Each uses some fields and leaves the rest zero. */
+struct greeting {
+    enum answer answer;
+    bool acquainted;      /* the sender has a connection to the other side, or one on the way */
+    bool has_nic, no_tcp; /* what may carry its frames to another host */
+    bool has_aes;         /* as read; whoever sends says what its own processor has */
+    bool no_credit;       /* as read; whoever sends says what its handshake has */
+    uint64_t token;       /* what to fetch, a rail's session, or a gate's worker's identity */
+    uint64_t boot;
+    weft_address address;
+    cpu_set_t cpus;
+    weft_reply private;
+};
+
+struct handshake {
+    int socket;
+    bool local;
+    bool encrypted;         /* as the opening says */
+    bool no_credit;         /* this side gives the other no initial credit */
+    bool fds_lost;          /* the kernel dropped descriptors that were sent to us */
+    int fds[HANDSHAKE_FDS]; /* received; -1 if not, or once taken */
+    struct noise noise;
+    /* Of the message that handshake_read() has. */
+    unsigned version, kind;
+    size_t have, length;
+    uint8_t bytes[HANDSHAKE_HEAD + HANDSHAKE_BODY_MAX];
+};
+
+enum reading {
+    READ_PARTIAL,
+    READ_WHOLE,
+    READ_ENDED,   /* errno says why; ECONNRESET for a plain end too */
+    READ_FOREIGN, /* not Weft */
+    READ_VERSION  /* another version of it */
+};
+
+/* What both sides derive from an address's secret. */
+void secret_to_key(const uint8_t secret[ADDRESS_SECRET], uint8_t key[NOISE_KEY]);
+socklen_t secret_to_socket_name(const uint8_t secret[ADDRESS_SECRET], struct sockaddr_un *name);
+
+/* Takes the socket over. */
+void handshake_begin(struct handshake *handshake, int socket, bool local);
+/* Closes the descriptors that are still there, and wipes the keys. */
+void handshake_end(struct handshake *handshake);
+/* Readies a TCP socket, and has it fail once the other host has been silent for that long. */
+void handshake_guard(const struct handshake *handshake, uint64_t keepalive_ns);
+/* Gives the socket up, for frames. */
+int handshake_take_socket(struct handshake *handshake);
+bool handshake_hung_up(const struct handshake *handshake);
+
+/* Reads on. After READ_WHOLE, the next call starts on the next message. */
+enum reading handshake_read(struct handshake *handshake);
+/* Each examines a whole message, and is false if that is not what it is. */
+bool handshake_parse_opening(struct handshake *handshake, enum way *way, uint64_t *target);
+bool handshake_verify_opening(struct handshake *handshake, const uint8_t key[NOISE_KEY]);
+bool handshake_parse_refusal(const struct handshake *handshake, enum answer *answer);
+bool handshake_parse_greeting(struct handshake *handshake, struct greeting *greeting);
+
+/* Each is false, with errno, on failure. If the other side has hung up they succeed, so that what
+ * it said first is still read. */
+bool handshake_send_opening(struct handshake *handshake, enum way way, uint64_t target,
+                            const uint8_t key[NOISE_KEY]);
+bool handshake_send_greeting(struct handshake *handshake, const struct greeting *greeting,
+                             const int *fds, size_t fd_count);
+void handshake_send_refusal(int socket, enum answer answer);

@@ -1,0 +1,155 @@
+/* What the files of the CM share. All of it is under the loop's lock, and so are all calls
+ * here, but for what does not change after opening.
+ *
+ *     cm.c   opening, closing, describing     cm_worker.c  events and connections
+ *     listen_socket.c      listening sockets                accept.c   the acceptor's handshake
+ *     happy_eyeballs.c      finding the socket that works    connect.c      the dialler's handshake
+ *     listener.c      a listener's handshake           client.c     its client's handshake */
+#pragma once
+
+#include "base/list.h"
+#include "base/map.h"
+#include "cm/async_thread.h"
+#include "cm/cm.h"
+#include "cm/debug_socket.h"
+#include "cm/handshake.h"
+#include "cm/netif.h"
+#include "transport/rdma/devices.h"
+
+enum { WHERE_MAX = sizeof((struct connection *)0)->where, WHY_MAX = 896, NOTE_MAX = 256 };
+
+struct listen_socket {
+    struct cm *cm;
+    int socket; /* or -1 */
+    bool local;
+    bool of_gate;
+    bool everywhere; /* bound to all addresses, so WEFT_INTERFACES is checked for each arrival */
+    union ip ip;     /* what a TCP socket is bound to */
+    struct watch watch;
+    struct timer pause;
+};
+
+/* Handshakes that others have begun, oldest first. */
+struct accept_queue {
+    struct list arrivals;
+    size_t count, limit;
+};
+
+struct cm {
+    struct loop loop;
+    const struct settings *settings;
+    struct machine machine;
+    struct nic_devices devices;
+    struct address_parts self; /* with no identity */
+    uint8_t key[NOISE_KEY];
+    struct listen_socket local_socket, tcp_socket;
+    char shm_note[NOTE_MAX], tcp_note[NOTE_MAX]; /* why that transport is off */
+    struct map cm_workers;                       /* by identity */
+    struct map offers;                           /* of int, by token */
+    struct map requests; /* arrivals that wait for a gate's owner, by number */
+    uint64_t last_request;
+    struct inquiries inquiries;
+    struct accept_queue strangers; /* have shown no key yet */
+    struct accept_queue guests;    /* have, though it could be a replay */
+    int spare_fd; /* given up for a moment to tell a dialler that there are no more */
+    bool warned_of_shortage;
+    pthread_cond_t changed; /* a tick or a dial has ended */
+};
+
+struct cm_worker {
+    struct cm *cm;
+    struct cm_worker_args args;
+    uint64_t identity;
+    weft_address address;
+    cpu_set_t cpus;
+    bool stopped;
+    struct list events;
+    struct list connections; /* all that are not hung up */
+    struct map connected;    /* those that are not forgotten, by identity */
+    struct list dials;       /* of every kind */
+    struct map dialling;     /* those for a connection, by identity */
+    struct list visits;
+    struct list pending; /* connections that wait for async progress */
+    _Atomic bool async_wanted;
+    bool async_running;
+    struct timer async_progress;
+};
+
+/* ---- cm.c ---- */
+
+/* Whether the error number means that descriptors or memory have run out. Warns the first time. */
+bool cm_short_of(struct cm *cm, int error);
+/* The descriptor on offer, or -1. */
+int cm_offered(const struct cm *cm, uint64_t token);
+
+/* ---- cm_worker.c ---- */
+
+/* With `room` bytes at event_room(), or NULL. Made early, so that no outcome goes unreported. */
+struct event *event_new(enum event_kind kind, size_t room);
+void *event_room(struct event *event);
+void cm_worker_post(struct cm_worker *cm_worker, struct event *event);
+/* Drops the event of this kind and id, if it is still queued. */
+void cm_worker_retract(struct cm_worker *cm_worker, enum event_kind kind, uint64_t id);
+/* When the connection to that identity was made, or NEVER if there is none. */
+uint64_t cm_worker_connected_at(const struct cm_worker *cm_worker, uint64_t identity);
+/* The connection to that identity that a rail may join by naming this session, or NULL. */
+struct connection *cm_worker_session(const struct cm_worker *cm_worker, uint64_t identity,
+                                     uint64_t session);
+/* Whether there is a connection or a dial to that identity. */
+bool cm_worker_knows(const struct cm_worker *cm_worker, uint64_t identity);
+/* Runs the ticks that were asked for. */
+void cm_workers_poked(struct loop *loop);
+/* Fills in what a trusted peer may know of this worker. */
+void cm_worker_introduce(const struct cm_worker *cm_worker, struct greeting *greeting);
+/* Before this side's hello or verdict: settles whether the connection gets its initial credit. */
+void cm_worker_offer_credit(const struct cm_worker *cm_worker, struct handshake *handshake);
+/* Replaces what an untrusted peer says of itself, so that it cannot pose as another. */
+void greeting_make_anonymous(struct greeting *greeting);
+
+struct admission {
+    struct handshake *handshake; /* gives up its socket, and the peer's doorbell in fds[0] */
+    int *pair_fd;                /* gives that up, if the handshake is local */
+    const struct greeting *peer;
+    const union ip *ip;
+    bool dialled, trusted;
+    struct event *prelude;
+    struct connection *main; /* this and the next are a rail's */
+    const char *interface;
+};
+
+/* Makes the connection and queues its event, after `prelude` if there is one. Returns its socket,
+ * or -1 with errno. The handshake's own watch must be stopped. */
+int cm_worker_admit(struct cm_worker *cm_worker, const struct admission *admission);
+
+/* ---- listen_socket.c ---- */
+
+weft_status listen_socket_open_local(struct listen_socket *listen_socket, struct cm *cm);
+/* On `ip`, or for NULL on all addresses of both families. */
+weft_status listen_socket_open_tcp(struct listen_socket *listen_socket, struct cm *cm,
+                                   const union ip *ip, struct port_range ports);
+/* It need not have opened. */
+void listen_socket_close(struct listen_socket *listen_socket);
+void listen_socket_keep_spare(struct cm *cm);
+
+/* ---- connect.c ---- */
+
+/* For a connection if `id` is NULL, and otherwise to fetch what is offered under `token`. */
+weft_status dial_begin(struct cm_worker *cm_worker, const weft_address *address, uint64_t token,
+                       const uint64_t *id);
+/* Dials the rails of `main`, which goes to `ip` of this address. */
+void dial_rails(struct cm_worker *cm_worker, struct connection *main, const weft_address *address,
+                const union ip *ip, uint64_t session);
+void dial_abandon_rails(struct cm_worker *cm_worker, const struct connection *main);
+/* Whether a dial's hello is out to that identity, so that the other side may be counting on it. */
+bool dial_committed(const struct cm_worker *cm_worker, uint64_t identity);
+/* Ends the dial to that identity, if there is one, with no event. */
+void dial_abandon(struct cm_worker *cm_worker, uint64_t identity);
+/* Ends the dials of a closing endpoint, or only those not committed. True if none is left. */
+bool dials_stop(struct cm_worker *cm_worker, bool all);
+
+/* ---- client.c ---- */
+
+/* Whether a visit's hello is out to a listener of the context at this address. Its verdict may
+ * be on the way, and bring a connection with any worker there. */
+bool visit_committed(const struct cm_worker *cm_worker, const weft_address *address);
+void visits_stop(struct cm_worker *cm_worker);

@@ -1,7 +1,0 @@
-/* What the hub needs of the ways to make a team. */
-#pragma once
-
-#include "coll/members.h"
-
-/* Ends the ops that wait for the caller's allgather. */
-void openings_close(struct hub *hub);

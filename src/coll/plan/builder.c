@@ -1,0 +1,271 @@
+/* Collects the steps that an algorithm lists, and lays out the blocks that it works on. */
+#include "coll/plan/builder.h"
+
+#include <stdlib.h>
+
+#include "base/error.h"
+
+/* A send waits directly for this many receives at most. More are joined by one empty step. */
+enum { HEARD_MAX = 4 };
+
+static enum plan_space input_space(const struct coll_call *call) {
+    bool scatters = call->kind == COLL_SCATTER || call->kind == COLL_SCATTERV;
+    return call->kind == COLL_BROADCAST || (call->in_place && !scatters) ? PLAN_OUT : PLAN_IN;
+}
+
+bool builder_open(struct builder *b, const struct plan_spec *spec, int radix, uint64_t fragment,
+                  uint64_t window) {
+    const struct coll_call *call = &spec->call;
+    *b = (struct builder){
+        .spec = spec,
+        .call = call,
+        .all = &spec->ranks,
+        .radix = radix,
+        .size = call->size,
+        .wide_size = call->reducer ? call->reducer->wide_size : call->size,
+        .fragment = fragment,
+        .window = {fragment * window, window},
+        .arena = malloc(BUILD_ARENA * ((size_t)spec->ranks.size + 1) * sizeof(struct block)),
+    };
+    struct block part = build_clip(b, call->size ? call->count : 0);
+    b->in = (struct plan_ref){part.first * b->size, input_space(call)};
+    b->out = (struct plan_ref){part.first * b->size, PLAN_OUT};
+    b->count = part.count;
+    b->failed = !b->arena;
+    return !b->failed;
+}
+
+weft_status builder_close(struct builder *b, struct plan *plan) {
+    bool built = !b->failed && plan_link(b);
+    free(b->arena);
+    free(b->heard);
+    *plan = b->plan;
+    if (!built) {
+        plan_free(plan);
+        return error_no_memory("the plan of a collective");
+    }
+    if (plan->step_count > 0) { /* plans are kept, so the spare room goes back */
+        struct plan_step *tight = realloc(plan->steps, plan->step_count * sizeof *tight);
+        plan->steps = tight ? tight : plan->steps;
+    }
+    return WEFT_OK;
+}
+
+/* ---- Steps ---- */
+
+static bool make_room(struct builder *b) {
+    if (b->failed || b->plan.step_count < b->step_room)
+        return !b->failed;
+    b->step_room = b->step_room ? 2 * b->step_room : 16;
+    struct plan_step *steps = realloc(b->plan.steps, b->step_room * sizeof *steps);
+    b->plan.steps = steps ? steps : b->plan.steps;
+    uint32_t *heard = realloc(b->heard, b->step_room * sizeof *heard);
+    b->heard = heard ? heard : b->heard;
+    b->failed = !steps || !heard;
+    return !b->failed;
+}
+
+static void append(struct builder *b, struct plan_step step, bool listens, bool is_heard) {
+    if (!make_room(b))
+        return;
+    if (listens) {
+        step.next_first = b->heard_first;
+        step.next_count = b->heard_count - b->heard_first;
+    }
+    if (is_heard)
+        b->heard[b->heard_count++] = b->plan.step_count;
+    b->plan.steps[b->plan.step_count++] = step;
+}
+
+void build_step(struct builder *b, struct plan_step step) {
+    if (step.kind == PLAN_SEND && b->heard_count - b->heard_first > HEARD_MAX) {
+        append(b, (struct plan_step){.kind = PLAN_COPY}, true, true);
+        b->heard_first = b->heard_count - 1;
+    }
+    append(b, step, step.kind == PLAN_SEND, step.kind == PLAN_RECEIVE || step.kind == PLAN_GET);
+}
+
+void build_send(struct builder *b, const struct ranks *group, int peer, struct plan_ref from,
+                uint64_t bytes) {
+    build_step(b,
+               (struct plan_step){
+                   .kind = PLAN_SEND, .peer = ranks_at(group, peer), .a = from, .length = bytes});
+}
+
+void build_receive(struct builder *b, const struct ranks *group, int peer, struct plan_ref to,
+                   uint64_t bytes) {
+    build_step(b,
+               (struct plan_step){
+                   .kind = PLAN_RECEIVE, .peer = ranks_at(group, peer), .to = to, .length = bytes});
+}
+
+void build_strand(struct builder *b) {
+    b->heard_first = b->heard_count;
+}
+
+void build_copy(struct builder *b, struct plan_ref to, struct plan_ref from, uint64_t bytes) {
+    if (bytes > 0 && (to.space != from.space || to.offset != from.offset))
+        build_step(b, (struct plan_step){.kind = PLAN_COPY, .to = to, .a = from, .length = bytes});
+}
+
+void build_strided(struct builder *b, struct plan_ref to, int64_t to_stride, struct plan_ref from,
+                   int64_t from_stride, uint64_t bytes, uint64_t repeats) {
+    if (repeats <= 1 || (to_stride == (int64_t)bytes && from_stride == (int64_t)bytes))
+        build_copy(b, to, from, bytes * repeats);
+    else if (bytes > 0)
+        build_step(b, (struct plan_step){.kind = PLAN_STRIDED,
+                                         .to = to,
+                                         .a = from,
+                                         .strides = {to_stride, from_stride},
+                                         .length = bytes,
+                                         .value = repeats});
+}
+
+void build_reduce(struct builder *b, struct plan_ref to, struct plan_ref left,
+                  struct plan_ref right, uint64_t count) {
+    if (count > 0)
+        build_step(b, (struct plan_step){
+                          .kind = PLAN_REDUCE, .to = to, .a = left, .b = right, .length = count});
+}
+
+struct plan_ref build_scratch(struct builder *b, uint64_t bytes) {
+    struct plan_ref ref = {b->plan.scratch, PLAN_SCRATCH};
+    b->plan.scratch += round_up(bytes, PLAN_SCRATCH_ALIGN);
+    return ref;
+}
+
+/* ---- The two ends of a reduction ---- */
+
+void build_widen(struct builder *b, struct plan_ref to, struct plan_ref from, uint64_t count) {
+    if (!build_widens(b))
+        build_copy(b, to, from, count * b->size);
+    else if (count > 0)
+        build_step(b, (struct plan_step){.kind = PLAN_WIDEN, .to = to, .a = from, .length = count});
+}
+
+struct plan_ref build_wide(struct builder *b, struct plan_ref from, uint64_t count) {
+    struct plan_ref wide = build_partial(b, from, count);
+    build_widen(b, wide, from, count);
+    return wide;
+}
+
+struct plan_ref build_partial(struct builder *b, struct plan_ref out, uint64_t count) {
+    return build_widens(b) ? build_scratch(b, count * b->wide_size) : out;
+}
+
+void build_finish(struct builder *b, struct plan_ref out, struct plan_ref wide, uint64_t count) {
+    int members = b->call->kind == COLL_SCAN ? b->all->me + 1 : b->all->size;
+    if (count > 0 && b->call->reducer->finish)
+        build_step(b, (struct plan_step){.kind = PLAN_FINISH,
+                                         .to = out,
+                                         .a = wide,
+                                         .length = count,
+                                         .value = (uint64_t)members});
+    else
+        build_copy(b, out, wide, count * b->size);
+}
+
+/* ---- Layouts ---- */
+
+struct block *build_blocks(struct builder *b, int count) {
+    struct block *blocks = b->arena + b->arena_used;
+    b->arena_used += (size_t)count;
+    return blocks;
+}
+
+int32_t *build_map(struct builder *b, int count) {
+    return (int32_t *)build_blocks(b, count / (int)(sizeof(struct block) / sizeof(int32_t)) + 1);
+}
+
+struct block build_clip(const struct builder *b, uint64_t count) {
+    uint64_t first = min_u64(b->window.first, count);
+    return (struct block){first, min_u64(b->window.count, count - first)};
+}
+
+static const struct coll_blocks *call_blocks(const struct coll_call *call, enum plan_space side) {
+    static const struct coll_blocks regular;
+    switch (call->kind) {
+    case COLL_GATHERV:
+    case COLL_ALLGATHERV:
+        return &call->out_blocks;
+    case COLL_SCATTERV:
+    case COLL_REDUCE_SCATTERV:
+        return &call->in_blocks;
+    case COLL_ALLTOALLV:
+        return side == PLAN_OUT || call->in_place ? &call->out_blocks : &call->in_blocks;
+    default:
+        return &regular;
+    }
+}
+
+uint64_t call_block(const struct coll_call *call, enum plan_space side, int member) {
+    const uint64_t *counts = call_blocks(call, side)->counts;
+    return counts ? counts[member] : call->count;
+}
+
+struct layout layout_of_call(struct builder *b, enum plan_space side) {
+    const struct coll_blocks *given = call_blocks(b->call, side);
+    struct layout layout = {
+        .base = {0, side == PLAN_IN ? input_space(b->call) : PLAN_OUT},
+        .size = b->size,
+        .blocks = build_blocks(b, b->all->size),
+        .packed = !given->counts && b->count == b->call->count,
+    };
+    uint64_t next = 0;
+    for (int i = 0; i < b->all->size; i++) {
+        uint64_t whole = call_block(b->call, side, i);
+        layout.blocks[i] = build_clip(b, whole);
+        layout.blocks[i].first += given->displacements ? given->displacements[i] : next;
+        next += whole;
+    }
+    return layout;
+}
+
+struct layout layout_split(struct builder *b, struct plan_ref base, uint64_t size, uint64_t count,
+                           int parts) {
+    struct layout layout = {base, size, build_blocks(b, parts), true};
+    uint64_t each = count / (uint64_t)parts;
+    uint64_t more = count % (uint64_t)parts;
+    for (uint64_t i = 0; i < (uint64_t)parts; i++)
+        layout.blocks[i] = (struct block){i * each + min_u64(i, more), each + (i < more)};
+    return layout;
+}
+
+struct layout layout_scratch(struct builder *b, const struct layout *like, int parts, int first,
+                             uint64_t size) {
+    struct block *blocks = build_blocks(b, parts);
+    uint64_t next = 0;
+    for (int i = 0; i < parts; i++) {
+        int index = (first + i) % parts;
+        blocks[index] = (struct block){next, like->blocks[index].count};
+        next += blocks[index].count;
+    }
+    return (struct layout){build_scratch(b, next * size), size, blocks, first == 0};
+}
+
+static bool adjoins(const struct layout *layout, int index) {
+    const struct block *before = &layout->blocks[index - 1];
+    return before->first + before->count == layout->blocks[index].first;
+}
+
+void layout_copy(struct builder *b, const struct layout *to, const struct layout *from, int first,
+                 int count) {
+    for (int end = first + count; first < end;) {
+        int last = first;
+        while (last + 1 < end && adjoins(to, last + 1) && adjoins(from, last + 1))
+            last++;
+        build_copy(b, layout_at(to, first), layout_at(from, first),
+                   layout_run(from, first, last).count * from->size);
+        first = last + 1;
+    }
+}
+
+void layout_send(struct builder *b, const struct ranks *group, int peer,
+                 const struct layout *layout, int index) {
+    build_send(b, group, peer, layout_at(layout, index), layout_bytes(layout, index));
+}
+
+void layout_receive(struct builder *b, const struct ranks *group, int peer,
+                    const struct layout *layout, int index) {
+    build_receive(b, group, peer, layout_at(layout, index), layout_bytes(layout, index));
+}

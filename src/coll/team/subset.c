@@ -1,0 +1,243 @@
+/* Calls on subsets have no numbers, since a counter for each subset and tag could never be freed.
+ * Those of one subset and tag run one after another and use the same message tags, so they match
+ * because messages do in order.
+ *
+ * Nor can their signatures be chained. Instead each member sends that of each call to the others,
+ * ahead of the call's data, and they compare it with their own. A call does not wait for that. */
+#include "coll/team/subset.h"
+
+#include <stdlib.h>
+
+#include "coll/team/failure.h"
+#include "core/worker.h"
+
+/* Each comparison that is outstanding takes memory, so a member that only sends waits for the
+ * others now and then. They may be waiting for it in turn: then it goes on, with a wider window. */
+#define PATIENCE (100 * MILLISECOND)
+
+enum {
+    WINDOW = 256,
+    ALL_PAIRS = 8, /* in a larger subset, a member compares only with the one before it */
+    CHANNELS_KEPT = 256
+};
+
+/* A send or a receive of one signature. */
+struct comparison {
+    weft_op op;
+    struct list node;  /* in call->comparisons or subsets->overdue */
+    weft_team *team;   /* held */
+    struct call *call; /* NULL once that has ended */
+    int from;          /* a rank, or -1 in a send */
+    struct signature ours;
+};
+
+static struct comparison *comparison_at(struct list *node) {
+    return CONTAINER_OF(node, struct comparison, node);
+}
+
+static struct call *queued_at(struct list *node) {
+    return CONTAINER_OF(node, struct call, subset.queued);
+}
+
+/* ---- Comparing ---- */
+
+/* A member that has ended is the business of the calls that need it. */
+static void comparison_ended(weft_op *op) {
+    struct comparison *comparison = CONTAINER_OF(op, struct comparison, op);
+    weft_team *team = comparison->team;
+    struct subsets *subsets = &team->subsets;
+    struct call *call = comparison->call;
+    list_remove(&comparison->node);
+    subsets->overdue_count -= !call;
+    if (op->status == WEFT_OK && comparison->from >= 0 && op->data != comparison->ours.sent &&
+        !team->closed) {
+        team_disagrees(team, team->sequence, comparison->ours, comparison->from, op->data);
+    } else if (call && call->subset.state == SUBSET_THROTTLED &&
+               list_empty(&call->subset.comparisons)) {
+        subsets->window = max_u64(WINDOW, subsets->window / 2);
+        subset_driver.stop(call);
+    }
+    free(comparison);
+    team_release(team);
+}
+
+static void comparison_post(struct call *call, int index, bool sends) {
+    weft_team *team = call->team;
+    int rank = ranks_at(&call->spec.ranks, index);
+    weft_peer *peer = team_peer(team, rank);
+    struct comparison *comparison = peer ? malloc(sizeof *comparison) : NULL;
+    if (!comparison) {
+        call_fail(call, WEFT_ERR_NO_MEMORY, "%s ran out of memory",
+                  team_name(team, team->rank).text);
+        return;
+    }
+    comparison->op.callback = comparison_ended;
+    comparison->op.timeout_ns = 0;
+    comparison->team = team;
+    comparison->call = call;
+    comparison->from = sends ? -1 : rank;
+    comparison->ours = call->signature;
+    list_append(&call->subset.comparisons, &comparison->node);
+    team_retain(team);
+    team->members[rank].sent_to |= sends;
+    uint64_t tag = call->tag | PLAN_TAG_UNUSED;
+    uint32_t space = team_space(team->identity);
+    weft_status status =
+        sends
+            ? team_lane_send(peer,
+                             WEFT_ARGS(weft_send_args, .flags = WEFT_HAS_DATA, .tag = tag,
+                                       .data = call->signature.sent, .space = space),
+                             &comparison->op)
+            : team_lane_recv(team->worker,
+                             WEFT_ARGS(weft_recv_args, .source = peer, .tag = tag, .space = space),
+                             &comparison->op);
+    if (status != WEFT_PENDING)
+        comparison_ended(&comparison->op);
+}
+
+void subset_compare(struct call *call) {
+    const struct ranks *ranks = &call->spec.ranks;
+    int partners = ranks->size <= ALL_PAIRS ? ranks->size - 1 : 1;
+    for (int step = 1; step <= partners; step++)
+        comparison_post(call, (ranks->me + step) % ranks->size, true);
+    for (int step = 1; step <= partners; step++)
+        comparison_post(call, (ranks->me + ranks->size - step) % ranks->size, false);
+}
+
+/* ---- Taking turns ---- */
+
+bool subset_enter(struct call *call) {
+    struct map *channels = &call->team->subsets.channels;
+    struct call *last = map_get(channels, call->tag);
+    if (!map_put(channels, call->tag, call))
+        return false;
+    call->subset.state = SUBSET_POSTED;
+    call->subset.before = last;
+    call->subset.after = NULL;
+    list_init(&call->subset.queued);
+    list_init(&call->subset.comparisons);
+    if (last)
+        last->subset.after = call;
+    return true;
+}
+
+static void dequeue(struct call *call) {
+    struct subsets *subsets = &call->team->subsets;
+    list_remove(&call->subset.queued);
+    if (list_empty(&subsets->ready))
+        list_remove(&subsets->poller.node);
+    if (list_empty(&subsets->throttled))
+        worker_stop_timer(call->team->worker, &subsets->patience);
+}
+
+/* The next call starts in progress, since a long queue that ended at once would fill the stack. */
+void subset_leave(struct call *call) {
+    struct subsets *subsets = &call->team->subsets;
+    struct call *before = call->subset.before;
+    struct call *after = call->subset.after;
+    for (struct list *node; (node = list_pop(&call->subset.comparisons));) {
+        comparison_at(node)->call = NULL;
+        list_append(&subsets->overdue, node);
+        subsets->overdue_count++;
+    }
+    if (before)
+        before->subset.after = after;
+    if (!after) {
+        map_remove(&subsets->channels, call->tag);
+        if (before)
+            (void)!map_put(&subsets->channels, call->tag, before); /* into the room just freed */
+        else if (!subsets->channels.count && subsets->channels.capacity > CHANNELS_KEPT)
+            map_free(&subsets->channels);
+        return;
+    }
+    after->subset.before = before;
+    if (before || after->subset.state != SUBSET_WAITING)
+        return;
+    if (list_empty(&subsets->ready))
+        worker_add_poller(call->team->worker, &subsets->poller);
+    list_append(&subsets->ready, &after->subset.queued);
+}
+
+/* ---- The driver ---- */
+
+static void stop(struct call *call) {
+    if (call->subset.state == SUBSET_RUNNING) {
+        run_stop(call);
+        return;
+    }
+    dequeue(call);
+    call->subset.state = SUBSET_POSTED;
+    call_end(call);
+}
+
+static void widen_window(struct timer *timer) {
+    weft_team *team = CONTAINER_OF(timer, weft_team, subsets.patience);
+    team->subsets.window = 2 * max_u64(team->subsets.window, team->subsets.overdue_count);
+    team_retain(team);
+    while (!list_empty(&team->subsets.throttled))
+        stop(queued_at(team->subsets.throttled.next));
+    team_release(team);
+}
+
+static void plans_ended(struct call *call) {
+    struct subsets *subsets = &call->team->subsets;
+    call->subset.state = SUBSET_POSTED;
+    if (call->stage != CALL_RUNNING || subsets->overdue_count < subsets->window ||
+        list_empty(&call->subset.comparisons)) {
+        call_end(call);
+        return;
+    }
+    call->subset.state = SUBSET_THROTTLED;
+    if (list_empty(&subsets->throttled))
+        worker_start_timer(call->team->worker, &subsets->patience, PATIENCE, widen_window);
+    list_append(&subsets->throttled, &call->subset.queued);
+}
+
+static void start(struct call *call) {
+    call->subset.state = call->subset.before ? SUBSET_WAITING : SUBSET_RUNNING;
+    if (!call->subset.before)
+        run_start(call, &call->spec, call->in, call->out, plans_ended);
+}
+
+static int awaited(struct call *call, int *ranks, int room) {
+    return call->subset.state == SUBSET_RUNNING ? run_awaited(call, ranks, room) : 0;
+}
+
+const struct driver subset_driver = {.start = start, .stop = stop, .awaited = awaited};
+
+static unsigned start_ready(struct poller *poller) {
+    struct call *call = queued_at(CONTAINER_OF(poller, struct subsets, poller)->ready.next);
+    dequeue(call);
+    start(call);
+    return 1;
+}
+
+static bool never_sleep(struct poller *poller) {
+    (void)poller;
+    return false;
+}
+
+void subsets_init(struct subsets *subsets) {
+    *subsets =
+        (struct subsets){.poller = {.poll = start_ready, .arm = never_sleep}, .window = WINDOW};
+    list_init(&subsets->poller.node);
+    list_init(&subsets->ready);
+    list_init(&subsets->throttled);
+    list_init(&subsets->overdue);
+}
+
+static void cancel_receives(struct list *comparisons) {
+    LIST_EACH (node, comparisons) {
+        if (comparison_at(node)->from >= 0)
+            op_cancel(&comparison_at(node)->op);
+    }
+}
+
+void subsets_close(weft_team *team) {
+    cancel_receives(&team->subsets.overdue);
+    LIST_EACH (node, &team->calls) {
+        struct call *call = CONTAINER_OF(node, struct call, node);
+        if (!call->whole)
+            cancel_receives(&call->subset.comparisons);
+    }
+}

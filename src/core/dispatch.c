@@ -1,0 +1,161 @@
+/* The worker as its transport set's sink: hands each link, frame and event to the protocol that it
+ * is for. Nothing is taken from a peer after it has ended. */
+#include "cm/cm.h"
+#include "core/fd_fetch.h"
+#include "core/listener.h"
+#include "core/peer.h"
+#include "diag/report.h"
+#include "proto/msg/prefetch.h"
+#include "proto/msg/recv_fast.h"
+#include "proto/msg/send.h"
+#include "proto/rma/rma.h"
+#include "proto/xfer/nic_lanes.h"
+
+static bool on_linked(void *owner, struct link *link) {
+    weft_worker *worker = owner;
+    bool abandoned = map_remove(&worker->abandoned, link->identity);
+    weft_peer *peer = peer_get(worker, link->identity);
+    if (!peer || peer->link)
+        return false;
+    peer_linked(peer, link);
+    if (worker->closed || (abandoned && !peer->handles))
+        peer_end(peer, WEFT_ERR_CLOSED, NULL);
+    return true;
+}
+
+static void end_by_transport(weft_peer *peer, weft_status status, weft_status silence,
+                             const char *why) {
+    peer->silent |= status == WEFT_ERR_TIMEOUT && peer->status >= WEFT_OK;
+    peer_end(peer, status == WEFT_ERR_TIMEOUT ? silence : status, why);
+}
+
+static void on_unreachable(void *owner, uint64_t identity, weft_status status, const char *why) {
+    weft_worker *worker = owner;
+    weft_peer *peer = map_get(&worker->peers, identity);
+    map_remove(&worker->abandoned, identity);
+    if (peer && peer->status == WEFT_PENDING)
+        end_by_transport(peer, status, WEFT_ERR_UNREACHABLE, why);
+}
+
+static struct op *body_op(weft_peer *peer, uint64_t id) {
+    if (peer->status != WEFT_OK)
+        return NULL;
+    struct op *op = id & WIRE_SPECULATIVE ? transfer_of_speculative(peer, id & ~WIRE_SPECULATIVE)
+                                          : op_find(peer, id);
+    return op && op->class->body ? op : NULL;
+}
+
+static void *on_place(struct link *link, uint64_t id, uint64_t offset, size_t size) {
+    if (id == RMA_BODY)
+        return rma_place(link->owner, offset, size);
+    struct op *op = body_op(link->owner, id);
+    return op && op->class->place ? op->class->place(op, offset, size) : NULL;
+}
+
+static void on_body(struct link *link, uint64_t id, uint64_t offset, const void *bytes,
+                    size_t size) {
+    struct op *op = body_op(link->owner, id);
+    if (op)
+        op->class->body(op, offset, bytes, size);
+    else if (id == RMA_BODY)
+        rma_on_body(link->owner, offset, bytes, size);
+}
+
+static void on_packed_body(weft_peer *peer, uint64_t head, struct cursor frame) {
+    (void)head;
+    uint64_t id = cursor_get(&frame, 8);
+    uint64_t offset = cursor_get(&frame, 8);
+    if (frame.bad)
+        peer_break(peer, "a piece of a body is cut short");
+    else
+        on_body(peer->link, id, offset, frame.at, frame.left);
+}
+
+static void on_nudge(weft_peer *peer, const struct control *frame) {
+    (void)peer, (void)frame; /* its arrival was all */
+}
+
+static const struct {
+    void (*control)(weft_peer *peer, const struct control *frame);
+    void (*other)(weft_peer *peer, uint64_t head, struct cursor frame);
+} handlers[FRAME_TYPES] = {
+    [FRAME_BODY] = {.other = on_packed_body},
+    [FRAME_ACK] = {.control = send_on_ack},
+    [FRAME_CTS] = {.control = send_on_cts},
+    [FRAME_HELP] = {.control = send_on_help},
+    [FRAME_HELPED] = {.control = transfer_on_helped},
+    [FRAME_WITHDRAW] = {.control = message_on_withdraw},
+    [FRAME_CREDIT] = {.control = credit_on_grant},
+    [FRAME_STARVED] = {.control = credit_on_starved},
+    [FRAME_REFUSE] = {.control = credit_on_refuse},
+    [FRAME_NUDGE] = {.control = on_nudge},
+    [FRAME_CLOCK] = {.control = on_nudge}, /* only a tracer reads it */
+    [FRAME_PUT] = {.other = rma_on_put},
+    [FRAME_GET] = {.other = rma_on_get},
+    [FRAME_ATOMIC] = {.other = rma_on_atomic},
+    [FRAME_ANSWER] = {.other = rma_on_answer},
+    [FRAME_PATH] = {.control = rdma_on_path},
+    [FRAME_GRANT] = {.control = send_on_grant},
+    [FRAME_WRITTEN] = {.control = transfer_on_written},
+    [FRAME_LEASE] = {.control = rma_on_lease},
+    [FRAME_PREFETCH] = {.control = send_on_prefetch},
+    [FRAME_PREFETCHED] = {.other = prefetch_on_frame},
+    [FRAME_LEASED] = {.control = rma_on_leased},
+};
+
+static NOINLINE void dispatch(weft_peer *peer, const void *bytes, size_t size) {
+    struct cursor frame = cursor_over(bytes, size);
+    uint64_t head = cursor_get(&frame, 8);
+    uint8_t type = (uint8_t)head;
+    if (peer->status != WEFT_OK)
+        return;
+    if (type < FRAME_TYPES && handlers[type].other) {
+        handlers[type].other(peer, head, frame);
+        return;
+    }
+    struct control control;
+    cursor_read(&frame, &control, sizeof control);
+    if (type < FRAME_TYPES && handlers[type].control && !frame.bad)
+        handlers[type].control(peer, &control);
+    else
+        peer_break(peer, "a frame is of no known kind, or cut short");
+}
+
+static void on_frame(struct link *link, const void *bytes, size_t size) {
+    weft_peer *peer = link->owner;
+    /* The frame may answer a send that the async thread has written. That send ends first. */
+    if (UNLIKELY(!list_empty(&peer->queues[QUEUE_UNSENT])))
+        peer_finish_sent(peer);
+    if (LIKELY(message_take_short(peer, bytes, size)))
+        return;
+    uint8_t type = size < 8 ? 0 : (uint8_t)(*(const uint64_t *)bytes);
+    if (LIKELY((type == FRAME_MESSAGE || type == FRAME_BRIEF) && peer->status == WEFT_OK))
+        message_on_frame(peer, bytes, size);
+    else
+        dispatch(peer, bytes, size);
+}
+
+static void on_ended(struct link *link, weft_status status, const char *why) {
+    weft_peer *peer = link->owner;
+    end_by_transport(peer, status, WEFT_ERR_PEER_LOST, why);
+    peer_mark_busy(peer);
+}
+
+static void on_event(void *owner, struct event *event) {
+    if (event->kind == EVENT_FETCHED)
+        fetch_on_event(owner, event);
+    else if (event->kind == EVENT_INQUIRY)
+        report_on_event(owner, event);
+    else
+        listener_on_event(owner, event);
+}
+
+const struct transport_sink worker_sink = {
+    .linked = on_linked,
+    .unreachable = on_unreachable,
+    .frame = on_frame,
+    .place = on_place,
+    .body = on_body,
+    .ended = on_ended,
+    .event = on_event,
+};

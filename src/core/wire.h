@@ -1,0 +1,76 @@
+/* The frames of the protocols. The handshake's version covers them.
+ *
+ * Each begins with 8 bytes: type (1), lane and flags (1), header length (2), space (4).
+ * A message goes on with its tag, the 8-byte fields that its flags call for in the order of the
+ * flags, its header and its body. A control frame goes on with CONTROL_WORDS 8-byte words. */
+#pragma once
+
+#include "base/cursor.h"
+
+enum frame_type {
+    FRAME_MESSAGE = 1,
+    FRAME_BRIEF,    /* a whole tagged message of space 0, with 32 bits of data in place of that */
+    FRAME_BODY,     /* id, offset, bytes: a piece of a body that had to be packed */
+    FRAME_ACK,      /* send id, whether the receiver gave up */
+    FRAME_CTS,      /* send id, receive id, offset, size, whether no FRAME_ACK will follow,
+                        whether the body that came unasked will do */
+    FRAME_HELP,     /* send id, receive id, offset, size, address, cell and ticket */
+    FRAME_HELPED,   /* receive id */
+    FRAME_WITHDRAW, /* send id, whether the generation word was raised for it */
+    FRAME_CREDIT,   /* lane, bytes, bytes for headers only */
+    FRAME_STARVED,  /* lane */
+    FRAME_REFUSE,   /* lane */
+    FRAME_NUDGE,
+    FRAME_CLOCK, /* described in diag/tracer.c */
+    FRAME_PUT,   /* these four are described in proto/rma/rma.h */
+    FRAME_GET,
+    FRAME_ATOMIC,
+    FRAME_ANSWER,
+    FRAME_PATH,     /* rail, step and size; part of a path's name */
+    FRAME_GRANT,    /* send id, receive id, offset, rail and size, address, the NIC's key */
+    FRAME_WRITTEN,  /* receive id, offset, outcome */
+    FRAME_LEASE,    /* rail, key */
+    FRAME_LEASED,   /* rail, terms and rights; key, address, length, first offset, the NIC's key */
+    FRAME_PREFETCH, /* send id, nothing, offset, size */
+    FRAME_PREFETCHED, /* send id, offset, bytes */
+    FRAME_TYPES
+};
+
+/* Messages match, wait for credit and keep their order within a lane. */
+enum lane { LANE_TAG, LANE_AM, LANE_STREAM, LANE_TEAM, LANES };
+
+enum {
+    WIRE_LANE = LANES - 1,
+    WIRE_DATA = 1 << 2,        /* field: immediate data */
+    WIRE_ACK_ARRIVAL = 1 << 3, /* this and the next two share one field: the send's id */
+    WIRE_ACK_MATCH = 1 << 4,
+    WIRE_REMOTE = 1 << 5,    /* no body; fields: its length, and its address or a wire_offer */
+    WIRE_STRETCHED = 1 << 6, /* paid with the credit for headers */
+    WIRE_SHARED = 1 << 7,    /* with WIRE_REMOTE: a struct shared_body follows the header */
+    WIRE_NUMBERED = WIRE_ACK_ARRIVAL | WIRE_ACK_MATCH | WIRE_REMOTE,
+};
+
+/* An unasked body follows its envelope, as the pieces of the send's id with WIRE_SPECULATIVE set.
+ */
+enum wire_offer { OFFER_NONE, OFFER_NIC, OFFER_SPECULATIVE };
+#define WIRE_SPECULATIVE ((uint64_t)1 << 63)
+
+enum {
+    CONTROL_WORDS = 6,
+    WIRE_FIELDS_MAX = 48,      /* of a message, before its header */
+    WIRE_EAGER_MAX = 64 << 10, /* header and body together */
+};
+
+struct control {
+    uint64_t words[CONTROL_WORDS];
+};
+
+static inline uint64_t wire_head(enum frame_type type, unsigned bits, uint64_t header_length,
+                                 uint64_t space) {
+    return type | (uint64_t)bits << 8 | header_length << 16 | space << 32;
+}
+
+/* What a message costs in credit: about the memory that it takes while it is unmatched. */
+static inline int64_t wire_cost(unsigned bits, uint64_t bytes_carried) {
+    return (int64_t)bytes_carried + (bits & WIRE_NUMBERED ? 208 : 112);
+}

@@ -1,0 +1,202 @@
+/* The member that a collective waits for may only be waiting itself. So the team calls its roll:
+ * each member that makes progress says whether it has entered the call. On the node, the desks
+ * show that for members that make none. */
+#include "diag/team_report.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "coll/plan/select.h"
+#include "coll/shm/state.h"
+
+/* Larger teams call the roll only when asked: each that warns would connect to all. */
+enum { ROLL_UNASKED_MAX = 64, RANKS_TEXT = 160, CALLS_LISTED = 4 };
+
+enum presence { SILENT, ABSENT, ENTERED, AWAITED, PRESENCES };
+
+struct roll {
+    uint64_t number; /* of the call */
+    uint8_t presence[];
+};
+
+/* ---- Choices ---- */
+
+static const char *why_not_on_node(const struct call *call) {
+    if (!call->whole)
+        return "it is on a subset";
+    if (call->forced)
+        return "the caller or WEFT_TUNING named the algorithm";
+    return call->element > NODE_LEAST ? "its elements are too large" : "the team has none";
+}
+
+void survey_choice(struct call *call) {
+    weft_team *team = call->team;
+    const struct plan_spec *spec = &call->spec;
+    const char *kind = coll_kind_name(spec->call.kind);
+    uint32_t *explained = &team->explained[spec->call.kind];
+    char path[64];
+    if (team->size == 1 || *explained >> spec->choice.algorithm & 1)
+        return;
+    *explained |= 1U << spec->choice.algorithm;
+    if (team->placement.hosts.count > 1)
+        notes_skip(&team->notes, "shared memory", "its members are on %d hosts",
+                   team->placement.hosts.count);
+    if (!call->shape.algorithm)
+        select_explain(team->hub->selection, spec, &team->notes);
+    (void)snprintf(path, sizeof path, "%s for %s", algorithm_name(spec->choice.algorithm), kind);
+    notes_use(&team->notes, path,
+              "first for %" PRIu64 " bytes on %d ranks; not in shared memory, since %s",
+              spec->call.count * spec->call.size, spec->ranks.size, why_not_on_node(call));
+}
+
+void survey_team(struct report *report, void *subject) {
+    const weft_team *team = subject;
+    report->subject = team->name;
+    report->identity = team->identity;
+    report_count(report, "collectives", "", team->sequence + team->subset_calls);
+    report_notes(report, &team->notes);
+}
+
+/* ---- The roll ---- */
+
+static struct call *oldest_call(weft_team *team) {
+    LIST_EACH (node, &team->calls) {
+        struct call *call = CONTAINER_OF(node, struct call, node);
+        if (call->whole && call->stage == CALL_RUNNING)
+            return call;
+    }
+    return NULL;
+}
+
+/* Whether its first round is under way, in which each member posts as it enters. */
+static bool shown_on_desks(const struct call *call) {
+    const struct node *node = call->team->node;
+    return node && node->call == call && node->stage && !node->stage->number &&
+           node->read == node->begin && node->written > node->begin;
+}
+
+bool survey_call_rolls(struct extension *extension, bool however_large) {
+    bool called = false;
+    LIST_EACH (node, &CONTAINER_OF(extension, struct hub, extension)->teams) {
+        weft_team *team = CONTAINER_OF(node, weft_team, link);
+        const struct call *call = oldest_call(team);
+        if (!call || shown_on_desks(call) || (team->size > ROLL_UNASKED_MAX && !however_large))
+            continue;
+        free(team->roll);
+        if (!(team->roll = calloc(1, sizeof *team->roll + (size_t)team->size)))
+            continue;
+        called = true;
+        team->roll->number = call->number;
+        team->roll->presence[team->rank] = ENTERED;
+        for (int rank = 0; rank < team->size; rank++)
+            if (rank != team->rank)
+                team_control_send(team, rank,
+                                  (struct team_control){CONTROL_ROLL, .number = call->number,
+                                                        .value = (uint64_t)rank});
+    }
+    return called;
+}
+
+void survey_answer(const weft_team *team, weft_peer *from,
+                   const struct team_control *team_control) {
+    team_control_reply(
+        from, &(struct team_control){CONTROL_PRESENT, team_control->identity,
+                                     (int)(team_control->value & INT32_MAX), team_control->number,
+                                     .value = team && team_control->number < team->sequence});
+}
+
+void survey_hear(weft_team *team, const struct team_control *team_control) {
+    if (team->roll && team->roll->number == team_control->number)
+        team->roll->presence[team_control->rank] = team_control->value ? ENTERED : ABSENT;
+}
+
+/* ---- Waits ---- */
+
+/* Appends "; ranks 1, 4-7" and the words for one or for several, if any rank has that presence. */
+static void list_ranks(char *text, const uint8_t *presence, int size, enum presence wanted,
+                       const char *of_one, const char *of_several) {
+    char ranks[RANKS_TEXT] = "";
+    int count = 0;
+    size_t length = 0;
+    for (int rank = 0; rank < size; rank++) {
+        int first = rank;
+        while (rank < size && presence[rank] == wanted)
+            rank++;
+        count += rank - first;
+        if (rank == first || length + 32 > sizeof ranks)
+            continue;
+        length += (size_t)sprintf(ranks + length, "%s%d", length ? ", " : "", first);
+        if (rank - first > 1)
+            length += (size_t)sprintf(ranks + length, "-%d", rank - 1);
+        if (length + 32 > sizeof ranks)
+            memcpy(ranks + length, "...", 4);
+    }
+    if (count)
+        (void)sprintf(text + strlen(text), "%srank%s %s %s", *text ? "; " : "",
+                      count > 1 ? "s" : "", ranks, count > 1 ? of_several : of_one);
+}
+
+static void find_presence(struct call *call, uint8_t *presence) {
+    const weft_team *team = call->team;
+    int ranks[ROLL_UNASKED_MAX];
+    memset(presence, ENTERED, (size_t)team->size);
+    if (shown_on_desks(call)) {
+        for (int rank = 0; rank < team->size; rank++)
+            if (atomic_load(
+                    &node_desk(team->node, rank)->posts[team->node->begin % NODE_POSTS].stamp) <=
+                team->node->begin)
+                presence[rank] = ABSENT;
+    } else if (call->whole && team->roll && team->roll->number == call->number) {
+        memcpy(presence, team->roll->presence, (size_t)team->size);
+    }
+    for (int rank = 0; rank < team->size; rank++)
+        if (presence[rank] != ENTERED)
+            return;
+    for (int count = call->driver->awaited(call, ranks, COUNT_OF(ranks)); count--;)
+        presence[ranks[count]] = AWAITED;
+}
+
+static void survey_call(struct report *report, struct call *call) {
+    const weft_team *team = call->team;
+    const char *kind = coll_kind_name(call->spec.call.kind);
+    char who[PRESENCES * (RANKS_TEXT + 96)] = "";
+    char place[48] = "on a subset";
+    uint8_t *presence = malloc((size_t)team->size);
+    if (!presence)
+        return;
+    find_presence(call, presence);
+    list_ranks(who, presence, team->size, ABSENT, "has not entered it", "have not entered it");
+    list_ranks(who, presence, team->size, SILENT,
+               "has not entered it, or is busy elsewhere and does not answer",
+               "have not entered it, or are busy elsewhere and do not answer");
+    list_ranks(who, presence, team->size, AWAITED, "is awaited", "are awaited");
+    free(presence);
+    if (call->whole)
+        (void)snprintf(place, sizeof place, "(collective %" PRIu64 ")", call->number + 1);
+    report_wait(report, kind, call->stalled > 0, team->identity ^ call->tag,
+                "rank %d of %d waits in the %s %s%s%s", team->rank, team->size, kind, place,
+                *who ? ": " : "", who);
+}
+
+void survey_describe(struct extension *extension, struct report *report) {
+    struct hub *hub = CONTAINER_OF(extension, struct hub, extension);
+    report->subject = "a new team";
+    if (!list_empty(&hub->openings))
+        report_wait(report, "team", true, (uintptr_t)hub->openings.next + hub->registry.teams_made,
+                    "it waits for the caller's allgather");
+    LIST_EACH (node, &hub->teams) {
+        weft_team *team = CONTAINER_OF(node, weft_team, link);
+        const struct call *oldest = oldest_call(team);
+        unsigned listed = 0;
+        report->subject = team->name;
+        report->identity = team->identity;
+        LIST_EACH (link, &team->calls) {
+            struct call *call = CONTAINER_OF(link, struct call, node);
+            if (call == oldest ||
+                (!call->whole && call->stage == CALL_RUNNING && listed++ < CALLS_LISTED))
+                survey_call(report, call);
+        }
+        if (!report->waits_only)
+            survey_team(report, team);
+    }
+}

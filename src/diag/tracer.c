@@ -1,0 +1,256 @@
+/* Spans, arrows, and the alignment of clocks. Both ends of a message know it by its number in its
+ * lane, so arrows add nothing to the wire.
+ *
+ * Processes follow the wall clock of the one that began first, along a tree that forms from the
+ * links in use. A FRAME_CLOCK and its echo bound the sender's clock from both sides. A follower
+ * moves only when it lies outside those bounds, so a slow answer does no harm. */
+#include "diag/tracer.h"
+
+#include <stdio.h>
+
+#include "base/trace.h"
+#include "core/context.h"
+
+#define COMPARE_EVERY (200 * MILLISECOND)
+
+enum { EXCHANGES = 16 };
+/* The words of a FRAME_CLOCK. The last holds the hops above, and the exchanges still to come. */
+enum { CLOCK_ORIGIN, CLOCK_VIA, CLOCK_WALL, CLOCK_CORRECTION, CLOCK_ECHO, CLOCK_COUNTS };
+
+struct tracer {
+    struct transport_sink sink;
+    struct map spans;  /* of struct trace_event, by op */
+    struct map arrows; /* by message */
+};
+
+/* A place in the tree. The least is the best. */
+struct lead {
+    uint64_t origin; /* when the root began, by its wall clock */
+    uint64_t hops;   /* from host to host */
+    uint64_t via;    /* the process of this host that made the last hop, by its `began` */
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct {
+    uint64_t began; /* 0 until the first tracer opens */
+    uint64_t leader;
+    struct lead lead;
+    int64_t correction;
+} own;
+
+/* ---- Spans and arrows ---- */
+
+static struct trace_event event_with(const char *name, const char *with, uint64_t tag,
+                                     uint64_t bytes) {
+    struct trace_event event = {.name = name, .tag = tag, .bytes = bytes};
+    memcpy(event.with, with, min_u64(strcspn(with, "("), sizeof event.with - 1));
+    event.start = event.end = clock_now();
+    return event;
+}
+
+void tracer_begin(struct op *op, const char *name, const char *with, uint64_t tag, uint64_t bytes) {
+    struct map *spans = &op->worker->tracer->spans;
+    /* One that gave WEFT_AGAIN has left its span behind. */
+    struct trace_event *span = map_get(spans, (uintptr_t)op);
+    if (!span && (!(span = malloc(sizeof *span)) || !map_put(spans, (uintptr_t)op, span))) {
+        free(span);
+        return;
+    }
+    *span = event_with(name, with, tag, bytes);
+    op->bits |= OP_TRACED;
+}
+
+void tracer_end(struct op *op, weft_status status) {
+    struct tracer *tracer = op->worker->tracer;
+    struct trace_event *span = tracer ? map_remove(&tracer->spans, (uintptr_t)op) : NULL;
+    op->bits &= (uint16_t)~OP_TRACED;
+    if (!span)
+        return;
+    span->end = clock_now();
+    span->status = status;
+    trace_record(span);
+    free(span);
+}
+
+void tracer_work(const char *name, const char *with, uint64_t bytes, uint64_t start) {
+    struct trace_event event = event_with(name, with, 0, bytes);
+    event.start = start;
+    event.shape = TRACE_WORK;
+    trace_record(&event);
+}
+
+static uint64_t arrow_of(uint64_t from, uint64_t to, enum lane lane, uint64_t number) {
+    return hash_u64(hash_u64(from + hash_u64(to + lane)) + number) | 1;
+}
+
+static void mark(const char *name, enum trace_shape shape, const weft_peer *peer, uint64_t tag,
+                 uint64_t bytes, uint64_t arrow) {
+    struct trace_event event = event_with(name, peer->name, tag, bytes);
+    event.shape = shape;
+    event.arrow = arrow;
+    trace_record(&event);
+}
+
+void tracer_sent(struct op *op, uint64_t tag) {
+    const weft_peer *to = op->peer;
+    mark("sent", TRACE_DEPARTURE, to, tag, op->span.length,
+         arrow_of(op->worker->identity, to->identity, op->lane, to->out[op->lane].sent.messages));
+}
+
+void tracer_arrived(weft_message *message) {
+    const weft_peer *from = message->source;
+    enum lane lane = message->bits & WIRE_LANE;
+    uintptr_t arrow =
+        arrow_of(from->identity, from->worker->identity, lane, from->in[lane].received.messages);
+    (void)map_put(&from->worker->tracer->arrows, (uintptr_t)message, (void *)arrow);
+}
+
+void tracer_taken(weft_message *message) {
+    const weft_peer *from = message->source;
+    void *arrow = map_remove(&from->worker->tracer->arrows, (uintptr_t)message);
+    if (arrow && !from->worker->closed)
+        mark("received", TRACE_ARRIVAL, from, message->tag, message->length, (uintptr_t)arrow);
+}
+
+/* ---- Clocks ---- */
+
+static uint64_t wall_now(void) {
+    return clock_now() + (uint64_t)trace_wall_offset();
+}
+
+/* A local peer has our wall clock, so one frame tells it all. */
+static void compare_clocks(weft_peer *peer, uint64_t echo, uint64_t exchanges) {
+    if (peer->status != WEFT_OK || !peer->link->trusted)
+        return;
+    pthread_mutex_lock(&lock);
+    struct control frame = {{own.lead.origin, own.lead.via, wall_now(), (uint64_t)own.correction,
+                             echo, own.lead.hops << 8 | (peer->link->local ? 0 : exchanges)}};
+    pthread_mutex_unlock(&lock);
+    peer->clocks_compared = clock_now();
+    peer_control(peer, FRAME_CLOCK, &frame);
+    worker_flush(peer->worker);
+}
+
+static bool precedes(struct lead a, struct lead b) {
+    return a.origin != b.origin ? a.origin < b.origin
+           : a.hops != b.hops   ? a.hops < b.hops
+                                : a.via < b.via;
+}
+
+/* With the lock held. Returns whether our clock or its place has changed. */
+static bool follow(const weft_peer *peer, const uint64_t *words, uint64_t now) {
+    bool local = peer->link->local;
+    struct lead offer = {words[CLOCK_ORIGIN], (words[CLOCK_COUNTS] >> 8) + !local,
+                         local ? words[CLOCK_VIA] : own.began};
+    bool better = precedes(offer, own.lead);
+    if (!better && peer->identity != own.leader)
+        return false;
+    int64_t correction = own.correction;
+    int64_t least = (int64_t)(words[CLOCK_WALL] + words[CLOCK_CORRECTION] - now);
+    uint64_t trip = words[CLOCK_ECHO] ? now - words[CLOCK_ECHO] : 0;
+    if (local)
+        correction = (int64_t)words[CLOCK_CORRECTION];
+    else if (correction < least || (trip && (uint64_t)correction - (uint64_t)least > trip))
+        correction = (int64_t)((uint64_t)least + trip / 2);
+    if (!better && correction == own.correction)
+        return false;
+    own.lead = offer;
+    own.leader = peer->identity;
+    own.correction = correction;
+    trace_align(offer.origin, correction);
+    return true;
+}
+
+static void on_clock(weft_peer *peer, const uint64_t *words) {
+    uint64_t now = wall_now();
+    uint64_t exchanges = min_u64((uint8_t)words[CLOCK_COUNTS], EXCHANGES);
+    pthread_mutex_lock(&lock);
+    bool changed = follow(peer, words, now);
+    pthread_mutex_unlock(&lock);
+    if (exchanges)
+        compare_clocks(peer, words[CLOCK_WALL], exchanges - 1);
+    if (changed)
+        LIST_EACH (node, &peer->worker->all_peers)
+            if (node != &peer->all)
+                compare_clocks(CONTAINER_OF(node, weft_peer, all), 0, EXCHANGES);
+}
+
+/* ---- In place of the worker's sink ---- */
+
+static bool on_linked(void *owner, struct link *link) {
+    if (!worker_sink.linked(owner, link))
+        return false;
+    compare_clocks(link->owner, 0, EXCHANGES);
+    return true;
+}
+
+/* Every message goes by way of a weft_message, which has the hooks. */
+static void on_frame(struct link *link, const void *bytes, size_t size) {
+    weft_peer *peer = link->owner;
+    struct cursor frame = cursor_over(bytes, size);
+    uint64_t head = cursor_get(&frame, 8);
+    struct control control;
+    if (peer->status != WEFT_OK)
+        return;
+    if ((uint8_t)head == FRAME_MESSAGE) {
+        message_arrive(peer, head, frame.at, frame.left);
+        if (clock_now() - peer->clocks_compared > COMPARE_EVERY)
+            compare_clocks(peer, 0, EXCHANGES);
+    } else if ((uint8_t)head == FRAME_CLOCK && link->trusted && frame.left == sizeof control) {
+        cursor_read(&frame, &control, sizeof control);
+        on_clock(peer, control.words);
+    } else {
+        worker_sink.frame(link, bytes, size);
+    }
+}
+
+static void forget_parent(void) {
+    pthread_mutex_init(&lock, NULL);
+    own.began = 0;
+}
+
+static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, forget_parent);
+}
+
+weft_status tracer_open(weft_worker *worker) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    const struct settings *settings = &worker->context->settings;
+    if (!settings->trace)
+        return WEFT_OK;
+    struct tracer *tracer = calloc(1, sizeof *tracer);
+    weft_status status =
+        tracer ? trace_join(settings->trace, settings->label) : error_no_memory("a trace");
+    if (status != WEFT_OK) {
+        free(tracer);
+        return status;
+    }
+    pthread_once(&once, watch_forks);
+    pthread_mutex_lock(&lock);
+    if (!own.began) {
+        uint64_t now = wall_now();
+        own = (__typeof__(own)){.began = now, .lead = {now, 0, now}};
+        trace_align(now, 0);
+    }
+    pthread_mutex_unlock(&lock);
+    tracer->sink = worker_sink;
+    tracer->sink.linked = on_linked;
+    tracer->sink.frame = on_frame;
+    worker->transports->sink = &tracer->sink;
+    worker->tracer = tracer;
+    worker->guarded = true;
+    return WEFT_OK;
+}
+
+void tracer_close(weft_worker *worker) {
+    struct tracer *tracer = worker->tracer;
+    if (!tracer)
+        return;
+    for (size_t at = 0; at < tracer->spans.capacity; at++)
+        free(tracer->spans.slots[at].value);
+    map_free(&tracer->spans);
+    map_free(&tracer->arrows);
+    free(tracer);
+    worker->tracer = NULL;
+    trace_leave();
+}

@@ -1,9 +1,0 @@
-/* Listeners, and connections to them, as the worker's sink sees them. */
-#pragma once
-
-#include "proto/upper.h"
-
-struct event;
-
-/* For EVENT_REQUEST and EVENT_ANSWER, inside a poll. */
-void listener_on_event(weft_worker *worker, struct event *event);

@@ -1,0 +1,282 @@
+/* The granting of credit, the stretch of the budget by headers, and what ends a stall: the budget
+ * grows, or the sends are refused. */
+#include "proto/msg/credit.h"
+
+#include <inttypes.h>
+
+#include "base/log.h"
+#include "core/context.h"
+#include "core/peer.h"
+#include "proto/msg/prefetch.h"
+#include "proto/msg/stream.h"
+
+enum {
+    WINDOW_MAX = 4 << 20,
+    STRETCH_MIN = 64 << 10,
+    STRETCH_MAX = 2 << 20,
+    HARD_LIMIT_FACTOR = 3,
+    PEER_COST = sizeof(weft_peer) + 1024, /* with its notes and the cause of its end */
+    /* A stall takes many checks, so that a worker which was only away does not find one. */
+    STALL_CHECKS = 30,
+};
+#define CHECK_PAUSE (100 * MILLISECOND)
+#define LIMIT_MAX (INT64_MAX / 2 / HARD_LIMIT_FACTOR)
+
+void credits_init(struct credits *credits, uint64_t budget) {
+    int64_t limit = (int64_t)min_u64(budget, LIMIT_MAX);
+    credits->users = credits->teams = (struct budget){.base = limit, .limit = limit};
+    list_init(&credits->starved);
+}
+
+void credit_start(weft_peer *peer) {
+    for (int lane = 0; lane < LANES; lane++) {
+        struct inbox *in = &peer->in[lane];
+        peer->out[lane].credit = peer->link->no_credit_taken ? 0 : CREDIT_FLOOR;
+        peer->out[lane].sent.ledger = (uint64_t)peer->out[lane].credit;
+        in->newcomer = peer->link->no_credit_given;
+        in->allowed = in->newcomer ? 0 : CREDIT_FLOOR;
+        in->received.ledger = (uint64_t)in->allowed;
+        in->window = CREDIT_FLOOR;
+        in->refill_at = CREDIT_FLOOR / 2;
+        if (in->newcomer)
+            credit_refill(peer, lane);
+    }
+}
+
+void credit_stop(weft_peer *peer) {
+    struct credits *credits = &peer->worker->credits;
+    for (int lane = 0; lane < LANES; lane++) {
+        if (peer->in[lane].window)
+            credits_budget(credits, lane)->promised -= peer->in[lane].window - CREDIT_FLOOR;
+        peer->in[lane].window = peer->out[lane].credit = peer->out[lane].stretch = 0;
+    }
+    list_remove(&peer->starved);
+    credits_request_review(credits);
+}
+
+static bool full_of_departed(const struct budget *budget) {
+    return budget->departed >= budget->base;
+}
+
+void credit_count_departed(weft_peer *peer) {
+    struct credits *credits = &peer->worker->credits;
+    for (int lane = 0; lane < LANES; lane++) {
+        struct inbox *in = &peer->in[lane];
+        struct budget *budget = credits_budget(credits, lane);
+        int64_t record = in->held ? PEER_COST : 0;
+        budget->held += record - (in->departed ? PEER_COST : 0);
+        budget->relieved |= in->held + record < in->departed;
+        budget->departed += in->held + record - in->departed;
+        in->departed = in->held + record;
+    }
+    if (peer->worker->transports)
+        peer->worker->transports->congested =
+            full_of_departed(&credits->users) || full_of_departed(&credits->teams);
+}
+
+/* What the budget may grow for. */
+static int64_t demand(const struct budget *budget) {
+    return budget->held + budget->promised - (full_of_departed(budget) ? budget->departed : 0);
+}
+
+/* Windows double as they are used, so quiet peers tie up none of the budget. Together they take
+ * half of it at most, since a window that is no longer used cannot be taken back. */
+static bool grant(weft_peer *peer, enum lane lane) {
+    struct inbox *in = &peer->in[lane];
+    struct budget *budget = credits_budget(&peer->worker->credits, lane);
+    while (UNLIKELY(budget->limit > budget->base) && demand(budget) < budget->limit / 4)
+        budget->limit /= 2;
+    int64_t others = budget->promised - (in->window - CREDIT_FLOOR);
+    int64_t room = budget->limit - budget->held - others;
+    if ((room < CREDIT_FLOOR && in->held >= CREDIT_FLOOR / 2) ||
+        (in->newcomer && full_of_departed(budget)))
+        return false;
+    if (room > CREDIT_FLOOR + budget->limit / 2 - others)
+        room = CREDIT_FLOOR + budget->limit / 2 - others;
+    int64_t window = (int64_t)min_u64(2 * (uint64_t)in->window, WINDOW_MAX);
+    if (window > room)
+        window = room > CREDIT_FLOOR ? room : CREDIT_FLOOR;
+    if (window < in->allowed)
+        window = in->allowed;
+    budget->promised = others + window - CREDIT_FLOOR;
+    peer_control(peer, FRAME_CREDIT, &(struct control){{lane, (uint64_t)(window - in->allowed)}});
+    in->received.ledger += (uint64_t)(window - in->allowed);
+    in->allowed = in->window = window;
+    in->refill_at = window / 2;
+    in->withheld = in->asking = in->newcomer = in->stretched = false;
+    return true;
+}
+
+void credit_refill(weft_peer *peer, enum lane lane) {
+    struct inbox *in = &peer->in[lane];
+    if (in->allowed < 0) {
+        peer_break(peer, "it sent more than its credit allows");
+    } else if (!grant(peer, lane)) {
+        in->withheld = true;
+        in->refill_at = 0;
+        if (list_empty(&peer->starved))
+            list_append(&peer->worker->credits.starved, &peer->starved);
+        peer->worker->credits.review = true;
+    }
+}
+
+static int64_t room_for_headers(const struct budget *budget) {
+    return HARD_LIMIT_FACTOR * budget->limit - budget->held;
+}
+
+static bool at_hard_limit(const struct budget *budget) {
+    return room_for_headers(budget) < STRETCH_MIN;
+}
+
+static bool is_awaited(weft_peer *peer, enum lane lane) {
+    return lane == LANE_STREAM ? stream_awaits(peer)
+                               : match_awaits(&peer->worker->matchers[lane], peer);
+}
+
+/* ---- Stalls ---- */
+
+static bool may_grow(const weft_peer *peer, const struct budget *budget) {
+    return peer->link->trusted && !peer->worker->context->settings.budget_named &&
+           demand(budget) >= budget->limit / 2 && budget->limit < LIMIT_MAX / 2;
+}
+
+/* Whether the peer and this worker may be waiting for each other: a receive waits for it, or our
+ * own sends on that lane wait for its credit. The peer waits if it says so, and perhaps if it has
+ * sent headers alone, since a blocking send then ends only once it is matched. */
+static bool may_be_deadlocked(weft_peer *peer, enum lane lane) {
+    const struct inbox *in = &peer->in[lane];
+    return peer->status == WEFT_OK && in->withheld && (in->asking || in->stretched) &&
+           (peer->out[lane].asked || is_awaited(peer, lane));
+}
+
+static bool waits_for_room(weft_peer *peer, enum lane lane) {
+    return may_be_deadlocked(peer, lane) &&
+           (peer->in[lane].asking || prefetch_has_candidates(peer, lane));
+}
+
+static void grow(struct credits *credits, struct budget *budget, const weft_peer *peer) {
+    if (!credits->warned)
+        log_line(LOG_WARN,
+                 "unmatched messages have filled WEFT_BUDGET (%" PRId64
+                 " MiB) while this process waits for %s, so the budget grows; receive them "
+                 "sooner, or set WEFT_BUDGET to keep to a limit",
+                 budget->base >> 20, peer->name);
+    credits->warned = credits->review = true;
+    budget->limit *= 2;
+}
+
+static void end_stall(weft_worker *worker, struct budget *budget) {
+    int64_t limit_before = budget->limit;
+    int64_t room = 0; /* for bodies that are to be fetched */
+    LIST_EACH (node, &worker->credits.starved) {
+        weft_peer *peer = CONTAINER_OF(node, weft_peer, starved);
+        for (int lane = 0; lane < LANES; lane++) {
+            struct inbox *in = &peer->in[lane];
+            if (credits_budget(&worker->credits, lane) != budget || !waits_for_room(peer, lane))
+                continue;
+            if (budget->limit == limit_before && may_grow(peer, budget)) {
+                grow(&worker->credits, budget, peer);
+                room = budget->limit - budget->held;
+            }
+            if (budget->limit != limit_before && peer->link->trusted) {
+                if (!in->asking)
+                    room -= prefetch_small_bodies(peer, lane, room);
+            } else if (in->asking && at_hard_limit(budget) && is_awaited(peer, lane)) {
+                in->asking = false;
+                peer_control(peer, FRAME_REFUSE, &(struct control){{lane}});
+            }
+        }
+    }
+    /* A probe counts for one growth. Whoever still waits probes again when more has come. */
+    for (int lane = 0; lane < LANES; lane++)
+        if (budget->limit != limit_before && credits_budget(&worker->credits, lane) == budget)
+            worker->matchers[lane].probe_failed = false;
+}
+
+static bool is_stalled(weft_worker *worker, const struct budget *budget) {
+    LIST_EACH (node, &worker->credits.starved)
+        for (int lane = 0; lane < LANES; lane++)
+            if (credits_budget(&worker->credits, lane) == budget &&
+                may_be_deadlocked(CONTAINER_OF(node, weft_peer, starved), lane))
+                return true;
+    return false;
+}
+
+/* Returns whether to check again. If not, the next review starts the checks anew. */
+static bool check_budget(weft_worker *worker, struct budget *budget) {
+    bool stalled = is_stalled(worker, budget);
+    budget->checks = stalled && !budget->relieved ? budget->checks + 1 : 0;
+    budget->relieved = false;
+    if (budget->checks < STALL_CHECKS)
+        return stalled;
+    budget->checks = 0;
+    end_stall(worker, budget);
+    return false;
+}
+
+static void check_for_stalls(struct timer *timer) {
+    weft_worker *worker = CONTAINER_OF(timer, weft_worker, credits.stall);
+    bool users = check_budget(worker, &worker->credits.users);
+    if (check_budget(worker, &worker->credits.teams) || users)
+        worker_start_timer(worker, timer, CHECK_PAUSE, check_for_stalls);
+}
+
+static void stretch(weft_peer *peer, enum lane lane) {
+    struct inbox *in = &peer->in[lane];
+    struct budget *budget = credits_budget(&peer->worker->credits, lane);
+    if (!in->asking || at_hard_limit(budget) || !is_awaited(peer, lane))
+        return;
+    /* Each grant takes a round trip, so a peer that has much waiting gets more at a time. */
+    uint64_t share = min_u64((uint64_t)in->held, (uint64_t)room_for_headers(budget)) / 16;
+    uint64_t size = min_u64(max_u64(share, STRETCH_MIN), STRETCH_MAX);
+    in->stretch += (int64_t)size;
+    in->asking = false;
+    in->stretched = budget->relieved = true;
+    peer_control(peer, FRAME_CREDIT, &(struct control){{lane, 0, size}});
+}
+
+void credits_review(weft_worker *worker) {
+    struct credits *credits = &worker->credits;
+    credits->review = false;
+    LIST_EACH (node, &credits->starved) {
+        weft_peer *peer = CONTAINER_OF(node, weft_peer, starved);
+        bool still = false;
+        for (int lane = 0; lane < LANES; lane++) {
+            if (!peer->in[lane].withheld || grant(peer, lane))
+                continue;
+            still = true;
+            stretch(peer, lane);
+        }
+        if (!still)
+            list_remove(node);
+    }
+    if (!list_empty(&credits->starved) && !timer_running(&credits->stall))
+        worker_start_timer(worker, &credits->stall, CHECK_PAUSE, check_for_stalls);
+}
+
+/* ---- Frames ---- */
+
+void credit_on_grant(weft_peer *peer, const struct control *frame) {
+    struct outbox *out = &peer->out[frame->words[0] & WIRE_LANE];
+    out->credit += (int64_t)min_u64(frame->words[1], WINDOW_MAX);
+    out->sent.ledger += min_u64(frame->words[1], WINDOW_MAX);
+    out->stretch += (int64_t)min_u64(frame->words[2], STRETCH_MAX);
+    out->asked = false;
+    peer_mark_busy(peer);
+}
+
+void credit_on_starved(weft_peer *peer, const struct control *frame) {
+    struct inbox *in = &peer->in[frame->words[0] & WIRE_LANE];
+    in->asking = in->withheld; /* otherwise a grant has crossed the question */
+    credits_request_review(&peer->worker->credits);
+}
+
+void credit_on_refuse(weft_peer *peer, const struct control *frame) {
+    struct outbox *out = &peer->out[frame->words[0] & WIRE_LANE];
+    out->asked = false;
+    for (struct list *node; (node = list_pop(&out->queue));)
+        op_fail(op_of(node), WEFT_ERR_LIMIT,
+                "the message was not sent: %s is full of messages that its receives do not match; "
+                "receive them in the order sent, or raise WEFT_BUDGET there",
+                peer->name);
+}

@@ -1,0 +1,261 @@
+/* The state of one-sided access in workers and peers, and what spans it: fences and flushes. */
+#include <stdio.h>
+
+#include "core/context.h"
+#include "proto/rma/state.h"
+
+static struct rma_hub *hub_of(const weft_worker *worker) {
+    struct extension *extension = worker->extensions[EXTENSION_RMA];
+    return extension ? CONTAINER_OF(extension, struct rma_hub, extension) : NULL;
+}
+
+static unsigned end_visit(struct poller *poller) {
+    hazard_leave(&CONTAINER_OF(poller, struct rma_hub, exit)->hazard);
+    list_remove(&poller->node);
+    return 0;
+}
+
+static bool end_visit_and_sleep(struct poller *poller) {
+    return !end_visit(poller);
+}
+
+/* Peers are freed after it. */
+static void hub_free(struct extension *extension) {
+    struct rma_hub *hub = CONTAINER_OF(extension, struct rma_hub, extension);
+    while (list_pop(&hub->unflushed) || list_pop(&hub->written))
+        continue;
+    hazard_stop(&hub->hazard);
+    free(hub);
+}
+
+static struct rma_hub *hub_make(weft_worker *worker) {
+    struct rma_hub *hub = calloc(1, sizeof *hub);
+    if (!hub)
+        return NULL;
+    hub->extension.free = hub_free;
+    hub->exit = (struct poller){.poll = end_visit, .arm = end_visit_and_sleep};
+    list_init(&hub->exit.node);
+    list_init(&hub->unflushed);
+    list_init(&hub->written);
+    hazard_start(&hub->hazard, &worker->context->regions);
+    worker->extensions[EXTENSION_RMA] = &hub->extension;
+    return hub;
+}
+
+struct rma *rma_make(weft_peer *peer) {
+    weft_worker *worker = peer->worker;
+    struct rma_hub *hub = hub_of(worker) ? hub_of(worker) : hub_make(worker);
+    struct rma *rma = hub ? calloc(1, sizeof *rma) : NULL;
+    if (!rma)
+        return NULL;
+    rma->peer = peer;
+    rma->hub = hub;
+    list_init(&rma->unflushed);
+    list_init(&rma->written);
+    list_init(&rma->all_mappings);
+    return peer->rma = rma;
+}
+
+void rma_leave(weft_worker *worker) {
+    if (hub_of(worker))
+        hazard_leave(&hub_of(worker)->hazard);
+}
+
+/* Closing would wait for ever for a visit of this very worker. */
+void rma_close_region(weft_worker *worker, weft_region *region) {
+    rma_leave(worker);
+    weft_region_close(region);
+}
+
+static bool needs_flush(const struct rma *rma) {
+    return !rma_settled(rma) || rma->flying || rma->unreported.why ||
+           !list_empty(&rma->peer->queues[QUEUE_ACCESSES]);
+}
+
+/* An owner that has died may never have seen what was written to its memory. So that counts as a
+ * request without an answer, which the next flush of all reports. */
+static void settle_writes(struct rma *rma, bool died) {
+    if (died && !list_empty(&rma->written)) {
+        rma->unasked = true;
+        rma_mark_unflushed(rma);
+    }
+    list_remove(&rma->written);
+}
+
+void rma_tear_down(weft_peer *peer) {
+    settle_writes(peer->rma, peer->status == WEFT_ERR_PEER_LOST);
+    mappings_drop(peer->rma, false);
+    (void)span_end(&peer->rma->aim_span, false);
+    (void)span_end(&peer->rma->read_span, false);
+    if (peer->status == WEFT_ERR_CLOSED) /* the user has given up on it */
+        list_remove(&peer->rma->unflushed);
+}
+
+void rma_free(weft_peer *peer) {
+    struct rma *rma = peer->rma;
+    if (!list_empty(&rma->unflushed) && needs_flush(rma) && !rma->hub->lost) {
+        rma->hub->lost = peer->status;
+        peer_explain(peer, rma->hub->lost_why, sizeof rma->hub->lost_why);
+    }
+    list_remove(&rma->unflushed);
+    mappings_drop(rma, true);
+    free(rma);
+}
+
+/* ---- Fences ---- */
+
+static void fence_peer(struct rma *rma) {
+    if (!needs_flush(rma)) {
+        list_remove(&rma->unflushed);
+        return;
+    }
+    rma->fence = true;
+    rma->hot = NULL;
+}
+
+weft_status weft_fence(weft_worker *worker, weft_peer *peer) {
+    weft_status status = worker_enter_with(__func__, worker, peer);
+    if (status != WEFT_OK)
+        return status;
+    fence_full();
+    if (worker->closed)
+        status = worker_closed_error(__func__);
+    else if (peer && peer->rma)
+        fence_peer(peer->rma);
+    else if (!peer && hub_of(worker))
+        LIST_EACH (node, &hub_of(worker)->unflushed)
+            fence_peer(CONTAINER_OF(node, struct rma, unflushed));
+    worker_leave(worker);
+    return status;
+}
+
+/* ---- Flushes ---- */
+
+static struct access *flush_begin(weft_op *op, weft_peer *peer) {
+    struct access *access = access_begin(op, peer, ACCESS_FLUSH);
+    access->pieces = 0;
+    access->delivered = true;
+    return access;
+}
+
+/* A flush of all is one flush for each peer that needs it. This lasts until they have all ended. */
+struct flushes {
+    struct op *whole; /* NULL once it was withdrawn */
+    const weft_op *failed;
+    size_t count, pending;
+    weft_op parts[];
+};
+
+static struct flushes **flushes_of(struct op *op) {
+    return (struct flushes **)op->state;
+}
+
+static void count_down(struct flushes *flushes) {
+    if (--flushes->pending)
+        return;
+    if (flushes->whole && flushes->failed)
+        op_fail(flushes->whole, flushes->failed->status, "%s", weft_op_error(flushes->failed));
+    else if (flushes->whole)
+        op_finish(flushes->whole);
+    free(flushes);
+}
+
+static void part_ended(weft_op *part) {
+    struct flushes *flushes = part->user;
+    if (part->status != WEFT_OK && !flushes->failed)
+        flushes->failed = part;
+    count_down(flushes);
+}
+
+static void withdraw_all(struct op *op, weft_status status) {
+    struct flushes *flushes = *flushes_of(op);
+    const char *why = NULL;
+    flushes->whole = NULL;
+    for (size_t i = 0; i < flushes->count; i++) {
+        const struct op *part = (const struct op *)&flushes->parts[i];
+        weft_status ended = part->bits & OP_ENDED ? part->outcome : part->status;
+        /* A part that failed has taken news that no later flush would have. */
+        if (ended < WEFT_OK) {
+            status = ended;
+            why = part->sentence;
+        }
+        op_cancel(&flushes->parts[i]);
+    }
+    if (why)
+        op_fail(op, status, "%s", why);
+    else
+        op_fail_early(op, status, "the flush of", NULL);
+}
+
+static weft_status flush_all(weft_worker *worker, weft_op *public) {
+    static const struct op_class class = {.withdraw = withdraw_all};
+    struct rma_hub *hub = hub_of(worker);
+    size_t count = 0;
+    fence_full();
+    if (worker->closed)
+        return op_settle(public, worker_closed_error("weft_flush"));
+    if (!hub)
+        return op_settle(public, WEFT_OK);
+    if (hub->lost) {
+        weft_status status = error_set(hub->lost, "%s", hub->lost_why);
+        hub->lost = WEFT_OK;
+        return op_settle(public, status);
+    }
+    LIST_EACH (node, &hub->written) {
+        struct rma *rma = CONTAINER_OF(node, struct rma, written);
+        settle_writes(rma, rma_peer_is_ending(rma) && !*rma->goodbye);
+    }
+    LIST_EACH (node, &hub->unflushed) {
+        if (needs_flush(CONTAINER_OF(node, struct rma, unflushed)))
+            count++;
+        else
+            list_remove(node);
+    }
+    if (!count)
+        return op_settle(public, WEFT_OK);
+    struct flushes *flushes = calloc(1, sizeof *flushes + count * sizeof(weft_op));
+    if (!flushes)
+        return op_settle(public, error_no_memory("a flush"));
+    struct op *op = op_begin(public, worker, &class, OP_INTERNAL);
+    *flushes_of(op) = flushes;
+    flushes->whole = op;
+    flushes->pending = count + 1;
+    LIST_EACH (node, &hub->unflushed) {
+        weft_op *part = &flushes->parts[flushes->count++];
+        part->callback = part_ended;
+        part->user = flushes;
+        flush_begin(part, CONTAINER_OF(node, struct rma, unflushed)->peer);
+        if (access_post(part) != WEFT_PENDING)
+            part_ended(part);
+    }
+    count_down(flushes);
+    return op_posted(op);
+}
+
+weft_status weft_flush(weft_worker *worker, weft_peer *peer, weft_op *op) {
+    weft_status status = worker_enter_with(__func__, worker, peer);
+    if (status != WEFT_OK)
+        return op_settle(op, status);
+    weft_op own;
+    op = op_or(op, &own);
+    if (peer) {
+        worker_leave(worker);
+        flush_begin(op, peer);
+        return access_run(op, &own);
+    }
+    status = op_for_user(op, flush_all(worker, op));
+    if (status == WEFT_OK)
+        rma_serve_peers(worker, op == &own, false);
+    else
+        worker_leave(worker);
+    return op_await(status, op, &own);
+}
+
+weft_status weft_notify(weft_peer *to, const weft_notice *notice, weft_op *op) {
+    if (!to || !notice)
+        return op_settle(op, error_null(__func__, to ? "notice" : "peer"));
+    weft_op own;
+    op = op_or(op, &own);
+    weft_status status = access_set(flush_begin(op, to), __func__, 0, notice);
+    return status == WEFT_OK ? access_run(op, &own) : op_settle(op, status);
+}

@@ -1,0 +1,58 @@
+/* Fetching a body that is still with its sender. The receiver decides how:
+ *
+ *   streamed  the sender pushes it through the link, which on shared memory is a pipelined copy;
+ *   direct    the receiver reads chunks from the front while the sender, if it is there, writes
+ *             chunks from the back. They claim them from one word on the link's CMA control block;
+ *   granted   the sender's NIC writes it in place: see nic_write.h.
+ *
+ * Where the first two work, each pair of peers times its own transfers and keeps to the faster. */
+#pragma once
+
+#include "proto/msg/message.h"
+
+enum path { PATH_DIRECT, PATH_STREAMED, PATHS };
+enum { SIZE_CLASSES = 5 };
+
+struct trials {
+    uint32_t transfers;
+    uint32_t best[PATHS]; /* ns for each 64 KiB, in the latest trial */
+    enum path chosen;
+};
+
+/* What a peer's transfers share. */
+struct paths {
+    struct trials classes[SIZE_CLASSES];
+    bool in_trial;
+    bool cannot_read, cannot_write;
+    unsigned running;     /* with a choice of path; the others may wait long for their sender */
+    uint32_t cells_taken; /* a bit for each cell of the CMA control block */
+    uint16_t next_ticket;
+    uint64_t withdrawals; /* how many raises of the generation word have been explained */
+    uint64_t landed;      /* streamed bytes so far, to see whether the sender is at work */
+    struct list parked;   /* transfers that wait while a trial runs alone */
+};
+
+struct transfer_hooks {
+    /* The bytes are in place. `answered` says that the sender has ended by itself. */
+    void (*done)(struct op *op, weft_message *message, uint64_t size, bool answered);
+    /* It has stopped, and no one will write to the buffer. WEFT_ERR_CANCELLED with a message whose
+     * ticket is void means that the sender withdrew. The hook must end the op. */
+    void (*stopped)(struct op *op, weft_message *message, weft_status status);
+    bool whole; /* no later transfer of this message will follow */
+};
+
+/* Fetches `size` bytes, from `from` in the body to `at` in the op's span. The op is in no queue. */
+void transfer_start(struct op *op, weft_message *message, uint64_t from, uint64_t at, uint64_t size,
+                    const struct transfer_hooks *hooks);
+/* The sender has withdrawn the message. */
+void transfer_abort(struct op *op);
+/* For stopped(): ends the op with the right sentence. */
+void transfer_fail(struct op *op, weft_message *message, weft_status status);
+void transfer_on_written(weft_peer *peer, const struct control *frame);
+/* The receive for a piece of an unasked body, or NULL if the piece is to be dropped. */
+struct op *transfer_of_speculative(weft_peer *peer, uint64_t send_id);
+void transfer_on_helped(weft_peer *peer, const struct control *frame);
+
+/* The sender's part of a direct transfer: writes one chunk. Returns whether to call it again. */
+bool transfer_help(weft_peer *peer, uint64_t ticket, uint64_t receive_id, uint64_t to,
+                   const char *from, uint64_t size);

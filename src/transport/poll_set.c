@@ -1,0 +1,302 @@
+/* The real transport set: turns the CM's connections into links, polls them, and sleeps on one
+ * epoll set that holds their sockets, an eventfd and a timer. */
+#include "transport/poll_set.h"
+
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/fd.h"
+#include "cm/address.h"
+#include "transport/linger.h"
+#include "transport/rdma/link.h"
+#include "transport/shm/shm.h"
+#include "transport/tcp/tcp.h"
+
+enum { POLLS_PER_SWEEP = 1 << 16, EVENTS_MAX = 64 };
+
+static struct source wake_source = {SOURCE_WAKE}, timer_source = {SOURCE_TIMER};
+
+static struct poll_set *poll_set_of(struct transport_set *transports) {
+    return CONTAINER_OF(transports, struct poll_set, transports);
+}
+
+bool poll_set_watch(struct poll_set *poll_set, int operation, int fd, uint32_t events,
+                    struct source *source) {
+    struct epoll_event event = {.events = events, .data.ptr = source};
+    return epoll_ctl(poll_set->transports.fd, operation, fd, &event) == 0;
+}
+
+void poll_set_wake(struct poll_set *poll_set) {
+    eventfd_write(poll_set->wake_fd, 1);
+}
+
+void poll_set_announce(struct poll_set *poll_set, struct link *link,
+                       struct connection *connection) {
+    if (connection) {
+        link->identity = connection->identity;
+        link->trusted = connection->trusted;
+        link->where = connection->where;
+        link->notes = &connection->notes;
+        link->no_credit_given = connection->no_credit_given;
+        link->no_credit_taken = connection->no_credit_taken;
+        poll_set->remote_count += !connection->local;
+        poll_set->transports.oversubscribed =
+            oversubscription_count(&poll_set->oversubscription, connection, 1);
+    }
+    if (!poll_set->transports.sink->linked(poll_set->transports.owner, link))
+        link->ops->close(link, false);
+}
+
+void poll_set_forget(struct poll_set *poll_set, struct connection *connection) {
+    poll_set->remote_count -= !connection->local;
+    poll_set->transports.oversubscribed =
+        oversubscription_count(&poll_set->oversubscription, connection, -1);
+    cm_worker_forget(poll_set->transports.cm_worker, connection);
+}
+
+/* ---- Polling ---- */
+
+static weft_status open_remote_link(struct poll_set *poll_set, struct connection *connection) {
+    if (!connection->tries_nic)
+        return tcp_link_open(poll_set, connection);
+    weft_status status = nic_link_open(poll_set, connection);
+    return status != WEFT_OK && connection->may_use_tcp ? tcp_link_open(poll_set, connection)
+                                                        : status;
+}
+
+static void open_link(struct poll_set *poll_set, uint64_t identity, struct connection *connection) {
+    weft_status status = !connection || connection->local ? shm_link_open(poll_set, connection)
+                                                          : open_remote_link(poll_set, connection);
+    if (status == WEFT_OK)
+        return;
+    if (connection)
+        cm_worker_hang_up(poll_set->transports.cm_worker, connection);
+    poll_set->transports.sink->unreachable(poll_set->transports.owner, identity, status,
+                                           weft_last_error());
+}
+
+static COLD unsigned attend(struct poll_set *poll_set) {
+    struct transport_set *transports = &poll_set->transports;
+    unsigned work = 0;
+    atomic_store(&poll_set->attention, false);
+    if (poll_set->wants_self) {
+        poll_set->wants_self = false;
+        open_link(poll_set, address_identity(&transports->address), NULL);
+        work++;
+    }
+    for (struct event *event; (event = cm_worker_next_event(transports->cm_worker));) {
+        work += event->kind != EVENT_INQUIRY; /* which is to end no weft_worker_wait() */
+        if (event->kind == EVENT_CONNECTED)
+            open_link(poll_set, event->identity, event->connection);
+        else if (event->kind == EVENT_UNREACHABLE)
+            transports->sink->unreachable(transports->owner, event->identity,
+                                          event->silent ? WEFT_ERR_TIMEOUT : event->status,
+                                          event->why);
+        else if (event->kind == EVENT_GONE)
+            shm_link_gone(event->connection->link);
+        else
+            transports->sink->event(transports->owner, event);
+        event_free(event);
+    }
+    return work;
+}
+
+static NOINLINE unsigned poll_all(struct poll_set *poll_set) {
+    unsigned work = 0;
+    if (atomic_load_explicit(&poll_set->attention, memory_order_relaxed))
+        work += attend(poll_set);
+    if (poll_set->polls % POLLS_PER_SWEEP == 0)
+        shm_sweep(poll_set);
+    work += shm_poll(poll_set);
+    if (poll_set->nic.count)
+        work += nic_poll(poll_set);
+    return poll_set->tcp.count ? work + tcp_poll(poll_set) : work;
+}
+
+static bool remote_is_due(struct poll_set *poll_set) {
+    if (!poll_set->remote_pause || poll_set->transports.batching)
+        return true;
+    poll_set->remote_pause--;
+    return false;
+}
+
+static unsigned poll_transports(struct transport_set *transports) {
+    struct poll_set *poll_set = poll_set_of(transports);
+    if (++poll_set->polls % POLLS_PER_SWEEP == 0 ||
+        (poll_set->remote_count && remote_is_due(poll_set)) ||
+        atomic_load_explicit(&poll_set->attention, memory_order_relaxed))
+        return poll_all(poll_set);
+    return shm_poll(poll_set);
+}
+
+static void flush(struct transport_set *transports) {
+    struct poll_set *poll_set = poll_set_of(transports);
+    transports->batching = false;
+    if (poll_set->tcp.count)
+        tcp_flush(poll_set);
+    if (poll_set->nic.count)
+        nic_flush(poll_set);
+}
+
+static weft_status dial(struct transport_set *transports, const weft_address *address) {
+    struct poll_set *poll_set = poll_set_of(transports);
+    if (address_identity(address) != address_identity(&transports->address))
+        return cm_worker_dial(transports->cm_worker, address);
+    poll_set->wants_self = true;
+    atomic_store(&poll_set->attention, true);
+    poll_set_wake(poll_set);
+    return WEFT_OK;
+}
+
+static uint64_t now(struct transport_set *transports) {
+    (void)transports;
+    return clock_now();
+}
+
+/* ---- Sleeping ---- */
+
+static void set_timer(struct poll_set *poll_set, uint64_t deadline) {
+    struct itimerspec when = {0};
+    if (deadline != NEVER) /* a time of 0 would stop it */
+        when.it_value =
+            (struct timespec){(time_t)(deadline / SECOND), (long)(deadline % SECOND | 1)};
+    timerfd_settime(poll_set->timer_fd, TFD_TIMER_ABSTIME, &when, NULL);
+    poll_set->timer_deadline = deadline;
+}
+
+/* Returns whether a socket has something for us. */
+static bool clear_wake_ups(struct poll_set *poll_set) {
+    struct epoll_event events[EVENTS_MAX];
+    bool work = false;
+    int count = epoll_wait(poll_set->transports.fd, events, EVENTS_MAX, 0);
+    for (int i = 0; i < count; i++) {
+        struct source *source = events[i].data.ptr;
+        if (source->kind == SOURCE_WAKE)
+            eventfd_read(poll_set->wake_fd, &(eventfd_t){0});
+        else if (source->kind == SOURCE_TIMER)
+            set_timer(poll_set, NEVER);
+        else if (source->kind == SOURCE_SHM)
+            shm_link_hush(source);
+        else if (source->kind != SOURCE_OTHER) /* whoever has it watched also arms it */
+            work = true;
+    }
+    return work;
+}
+
+static bool arm(struct transport_set *transports, uint64_t deadline) {
+    struct poll_set *poll_set = poll_set_of(transports);
+    poll_set->arms++;
+    poll_set->remote_pause = 0;
+    /* First, so that no wake-up which comes after the looks below is taken back. */
+    bool readable = clear_wake_ups(poll_set);
+    if ((poll_set->tcp.count && !tcp_arm(poll_set, &deadline)) || readable)
+        return false;
+    if (poll_set->nic.port_count && !nic_arm(poll_set, &deadline))
+        return false;
+    if (!shm_arm(poll_set) || atomic_load(&poll_set->attention))
+        return false;
+    if (deadline != poll_set->timer_deadline)
+        set_timer(poll_set, deadline);
+    return true;
+}
+
+static void sleep_on_transports(struct transport_set *transports) {
+    epoll_wait(transports->fd, &(struct epoll_event){0}, 1, -1);
+}
+
+static void wake(struct transport_set *transports) {
+    poll_set_wake(poll_set_of(transports));
+}
+
+static bool watch(struct transport_set *transports, int fd, bool on) {
+    static struct source source = {SOURCE_OTHER};
+    return poll_set_watch(poll_set_of(transports), on ? EPOLL_CTL_ADD : EPOLL_CTL_DEL, fd, EPOLLIN,
+                          &source);
+}
+
+/* ---- Opening and closing ---- */
+
+static uint64_t async_progress(void *user, uint64_t now) {
+    return min_u64(shm_async_progress(user, now),
+                   min_u64(nic_async_progress(user), tcp_async_progress(user, now)));
+}
+
+static void close_transports(struct transport_set *transports) {
+    struct poll_set *poll_set = poll_set_of(transports);
+    tcp_linger(poll_set);
+    nic_linger(poll_set);
+    shm_linger(poll_set);
+    if (transports->cm_worker) {
+        linger_remove_poll_set(poll_set);
+        cm_worker_close(transports->cm_worker);
+    }
+    pthread_mutex_destroy(&poll_set->tcp.lock);
+    nic_stop(poll_set);
+    shm_stop(poll_set);
+    fd_close(&poll_set->timer_fd);
+    fd_close(&poll_set->wake_fd);
+    fd_close(&transports->fd);
+    free(poll_set);
+}
+
+static weft_status open_descriptors(struct poll_set *poll_set) {
+    fd_begin();
+    poll_set->transports.fd = fd_end(epoll_create1(EPOLL_CLOEXEC));
+    fd_begin();
+    poll_set->wake_fd = fd_end(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    fd_begin();
+    poll_set->timer_fd = fd_end(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
+    if (poll_set->transports.fd < 0 || poll_set->wake_fd < 0 || poll_set->timer_fd < 0 ||
+        !poll_set_watch(poll_set, EPOLL_CTL_ADD, poll_set->wake_fd, EPOLLIN, &wake_source) ||
+        !poll_set_watch(poll_set, EPOLL_CTL_ADD, poll_set->timer_fd, EPOLLIN, &timer_source))
+        return error_errno("cannot make a worker's descriptors");
+    return WEFT_OK;
+}
+
+weft_status poll_set_open(struct cm *cm, const struct settings *settings,
+                          struct transport_set **transports) {
+    static const struct transport_set_ops ops = {.dial = dial,
+                                                 .poll = poll_transports,
+                                                 .flush = flush,
+                                                 .now = now,
+                                                 .arm = arm,
+                                                 .sleep = sleep_on_transports,
+                                                 .wake = wake,
+                                                 .watch = watch,
+                                                 .close = close_transports};
+    struct poll_set *poll_set = calloc(1, sizeof *poll_set);
+    if (!poll_set)
+        return error_no_memory("a worker");
+    poll_set->transports.ops = &ops;
+    poll_set->settings = settings;
+    poll_set->timer_deadline = NEVER;
+    shm_init(poll_set);
+    oversubscription_init(&poll_set->oversubscription);
+    tcp_start(poll_set);
+    nic_start(poll_set, cm_devices(cm));
+    weft_status status = open_descriptors(poll_set);
+    if (status == WEFT_OK)
+        status = shm_start(poll_set);
+    struct cm_worker_args args = {.doorbell_fd = poll_set->shm.doorbell_fd,
+                                  .pair_size = shm_pair_size(),
+                                  .attention = &poll_set->attention,
+                                  .congested = &poll_set->transports.congested,
+                                  .wake_fd = poll_set->wake_fd,
+                                  .async_progress = async_progress,
+                                  .user = poll_set};
+    if (status == WEFT_OK)
+        status = cm_worker_open(cm, &args, &poll_set->transports.cm_worker,
+                                &poll_set->transports.address);
+    if (status != WEFT_OK) {
+        close_transports(&poll_set->transports);
+        return status;
+    }
+    linger_add_poll_set(poll_set);
+    *transports = &poll_set->transports;
+    return WEFT_OK;
+}

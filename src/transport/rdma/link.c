@@ -1,0 +1,419 @@
+/* The life of links over a NIC, and what async progress does for them while their owner is away:
+ * setting up, posting what was held back, driving a manual device, hearing of the peer's end, and
+ * lingering after a close or at the exit of the process. */
+#include "transport/rdma/link.h"
+
+#include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "transport/linger.h"
+
+#define LAST_PACKETS_WAIT (5 * MILLISECOND) /* after the socket's end, or the latest of them */
+#define SOCKET_WAIT (100 * MILLISECOND)     /* after an error of the path */
+
+enum { PUMPS_PER_ASYNC = 64 };
+
+void nic_request_async(struct poll_set *poll_set) {
+    struct nic_links *links = &poll_set->nic;
+    if (links->pause > ASYNC_PAUSE) {
+        links->pause = ASYNC_PAUSE;
+        cm_worker_request_async(poll_set->transports.cm_worker);
+    }
+    links->stirred = true;
+}
+
+static void watch_link(struct nic_link *link) {
+    list_include(&link->poll_set->nic.watched, &link->watched);
+    nic_request_async(link->poll_set);
+}
+
+/* Out-of-band messages are few, so the socket has room for a whole one. If not, the reader ends the
+ * link. */
+void nic_tell(struct nic_link *link, enum oob_kind kind, uint64_t value, const void *bytes,
+              size_t size) {
+    struct oob_message oob_message = {
+        .kind = (uint16_t)kind, .size = (uint32_t)size, .value = value};
+    oob_message.failed = kind == OOB_END ? !link->goodbye : link->status != WEFT_OK;
+    if (oob_message.failed)
+        (void)snprintf(oob_message.bytes, sizeof oob_message.bytes, "%s", link->why);
+    else if (size)
+        memcpy(oob_message.bytes, bytes, size);
+    int socket = link->connection->socket;
+    ssize_t sent = send(socket, &oob_message, sizeof oob_message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (sent != sizeof oob_message && (sent >= 0 || errno != EPIPE))
+        shutdown(socket, SHUT_RDWR);
+}
+
+/* ---- Ending ---- */
+
+void nic_drop_path(struct nic_link *link) {
+    if (link->filling)
+        nic_packet_free(link->filling);
+    link->filling = NULL;
+    while (link->queue) {
+        struct nic_packet *packet = CONTAINER_OF(link->queue, struct nic_packet, work);
+        link->queue = link->queue->next;
+        nic_packet_free(packet);
+    }
+    backlog_clear(&link->link.backlog);
+    list_remove(&link->busy);
+    if (!link->path)
+        return;
+    map_remove(&link->poll_set->nic.by_token, link->token);
+    link->port->driver->path_close(link->path);
+    link->path = NULL;
+}
+
+void nic_end(struct nic_link *link, weft_status status, const char *why) {
+    if (link->reported)
+        return;
+    if (why)
+        (void)snprintf(link->why, sizeof link->why, "%s", why);
+    link->status = status;
+    link->over = true;
+    nic_drop_path(link);
+    if (link->state == NIC_OPEN) {
+        list_include(&link->poll_set->nic.ready, &link->ready);
+        poll_set_wake(link->poll_set);
+    }
+}
+
+void nic_fail(struct nic_link *link, const char *cause) {
+    if (link->status != WEFT_OK)
+        return;
+    link->status = WEFT_ERR_TIMEOUT;
+    (void)snprintf(link->why, sizeof link->why, "%s: %.170s", link->pairs[link->pair]->name, cause);
+    if (link->state != NIC_SETTING_UP)
+        link->due = min_u64(link->due, clock_now() + SOCKET_WAIT);
+    watch_link(link);
+}
+
+static void link_free(struct nic_link *link) {
+    nic_drop_path(link);
+    nic_drop_inbox(link);
+    list_remove(&link->node);
+    list_remove(&link->watched);
+    free(link);
+}
+
+/* Whether the other side has all that was sent, or will never want it, or has had its time. */
+static bool has_lingered(struct nic_link *link, uint64_t now) {
+    if (link->end_due && !link->link.backlog.first && !link->over) {
+        link->end_due = false;
+        nic_tell(link, OOB_END, link->sent, NULL, 0);
+    }
+    if (link->confirmed == link->sent && !link->link.backlog.first)
+        return true;
+    struct link_linger *linger = &link->link.linger;
+    if (link->status == WEFT_ERR_TIMEOUT && now >= link->due && linger->since)
+        linger_give_up(linger, "because the path to it has failed");
+    return link->parting || link->hung_up || link->over || now >= link->due ||
+           linger_expired(linger, now);
+}
+
+static void hang_up(struct nic_link *link) {
+    shutdown(link->connection->socket, SHUT_WR); /* a child may hold the socket too */
+    cm_worker_hang_up(link->poll_set->transports.cm_worker, link->connection);
+    link->poll_set->nic.closing--;
+    link_free(link);
+}
+
+/* `now` is from before the latest pump, so all that had come by then has been seen. */
+static void check_link(struct nic_link *link, uint64_t now) {
+    if (link->hung_up && link->received != link->received_at_async)
+        link->due = now + LAST_PACKETS_WAIT;
+    link->received_at_async = link->received;
+    if (link->state == NIC_CLOSING) {
+        if (has_lingered(link, now))
+            hang_up(link);
+        return;
+    }
+    if (link->owes && !link->over && (int32_t)(link->received - link->owed) >= 0) {
+        link->owes = false;
+        nic_tell(link, OOB_CONFIRM, link->owed, NULL, 0);
+        if (link->parting && link->goodbye)
+            nic_end(link, WEFT_ERR_PEER_CLOSED, "it said goodbye");
+        else if (link->parting)
+            nic_end(link, WEFT_ERR_PEER_LOST, "it hung up without a goodbye");
+    }
+    if (now >= link->due && !link->over) {
+        nic_tell(link, OOB_BROKEN, 0, NULL, 0);
+        nic_end(link, link->status, NULL);
+    }
+    if (link->over || (!link->owes && link->due == NEVER))
+        list_remove(&link->watched);
+}
+
+static void close_link(struct link *base, bool goodbye) {
+    struct nic_link *link = nic_link_of(base);
+    struct poll_set *poll_set = link->poll_set;
+    poll_set_forget(poll_set, link->connection);
+    poll_set->nic.count--;
+    poll_set->transports.costly -= link->pairs[link->pair]->manual;
+    pthread_mutex_lock(&poll_set->nic.lock);
+    nic_push(link);
+    nic_drop_inbox(link);
+    link->state = NIC_CLOSING;
+    link->goodbye = goodbye;
+    link->end_due = true;
+    poll_set->nic.closing++;
+    nic_resume(poll_set);
+    if (has_lingered(link, clock_now()))
+        hang_up(link);
+    else
+        watch_link(link);
+    pthread_mutex_unlock(&poll_set->nic.lock);
+}
+
+/* ---- The socket ---- */
+
+static void take_oob_message(struct nic_link *link) {
+    const struct oob_message *oob_message = &link->oob_message;
+    if (oob_message->kind == OOB_CONFIRM) {
+        link->confirmed = (uint32_t)oob_message->value;
+    } else if (oob_message->kind == OOB_ASK || oob_message->kind == OOB_END) {
+        link->owes = true;
+        link->owed = (uint32_t)oob_message->value;
+        link->parting = oob_message->kind == OOB_END;
+        link->goodbye = !oob_message->failed;
+    } else if (link->status == WEFT_OK) {
+        link->status = WEFT_ERR_TIMEOUT;
+        link->due = 0;
+        (void)snprintf(link->why, sizeof link->why, "on its side, %.220s", oob_message->bytes);
+    }
+}
+
+static void hear_end(struct nic_link *link, int error) {
+    bool silent = error && error != ECONNRESET && error != EPIPE;
+    weft_status status = silent ? WEFT_ERR_TIMEOUT : WEFT_ERR_PEER_LOST;
+    const char *why = silent          ? "its host has fallen silent; check the host and the network"
+                      : link->parting ? "it closed before all its data had arrived; see WEFT_LINGER"
+                                      : "its process ended or hung up without a goodbye";
+    bool explained = link->oob_message.kind == OOB_BROKEN && !link->oob_size;
+    link->hung_up = true;
+    if (link->state == NIC_SETTING_UP) {
+        nic_setup_abort(link, status, why);
+    } else if (!link->over && !explained) {
+        link->status = status;
+        link->due = clock_now() + LAST_PACKETS_WAIT;
+        (void)snprintf(link->why, sizeof link->why, "%s", why);
+    }
+}
+
+static void hear(struct nic_link *link) {
+    struct oob_message *oob_message = &link->oob_message;
+    while (link->state != NIC_FAILED && !link->hung_up) {
+        ssize_t got = recv(link->connection->socket, (char *)oob_message + link->oob_size,
+                           sizeof *oob_message - link->oob_size, MSG_DONTWAIT);
+        if (got < 0 && errno == EAGAIN && cm_worker_watch(link->connection))
+            break;
+        if (got <= 0) {
+            hear_end(link, got ? errno : 0);
+        } else if ((link->oob_size += (size_t)got) == sizeof *oob_message) {
+            link->oob_size = 0;
+            (link->state == NIC_SETTING_UP ? nic_setup_hear : take_oob_message)(link);
+        }
+    }
+    watch_link(link);
+    link->poll_set->nic.pause = SHORT_PAUSE;
+}
+
+/* ---- The exit of the process ---- */
+
+bool nic_safe_at_exit(struct poll_set *poll_set) {
+    bool all = true;
+    if (poll_set->nic.halted)
+        return true;
+    LIST_EACH (node, &poll_set->nic.all) {
+        struct nic_link *link = CONTAINER_OF(node, struct nic_link, node);
+        if (link->state != NIC_OPEN && link->state != NIC_CLOSING)
+            continue;
+        nic_push(link);
+        if (link->state == NIC_OPEN && link->asked != link->sent)
+            nic_tell(link, OOB_ASK, link->asked = link->sent, NULL, 0);
+        all &= has_lingered(link, clock_now());
+    }
+    return all;
+}
+
+void nic_halt_at_exit(struct poll_set *poll_set) {
+    poll_set->nic.halted = true;
+}
+
+/* ---- Opening ---- */
+
+static void adopt(struct poll_set *poll_set, struct connection *connection) {
+    struct nic_link *link = malloc(sizeof *link);
+    if (!link) {
+        connection->may_use_tcp = false;
+        cm_worker_announce(poll_set->transports.cm_worker, connection);
+        return;
+    }
+    *link = (struct nic_link){.poll_set = poll_set, .connection = connection};
+    struct list *lists[] = {&link->busy, &link->ready, &link->watched, &link->inbox, &link->early};
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        list_init(lists[i]);
+    list_append(&poll_set->nic.all, &link->node);
+    connection->link = &link->link;
+    nic_setup_begin(link);
+}
+
+static void describe(struct nic_link *link, struct link_linger linger) {
+#define LINK_OPS(text)                                                                             \
+    {                                                                                              \
+        .name = (text), .reserve = nic_reserve, .commit = nic_commit, .send = link_send_plainly,   \
+        .commit_now = nic_commit_now, .defer = nic_defer, .flush = nic_flush_link,                 \
+        .send_body = nic_send_body, .close = close_link                                            \
+    }
+    static const struct link_ops verbs_ops = LINK_OPS("verbs"), fabric_ops = LINK_OPS("fabric");
+    struct nic_device **devices = &link->pairs[link->pair];
+    link->link =
+        (struct link){.ops = devices[0]->driver == &verbs_driver ? &verbs_ops : &fabric_ops,
+                      .max_frame = NIC_FRAME_MAX,
+                      .buffers = true,
+                      .linger = linger,
+                      .devices = devices};
+    for (unsigned i = link->pair; i < link->pair_count; i++)
+        link->link.device_count += link->pairs[i]->driver == devices[0]->driver;
+    notes_use(&link->connection->notes, link->link.ops->name, "%s, %s", devices[0]->name,
+              devices[0]->detail);
+    /* The socket's window never fills, so no answer for this long does mean silence. */
+    int timeout = (int)min_u64(link->poll_set->settings->keepalive_ns / MILLISECOND, INT32_MAX);
+    (void)setsockopt(link->connection->socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &timeout,
+                     sizeof timeout);
+}
+
+weft_status nic_link_open(struct poll_set *poll_set, struct connection *connection) {
+    struct nic_links *links = &poll_set->nic;
+    struct link_linger linger = linger_for(poll_set, connection);
+    pthread_mutex_lock(&links->lock);
+    struct nic_link *link = connection->link ? nic_link_of(connection->link) : NULL;
+    weft_status status = !link                       ? error_no_memory("a link")
+                         : link->state == NIC_FAILED ? error_set(link->status, "%s", link->why)
+                                                     : WEFT_OK;
+    if (status == WEFT_OK) {
+        describe(link, linger);
+        link->state = NIC_OPEN;
+        list_append(&links->ready, &link->ready);
+    } else if (link) {
+        connection->link = NULL;
+        link_free(link);
+    }
+    pthread_mutex_unlock(&links->lock);
+    if (status == WEFT_OK) {
+        links->count++;
+        poll_set->transports.costly += link->pairs[link->pair]->manual;
+        poll_set_announce(poll_set, &link->link, connection);
+    } else if (connection->may_use_tcp) {
+        notes_skip(&connection->notes, links->devices->all[0]->driver->name, "%s",
+                   weft_last_error());
+        if (poll_set->settings->transports_named)
+            log_line(LOG_WARN, "%s is reached over tcp: %s", connection->where, weft_last_error());
+    }
+    return status;
+}
+
+/* ---- Async progress ---- */
+
+static void hear_all(struct poll_set *poll_set) {
+    for (struct connection *connection;
+         (connection = cm_worker_next_pending(poll_set->transports.cm_worker));) {
+        if (!connection->link)
+            adopt(poll_set, connection);
+        if (connection->link)
+            hear(nic_link_of(connection->link));
+    }
+}
+
+static uint64_t do_chores(struct poll_set *poll_set) {
+    struct nic_links *links = &poll_set->nic;
+    hear_all(poll_set);
+    uint64_t now = clock_now();
+    unsigned events = 0;
+    if (links->round == links->round_at_async || !list_empty(&links->watched))
+        for (unsigned i = 0, count = 1; count && i < PUMPS_PER_ASYNC; i++, events += count)
+            count = nic_pump(poll_set, true);
+    links->round_at_async = links->round;
+    if (events)
+        poll_set_wake(poll_set);
+    bool stirred = links->stirred || events;
+    uint64_t pause = min_u64(2 * links->pause, stirred ? ASYNC_PAUSE : ASYNC_PAUSE_MAX);
+    links->pause = 0; /* no further tick is asked for from within this one */
+    nic_push_all(poll_set);
+    LIST_EACH (node, &links->watched) {
+        struct nic_link *link = CONTAINER_OF(node, struct nic_link, watched);
+        if (link->state == NIC_SETTING_UP)
+            nic_setup_check(link, now);
+        else if (link->state == NIC_FAILED)
+            list_remove(node);
+        else
+            check_link(link, now);
+    }
+    bool needed = stirred || !list_empty(&links->busy) || !list_empty(&links->watched) ||
+                  (links->manual && links->by_token.count);
+    links->stirred = false;
+    links->pause = needed ? pause : SECOND;
+    return needed ? now + pause : NEVER;
+}
+
+uint64_t nic_async_progress(struct poll_set *poll_set) {
+    struct nic_links *links = &poll_set->nic;
+    atomic_store(&links->async_waits, true);
+    pthread_mutex_lock(&links->lock);
+    atomic_store(&links->async_waits, false);
+    uint64_t next = links->halted ? NEVER : do_chores(poll_set);
+    pthread_mutex_unlock(&links->lock);
+    return next;
+}
+
+/* ---- The worker ---- */
+
+void nic_start(struct poll_set *poll_set, const struct nic_devices *devices) {
+    struct nic_links *links = &poll_set->nic;
+    struct list *lists[] = {&links->all, &links->busy, &links->ready, &links->watched};
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        list_init(lists[i]);
+    links->devices = devices;
+    links->pause = SECOND;
+    pthread_mutex_init(&links->lock, NULL);
+    if (devices->count)
+        linger_before_libraries();
+}
+
+void nic_linger(struct poll_set *poll_set) {
+    struct nic_links *links = &poll_set->nic;
+    pthread_mutex_lock(&links->lock);
+    for (uint64_t start = clock_now(); links->closing;) {
+        nic_resume(poll_set);
+        pthread_mutex_unlock(&links->lock);
+        linger_pause(start);
+        pthread_mutex_lock(&links->lock);
+    }
+    /* Those that the owner never saw get a goodbye too. */
+    if (poll_set->transports.cm_worker)
+        hear_all(poll_set);
+    LIST_EACH (node, &links->all) {
+        struct nic_link *link = CONTAINER_OF(node, struct nic_link, node);
+        link->goodbye = true;
+        if (link->state == NIC_WAITING || link->state == NIC_SETTING_UP)
+            nic_tell(link, OOB_END, 0, NULL, 0);
+    }
+    links->halted = true;
+    pthread_mutex_unlock(&links->lock);
+}
+
+void nic_stop(struct poll_set *poll_set) {
+    struct nic_links *links = &poll_set->nic;
+    LIST_EACH (node, &links->all)
+        link_free(CONTAINER_OF(node, struct nic_link, node));
+    for (unsigned i = 0; i < links->port_count; i++)
+        nic_port_close(links->ports[i]);
+    map_free(&links->by_token);
+    pthread_mutex_destroy(&links->lock);
+}

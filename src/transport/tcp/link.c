@@ -1,0 +1,301 @@
+/* The life of TCP links, and what is done for them while their owner is away: writing batches,
+ * noticing a silent host, and lingering after a close or at the exit of the process. */
+#include "transport/tcp/tcp.h"
+
+#include <errno.h>
+#include <linux/sockios.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "transport/linger.h"
+
+#define DISCARD_AFTER (200 * MILLISECOND)
+
+enum { DISCARD_MIN = 4096 };
+enum { CHECKS_PER_KEEPALIVE = 16, BUFFERS_SIZE = TCP_IN_SIZE + TCP_OUT_SIZE };
+
+void tcp_request_async(struct poll_set *poll_set) {
+    struct tcp_links *links = &poll_set->tcp;
+    links->batched = true;
+    if (!links->async_running || links->pause > ASYNC_PAUSE)
+        cm_worker_request_async(poll_set->transports.cm_worker);
+    links->async_running = true;
+    links->pause = ASYNC_PAUSE;
+}
+
+/* ---- Silence ---- */
+
+/* The kernel's keepalive covers only idle sockets. Here a host is silent if nothing at all has
+ * come from it for long, while the kernel has been asking. A full window gets answers. */
+static bool silent(struct tcp_link *tcp, uint64_t now, uint64_t period) {
+    struct tcp_info info = {0};
+    socklen_t size = sizeof info;
+    if (getsockopt(tcp->socket, IPPROTO_TCP, TCP_INFO, &info, &size) != 0)
+        return false;
+    bool was_unanswered = tcp->unanswered;
+    tcp->unanswered = info.tcpi_probes || info.tcpi_retransmits;
+    if (info.tcpi_segs_in != tcp->segments) {
+        tcp->segments = info.tcpi_segs_in;
+        tcp->quiet_since = now;
+    }
+    return was_unanswered && tcp->unanswered &&
+           now - tcp->quiet_since + 2 * period >= tcp->poll_set->settings->keepalive_ns;
+}
+
+static void end_silent(struct list *links, uint64_t now, uint64_t period) {
+    LIST_EACH (node, links) {
+        struct tcp_link *tcp = CONTAINER_OF(node, struct tcp_link, node);
+        if (!tcp->error && silent(tcp, now, period)) {
+            tcp->error = ETIMEDOUT;
+            shutdown(tcp->socket, SHUT_RDWR); /* the owner reads what came, then the end */
+        }
+    }
+}
+
+static void check_silence(struct poll_set *poll_set, uint64_t now) {
+    uint64_t period = poll_set->settings->keepalive_ns / CHECKS_PER_KEEPALIVE;
+    if (now < poll_set->tcp.next_check)
+        return;
+    poll_set->tcp.next_check = now + period;
+    end_silent(&poll_set->tcp.open, now, period);
+    end_silent(&poll_set->tcp.closing, now, period);
+}
+
+/* ---- Closing ---- */
+
+static bool was_reset(const struct tcp_link *tcp) {
+    enum { STATE_CLOSED = 7 };
+    struct tcp_info info = {0};
+    return getsockopt(tcp->socket, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}) == 0 &&
+           info.tcpi_state == STATE_CLOSED;
+}
+
+/* Whether the other host has all that we sent, or never will, or has had its time. */
+static bool has_lingered(struct tcp_link *tcp, uint64_t now) {
+    struct link_linger *linger = &tcp->link.linger;
+    int unacknowledged = 0;
+    tcp_write(tcp);
+    if (tcp->link.expendable || ioctl(tcp->socket, SIOCOUTQ, &unacknowledged) != 0)
+        return true;
+    size_t left = (size_t)unacknowledged + tcp->out.end - tcp->out.start;
+    if (tcp->error == ETIMEDOUT && left && linger->since)
+        linger_give_up(linger, "because its host has fallen silent");
+    if (tcp->error || !left || was_reset(tcp))
+        return true;
+    /* A goodbye alone is no data that could be lost. */
+    if (left <= TCP_SEAL_HEAD * (tcp->ciphers != NULL) + TCP_HEAD && !linger->limit_ns)
+        return true;
+    return linger_expired(linger, now);
+}
+
+static void tcp_link_free(struct tcp_link *tcp) {
+    if (tcp->in.bytes)
+        munmap(tcp->in.bytes, BUFFERS_SIZE);
+    backlog_clear(&tcp->link.backlog);
+    free(tcp);
+}
+
+/* Reads and drops input, so that two sides that leave do not wait for each other. Returns false
+ * once the peer has hung up. */
+static bool discard_input(struct tcp_link *tcp) {
+    static char nowhere[TCP_IN_SIZE]; /* MSG_TRUNC writes nothing */
+    ssize_t got = recv(tcp->socket, nowhere, sizeof nowhere, MSG_DONTWAIT | MSG_TRUNC);
+    tcp->poll_set->tcp.batched |= got > 0;
+    if (got < 0 && errno != EAGAIN && errno != EINTR && !tcp->error)
+        tcp->error = errno;
+    return got != 0 || tcp->error;
+}
+
+/* Closing sooner would lose data, since whatever else comes in would cause a reset. */
+static void linger(struct tcp_link *tcp, uint64_t now) {
+    bool hung_up = !discard_input(tcp);
+    if (hung_up || tcp->ended)
+        tcp_write(tcp);
+    else if (!has_lingered(tcp, now))
+        return;
+    list_remove(&tcp->node);
+    list_remove(&tcp->unsent);
+    shutdown(tcp->socket, SHUT_WR); /* a child may hold the socket too */
+    cm_worker_hang_up(tcp->poll_set->transports.cm_worker, tcp->connection);
+    tcp_link_free(tcp);
+}
+
+static void close_link(struct link *link, bool goodbye) {
+    struct tcp_link *tcp = tcp_of(link);
+    struct poll_set *poll_set = tcp->poll_set;
+    tcp_stop_reading(tcp);
+    if (!tcp->connection->main)
+        poll_set_forget(poll_set, tcp->connection);
+    poll_set->tcp.count--;
+    poll_set->transports.costly--;
+    pthread_mutex_lock(&poll_set->tcp.lock);
+    tcp->goodbye_due = goodbye;
+    tcp->refused = false;
+    list_remove(&tcp->node);
+    list_append(&poll_set->tcp.closing, &tcp->node);
+    linger(tcp, clock_now());
+    if (!list_empty(&poll_set->tcp.closing))
+        tcp_request_async(poll_set);
+    pthread_mutex_unlock(&poll_set->tcp.lock);
+}
+
+void tcp_linger(struct poll_set *poll_set) {
+    uint64_t start = clock_now();
+    for (uint64_t idle_since = start; !list_empty(&poll_set->bundles.busy);) {
+        poll_set->polls++;
+        if (tcp_poll(poll_set))
+            idle_since = clock_now();
+        else
+            linger_pause(idle_since);
+    }
+    bundles_stop(&poll_set->bundles);
+    for (bool done = false; !done;) {
+        pthread_mutex_lock(&poll_set->tcp.lock);
+        LIST_EACH (node, &poll_set->tcp.closing)
+            linger(CONTAINER_OF(node, struct tcp_link, node), clock_now());
+        done = list_empty(&poll_set->tcp.closing);
+        pthread_mutex_unlock(&poll_set->tcp.lock);
+        if (!done)
+            linger_pause(start);
+    }
+}
+
+/* A peer may be leaving too, and waiting for us to read. Its data is discarded only if there is
+ * enough to hold it up, since the program's exit handlers may still use the link. */
+static void unblock_peer(struct tcp_link *tcp) {
+    int unread = 0;
+    if (ioctl(tcp->socket, SIOCINQ, &unread) == 0 && unread >= DISCARD_MIN)
+        tcp->discarding = true;
+    if (tcp->discarding)
+        discard_input(tcp);
+}
+
+bool tcp_safe_at_exit(struct poll_set *poll_set, uint64_t waited) {
+    bool all = list_empty(&poll_set->tcp.closing);
+    LIST_EACH (node, &poll_set->tcp.open) {
+        struct tcp_link *tcp = CONTAINER_OF(node, struct tcp_link, node);
+        if (waited >= DISCARD_AFTER)
+            unblock_peer(tcp);
+        all &= has_lingered(tcp, clock_now());
+    }
+    return all;
+}
+
+/* ---- Async progress ---- */
+
+uint64_t tcp_async_progress(struct poll_set *poll_set, uint64_t now) {
+    struct tcp_links *links = &poll_set->tcp;
+    if (pthread_mutex_trylock(&links->lock) != 0)
+        return now + ASYNC_PAUSE / 2;
+    LIST_EACH (node, &links->unsent) {
+        struct tcp_link *tcp = CONTAINER_OF(node, struct tcp_link, unsent);
+        links->batched |= tcp_write(tcp);
+        if (tcp->refused && !tcp->blocked)
+            poll_set_wake(poll_set);
+    }
+    check_silence(poll_set, now);
+    LIST_EACH (node, &links->closing)
+        linger(CONTAINER_OF(node, struct tcp_link, node), now);
+    links->async_running =
+        links->batched || !list_empty(&links->unsent) || !list_empty(&links->closing);
+    links->pause = links->batched ? ASYNC_PAUSE : min_u64(2 * links->pause, ASYNC_PAUSE_MAX);
+    links->batched = false;
+    uint64_t next = links->async_running       ? now + links->pause
+                    : list_empty(&links->open) ? NEVER
+                                               : links->next_check;
+    pthread_mutex_unlock(&links->lock);
+    return next;
+}
+
+/* ---- Opening ---- */
+
+static void free_identity(struct link *link) {
+    cm_worker_forget(tcp_of(link)->poll_set->transports.cm_worker, tcp_of(link)->connection);
+}
+
+static void announce(struct tcp_link *tcp) {
+    struct connection *connection = tcp->connection;
+    struct link *main = connection->main ? connection->main->link : NULL;
+    connection->link = &tcp->link;
+    tcp->link.where = connection->where;
+    if (tcp->ciphers)
+        notes_use(&connection->notes, "encryption", "%s",
+                  tcp->ciphers->in.aes ? "AES-256-GCM"
+                                       : "ChaCha20-Poly1305, since one side lacks AES");
+    if (!main)
+        poll_set_announce(tcp->poll_set, &tcp->link, connection);
+    else if (main->sink)
+        bundles_add_rail(&tcp->poll_set->bundles, main, &tcp->link, connection->interface,
+                         free_identity);
+    else
+        close_link(&tcp->link, false);
+}
+
+weft_status tcp_link_open(struct poll_set *poll_set, struct connection *connection) {
+    static const struct link_ops ops = {.name = "tcp",
+                                        .reserve = tcp_reserve,
+                                        .commit = tcp_commit,
+                                        .commit_now = tcp_commit_now,
+                                        .defer = tcp_defer,
+                                        .flush = tcp_flush_link,
+                                        .send = tcp_send,
+                                        .send_body = tcp_send_body,
+                                        .close = close_link};
+    struct tcp_link *tcp = malloc(sizeof *tcp);
+    if (!tcp)
+        return error_no_memory("a link");
+    char *buffers =
+        mmap(NULL, BUFFERS_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    *tcp = (struct tcp_link){.link = {.ops = &ops,
+                                      .max_frame = TCP_FRAME_MAX,
+                                      .buffers = true,
+                                      .linger = linger_for(poll_set, connection),
+                                      .sink = poll_set->transports.sink},
+                             .poll_set = poll_set,
+                             .connection = connection,
+                             .socket = connection->socket,
+                             .ciphers = connection->ciphers,
+                             .in.bytes = buffers == MAP_FAILED ? NULL : buffers,
+                             .source = {SOURCE_TCP},
+                             .quiet_since = clock_now()};
+    if (!tcp->in.bytes || !tcp_watch(tcp, EPOLLIN)) {
+        weft_status status = error_errno("cannot set up the link");
+        tcp_link_free(tcp);
+        return status;
+    }
+    /* Neighbouring buffers would otherwise merge into huge pages, and all be resident. */
+    (void)madvise(buffers, BUFFERS_SIZE, MADV_NOHUGEPAGE);
+    /* Inside one kernel nothing congests, and a pacing default such as BBR only stalls the link. */
+    if (connection->same_host)
+        (void)setsockopt(tcp->socket, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+    tcp->out.bytes = buffers + TCP_IN_SIZE;
+    list_init(&tcp->reading);
+    list_init(&tcp->unsent);
+    pthread_mutex_lock(&poll_set->tcp.lock);
+    list_append(&poll_set->tcp.open, &tcp->node);
+    pthread_mutex_unlock(&poll_set->tcp.lock);
+    if (!poll_set->tcp.count++)
+        cm_worker_request_async(poll_set->transports.cm_worker);
+    poll_set->transports.costly++;
+    poll_set->tcp.epoll_in = poll_set->remote_pause = 0;
+    announce(tcp);
+    return WEFT_OK;
+}
+
+void tcp_start(struct poll_set *poll_set) {
+    struct tcp_links *links = &poll_set->tcp;
+    struct list *lists[] = {&links->reading, &links->open, &links->unsent, &links->closing};
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        list_init(lists[i]);
+    bundles_start(&poll_set->bundles);
+    links->round = 1;
+    links->pause = ASYNC_PAUSE;
+    pthread_mutex_init(&links->lock, NULL);
+}

@@ -1,0 +1,354 @@
+/* Receiving over TCP. A few hot sockets are read in each poll, and epoll tells of the others. The
+ * bulk of a body lands where the sink wants it. */
+#include <errno.h>
+#include <poll.h>
+#include <stdio.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+#include "base/clock.h"
+#include "base/cursor.h"
+#include "transport/tcp/tcp.h"
+
+#define EPOLL_PAUSE_MAX (40 * MICROSECOND)
+
+enum {
+    HOT_MAX = 2,
+    VISITS_TO_HEAT = 16, /* in a row, with no sleep between */
+    POLLS_TO_COOL = 4096,
+    POLLS_PER_EPOLL_BESIDE_TCP = 2,
+    POLLS_PER_EPOLL_BESIDE_SHM = 16,
+    EVENTS_MAX = 32,
+    IN_PLACE_MIN = 4 << 10,
+    READ_AHEAD = 512,     /* behind a body, where the next is likely to follow */
+    SHORT_READ = 4 << 10, /* while one is expected: room for the frames that lead up to it */
+};
+
+bool tcp_watch(struct tcp_link *tcp, uint32_t events) {
+    int operation = !events ? EPOLL_CTL_DEL : tcp->events ? EPOLL_CTL_MOD : EPOLL_CTL_ADD;
+    if (events != tcp->events &&
+        !poll_set_watch(tcp->poll_set, operation, tcp->socket, events, &tcp->source))
+        return false;
+    tcp->events = events;
+    return true;
+}
+
+void tcp_stop_reading(struct tcp_link *tcp) {
+    tcp->poll_set->tcp.hot_count -= tcp->hot;
+    tcp->hot = false;
+    list_remove(&tcp->reading);
+    tcp_watch(tcp, 0);
+}
+
+static COLD void end(struct tcp_link *tcp, weft_status status, const char *why) {
+    tcp->ended = true;
+    tcp_stop_reading(tcp);
+    tcp->link.sink->ended(&tcp->link, status, why);
+}
+
+/* `error` is 0 at the end of the stream. A write may have taken the real one first. */
+static COLD void end_by_socket(struct tcp_link *tcp, int error) {
+    pthread_mutex_lock(&tcp->poll_set->tcp.lock);
+    error = tcp->error ? tcp->error : error;
+    pthread_mutex_unlock(&tcp->poll_set->tcp.lock);
+    if (!error || error == ECONNRESET || error == EPIPE) {
+        end(tcp, WEFT_ERR_PEER_LOST, "its process ended or hung up without a goodbye");
+        return;
+    }
+    if (error == EFAULT) {
+        end(tcp, WEFT_ERR_TIMEOUT,
+            "a buffer or region on this side is not accessible host memory; check its address");
+        return;
+    }
+    char why[160];
+    (void)snprintf(why, sizeof why,
+                   "its host has fallen silent (%s); check the host and the network",
+                   error == ETIMEDOUT ? "no answer within WEFT_KEEPALIVE" : strerror(error));
+    end(tcp, WEFT_ERR_TIMEOUT, why);
+}
+
+static void deliver_body(struct tcp_link *tcp, const void *bytes, size_t size) {
+    tcp->link.sink->body(&tcp->link, tcp->body.id, tcp->body.offset, bytes, size);
+    tcp->body.offset += size;
+    tcp->body.left -= size;
+}
+
+/* Takes one record from these many bytes, or what they have of a body. False if it needs more. */
+static ALWAYS_INLINE bool take_record(struct tcp_link *tcp, size_t have) {
+    struct cursor in = cursor_over(tcp->in.bytes + tcp->in.start, have);
+    if (tcp->body.left || tcp->body.padding) {
+        size_t size = min_u64(tcp->body.left ? tcp->body.left : tcp->body.padding, in.left);
+        if (!tcp->body.left)
+            tcp->body.padding -= size;
+        else if (size)
+            deliver_body(tcp, in.at, size);
+        tcp->in.start += size;
+        return size;
+    }
+    uint64_t size = cursor_get(&in, 4);
+    uint64_t kind = cursor_get(&in, 4);
+    if (in.bad)
+        return false;
+    if (LIKELY(kind == RECORD_FRAME && size - 1 < TCP_FRAME_MAX)) {
+        if (round_up(size, 8) > in.left)
+            return false;
+        tcp->in.start += TCP_HEAD + round_up(size, 8);
+        tcp->link.sink->frame(&tcp->link, in.at, size);
+    } else if (kind == RECORD_BODY) {
+        tcp->body.id = cursor_get(&in, 8);
+        tcp->body.offset = cursor_get(&in, 8);
+        if (in.bad)
+            return false;
+        tcp->body.left = size;
+        tcp->expects_body = size > SHORT_READ && !tcp->ciphers;
+        tcp->body.padding = -size % 8;
+        tcp->in.start += TCP_BODY_HEAD;
+    } else if (kind == RECORD_PADDING && size <= TCP_PADDING_MAX) {
+        tcp->body.padding = round_up(size, 8);
+        tcp->in.start += TCP_HEAD;
+    } else if (kind == RECORD_GOODBYE) {
+        end(tcp, WEFT_ERR_PEER_CLOSED, "it said goodbye");
+    } else {
+        end(tcp, WEFT_ERR_PEER_LOST, "it broke the protocol: a record is of no known kind or size");
+    }
+    return true;
+}
+
+/* The same for an encrypted stream. Nothing of a seal is used before all of it is authentic. */
+static NOINLINE bool take_sealed(struct tcp_link *tcp) {
+    if (!tcp->unsealed) {
+        struct cursor in = cursor_over(tcp->in.bytes + tcp->in.start, tcp->in.end - tcp->in.start);
+        uint64_t size = cursor_get(&in, 4);
+        /* The tag would show a changed size too, but only once that many bytes had come. */
+        bool sound = (size ^ cursor_get(&in, 4)) == UINT32_MAX && size <= TCP_SEALED_MAX;
+        const void *tag = cursor_skip(&in, NOISE_TAG);
+        if (in.bad || (sound && size > in.left))
+            return false;
+        if (!sound || !noise_unseal(&tcp->ciphers->in, in.at, size, tag)) {
+            tcp->link.forged = true;
+            /* The peer itself may be alive and well. */
+            end(tcp, WEFT_ERR_TIMEOUT,
+                "its data is not authentic: something on the network changed, repeated, dropped "
+                "or reordered it");
+            return true;
+        }
+        tcp->in.start += TCP_SEAL_HEAD;
+        tcp->unsealed = size;
+    }
+    size_t start = tcp->in.start;
+    if (!take_record(tcp, tcp->unsealed))
+        end(tcp, WEFT_ERR_PEER_LOST, "it broke the protocol: a record is cut short");
+    tcp->unsealed -= tcp->in.start - start;
+    return true;
+}
+
+static unsigned take_records(struct tcp_link *tcp) {
+    unsigned count = 0;
+    tcp->link.enough = false;
+    while (
+        !tcp->link.enough && !tcp->ended &&
+        (UNLIKELY(tcp->ciphers) ? take_sealed(tcp) : take_record(tcp, tcp->in.end - tcp->in.start)))
+        count++;
+    return count;
+}
+
+/* Moves what waits to the front, so that the next record stays aligned and has room. */
+static void compact(struct tcp_buffer *in) {
+    size_t shift = in->start & ~(size_t)7;
+    if (in->start == in->end || shift > TCP_IN_SIZE / 2) {
+        memmove(in->bytes, in->bytes + shift, in->end - shift);
+        in->start -= shift;
+        in->end -= shift;
+    }
+}
+
+static ssize_t read_in_place(struct tcp_link *tcp, void *place) {
+    struct tcp_buffer *in = &tcp->in;
+    struct iovec parts[] = {{place, tcp->body.left},
+                            {in->bytes + (in->end + tcp->body.left) % 8, READ_AHEAD}};
+    ssize_t got =
+        recvmsg(tcp->socket, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, MSG_DONTWAIT);
+    if (got <= 0 || tcp->discarding)
+        return got;
+    size_t landed = min_u64((size_t)got, tcp->body.left);
+    in->start = (in->end + landed) % 8;
+    in->end = in->start + (size_t)got - landed;
+    deliver_body(tcp, place, landed);
+    return got;
+}
+
+/* For a link whose buffer holds no whole record. Returns whether anything happened. */
+static bool read_socket(struct tcp_link *tcp) {
+    struct tcp_buffer *in = &tcp->in;
+    compact(in);
+    void *place =
+        tcp->body.left < IN_PLACE_MIN || tcp->ciphers
+            ? NULL
+            : tcp->link.sink->place(&tcp->link, tcp->body.id, tcp->body.offset, tcp->body.left);
+    /* What comes in one read with a body's header has to be copied. A wrong guess costs one more
+     * read, and is not made again until there has been another body. */
+    size_t room = TCP_IN_SIZE - in->end;
+    if (UNLIKELY(tcp->expects_body) && tcp->body.left < IN_PLACE_MIN)
+        room = min_u64(room, tcp->body.left + SHORT_READ);
+    ssize_t got = place ? read_in_place(tcp, place)
+                        : recv(tcp->socket, in->bytes + in->end, room, MSG_DONTWAIT);
+    if (!place && !tcp->body.left && (size_t)got == room)
+        tcp->expects_body = false;
+    /* The flag is set before the first byte is discarded, and read after each read. */
+    bool discarding = tcp->discarding;
+    if (got < 0 && (errno == EAGAIN || errno == EINTR) && !discarding)
+        return false;
+    if (UNLIKELY(discarding))
+        end(tcp, WEFT_ERR_TIMEOUT, "this process is exiting");
+    else if (got <= 0)
+        end_by_socket(tcp, got ? errno : 0);
+    else if (!place)
+        in->end += (size_t)got;
+    return true;
+}
+
+static bool has_leftovers(const struct tcp_link *tcp) {
+    return tcp->link.enough && tcp->in.start != tcp->in.end;
+}
+
+static unsigned visit(struct tcp_link *tcp) {
+    unsigned work = has_leftovers(tcp) ? take_records(tcp) : 0;
+    if (!work && read_socket(tcp))
+        work = 1 + take_records(tcp);
+    if (work)
+        tcp->heard_at = tcp->poll_set->polls;
+    return work;
+}
+
+/* A hot socket leaves the epoll set, where each packet would cost its sender a callback. */
+static void heat(struct tcp_link *tcp, uint32_t heard_before) {
+    struct poll_set *poll_set = tcp->poll_set;
+    bool steady =
+        tcp->visits_since == poll_set->arms && poll_set->polls - heard_before < POLLS_TO_COOL;
+    tcp->visits = steady ? tcp->visits + 1 : 1;
+    tcp->visits_since = poll_set->arms;
+    if (tcp->visits < VISITS_TO_HEAT || poll_set->tcp.hot_count >= HOT_MAX ||
+        (poll_set->tcp.count > HOT_MAX && poll_set->tcp.hot_count))
+        return;
+    tcp->hot = tcp_watch(tcp, 0);
+    poll_set->tcp.hot_count += tcp->hot;
+}
+
+static void cool(struct tcp_link *tcp) {
+    if (!tcp->hot || !tcp_watch(tcp, EPOLLIN))
+        return;
+    tcp->hot = false;
+    tcp->visits = 0;
+    tcp->poll_set->tcp.hot_count--;
+}
+
+static void list_if_reading(struct tcp_link *tcp) {
+    if (tcp->ended || !(tcp->hot || has_leftovers(tcp)))
+        list_remove(&tcp->reading);
+    else if (list_empty(&tcp->reading))
+        list_append(&tcp->poll_set->tcp.reading, &tcp->reading);
+}
+
+/* Beside hot links, the longer the others have been quiet, the less often they are asked about. */
+static bool epoll_is_due(struct poll_set *poll_set) {
+    struct tcp_links *links = &poll_set->tcp;
+    if (!links->hot_count && !poll_set->shm.hot_count)
+        return true;
+    uint64_t now = clock_now();
+    if (!links->quiet_since)
+        links->quiet_since = now;
+    else if (now - links->asked_at < min_u64((now - links->quiet_since) / 64, EPOLL_PAUSE_MAX))
+        return false;
+    links->asked_at = now;
+    return true;
+}
+
+static unsigned ask_epoll(struct poll_set *poll_set) {
+    struct epoll_event events[EVENTS_MAX];
+    unsigned work = 0;
+    int count =
+        epoll_is_due(poll_set) ? epoll_wait(poll_set->transports.fd, events, EVENTS_MAX, 0) : 0;
+    for (int i = 0; i < count; i++) {
+        struct source *source = events[i].data.ptr;
+        if (source->kind != SOURCE_TCP)
+            continue; /* it is for a sleeper */
+        struct tcp_link *tcp = CONTAINER_OF(source, struct tcp_link, source);
+        uint32_t heard_before = tcp->heard_at;
+        tcp_watch(tcp, EPOLLIN);
+        if (events[i].events == EPOLLOUT || !list_empty(&tcp->reading))
+            continue;
+        work += visit(tcp);
+        if (!tcp->ended)
+            heat(tcp, heard_before);
+        list_if_reading(tcp);
+    }
+    if (work)
+        poll_set->tcp.quiet_since = 0;
+    poll_set->tcp.epoll_in = work || count == EVENTS_MAX ? 0
+                             : poll_set->tcp.hot_count   ? POLLS_PER_EPOLL_BESIDE_TCP - 1
+                             : poll_set->shm.hot_count   ? POLLS_PER_EPOLL_BESIDE_SHM - 1
+                                                         : 0;
+    /* If nothing else is to be polled either, those polls need not come here at all. */
+    if (list_empty(&poll_set->tcp.reading) && list_empty(&poll_set->bundles.busy) &&
+        !poll_set->nic.count) {
+        poll_set->remote_pause = poll_set->tcp.epoll_in;
+        poll_set->tcp.epoll_in = 0;
+    }
+    return work;
+}
+
+static unsigned poll_sockets(struct poll_set *poll_set) {
+    struct tcp_links *links = &poll_set->tcp;
+    unsigned work = 0;
+    if (poll_set->transports.batching)
+        tcp_flush(poll_set);
+    LIST_EACH (node, &links->reading) {
+        struct tcp_link *tcp = CONTAINER_OF(node, struct tcp_link, reading);
+        work += visit(tcp);
+        if (UNLIKELY(poll_set->polls - tcp->heard_at > POLLS_TO_COOL))
+            cool(tcp);
+        list_if_reading(tcp);
+    }
+    if (links->hot_count == links->count)
+        return work;
+    /* While the links above have work, the others are asked about less often. */
+    if (links->epoll_in)
+        links->epoll_in--;
+    else if (!work || poll_set->polls % POLLS_PER_EPOLL_BESIDE_SHM == 0)
+        work += ask_epoll(poll_set);
+    return work;
+}
+
+unsigned tcp_poll(struct poll_set *poll_set) {
+    unsigned work = poll_sockets(poll_set);
+    if (UNLIKELY(!list_empty(&poll_set->bundles.busy)))
+        bundles_poll(&poll_set->bundles);
+    return work;
+}
+
+bool tcp_arm(struct poll_set *poll_set, uint64_t *deadline) {
+    struct tcp_links *links = &poll_set->tcp;
+    *deadline = min_u64(*deadline, bundles_arm(&poll_set->bundles));
+    links->epoll_in = 0;
+    tcp_flush(poll_set);
+    LIST_EACH (node, &links->reading) {
+        cool(CONTAINER_OF(node, struct tcp_link, reading));
+        list_if_reading(CONTAINER_OF(node, struct tcp_link, reading));
+    }
+    bool work = !list_empty(&links->reading);
+    pthread_mutex_lock(&links->lock);
+    LIST_EACH (node, &links->open) {
+        struct tcp_link *tcp = CONTAINER_OF(node, struct tcp_link, node);
+        /* With nothing left to write, no write would ever show that there is room again. */
+        if (tcp->blocked && !tcp->out.end)
+            tcp->blocked = poll(&(struct pollfd){tcp->socket, POLLOUT, 0}, 1, 0) == 0;
+        if (tcp->blocked && !tcp->ended && !tcp->hot)
+            work |= !tcp_watch(tcp, EPOLLIN | EPOLLOUT);
+        if (tcp->refused && !tcp->blocked) {
+            tcp->refused = false;
+            work = true;
+        }
+    }
+    pthread_mutex_unlock(&links->lock);
+    return !work;
+}

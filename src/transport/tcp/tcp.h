@@ -1,0 +1,112 @@
+/* TCP links. The stream is a run of records, each padded to 8 bytes: a size (4), a kind (4), for a
+ * piece of a body its id (8) and offset (8), and then the bytes.
+ *
+ * Under WEFT_ENCRYPT it is a run of seals: a size (4), its complement (4), a tag (16), and that
+ * many encrypted bytes, which are whole records. */
+#pragma once
+
+#include "transport/poll_set_state.h"
+
+enum record_kind { RECORD_FRAME = 1, RECORD_BODY, RECORD_GOODBYE, RECORD_PADDING };
+
+enum {
+    TCP_HEAD = 8,
+    TCP_BODY_HEAD = 24,
+    TCP_FRAME_MAX = (64 << 10) + 64,
+    TCP_PADDING_MAX = 384,
+    TCP_SEAL_HEAD = 8 + NOISE_TAG,
+    TCP_SEALED_MAX = TCP_HEAD + TCP_FRAME_MAX,
+    TCP_BATCH = 64 << 10,
+    TCP_PIECE = 256 << 10,
+    /* Buffers are touched from their start, so a link of small messages uses a page of each. */
+    TCP_IN_SIZE = 2 * (TCP_SEAL_HEAD + TCP_SEALED_MAX),
+    TCP_OUT_SIZE = TCP_BODY_HEAD + TCP_PIECE + TCP_HEAD, /* with room for a goodbye */
+};
+
+/* The bytes from `start` to `end` wait. Records begin at multiples of 8. */
+struct tcp_buffer {
+    char *bytes;
+    size_t start, end;
+};
+
+struct tcp_link {
+    struct link link;
+    struct poll_set *poll_set;
+    struct connection *connection;
+    int socket;
+    struct noise_ciphers *ciphers; /* or NULL; `out` is under the lock */
+
+    struct tcp_buffer in;
+    struct {
+        uint64_t id, offset, left;
+        size_t padding;
+    } body;            /* the piece that is coming in */
+    size_t unsealed;   /* bytes at the start of `in` that are decrypted */
+    bool expects_body; /* one came last, so the next read is short */
+    struct list reading;
+    bool hot, ended;
+    bool sought_rails;
+    _Atomic bool discarding; /* the exit of the process has taken bytes out of the stream */
+    uint32_t events;         /* in the epoll set; 0 if it is not there */
+    uint32_t heard_at;       /* the host's count of polls */
+    unsigned visits;
+    uint64_t visits_since; /* the host's count of arms */
+    struct source source;
+
+    /* Under the lock. */
+    struct tcp_buffer out;
+    char *seal; /* the head of the seal that still takes records, or NULL */
+    struct list node, unsent;
+    bool blocked;                /* the socket took less than it was given */
+    bool refused;                /* the owner waits for room */
+    bool goodbye_due;            /* once the backlog has gone */
+    int error;                   /* after which nothing more is sent */
+    uint64_t written;            /* bytes of `out` that the kernel has taken, ever */
+    uint64_t room;               /* in the kernel's send buffer, at the least */
+    uint64_t wrote_in, wrote_at; /* the round and the time */
+    uint32_t segments;           /* that had come in at the last check */
+    bool unanswered;             /* a probe or a retransmission was, at the last check */
+    uint64_t quiet_since;
+};
+
+static inline struct tcp_link *tcp_of(struct link *link) {
+    return CONTAINER_OF(link, struct tcp_link, link);
+}
+
+/* ---- In link.c: the life of links, and the async thread's part ---- */
+
+void tcp_start(struct poll_set *poll_set);
+/* Waits until closed links have lingered. */
+void tcp_linger(struct poll_set *poll_set);
+/* With the lock held, by an exit that has `waited`: whether it need not wait for these links. */
+bool tcp_safe_at_exit(struct poll_set *poll_set, uint64_t waited);
+weft_status tcp_link_open(struct poll_set *poll_set, struct connection *connection);
+uint64_t tcp_async_progress(struct poll_set *poll_set, uint64_t now);
+/* With the lock held: makes sure that a tick comes within a millisecond. */
+void tcp_request_async(struct poll_set *poll_set);
+
+/* ---- In send.c ---- */
+
+void *tcp_reserve(struct link *link, size_t size);
+void tcp_commit(struct link *link, size_t size);
+bool tcp_commit_now(struct link *link, size_t size);
+bool tcp_defer(struct link *link, const void *bytes, size_t size, bool owed);
+uint64_t tcp_flush_link(struct link *link);
+bool tcp_send(struct link *link, uint64_t first, uint64_t second, const void *bytes, size_t size);
+size_t tcp_send_body(struct link *link, uint64_t id, uint64_t offset, const void *bytes,
+                     size_t size);
+/* Writes what every link has batched, and starts a new round. */
+void tcp_flush(struct poll_set *poll_set);
+/* With the lock held: writes the buffer, the backlog and a goodbye that is due. Returns whether any
+ * byte went. */
+bool tcp_write(struct tcp_link *tcp);
+
+/* ---- In recv.c ---- */
+
+unsigned tcp_poll(struct poll_set *poll_set);
+/* False if there is work. Otherwise the epoll set covers all that we wait for, and the
+ * deadline may have moved up. */
+bool tcp_arm(struct poll_set *poll_set, uint64_t *deadline);
+/* Puts the socket in the epoll set with these events, or with 0 takes it out. */
+bool tcp_watch(struct tcp_link *tcp, uint32_t events);
+void tcp_stop_reading(struct tcp_link *tcp);
