@@ -6,6 +6,7 @@
 #include "base/fd.h"
 #include "base/fence.h"
 #include "cm/cm.h"
+#include "core/protocols.h"
 #include "gpu/device.h"
 
 static weft_status context_new(const char *const *settings, const char *file, bool real,
@@ -18,7 +19,7 @@ static weft_status context_new(const char *const *settings, const char *file, bo
         free(context);
         return status;
     }
-    regions_init(&context->regions);
+    protocols_open_context(context);
     context->references = 1;
     context->fork_generation = fork_generation();
     if (real) {
@@ -57,7 +58,7 @@ void context_release(weft_context *context) {
         return;
     if (context->cm)
         cm_close(context->cm);
-    regions_free(&context->regions);
+    protocols_free_context(context);
     settings_free(&context->settings);
     free(context);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/internal.h"
-#include "proto/rma/region.h"
+#include "core/protocol_state.h"
 
 struct weft_context {
     struct settings settings;

@@ -10,7 +10,7 @@
 #include "cm/address.h"
 #include "cm/listener.h"
 #include "core/context.h"
-#include "diag/report.h"
+#include "core/report.h"
 
 enum { BIND_CHOICES = 8, PLACE_MAX = 96 };
 

@@ -8,7 +8,7 @@
 #include "base/fd.h"
 #include "core/background.h"
 #include "core/peer.h"
-#include "diag/tracer.h"
+#include "core/tracer.h"
 
 static void expire(struct timer *timer) {
     struct op *op = CONTAINER_OF(timer, struct op, timer);
@@ -92,6 +92,11 @@ void op_fail_early(struct op *op, weft_status status, const char *what, weft_pee
     } else {
         op_fail(op, status, "%s %s ended because its worker was closed", what, name);
     }
+}
+
+void ops_withdraw(struct list *queue, weft_status status) {
+    for (struct list *node; (node = list_pop(queue));)
+        op_of(node)->class->withdraw(op_of(node), status);
 }
 
 void op_unnumber(struct op *op) {

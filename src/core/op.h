@@ -111,6 +111,9 @@ COLD PRINTF_LIKE(3, 4) void op_fail(struct op *op, weft_status status, const cha
 /* For withdraw(): with the usual sentence. `what` is as in "the send to"; `peer` may be NULL. */
 COLD void op_fail_early(struct op *op, weft_status status, const char *what, weft_peer *peer);
 
+/* Empties a queue, by withdrawing each op with this status. */
+void ops_withdraw(struct list *queue, weft_status status);
+
 /* Gives the op a new id that frames from `peer` can name. When the peer ends, the op is withdrawn.
  * False if out of memory. */
 bool op_number(struct op *op, weft_peer *peer);

@@ -8,11 +8,8 @@
 #include "base/log.h"
 #include "cm/address.h"
 #include "core/context.h"
-#include "diag/report.h"
-#include "proto/msg/recv.h"
-#include "proto/msg/stream.h"
-#include "proto/rma/rma.h"
-#include "proto/xfer/nic_lanes.h"
+#include "core/protocols.h"
+#include "core/report.h"
 
 /* So many ended peers that are only lent stay whole, with their names and the causes of their ends.
  */
@@ -74,8 +71,7 @@ static void join_departed(weft_peer *peer) {
 
 void peer_free(weft_peer *peer) {
     leave_departed(peer);
-    if (peer->rma)
-        rma_free(peer);
+    protocols_free_peer(peer);
     forget_identity(peer);
     list_remove(&peer->all);
     list_remove(&peer->busy);
@@ -109,7 +105,7 @@ void peer_drop_orphaned_stream(weft_peer *peer) {
     if (!has_orphaned_stream(peer) || awaits_callback(peer))
         return;
     peer->messages++;
-    stream_drop(peer);
+    protocols_drop_stream(peer);
     peer->messages--;
 }
 
@@ -121,7 +117,7 @@ void peer_collect(weft_peer *peer) {
         peer->ordered)
         return;
     if (peer->lent) {
-        if (!rma_has_user_mappings(peer))
+        if (!protocols_peer_is_mapped(peer))
             join_departed(peer);
     } else if (peer->torn_down && awaits_callback(peer)) {
         forget_identity(peer);
@@ -184,7 +180,7 @@ void peer_linked(weft_peer *peer, struct link *link) {
     if (!peer->has_rank && link->where)
         (void)snprintf(peer->name, sizeof peer->name, "peer %016" PRIx64 " (%s)", peer->identity,
                        link->where);
-    credit_start(peer);
+    protocols_start_peer(peer);
     peer_mark_busy(peer);
     log_line(LOG_INFO, "%s is connected over %s", peer->name, link->ops->name);
     notes_take(&peer->notes, link->notes);
@@ -222,37 +218,19 @@ void peer_explain(const weft_peer *peer, char *text, size_t size) {
                    peer->why ? peer->why : "");
 }
 
-static void withdraw_all(struct list *queue, weft_status status) {
-    for (struct list *node; (node = list_pop(queue));)
-        op_of(node)->class->withdraw(op_of(node), status);
-}
-
 void peer_tear_down(weft_peer *peer) {
     peer->messages++; /* not to be collected on the way */
-    credit_stop(peer);
     for (size_t at = 0; peer->ops.count; at = (at + 1) % peer->ops.capacity) {
         for (struct op *op; (op = peer->ops.slots[at].value);)
             op->class->withdraw(op, peer->status);
     }
     for (int lane = 0; lane < LANES; lane++)
-        withdraw_all(&peer->out[lane].queue, peer->status);
+        ops_withdraw(&peer->out[lane].queue, peer->status);
     for (int queue = 0; queue < QUEUES; queue++)
-        withdraw_all(&peer->queues[queue], peer->status);
-    for (size_t at = 0; at < peer->tickets.capacity; at++)
-        if (peer->tickets.slots[at].value)
-            message_ticket(peer->tickets.slots[at].value)->id = 0;
-    map_free(&peer->tickets);
-    receives_withdraw(peer->worker, peer, peer->status);
-    withdraw_all(&peer->stream_receives, peer->status);
-    withdraw_all(&peer->watches, peer->status);
-    if (peer->rma)
-        rma_tear_down(peer);
-    if (peer->device_process)
-        device_imports_drop(peer->device_process);
-    if (peer->rails)
-        rails_close(peer);
+        ops_withdraw(&peer->queues[queue], peer->status);
+    protocols_end_peer(peer);
+    ops_withdraw(&peer->watches, peer->status);
     peer->torn_down = true;
-    credit_count_departed(peer);
     peer->messages--;
     if (log_enabled(LOG_INFO)) {
         char text[ERROR_MAX];
@@ -284,8 +262,8 @@ static void say_goodbye(weft_peer *peer, bool keep_messages) {
     if (!peer->torn_down)
         peer_tear_down(peer);
     if (peer->messages > 1 && !keep_messages)
-        messages_drop(peer->worker, peer);
-    stream_drop(peer);
+        protocols_drop_unmatched(peer);
+    protocols_drop_stream(peer);
     forget_identity(peer);
     peer->messages--;
     peer_advance(peer);

@@ -4,7 +4,6 @@
 #pragma once
 
 #include "core/worker.h"
-#include "proto/xfer/rndv_recv.h"
 
 /* The sender's side of one lane. */
 struct outbox {

@@ -7,9 +7,8 @@
 #include "core/background.h"
 #include "core/context.h"
 #include "core/peer.h"
-#include "diag/tracer.h"
-#include "proto/msg/recv.h"
-#include "proto/xfer/nic_lanes.h"
+#include "core/protocols.h"
+#include "core/tracer.h"
 #include "transport/poll_set.h"
 
 enum { CALLBACKS_MAX = 1024 }; /* in one progress call, since callbacks can beget callbacks */
@@ -96,7 +95,7 @@ unsigned worker_run_callbacks(weft_worker *worker) {
             run_callback(worker, op_of(list_pop(&worker->ended)));
         } else {
             worker->arrivals_out++;
-            multishot_run(worker, message_of(list_pop(&worker->arrivals)));
+            multishot_run(worker, list_pop(&worker->arrivals));
         }
     }
     if (!--worker->callbacks_running && worker->closed && worker->locked)
@@ -122,8 +121,7 @@ static void worker_free(weft_worker *worker) {
             worker->extensions[kind]->free(worker->extensions[kind]);
     for (struct list *node; (node = list_pop(&worker->all_peers));)
         peer_free(CONTAINER_OF(node, weft_peer, all));
-    for (int lane = 0; lane < LANES; lane++)
-        match_free(&worker->matchers[lane]);
+    protocols_free_worker(worker);
     peer_store_free(&worker->peer_store);
     map_free(&worker->peers);
     map_free(&worker->abandoned);
@@ -166,10 +164,8 @@ weft_status worker_open_on(weft_context *context, struct transport_set *transpor
                             &worker->pollers, &worker->all_peers, &worker->departed};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
-    for (int lane = 0; lane < LANES; lane++)
-        match_init(&worker->matchers[lane]);
     worker->margin = clock_margin();
-    credits_init(&worker->credits, context->settings.budget);
+    protocols_open_worker(worker);
     pthread_mutex_init(&worker->lock, NULL);
     worker->identity = address_identity(&transports->address);
     weft_status status = tracer_open(worker);
@@ -220,13 +216,12 @@ static void shut_down(weft_worker *worker) {
             worker->extensions[kind]->close(worker->extensions[kind]);
     if (transports->cm_worker)
         cm_worker_stop(transports->cm_worker);
-    messages_drop(worker, NULL);
+    protocols_drop_messages(worker);
     close_peers(worker);
-    receives_withdraw(worker, NULL, WEFT_ERR_CLOSED);
+    protocols_end_receives(worker);
     transports->ops->poll(transports); /* so that late links get a goodbye too */
     worker_do_chores(worker);
-    if (worker->ports)
-        ports_close(worker);
+    protocols_close_worker(worker);
     worker->transports = NULL;
     wakeup_fd_close(&worker->waiting.wakeup_fd);
     transports->ops->close(transports);

@@ -9,8 +9,7 @@
 #include "base/wakeup_fd.h"
 #include "core/internal.h"
 #include "core/peer_store.h"
-#include "proto/msg/credit.h"
-#include "proto/msg/match.h"
+#include "core/protocol_state.h"
 #include "transport/link.h"
 
 /* How threads wait on a worker. One sleeps on the transport set, and any others on the condition.
@@ -169,5 +168,5 @@ weft_status waiting_start(weft_worker *worker, bool with_thread);
 void waiting_rouse(weft_worker *worker);
 /* With the worker held and closed: returns once no thread sleeps on the transport set. */
 void waiting_stop(weft_worker *worker);
-/* In dispatch.c. */
+/* In sink.c. */
 extern const struct transport_sink worker_sink;

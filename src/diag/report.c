@@ -1,6 +1,6 @@
 /* Waits are found by walking the queues, so an op carries nothing for this. One is the same as at
  * the last checkup if its op and the traffic that could end it are. */
-#include "diag/report.h"
+#include "core/report.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -12,6 +12,7 @@
 #include "cm/cm.h"
 #include "cm/debug_socket.h"
 #include "core/context.h"
+#include "proto/msg/match.h"
 #include "proto/msg/send.h"
 
 #define ROLL_TIME (500 * MILLISECOND) /* for the members of teams to say where they are */

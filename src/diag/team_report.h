@@ -3,7 +3,7 @@
 
 #include "coll/team/call.h"
 #include "coll/team/control.h"
-#include "diag/report.h"
+#include "core/report.h"
 
 /* Notes, the first time, the algorithm of a call that goes by messages, and why it does. */
 void survey_choice(struct call *call);

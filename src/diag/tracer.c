@@ -4,12 +4,13 @@
  * Processes follow the wall clock of the one that began first, along a tree that forms from the
  * links in use. A FRAME_CLOCK and its echo bound the sender's clock from both sides. A follower
  * moves only when it lies outside those bounds, so a slow answer does no harm. */
-#include "diag/tracer.h"
+#include "core/tracer.h"
 
 #include <stdio.h>
 
 #include "base/trace.h"
 #include "core/context.h"
+#include "proto/msg/message.h"
 
 #define COMPARE_EVERY (200 * MILLISECOND)
 

@@ -2,6 +2,7 @@
 #include "gpu/pair.h"
 
 #include "core/peer.h"
+#include "proto/xfer/gpu_ipc.h"
 
 enum { GAP_BYTE = 0x5a, MARGIN = 24, BLOCK = 1000, STRIDE = 1013, PIECES = 7 };
 

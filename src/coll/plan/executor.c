@@ -6,8 +6,8 @@
 #include <string.h>
 
 #include "coll/team/call.h"
+#include "core/tracer.h"
 #include "core/worker.h"
-#include "diag/tracer.h"
 
 #define NO_STEP UINT32_MAX
 

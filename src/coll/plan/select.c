@@ -143,7 +143,7 @@ static bool skip_blanks(struct line *line) {
     return line->at < line->end;
 }
 
-static bool is_team_control(char c) {
+static bool is_letter(char c) {
     return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z');
 }
 
@@ -164,12 +164,11 @@ static bool take_word(struct line *line, const char *word) {
     for (; *word; word++, at++) {
         if (at == line->end)
             return false;
-        if (*word == '_' ? *at != '_' && *at != '-'
-                         : !is_team_control(*at) || (*at | 0x20) != *word)
+        if (*word == '_' ? *at != '_' && *at != '-' : !is_letter(*at) || (*at | 0x20) != *word)
             return false;
     }
     const char *next = at + (at + 1 < line->end && *at == '-'); /* "reduce-scatter", but "4K-8K" */
-    if (next < line->end && (is_team_control(*next) || *at == '_' || is_digit(*at)))
+    if (next < line->end && (is_letter(*next) || *at == '_' || is_digit(*at)))
         return false;
     line->at = at;
     return true;

@@ -5,8 +5,8 @@
 #include "coll/gpu/task.h"
 #include "coll/team/failure.h"
 #include "coll/team/subset.h"
+#include "core/tracer.h"
 #include "core/worker.h"
-#include "diag/tracer.h"
 
 enum { IDLE_CALLS = 32 };
 #define IDLE_BYTES (16 * MIB)

@@ -7,6 +7,8 @@
 #include "base/log.h"
 #include "core/context.h"
 #include "core/peer.h"
+#include "core/protocols.h"
+#include "proto/msg/match.h"
 #include "proto/msg/prefetch.h"
 #include "proto/msg/stream.h"
 

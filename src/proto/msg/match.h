@@ -3,10 +3,10 @@
  * use, a shape being a mask and whether the source is given. */
 #pragma once
 
+#include "core/protocol_state.h"
 #include "proto/msg/message.h"
 
 enum {
-    MATCH_SHAPES = 6,
     MATCH_SHAPE_BITS = 3, /* the low bits of a hashed receive's `order` name its hash */
     MATCH_BUCKETS_KEPT =
         16 << 10, /* an empty hash keeps this many; a larger one is filled denser */
@@ -16,27 +16,6 @@ struct pattern {
     weft_peer *source; /* NULL for any */
     uint64_t tag, mask;
     uint32_t space;
-};
-
-/* Entries with equal keys stand in their bucket in the order in which they came. */
-struct match_hash {
-    uint64_t mask;
-    bool directed;
-    uint8_t turn; /* the bit from which tags seem to count up */
-    struct list *buckets;
-    size_t capacity, count;
-};
-
-struct matcher {
-    struct list posted; /* in order, and all younger than those in the hashes */
-    size_t hashed;
-    struct list unmatched; /* all of them, in order */
-    size_t indexes;        /* how many of `by_message` are in use */
-    bool probe_failed;     /* and none has succeeded since */
-    uint64_t next_order;
-    struct match_hash by_receive[MATCH_SHAPES], by_message[MATCH_SHAPES];
-    struct index_entry *spare_entries;
-    struct index_block *blocks;
 };
 
 static inline bool pattern_fits(struct pattern pattern, const weft_peer *source, uint64_t tag,

@@ -4,10 +4,12 @@
 #include <inttypes.h>
 
 #include "core/peer.h"
-#include "diag/tracer.h"
+#include "core/tracer.h"
+#include "proto/msg/credit.h"
 #include "proto/msg/recv.h"
 #include "proto/msg/recv_fast.h"
 #include "proto/msg/stream.h"
+#include "proto/xfer/rndv_recv.h"
 
 /* A message frame, read. */
 struct arrival {

@@ -1,6 +1,8 @@
 /* Receives that stay posted, and active messages, whose handlers are such receives on a lane of
  * their own. The op ends only after its handler has had every message that it matched. */
 #include "core/peer.h"
+#include "core/protocols.h"
+#include "proto/msg/match.h"
 #include "proto/msg/recv.h"
 
 struct multishot {
@@ -67,7 +69,8 @@ void multishot_post(struct op *op, weft_handler handler) {
         withdraw(op, WEFT_ERR_CLOSED);
 }
 
-void multishot_run(weft_worker *worker, weft_message *message) {
+void multishot_run(weft_worker *worker, struct list *arrival) {
+    weft_message *message = message_of(arrival);
     struct op *op = message->multishot;
     weft_handler handler = multishot_of(op)->handler;
     bool users = op->lane != LANE_TEAM;

@@ -1,6 +1,7 @@
 #include "proto/msg/prefetch.h"
 
 #include "core/peer.h"
+#include "proto/msg/match.h"
 #include "proto/msg/stream.h"
 
 static bool of_stream(const weft_message *message) {

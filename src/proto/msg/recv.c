@@ -3,7 +3,8 @@
 
 #include "base/fd.h"
 #include "core/peer.h"
-#include "diag/tracer.h"
+#include "core/tracer.h"
+#include "proto/msg/match.h"
 
 static void withdraw(struct op *op, weft_status status) {
     match_remove_receive(&op->worker->matchers[op->lane], op);
@@ -17,8 +18,7 @@ void receives_withdraw(weft_worker *worker, const weft_peer *source, weft_status
     list_init(&ops);
     for (int lane = 0; lane < LANES; lane++)
         match_extract_receives(&worker->matchers[lane], source, &ops);
-    for (struct list *node; (node = list_pop(&ops));)
-        op_of(node)->class->withdraw(op_of(node), status);
+    ops_withdraw(&ops, status);
 }
 
 static struct pattern args_pattern(const weft_recv_args *args) {

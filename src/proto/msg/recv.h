@@ -16,8 +16,6 @@ weft_status receive_check(const char *call, const weft_recv_args **args, weft_re
 void multishot_post(struct op *op, weft_handler handler);
 /* Queues a held message for the op's handler. */
 void multishot_take(struct op *op, weft_message *message);
-/* Runs the handler of a message from the worker's arrivals. */
-void multishot_run(weft_worker *worker, weft_message *message);
 
 /* A receive that waits for its stream. */
 struct later_receive {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/peer.h"
+#include "proto/msg/match.h"
 
 static ALWAYS_INLINE void receive_set_result(struct op *op, weft_peer *source, unsigned bits,
                                              uint64_t tag, uint64_t length, uint64_t data) {

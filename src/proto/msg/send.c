@@ -8,8 +8,10 @@
 #include "core/background.h"
 #include "core/peer.h"
 #include "core/stream_order.h"
-#include "diag/tracer.h"
+#include "core/tracer.h"
+#include "proto/msg/message.h"
 #include "proto/xfer/nic_write.h"
+#include "proto/xfer/rndv_recv.h"
 
 enum {
     STRETCHED_BODY_MAX = 96, /* by wire_cost(), no dearer than the ticket that would replace it */

@@ -3,9 +3,10 @@
 #include "proto/msg/stream.h"
 
 #include "core/peer.h"
-#include "diag/tracer.h"
+#include "core/tracer.h"
 #include "proto/msg/prefetch.h"
 #include "proto/msg/recv.h"
+#include "proto/xfer/rndv_recv.h"
 
 static void serve(weft_peer *peer);
 

@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "core/stream_order.h"
-#include "diag/tracer.h"
+#include "core/tracer.h"
 #include "proto/msg/send.h"
 #include "proto/rma/state.h"
 

@@ -9,6 +9,7 @@
 
 #include "base/list.h"
 #include "base/map.h"
+#include "core/protocol_state.h"
 #include "proto/xfer/gpu_ipc.h"
 
 /* Why an access was not allowed. The values travel. */
@@ -104,15 +105,6 @@ struct weft_region {
     struct list pins;
     bool unpinnable;
     const struct nic_device *atomic_device;
-};
-
-struct regions {
-    pthread_mutex_t lock;
-    struct map by_key;
-    struct list visitors;
-    _Atomic uint64_t closings;
-    struct directory *directory; /* made with the first region */
-    int directory_fd;
 };
 
 void regions_init(struct regions *regions);

@@ -8,29 +8,8 @@
  * Where the first two work, each pair of peers times its own transfers and keeps to the faster. */
 #pragma once
 
+#include "core/protocol_state.h"
 #include "proto/msg/message.h"
-
-enum path { PATH_DIRECT, PATH_STREAMED, PATHS };
-enum { SIZE_CLASSES = 5 };
-
-struct trials {
-    uint32_t transfers;
-    uint32_t best[PATHS]; /* ns for each 64 KiB, in the latest trial */
-    enum path chosen;
-};
-
-/* What a peer's transfers share. */
-struct paths {
-    struct trials classes[SIZE_CLASSES];
-    bool in_trial;
-    bool cannot_read, cannot_write;
-    unsigned running;     /* with a choice of path; the others may wait long for their sender */
-    uint32_t cells_taken; /* a bit for each cell of the CMA control block */
-    uint16_t next_ticket;
-    uint64_t withdrawals; /* how many raises of the generation word have been explained */
-    uint64_t landed;      /* streamed bytes so far, to see whether the sender is at work */
-    struct list parked;   /* transfers that wait while a trial runs alone */
-};
 
 struct transfer_hooks {
     /* The bytes are in place. `answered` says that the sender has ended by itself. */

@@ -1,41 +1,14 @@
-/* The worker as its transport set's sink: hands each link, frame and event to the protocol that it
- * is for. Nothing is taken from a peer after it has ended. */
-#include "cm/cm.h"
-#include "core/fd_fetch.h"
-#include "core/listener.h"
+/* Hands each frame and each piece of a body to the protocol that it is for. Nothing is taken from a
+ * peer after it has ended. */
 #include "core/peer.h"
-#include "diag/report.h"
+#include "core/protocols.h"
+#include "proto/msg/credit.h"
 #include "proto/msg/prefetch.h"
 #include "proto/msg/recv_fast.h"
 #include "proto/msg/send.h"
 #include "proto/rma/rma.h"
 #include "proto/xfer/nic_lanes.h"
-
-static bool on_linked(void *owner, struct link *link) {
-    weft_worker *worker = owner;
-    bool abandoned = map_remove(&worker->abandoned, link->identity);
-    weft_peer *peer = peer_get(worker, link->identity);
-    if (!peer || peer->link)
-        return false;
-    peer_linked(peer, link);
-    if (worker->closed || (abandoned && !peer->handles))
-        peer_end(peer, WEFT_ERR_CLOSED, NULL);
-    return true;
-}
-
-static void end_by_transport(weft_peer *peer, weft_status status, weft_status silence,
-                             const char *why) {
-    peer->silent |= status == WEFT_ERR_TIMEOUT && peer->status >= WEFT_OK;
-    peer_end(peer, status == WEFT_ERR_TIMEOUT ? silence : status, why);
-}
-
-static void on_unreachable(void *owner, uint64_t identity, weft_status status, const char *why) {
-    weft_worker *worker = owner;
-    weft_peer *peer = map_get(&worker->peers, identity);
-    map_remove(&worker->abandoned, identity);
-    if (peer && peer->status == WEFT_PENDING)
-        end_by_transport(peer, status, WEFT_ERR_UNREACHABLE, why);
-}
+#include "proto/xfer/rndv_recv.h"
 
 static struct op *body_op(weft_peer *peer, uint64_t id) {
     if (peer->status != WEFT_OK)
@@ -45,15 +18,15 @@ static struct op *body_op(weft_peer *peer, uint64_t id) {
     return op && op->class->body ? op : NULL;
 }
 
-static void *on_place(struct link *link, uint64_t id, uint64_t offset, size_t size) {
+void *protocols_on_place(struct link *link, uint64_t id, uint64_t offset, size_t size) {
     if (id == RMA_BODY)
         return rma_place(link->owner, offset, size);
     struct op *op = body_op(link->owner, id);
     return op && op->class->place ? op->class->place(op, offset, size) : NULL;
 }
 
-static void on_body(struct link *link, uint64_t id, uint64_t offset, const void *bytes,
-                    size_t size) {
+void protocols_on_body(struct link *link, uint64_t id, uint64_t offset, const void *bytes,
+                       size_t size) {
     struct op *op = body_op(link->owner, id);
     if (op)
         op->class->body(op, offset, bytes, size);
@@ -68,7 +41,7 @@ static void on_packed_body(weft_peer *peer, uint64_t head, struct cursor frame) 
     if (frame.bad)
         peer_break(peer, "a piece of a body is cut short");
     else
-        on_body(peer->link, id, offset, frame.at, frame.left);
+        protocols_on_body(peer->link, id, offset, frame.at, frame.left);
 }
 
 static void on_nudge(weft_peer *peer, const struct control *frame) {
@@ -121,7 +94,7 @@ static NOINLINE void dispatch(weft_peer *peer, const void *bytes, size_t size) {
         peer_break(peer, "a frame is of no known kind, or cut short");
 }
 
-static void on_frame(struct link *link, const void *bytes, size_t size) {
+void protocols_on_frame(struct link *link, const void *bytes, size_t size) {
     weft_peer *peer = link->owner;
     /* The frame may answer a send that the async thread has written. That send ends first. */
     if (UNLIKELY(!list_empty(&peer->queues[QUEUE_UNSENT])))
@@ -134,28 +107,3 @@ static void on_frame(struct link *link, const void *bytes, size_t size) {
     else
         dispatch(peer, bytes, size);
 }
-
-static void on_ended(struct link *link, weft_status status, const char *why) {
-    weft_peer *peer = link->owner;
-    end_by_transport(peer, status, WEFT_ERR_PEER_LOST, why);
-    peer_mark_busy(peer);
-}
-
-static void on_event(void *owner, struct event *event) {
-    if (event->kind == EVENT_FETCHED)
-        fetch_on_event(owner, event);
-    else if (event->kind == EVENT_INQUIRY)
-        report_on_event(owner, event);
-    else
-        listener_on_event(owner, event);
-}
-
-const struct transport_sink worker_sink = {
-    .linked = on_linked,
-    .unreachable = on_unreachable,
-    .frame = on_frame,
-    .place = on_place,
-    .body = on_body,
-    .ended = on_ended,
-    .event = on_event,
-};

@@ -1,5 +1,6 @@
 /* A worker's part in the trace. `worker->tracer` is NULL without one. A traced worker is guarded,
- * so that no short cut needs a hook. All of it needs the worker held. */
+ * so that no short cut needs a hook. All of it needs the worker held. src/diag/tracer.c defines it.
+ */
 #pragma once
 
 #include "core/peer.h"

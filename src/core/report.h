@@ -1,5 +1,6 @@
 /* What a worker says of itself: to the API, to another process that asks, in the warning of a long
- * wait, and in the log as a peer or team ends. All of it needs the worker held. */
+ * wait, and in the log as a peer or team ends. All of it needs the worker held.
+ * src/diag/report.c defines it. */
 #pragma once
 
 #include "core/peer.h"

@@ -1,0 +1,130 @@
+/* What the protocols keep in a context, a worker and a peer. It lies inside those objects, so that
+ * the fast paths reach it without a pointer. The code that works on it is in src/proto. */
+#pragma once
+
+#include <pthread.h>
+#include <weft/core.h>
+
+#include "base/list.h"
+#include "base/map.h"
+#include "base/timer.h"
+#include "core/wire.h"
+
+/* ---- Matching: proto/msg/match.h ---- */
+
+enum { MATCH_SHAPES = 6 };
+
+/* Entries with equal keys stand in their bucket in the order in which they came. */
+struct match_hash {
+    uint64_t mask;
+    bool directed;
+    uint8_t turn; /* the bit from which tags seem to count up */
+    struct list *buckets;
+    size_t capacity, count;
+};
+
+struct matcher {
+    struct list posted; /* in order, and all younger than those in the hashes */
+    size_t hashed;
+    struct list unmatched; /* all of them, in order */
+    size_t indexes;        /* how many of `by_message` are in use */
+    bool probe_failed;     /* and none has succeeded since */
+    uint64_t next_order;
+    struct match_hash by_receive[MATCH_SHAPES], by_message[MATCH_SHAPES];
+    struct index_entry *spare_entries;
+    struct index_block *blocks;
+};
+
+/* ---- Flow control: proto/msg/credit.h ---- */
+
+/* Two of the dearest messages, so that a blocked sender has always used over half its window. */
+enum { CREDIT_FLOOR = 2 * (WIRE_EAGER_MAX + 256) };
+
+/* What has gone one way on a lane. Short messages add only to `messages`, since their bytes follow
+ * from the credit spent: `ledger` is all credit granted, corrected for those that paid otherwise.
+ */
+struct traffic {
+    uint64_t messages, ledger;
+};
+
+static inline uint64_t traffic_bytes(struct traffic traffic, int64_t credit_left) {
+    return traffic.ledger - (uint64_t)credit_left - traffic.messages * (uint64_t)wire_cost(0, 0);
+}
+
+/* For a message of `bytes` that has lowered the credit by `paid`. */
+static inline void traffic_correct(struct traffic *traffic, uint64_t bytes, int64_t paid) {
+    traffic->ledger += bytes + (uint64_t)(wire_cost(0, 0) - paid);
+}
+
+/* The receiver's account of one peer and lane. */
+struct inbox {
+    int64_t allowed;   /* credit that the sender has, or has spent on what is still on the way */
+    int64_t refill_at; /* when `allowed` falls below this, more is due */
+    struct traffic received;
+    int64_t window;   /* what `allowed` was last raised to */
+    int64_t stretch;  /* like `allowed`, for headers only */
+    int64_t held;     /* the cost of its messages that are in our memory */
+    int64_t departed; /* once the peer has ended: its share of the budget's `departed` */
+    bool newcomer;    /* it has had no credit yet */
+    bool stretched;   /* it has had credit for headers since its last window */
+    bool withheld;    /* credit is due, and the budget has no room for it */
+    bool asking;      /* the sender says that it waits */
+};
+
+struct budget {
+    int64_t base;  /* WEFT_BUDGET */
+    int64_t limit; /* that, unless it has grown */
+    int64_t held;
+    int64_t departed; /* the part of `held` that is for peers that have ended, and their records */
+    int64_t promised; /* the sum of windows beyond their floors */
+    bool relieved;    /* since the last check, a waiting sender has come nearer to its turn */
+    unsigned checks;  /* in a row that found a stall */
+};
+
+struct credits {
+    struct budget users, teams;
+    struct list starved; /* peers with credit withheld */
+    bool review;         /* something has happened that may unblock them */
+    bool warned;         /* of growth */
+    struct timer stall;
+};
+
+static inline void credits_request_review(struct credits *credits) {
+    if (UNLIKELY(!list_empty(&credits->starved)))
+        credits->review = true;
+}
+
+/* ---- The choice of a path for large bodies: proto/xfer ---- */
+
+enum path { PATH_DIRECT, PATH_STREAMED, PATHS };
+enum { SIZE_CLASSES = 5 };
+
+struct trials {
+    uint32_t transfers;
+    uint32_t best[PATHS]; /* ns for each 64 KiB, in the latest trial */
+    enum path chosen;
+};
+
+/* What a peer's transfers share. */
+struct paths {
+    struct trials classes[SIZE_CLASSES];
+    bool in_trial;
+    bool cannot_read, cannot_write;
+    unsigned running;     /* with a choice of path; the others may wait long for their sender */
+    uint32_t cells_taken; /* a bit for each cell of the CMA control block */
+    uint16_t next_ticket;
+    uint64_t withdrawals; /* how many raises of the generation word have been explained */
+    uint64_t landed;      /* streamed bytes so far, to see whether the sender is at work */
+    struct list parked;   /* transfers that wait while a trial runs alone */
+};
+
+/* ---- Regions: proto/rma/region.h ---- */
+
+struct regions {
+    pthread_mutex_t lock;
+    struct map by_key;
+    struct list visitors;
+    _Atomic uint64_t closings;
+    struct directory *directory; /* made with the first region */
+    int directory_fd;
+};
