@@ -67,9 +67,15 @@ static ALWAYS_INLINE void see_to_the_rest(struct nic_link *link) {
     nic_request_async(link->poll_set);
 }
 
+/* libfabric's rxm cuts a message of more than 16 KiB into segments, and peers that die among them
+ * can stop the endpoint's receiving for good. So there only a single large frame exceeds that. */
+static ALWAYS_INLINE size_t packet_limit(const struct nic_link *link) {
+    return link->poll_set->nic.manual ? 16 * KIB : NIC_PACKET;
+}
+
 /* Where a record of this size can go, or NULL. */
 static ALWAYS_INLINE uint64_t *find_room(struct nic_link *link, size_t size) {
-    if (link->filling && link->filling->work.size + size > NIC_PACKET)
+    if (link->filling && link->filling->work.size + size > packet_limit(link))
         seal(link);
     if (LIKELY(link->filling ||
                (link->path && link->sent - link->acked < NIC_WINDOW && begin_packet(link))))
@@ -240,10 +246,12 @@ size_t nic_send_body(struct link *base, uint64_t id, uint64_t offset, const void
                      size_t size) {
     struct nic_link *link = nic_link_of(base);
     size_t taken = 0;
+    size_t most =
+        min_u64(LINK_MIN_FRAME, packet_limit(link) - sizeof(struct nic_head) - NIC_BODY_HEAD);
     pthread_mutex_lock(&link->poll_set->nic.lock);
     bool first = !link->filling;
     for (unsigned i = 0; i < PIECES_PER_POST && taken < size; i++) {
-        size_t piece = min_u64(size - taken, LINK_MIN_FRAME);
+        size_t piece = min_u64(size - taken, most);
         uint64_t *record = make_room(link, NIC_BODY_HEAD + piece);
         if (!record)
             break;
