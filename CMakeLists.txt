@@ -73,8 +73,9 @@ target_link_options(weft PRIVATE LINKER:-z,nodelete)
 
 file(GLOB sources CONFIGURE_DEPENDS tools/weft/*.c)
 if(sources)
-    add_executable(weft_tool ${sources})
-    target_include_directories(weft_tool PRIVATE src) # for frontend/used.h
+    add_executable(weft_tool ${sources} src/topology/topology.c)
+    target_include_directories(weft_tool PRIVATE src) # for that file, and for frontend/used.h
+    target_include_directories(weft_tool SYSTEM PRIVATE ${LOADED_INCLUDE_DIRS})
     target_link_libraries(weft_tool PRIVATE weft PkgConfig::JANSSON Threads::Threads m
                           ${CMAKE_DL_LIBS})
     set_target_properties(weft_tool PROPERTIES OUTPUT_NAME weft RUNTIME_OUTPUT_DIRECTORY bin)

@@ -9,7 +9,7 @@ enum { MODEX_VERSION = 1 }; /* launchers hold a modex entry under a key that has
 /* What each rank tells all the others. It travels as it is. */
 struct modex_entry {
     weft_address address;
-    int32_t package; /* from placement_own_package() */
+    int32_t package; /* from topology_own_package() */
 };
 
 _Static_assert(sizeof(struct modex_entry) == 68, "a card has no padding");

@@ -8,6 +8,7 @@
 #include "coll/plan/plan.h"
 #include "coll/team/team.h"
 #include "core/internal.h"
+#include "topology/topology.h"
 
 static weft_status team_from_modex(weft_worker *worker, const struct job *job, weft_team **world) {
     weft_address *addresses = malloc((size_t)job->size * (sizeof *addresses + sizeof(int32_t)));
@@ -24,7 +25,7 @@ static weft_status team_from_modex(weft_worker *worker, const struct job *job, w
 }
 
 static weft_status world_open(weft_context *context, weft_worker *worker, weft_team **world) {
-    struct modex_entry mine = {.package = placement_own_package()};
+    struct modex_entry mine = {.package = topology_own_package()};
     struct job job;
     weft_status status = weft_worker_address(worker, &mine.address);
     if (status == WEFT_OK)

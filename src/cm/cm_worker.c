@@ -13,6 +13,7 @@
 
 #include "base/error.h"
 #include "base/fd.h"
+#include "topology/topology.h"
 
 #ifndef SO_PEERPIDFD
 #define SO_PEERPIDFD 77 /* since Linux 6.5 */
@@ -457,8 +458,7 @@ weft_status cm_worker_open(struct cm *cm, const struct cm_worker_args *args,
     list_init(&cm_worker->dials);
     list_init(&cm_worker->visits);
     list_init(&cm_worker->pending);
-    if (sched_getaffinity(0, sizeof cm_worker->cpus, &cm_worker->cpus) != 0)
-        memset(&cm_worker->cpus, 0xff, sizeof cm_worker->cpus); /* more than the set can hold */
+    cm_worker->cpus = topology_allowed();
     struct address_parts parts = cm->self;
     randombytes_buf(&parts.identity, sizeof parts.identity);
     if (args->doorbell_fd < 0)

@@ -14,6 +14,3 @@ void oversubscription_init(struct oversubscription *oversubscription);
 /* Counts a connection in (1) or out (-1). Returns whether it is oversubscribed now. */
 bool oversubscription_count(struct oversubscription *oversubscription,
                             const struct connection *connection, int change);
-/* The cores that the cgroups of this process allow, rounded up, or INT_MAX. `self` is a file like
- * /proc/self/cgroup, and `root` a folder like /sys/fs/cgroup. */
-int oversubscription_quota(const char *self, const char *root);

@@ -1,17 +1,7 @@
-/* Where the ranks of a team are: groups them by host and package, and finds a rank's own package.
- */
-#include <dlfcn.h>
-#include <fcntl.h>
-#include <hwloc.h>
-#include <sched.h>
-#include <stdio.h>
+/* Where the ranks of a team are: groups them by host and package. */
 #include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 #include "base/error.h"
-#include "base/fd.h"
-#include "base/log.h"
 #include "base/map.h"
 #include "coll/plan/plan.h"
 
@@ -75,88 +65,4 @@ static void grouping_free(struct grouping *grouping) {
 void placement_free(struct placement *placement) {
     grouping_free(&placement->hosts);
     grouping_free(&placement->packages);
-}
-
-/* ---- A rank's own package ---- */
-
-/* Whether hwloc is worth the milliseconds that it takes. The first package's list of processors is
- * "0-N", with N + 1 all of them, only if there is no other. */
-static bool bound_among_packages(const cpu_set_t *bound) {
-    long processors = sysconf(_SC_NPROCESSORS_ONLN);
-    if (CPU_COUNT(bound) >= processors)
-        return false;
-    char list[32] = "";
-    char all[32];
-    snprintf(all, sizeof all, "0-%ld\n", processors - 1);
-    fd_begin();
-    int fd = fd_end(
-        open("/sys/devices/system/cpu/cpu0/topology/core_siblings_list", O_RDONLY | O_CLOEXEC));
-    bool known = fd >= 0 && read(fd, list, sizeof list - 1) > 0;
-    fd_close(&fd);
-    return known && strcmp(list, all) != 0;
-}
-
-struct hwloc {
-    __typeof__(hwloc_topology_init) *init;
-    __typeof__(hwloc_topology_load) *load;
-    __typeof__(hwloc_topology_destroy) *destroy;
-    __typeof__(hwloc_get_type_depth) *depth;
-    __typeof__(hwloc_get_obj_by_depth) *object;
-    __typeof__(hwloc_bitmap_isset) *has;
-};
-
-static bool hwloc_find(struct hwloc *hwloc) {
-    /* It stays loaded, since its own plug-ins do. */
-    void *library = dlopen("libhwloc.so.15", RTLD_NOW | RTLD_LOCAL);
-    if (!library)
-        return false;
-    *hwloc = (struct hwloc){
-        dlsym(library, "hwloc_topology_init"),    dlsym(library, "hwloc_topology_load"),
-        dlsym(library, "hwloc_topology_destroy"), dlsym(library, "hwloc_get_type_depth"),
-        dlsym(library, "hwloc_get_obj_by_depth"), dlsym(library, "hwloc_bitmap_isset"),
-    };
-    return hwloc->init && hwloc->load && hwloc->destroy && hwloc->depth && hwloc->object &&
-           hwloc->has;
-}
-
-static int32_t package_holding(const struct hwloc *hwloc, hwloc_topology_t topology,
-                               const cpu_set_t *processors) {
-    int depth = hwloc->depth(topology, HWLOC_OBJ_PACKAGE);
-    hwloc_obj_t package = depth >= 0 ? hwloc->object(topology, depth, 0) : NULL;
-    for (; package; package = package->next_cousin) {
-        int inside = 0;
-        for (unsigned cpu = 0; cpu < CPU_SETSIZE; cpu++)
-            inside += CPU_ISSET(cpu, processors) && hwloc->has(package->cpuset, cpu);
-        if (inside == CPU_COUNT(processors))
-            return (int32_t)package->os_index;
-    }
-    return -1;
-}
-
-int32_t placement_package_of(const cpu_set_t *processors) {
-    struct hwloc hwloc;
-    hwloc_topology_t topology;
-    if (!hwloc_find(&hwloc) || hwloc.init(&topology) != 0) {
-        log_line(LOG_INFO,
-                 "hwloc 2 could not be loaded, so collectives take no notice of packages");
-        return -1;
-    }
-    int32_t package =
-        hwloc.load(topology) == 0 ? package_holding(&hwloc, topology, processors) : -1;
-    hwloc.destroy(topology);
-    return package;
-}
-
-static int32_t own_package = -1;
-
-static void find_own_package(void) {
-    cpu_set_t bound;
-    if (sched_getaffinity(0, sizeof bound, &bound) == 0 && bound_among_packages(&bound))
-        own_package = placement_package_of(&bound);
-}
-
-int32_t placement_own_package(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, find_own_package);
-    return own_package;
 }

@@ -102,15 +102,10 @@ struct placement {
 };
 
 /* Ranks with equal `hosts[rank]` share a host. `packages` may be NULL, or holds what
- * placement_own_package() gave each rank. It takes at most 24 bytes a member. */
+ * topology_own_package() gave each rank. It takes at most 24 bytes a member. */
 weft_status placement_init(struct placement *placement, int size, const uint64_t *hosts,
                            const int32_t *packages);
 void placement_free(struct placement *placement);
-/* The package that this process was bound within when it first asked, or -1. hwloc is loaded only
- * if it was bound, on a machine with several packages. */
-int32_t placement_own_package(void);
-/* The package that holds all of these processors, by hwloc, or -1. */
-int32_t placement_package_of(const cpu_set_t *processors);
 
 /* ---- Algorithms ---- */
 

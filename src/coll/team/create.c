@@ -10,6 +10,7 @@
 #include "coll/team/call.h"
 #include "coll/team/team.h"
 #include "core/worker.h"
+#include "topology/topology.h"
 #include "transport/link.h"
 
 /* ---- From addresses ---- */
@@ -106,7 +107,7 @@ struct opening {
 static void write_modex_entry(struct opening *opening) {
     struct cursor out = cursor_over(opening->modex_entries, MODEX_SIZE);
     cursor_put(&out, MODEX_VERSION, 4);
-    cursor_put(&out, (uint32_t)placement_own_package(), 4);
+    cursor_put(&out, (uint32_t)topology_own_package(), 4);
     cursor_put(&out, opening->args.id, 8);
     cursor_put(&out, selection_hash(opening->hub->selection), 8);
     cursor_put(&out, ++opening->hub->openings_made, 8);

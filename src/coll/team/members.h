@@ -60,7 +60,7 @@ struct hub {
 
 struct contact {
     weft_address address;
-    int32_t package; /* see placement_own_package() */
+    int32_t package; /* see topology_own_package() */
 };
 
 /* Shared by a team and all that are made from it. */

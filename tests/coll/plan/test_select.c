@@ -144,20 +144,3 @@ TEST(ranks_are_grouped_by_host_and_by_package_within_it) {
     assert_memory_equal(placement.packages.of, ((int32_t[]){0, 1, 2, 1, 0}), 5 * sizeof(int32_t));
     placement_free(&placement);
 }
-
-static int32_t package_of(int first, int last) {
-    cpu_set_t processors;
-    CPU_ZERO(&processors);
-    for (int processor = first; processor <= last; processor++)
-        CPU_SET(processor, &processors);
-    return placement_package_of(&processors);
-}
-
-TEST(hwloc_names_the_package_that_holds_a_binding) {
-    assert_int_equal(setenv("HWLOC_SYNTHETIC", "package:2 core:4 pu:2", 1), 0);
-    if (package_of(0, 0) < 0)
-        test_skip("hwloc 2 is not installed");
-    assert_int_equal(package_of(2, 7), 0);
-    assert_int_equal(package_of(8, 9), 1);
-    assert_int_equal(package_of(7, 8), -1);
-}

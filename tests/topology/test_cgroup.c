@@ -2,7 +2,7 @@
 #include <limits.h>
 
 #include "support/command.h"
-#include "transport/oversubscription.h"
+#include "topology/topology.h"
 
 static void put(const char *path, const char *text) {
     command_ok("mkdir -p $(dirname %s) && printf %%s '%s' > %s", path, text, path);
@@ -10,7 +10,7 @@ static void put(const char *path, const char *text) {
 
 static int quota(const char *self) {
     put("self", self);
-    return oversubscription_quota("self", test_format("%s/root", test_folder()));
+    return topology_cgroup_quota("self", test_format("%s/root", test_folder()));
 }
 
 TEST(unified_quota_is_rounded_up) {
@@ -45,7 +45,7 @@ TEST(version_1_is_read_from_the_cpu_controller_alone) {
 }
 
 TEST(missing_or_senseless_files_set_no_quota) {
-    assert_int_equal(oversubscription_quota("absent", "root"), INT_MAX);
+    assert_int_equal(topology_cgroup_quota("absent", "root"), INT_MAX);
     assert_int_equal(quota(""), INT_MAX);
     assert_int_equal(quota("nonsense\n0::/job\n"), INT_MAX);
     const char *const texts[] = {"",         "max 100000", "100000",
