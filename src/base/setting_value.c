@@ -13,6 +13,14 @@
 
 #include "base/settings.h"
 
+// clang-format off
+const struct word size_units[] = {
+    {"B", 1}, {"K", KIB}, {"M", MIB}, {"G", KIB * MIB}, {"T", MIB * MIB}, {0},
+    {"", 1}, {"byte", 1}, {"bytes", 1},
+    {"KB", KIB}, {"MB", MIB}, {"GB", KIB * MIB}, {"TB", MIB * MIB},
+    {"KiB", KIB}, {"MiB", MIB}, {"GiB", KIB * MIB}, {"TiB", MIB * MIB}, {0}};
+// clang-format on
+
 struct slice slice_trim(const char *start, size_t length) {
     for (; length && strchr(SPACES, *start); length--)
         start++;
@@ -33,7 +41,7 @@ void text_append(char text[TEXT_ROOM], const char *format, ...) {
     va_end(args);
 }
 
-static bool parse_word(const struct word *word, struct slice text, uint64_t *value) {
+bool word_parse(const struct word *word, struct slice text, uint64_t *value) {
     for (int ends = 0; ends < 2; word++) {
         if (!word->name) {
             ends++;
@@ -51,7 +59,7 @@ static bool parse_set(const struct word *words, const char *text, uint64_t *set)
     while (*(text += strspn(text, "," SPACES))) {
         struct slice name = {text, strcspn(text, "," SPACES)};
         uint64_t member;
-        if (!parse_word(words, name, &member))
+        if (!word_parse(words, name, &member))
             return false;
         *set |= member;
         text += name.length;
@@ -90,7 +98,7 @@ static bool parse_quantity(const struct word *units, const char *text, uint64_t 
     if (*text == '.')
         for (text++; isdigit((unsigned char)*text) && scale < UINT64_MAX / 10; text++, scale *= 10)
             fraction = fraction * 10 + (unsigned)(*text - '0');
-    return parse_word(units, slice_trim(text, strlen(text)), &unit) &&
+    return word_parse(units, slice_trim(text, strlen(text)), &unit) &&
            !__builtin_mul_overflow(whole, unit, value) &&
            !__builtin_add_overflow(*value, (uint64_t)(fraction * unit / scale), value);
 }
@@ -124,11 +132,11 @@ bool setting_parse(const struct setting *setting, const char *text, void *field)
         *(char **)field = strdup(text);
         break;
     case SWITCH:
-        good = parse_word(setting->words, trimmed, &value);
+        good = word_parse(setting->words, trimmed, &value);
         *(bool *)field = value;
         break;
     case CHOICE:
-        good = parse_word(setting->words, trimmed, &value);
+        good = word_parse(setting->words, trimmed, &value);
         *(int *)field = (int)value;
         break;
     case SET:

@@ -36,6 +36,10 @@ struct slice slice_trim(const char *start, size_t length);
 bool slice_is(struct slice slice, const char *word);
 PRINTF_LIKE(2, 3) void text_append(char text[TEXT_ROOM], const char *format, ...);
 
+extern const struct word size_units[];
+/* Finds the text among the words, in any letter case. */
+bool word_parse(const struct word *word, struct slice text, uint64_t *value);
+
 /* A string's field stays NULL if there is no memory for it. */
 bool setting_parse(const struct setting *setting, const char *text, void *field);
 /* Returns `text` or the field's own string, and "" when unset. */

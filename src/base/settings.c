@@ -17,8 +17,10 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/setting_value.h"
+#include "base/text_file.h"
 
 #define PREFIX "WEFT_"
+#define FILE_MAX (16 * MIB)
 
 enum { PREFIX_LENGTH = sizeof PREFIX - 1, NAME_ROOM = 48, STRAYS_MAX = 16 };
 
@@ -38,10 +40,6 @@ static const struct word copies[] = {
     {0}};
 static const struct word uses[] = {
     {"auto", ZERO_COPY_AUTO}, {"on", ZERO_COPY_ON}, {"off", ZERO_COPY_OFF}, {0}, {0}};
-static const struct word sizes[] = {
-    {"B", 1}, {"K", KIB}, {"M", MIB}, {"G", KIB * MIB}, {"T", MIB * MIB}, {0},
-    {"", 1}, {"KB", KIB}, {"MB", MIB}, {"GB", KIB * MIB}, {"TB", MIB * MIB},
-    {"KiB", KIB}, {"MiB", MIB}, {"GiB", KIB * MIB}, {"TiB", MIB * MIB}, {0}};
 static const struct word times[] = {
     {"ns", 1}, {"us", MICROSECOND}, {"ms", MILLISECOND}, {"s", SECOND}, {"min", 60 * SECOND},
     {"h", 3600 * SECOND}, {0},
@@ -88,7 +86,7 @@ static const struct setting table[] = {
     {"WEFT_SHM_COPY", CHOICE, FIELD(shm_copy), "auto",
      "How large messages are copied between local peers; auto measures both ways", copies, 0},
     {"WEFT_BUDGET", SIZE, FIELD(budget), "64M",
-     "The memory for unmatched messages, after which senders wait; if set, it never grows", sizes, MIB},
+     "The memory for unmatched messages, after which senders wait; if set, it never grows", size_units, MIB},
     {"WEFT_KEEPALIVE", TIME, FIELD(keepalive_ns), "30s",
      "How long a remote host may be silent before its peers count as lost", times, SECOND},
     {"WEFT_CONNECT_TIMEOUT", TIME, FIELD(connect_ns), "30s",
@@ -135,9 +133,9 @@ struct loader {
     } strays[STRAYS_MAX];
     size_t stray_count;
     char path[PATH_MAX];
-    FILE *file;
+    const char *rest; /* of the file's text */
     int line;
-    int unreadable_line; /* too long, or not text */
+    int long_line; /* the first that is too long, or 0 */
     int line_max;
 };
 
@@ -291,64 +289,44 @@ static int offer_line(void *user, const char *section, const char *name, const c
     return good;
 }
 
-static bool take_byte(FILE *file, int byte) {
-    int next = getc(file);
-    if (next != byte)
-        (void)ungetc(next, file);
-    return next == byte;
-}
-
-/* Every kind of line end comes as "\n", and a no-break space as a plain one. */
-static int read_byte(FILE *file) {
-    int byte = getc(file);
-    if (byte == '\r')
-        take_byte(file, '\n');
-    return byte == '\r' ? '\n' : byte == 0xc2 && take_byte(file, 0xa0) ? ' ' : byte;
-}
-
-/* Counts lines for inih. It drops indents, which inih would take for a continued value, and stops
- * at a line that inih would silently cut short. */
+/* Gives inih the next line. It drops the indent, which inih would take for a continued value, and
+ * stops at a line that inih would silently cut short. */
 static char *read_line(char *line, int room, void *user) {
     struct loader *loader = user;
-    int length = 0;
-    int byte = read_byte(loader->file);
-    if (byte == EOF)
+    if (!*loader->rest)
         return NULL;
+    size_t whole = strcspn(loader->rest, "\n");
+    struct slice text = slice_trim(loader->rest, whole);
+    loader->rest += whole + (loader->rest[whole] == '\n');
     loader->line++;
     loader->line_max = (room < TEXT_ROOM ? room : TEXT_ROOM) - 1;
-    for (; byte != EOF && byte != '\n'; byte = read_byte(loader->file)) {
-        if (!length && byte && strchr(SPACES "\xef\xbb\xbf", byte))
-            continue;
-        if (length && (*line == '#' || *line == ';'))
-            continue;
-        if (!byte || length == loader->line_max) {
-            loader->unreadable_line = loader->line;
-            return NULL;
-        }
-        line[length++] = (char)byte;
+    if (text.length && strchr("#;", *text.start))
+        text.length = 0;
+    if (text.length > (size_t)loader->line_max) {
+        loader->long_line = loader->line;
+        return NULL;
     }
-    line[length] = '\0';
+    memcpy(line, text.start, text.length);
+    line[text.length] = '\0';
     return line;
 }
 
 static weft_status read_file(struct loader *loader) {
-    loader->file = fopen(loader->path, "re");
-    int bad_line = loader->file ? ini_parse_stream(read_line, loader, offer_line, loader) : 0;
-    bool failed = !loader->file || ferror(loader->file);
-    if (failed)
-        error_write_errno("cannot read the settings file %s", loader->path);
-    if (loader->file)
-        (void)fclose(loader->file);
-    if (failed)
-        return WEFT_ERR_INVALID;
+    char *text;
+    weft_status status = text_file_read(loader->path, "settings file", FILE_MAX, &text);
+    if (status != WEFT_OK)
+        return status;
+    loader->rest = text;
+    int bad_line = ini_parse_stream(read_line, loader, offer_line, loader);
+    text_free(text);
     if (bad_line)
         return error_set(WEFT_ERR_INVALID, "line %d of %s is not of the form NAME = value",
                          bad_line, loader->path);
-    if (loader->unreadable_line)
+    if (loader->long_line)
         return error_set(WEFT_ERR_INVALID,
-                         "line %d of %s is not UTF-8 text of at most %d bytes; give a longer "
-                         "value in the environment",
-                         loader->unreadable_line, loader->path, loader->line_max);
+                         "line %d of %s has more than %d bytes; give a longer value in the "
+                         "environment",
+                         loader->long_line, loader->path, loader->line_max);
     return WEFT_OK;
 }
 

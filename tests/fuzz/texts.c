@@ -7,6 +7,7 @@
 
 #include "base/log.h"
 #include "base/settings.h"
+#include "base/text_file.h"
 #include "cm/address.h"
 #include "cm/noise.h"
 #include "coll/plan/select.h"
@@ -143,6 +144,7 @@ static void run_tuning(const uint8_t *bytes, size_t size) {
     struct selection *selection;
     struct plan_choice choice;
     char *text = text_of(bytes, size);
+    text_normalise(text);
     if (selection_parse(text, "table", &selection) != WEFT_OK)
         assert_true(strstr(weft_last_error(), "table, line ") ||
                     strstr(weft_last_error(), "empty"));

@@ -1,15 +1,13 @@
 /* Reads selection tables, and looks calls up in them. A table does not change once it is loaded. */
 #include "coll/plan/select.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "base/error.h"
-#include "base/fd.h"
+#include "base/setting_value.h"
+#include "base/text_file.h"
 
 #define FILE_MAX MIB
 #define FRAGMENT_MAX (1024 * MIB)
@@ -131,9 +129,8 @@ struct line {
     const char *at, *end; /* without its comment */
 };
 
-/* The last two are the bytes of a no-break space. */
 static bool is_blank(char c) {
-    return c == ' ' || c == '\t' || c == '\xc2' || c == '\xa0';
+    return c == ' ' || c == '\t';
 }
 
 /* Whether anything is left. */
@@ -200,16 +197,19 @@ static bool take_name(struct line *line, const char *what, const char *const *na
     return false;
 }
 
-static int take_unit(struct line *line) {
-    static const char *const units[][3] = {
-        {"b", "byte", "bytes"}, {"k", "kb", "kib"}, {"m", "mb", "mib"}, {"g", "gb", "gib"}};
-    const char *start = line->at;
-    for (size_t power = 0; power < COUNT_OF(units); power++)
-        for (size_t i = 0; i < COUNT_OF(units[power]); i++)
-            if (take_word(line, units[power][i]))
-                return 10 * (int)power;
-    line->at = start;
-    return 0;
+/* A word that is no unit is left, and counts as bytes. */
+static uint64_t take_unit(struct line *line) {
+    struct line word = *line;
+    skip_blanks(&word);
+    const char *end = word.at;
+    while (end < line->end && is_letter(*end))
+        end++;
+    uint64_t unit;
+    if (end == word.at ||
+        !word_parse(size_units, (struct slice){word.at, (size_t)(end - word.at)}, &unit))
+        return 1;
+    line->at = end;
+    return unit;
 }
 
 /* Sets no sentence. Fifteen digits keep clear of overflow. */
@@ -219,12 +219,8 @@ static bool take_number(struct line *line, uint64_t *value) {
     for (*value = 0; line->at < line->end && is_digit(*line->at) && line->at - start < 15;
          line->at++)
         *value = *value * 10 + (uint64_t)(*line->at - '0');
-    if (line->at == start)
-        return false;
-    int shift = take_unit(line);
-    bool fits = *value < UINT64_MAX >> shift;
-    *value <<= shift;
-    return fits && (line->at == line->end || is_blank(*line->at) || *line->at == '-');
+    return line->at != start && !__builtin_mul_overflow(*value, take_unit(line), value) &&
+           (line->at == line->end || is_blank(*line->at) || *line->at == '-');
 }
 
 static bool take_bounds(struct line *line, struct range *range) {
@@ -330,14 +326,10 @@ static weft_status add_row(struct selection *selection, struct line *line) {
 }
 
 static weft_status add_text(struct selection *selection, const char *text, const char *origin) {
-    static const char byte_order_mark[] = "\xef\xbb\xbf";
-    if (strncmp(text, byte_order_mark, strlen(byte_order_mark)) == 0)
-        text += strlen(byte_order_mark);
     bool versioned = false;
     for (int number = 1; *text; number++) {
-        struct line line = {text, text + strcspn(text, "#\r\n")};
-        text += strcspn(text, "\r\n");
-        text += *text == '\r';
+        struct line line = {text, text + strcspn(text, "#\n")};
+        text += strcspn(text, "\n");
         text += *text == '\n';
         if (!skip_blanks(&line))
             continue;
@@ -368,42 +360,16 @@ weft_status selection_parse(const char *text, const char *origin, struct selecti
     return status;
 }
 
-/* `text` has room for FILE_MAX bytes and one more. */
-static weft_status read_text(const char *path, char *text) {
-    fd_begin(); /* a pipe without a writer must not block here */
-    int fd = fd_end(open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-    ssize_t got = fd < 0 ? -1 : fcntl(fd, F_SETFL, 0);
-    size_t length = 0;
-    while (got >= 0 && length <= FILE_MAX) {
-        got = TEMP_FAILURE_RETRY(read(fd, text + length, FILE_MAX + 1 - length));
-        if (got <= 0)
-            break;
-        length += (size_t)got;
-    }
-    fd_close(&fd);
-    if (got < 0) {
-        error_write_errno("cannot read the tuning file %s", path);
-        return error_set(WEFT_ERR_INVALID, "%s; correct WEFT_TUNING or unset it",
-                         weft_last_error());
-    }
-    if (length > FILE_MAX || memchr(text, '\0', length))
-        return error_set(WEFT_ERR_INVALID,
-                         "%s is not a tuning file, which is UTF-8 text of 1 MiB at most; write one "
-                         "with `weft tune`",
-                         path);
-    text[length] = '\0';
-    return WEFT_OK;
-}
-
 weft_status selection_load(const char *path, struct selection **selection) {
     if (!path)
         return selection_parse(NULL, NULL, selection);
     *selection = NULL;
-    char *text = malloc(FILE_MAX + 1);
-    weft_status status = text ? read_text(path, text) : error_no_memory("the tuning file");
-    if (status == WEFT_OK)
-        status = selection_parse(text, path, selection);
-    free(text);
+    char *text;
+    weft_status status = text_file_read(path, "tuning file", FILE_MAX, &text);
+    if (status != WEFT_OK)
+        return error_set(status, "%s; correct WEFT_TUNING or unset it", weft_last_error());
+    status = selection_parse(text, path, selection);
+    text_free(text);
     return status;
 }
 

@@ -14,7 +14,7 @@ extern const char selection_builtin[];
 /* The built-in rows, behind those of the file at `path` unless that is NULL. An error names the
  * line. */
 weft_status selection_load(const char *path, struct selection **selection);
-/* The same from text in the file's format. `origin` is what errors call it. */
+/* The same from the text of such a file, normalised. `origin` is what errors call it. */
 weft_status selection_parse(const char *text, const char *origin, struct selection **selection);
 void selection_free(struct selection *selection);
 /* Of the rows' meaning, not their spelling. Members compare it. */

@@ -5,9 +5,17 @@
 
 #include "coll/plan/model.h"
 
+static weft_status load_table(const char *text, struct selection **selection) {
+    FILE *file = fopen("table", "we");
+    assert_non_null(file);
+    fputs(text, file);
+    assert_int_equal(fclose(file), 0);
+    return selection_load("table", selection);
+}
+
 static struct selection *table_of(const char *rows) {
     struct selection *selection;
-    assert_ok(selection_parse(test_format("weft-tuning 1\n%s", rows), "table", &selection));
+    assert_ok(load_table(test_format("weft-tuning 1\n%s", rows), &selection));
     return selection;
 }
 
@@ -78,7 +86,7 @@ TEST(a_table_means_the_same_however_it_was_saved) {
     struct selection *plain = table_of("scan <=4K any any ring radix=4");
     for (size_t at = 0; at < COUNT_OF(texts); at++) {
         struct selection *selection;
-        assert_ok(selection_parse(texts[at], "table", &selection));
+        assert_ok(load_table(texts[at], &selection));
         assert_int_equal(selection_hash(selection), selection_hash(plain));
         selection_free(selection);
     }
@@ -105,7 +113,7 @@ TEST(a_wrong_table_is_refused_with_its_line) {
     };
     for (size_t at = 0; at < COUNT_OF(cases); at++) {
         struct selection *selection;
-        assert_true(selection_parse(cases[at][0], "table", &selection) < WEFT_OK);
+        assert_true(load_table(cases[at][0], &selection) < WEFT_OK);
         assert_contains(weft_last_error(), cases[at][1]);
         assert_null(selection);
     }
