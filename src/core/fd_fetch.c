@@ -23,7 +23,8 @@ static bool push(struct op *op) {
     weft_worker *worker = op->worker;
     weft_peer *peer = op->peer;
     list_remove(&op->node);
-    if (!peer->link->local || !peer->link->trusted || !worker->transports->cm_worker) {
+    if (!link_has(peer->link, LINK_SHARED_MEMORY) || !peer->link->trusted ||
+        !worker->transports->cm_worker) {
         op_fail(op, WEFT_ERR_UNSUPPORTED, "%s is not connected over shared memory", peer->name);
     } else if (!op_number(op, peer) || !map_put(&worker->fetches, op->id, op)) {
         op_fail(op, WEFT_ERR_NO_MEMORY, "out of memory for a mapping");

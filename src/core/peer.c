@@ -176,7 +176,7 @@ void peer_linked(weft_peer *peer, struct link *link) {
     peer->status = WEFT_OK;
     peer->eager_max = (uint32_t)min_u64(link->max_frame - WIRE_FIELDS_MAX, WIRE_EAGER_MAX);
     peer->worker->links++;
-    peer->instant_limit = link->buffers ? 0 : peer->eager_max + 1;
+    peer->instant_limit = link_has(link, LINK_BUFFERED) ? 0 : peer->eager_max + 1;
     if (!peer->has_rank && link->where)
         (void)snprintf(peer->name, sizeof peer->name, "peer %016" PRIx64 " (%s)", peer->identity,
                        link->where);

@@ -184,7 +184,7 @@ static inline void peer_set_urgent(weft_peer *peer, bool urgent) {
  * process. */
 static inline bool peer_commit(weft_peer *peer, size_t size, bool now) {
     struct link *link = peer->link;
-    if (UNLIKELY(now && link->buffers))
+    if (UNLIKELY(now && link_has(link, LINK_BUFFERED)))
         return link->ops->commit_now(link, size);
     link->ops->commit(link, size);
     return true;

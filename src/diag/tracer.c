@@ -124,8 +124,9 @@ static void compare_clocks(weft_peer *peer, uint64_t echo, uint64_t exchanges) {
     if (peer->status != WEFT_OK || !peer->link->trusted)
         return;
     pthread_mutex_lock(&lock);
-    struct control frame = {{own.lead.origin, own.lead.via, wall_now(), (uint64_t)own.correction,
-                             echo, own.lead.hops << 8 | (peer->link->local ? 0 : exchanges)}};
+    struct control frame = {
+        {own.lead.origin, own.lead.via, wall_now(), (uint64_t)own.correction, echo,
+         own.lead.hops << 8 | (link_has(peer->link, LINK_SHARED_MEMORY) ? 0 : exchanges)}};
     pthread_mutex_unlock(&lock);
     peer->clocks_compared = clock_now();
     peer_control(peer, FRAME_CLOCK, &frame);
@@ -140,7 +141,7 @@ static bool precedes(struct lead a, struct lead b) {
 
 /* With the lock held. Returns whether our clock or its place has changed. */
 static bool follow(const weft_peer *peer, const uint64_t *words, uint64_t now) {
-    bool local = peer->link->local;
+    bool local = link_has(peer->link, LINK_SHARED_MEMORY);
     struct lead offer = {words[CLOCK_ORIGIN], (words[CLOCK_COUNTS] >> 8) + !local,
                          local ? words[CLOCK_VIA] : own.began};
     bool better = precedes(offer, own.lead);

@@ -35,6 +35,20 @@ struct cma_control {
     APART struct iovec target[2]; /* of a write: see cma_write() */
 };
 
+/* What a link can do besides moving frames and bodies. None changes after linked(). */
+enum link_capability {
+    /* The peer is on this host and can map our segments. `goodbye` is set. */
+    LINK_SHARED_MEMORY = 1 << 0,
+    /* Each end may copy from and to the other's memory: read(), write(), bar(), `cma_out` and
+     * `cma_in` are set. Both ends agree on it. */
+    LINK_CMA = 1 << 1,
+    /* NICs can reach the peer's registered memory: `devices` is set. Only for trusted peers. */
+    LINK_RDMA = 1 << 2,
+    /* A commit may leave its frame in this process, in a batch or for lack of room. commit_now()
+     * is set. */
+    LINK_BUFFERED = 1 << 3,
+};
+
 struct link_ops {
     const char *name;
     /* Room for a frame of 1 to `max_frame` bytes, 8-byte aligned, or NULL while the link is full.
@@ -49,7 +63,7 @@ struct link_ops {
      * many it took: 0 while the link is full. They may arrive in smaller pieces. */
     size_t (*send_body)(struct link *link, uint64_t id, uint64_t offset, const void *bytes,
                         size_t size);
-    /* In place of commit(), on a link that `buffers`: commits the frame if it can leave the process
+    /* In place of commit(), with LINK_BUFFERED: commits the frame if it can leave the process
      * in this call. Otherwise it drops the frame and returns false, as if the link were full. */
     bool (*commit_now)(struct link *link, size_t size);
     /* For a frame that must not wait for the owner's next call, after reserve() has refused it:
@@ -59,12 +73,11 @@ struct link_ops {
      * `committed` up to which all has left the process. If anything is left, a sleep ends when
      * there is room. */
     uint64_t (*flush)(struct link *link);
-    /* Copies from or to the peer's memory, all of it or false. Only for links with CMA control
-     * blocks. */
+    /* Copies from or to the peer's memory, all of it or false. With LINK_CMA. */
     bool (*read)(struct link *link, void *to, uint64_t from, size_t size);
     bool (*write)(struct link *link, uint64_t to, const void *from, size_t size);
     /* Makes the peer's write() fail from now on, and says whether one that had begun must be over.
-     * If not, it has slept a little. Only for links with CMA control blocks. */
+     * If not, it has slept a little. With LINK_CMA. */
     bool (*bar)(struct link *link);
     /* Frees the link, now or after it has lingered. What was committed still arrives; then the
      * peer's link ends, with WEFT_ERR_PEER_CLOSED after a goodbye and WEFT_ERR_PEER_LOST otherwise.
@@ -83,26 +96,25 @@ struct link_linger {
 
 struct link {
     const struct link_ops *ops;
-    void *owner;        /* the sink's, set in linked() */
-    uint32_t max_frame; /* at least LINK_MIN_FRAME, and the same at both ends */
-    bool local;         /* the peer can map our segments */
-    bool trusted;       /* it proved that it knows the address's secret or the job's key */
+    void *owner;          /* the sink's, set in linked() */
+    uint32_t max_frame;   /* at least LINK_MIN_FRAME, and the same at both ends */
+    uint8_t capabilities; /* of enum link_capability */
+    bool trusted;         /* it proved that it knows the address's secret or the job's key */
     bool enough;        /* the sink's hint that further frames had better wait for the next poll */
     bool body_follows;  /* set by the owner for a commit: a send_body() comes next, at once */
     bool urgent;        /* likewise: the caller waits for this frame, so it joins no batch */
-    bool buffers;       /* a commit may leave its frame in this process, in a batch or for room */
     bool holding;       /* the latest commit or send_body() has left bytes in this process */
     uint64_t committed; /* where those bytes end, as flush() counts */
     struct backlog backlog;
     struct link_linger linger;
     /* From the handshake: that side had no room for messages, so it gave no initial credit. */
     bool no_credit_given, no_credit_taken;
-    /* For what we send and for what we receive; both NULL if there is no direct access. */
+    /* With LINK_CMA: the control blocks for what we send and for what we receive. */
     struct cma_control *cma_out, *cma_in;
-    /* Of a local link: not 0 once the peer has said goodbye, which a later poll reports. */
+    /* With LINK_SHARED_MEMORY: not 0 once the peer has said goodbye. A later poll reports it. */
     const _Atomic uint32_t *goodbye;
-    /* For zero copy: devices of ours, of which each reaches the peer's with the same index. They
-     * outlast the transport set. The protocols open their own paths on them. None unless `trusted`.
+    /* With LINK_RDMA: devices of ours, of which each reaches the peer's with the same index. They
+     * outlast the transport set.
      */
     struct nic_device *const *devices;
     unsigned device_count;
@@ -116,6 +128,11 @@ struct link {
     bool expendable; /* what it still holds need not arrive */
     bool forged;     /* it ended because its data was not authentic */
 };
+
+/* Whether it has any of these capabilities. */
+static inline bool link_has(const struct link *link, unsigned capabilities) {
+    return link->capabilities & capabilities;
+}
 
 /* send() for a transport that has nothing faster. */
 static inline bool link_send_plainly(struct link *link, uint64_t first, uint64_t second,

@@ -77,8 +77,8 @@ static void visit_open_listener(int rank, void *unused) {
     side_exchange(side, peer, 1 << 20);
     assert_transport(peer, keyed ? "shm" : "tcp");
     assert_int_equal(peer->link->trusted, keyed);
-    assert_int_equal(peer->link->local, keyed);
-    assert_int_equal(peer->link->cma_in != NULL, keyed);
+    assert_int_equal(link_has(peer->link, LINK_SHARED_MEMORY), keyed);
+    assert_int_equal(link_has(peer->link, LINK_CMA), keyed);
     side_meet(side);
     weft_peer *real = side_pair(side, !rank);
     assert_int_equal(real == peer, keyed);

@@ -264,7 +264,8 @@ static struct end *end_new(struct node *node, const struct node *peer) {
                               .trusted = true,
                               .identity = peer->identity,
                               .where = end->where};
-    if (node != peer && !node->sim->options.cma_controls) {
+    if (node != peer && !node->sim->options.cma_controls && node->sim->options.rails) {
+        end->link.capabilities = LINK_RDMA;
         end->link.devices = node->sim->devices;
         end->link.device_count = node->sim->options.rails;
     }
@@ -292,6 +293,7 @@ void links_connect(struct node *a, struct node *b) {
     *cma_controls = (struct cma_controls){.users = 2};
     for (int i = 0; i < 2; i++) {
         ends[i]->cma_controls = cma_controls;
+        ends[i]->link.capabilities = LINK_CMA;
         ends[i]->link.cma_out = &cma_controls->each[i];
         ends[i]->link.cma_in = &cma_controls->each[1 - i];
     }

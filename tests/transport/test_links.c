@@ -400,7 +400,7 @@ TEST_EACH(direct_access_reaches_the_peers_memory_and_boards, with_boards) {
     if (strcmp(test_variant(), "shm") == 0)
         test_skip_under_qemu_user("has no process_vm_readv");
     connect_both();
-    if (!a->link->cma_out)
+    if (!link_has(a->link, LINK_CMA))
         test_skip("this system denies direct access between processes");
     a->link->cma_out->cells[CMA_SLOTS - 1].pushed = 5;
     b->link->cma_out->generation = 6;

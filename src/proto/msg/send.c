@@ -84,14 +84,14 @@ static ALWAYS_INLINE bool send_at_once(weft_peer *to, unsigned bits, uint32_t sp
  */
 static bool goes_speculatively(struct op *op) {
     const struct link *link = op->peer->link;
-    return op->lane == LANE_TEAM && !link->cma_out && !link->device_count && !op->span.layout &&
+    return op->lane == LANE_TEAM && !link_has(link, LINK_CMA | LINK_RDMA) && !op->span.layout &&
            op->span.length <= SPECULATIVE_MAX && !op->peer->speculation_pause;
 }
 
 static uint64_t offer(struct op *op) {
     if (send_of(op)->exposed)
         return (uintptr_t)op->span.base;
-    if (op->peer->link->device_count && rdma_suits(&op->span))
+    if (link_has(op->peer->link, LINK_RDMA) && rdma_suits(&op->span))
         return OFFER_NIC;
     return goes_speculatively(op) ? OFFER_SPECULATIVE : OFFER_NONE;
 }
@@ -120,7 +120,7 @@ static void write_message(struct op *op, unsigned bits, void *room, size_t size)
     if (bits & WIRE_NUMBERED)
         cursor_put(&frame, op->id, 8);
     if (bits & WIRE_REMOTE) {
-        send->exposed = op->peer->link->cma_out && !op->span.layout;
+        send->exposed = link_has(op->peer->link, LINK_CMA) && !op->span.layout;
         cursor_put(&frame, op->span.length, 8);
         cursor_put(&frame, offer(op), 8);
     }
@@ -141,7 +141,7 @@ static uint64_t bytes_carried(struct op *op, unsigned bits) {
 static int64_t *choose_credit(struct op *op, unsigned *bits) {
     struct outbox *out = &op->peer->out[op->lane];
     *bits = send_of(op)->bits;
-    if (span_device(&op->span) && !op->span.shape && op->peer->link->cma_out)
+    if (span_device(&op->span) && !op->span.shape && link_has(op->peer->link, LINK_CMA))
         *bits |= WIRE_SHARED;
     if (op->span.length > op->peer->eager_max - send_of(op)->header_length)
         *bits |= WIRE_REMOTE;

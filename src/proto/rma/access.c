@@ -189,7 +189,7 @@ static bool admit_pieces(struct op *op) {
         uint64_t key = piece.range.key;
         if (!mapping || mapping->key != key) {
             enum route route = mapping_route(rma, key, &mapping);
-            if (UNLIKELY(op->peer->link->device_count) && nic_access_suits(op, &piece))
+            if (UNLIKELY(link_has(op->peer->link, LINK_RDMA)) && nic_access_suits(op, &piece))
                 return go_by_nic(op);
             if (route == ROUTE_UNKNOWN || !pass_fence(rma, access, route != ROUTE_FRAMES))
                 return false;
@@ -365,7 +365,7 @@ weft_status access_run(weft_op *op, const weft_op *own) {
     peer_set_urgent(peer, blocking);
     weft_status status = op_for_user(op, access_post(op));
     peer_set_urgent(peer, false);
-    bool remote = peer->link && !peer->link->local;
+    bool remote = peer->link && !link_has(peer->link, LINK_SHARED_MEMORY);
     if (ending)
         peer_release(peer);
     if (status == WEFT_OK)

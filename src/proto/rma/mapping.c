@@ -134,7 +134,8 @@ enum route mapping_route(struct rma *rma, uint64_t key, struct mapping **mapping
     *mapping = NULL;
     if (peer->identity == peer->worker->identity)
         return ROUTE_SELF;
-    if (!peer->link->local || !peer->link->trusted || !peer->worker->transports->cm_worker)
+    if (!link_has(peer->link, LINK_SHARED_MEMORY) || !peer->link->trusted ||
+        !peer->worker->transports->cm_worker)
         return ROUTE_FRAMES;
     struct mapping *found = find(rma, key);
     if (!found && rma->fetch.started) {
@@ -194,12 +195,12 @@ bool mapping_pin(struct op *op, weft_status *status) {
     if (route == ROUTE_SELF && (*status = map_own(peer->rma, access->key, &mapping)) != WEFT_OK)
         return true;
     if (!mapping) {
-        *status = error_set(WEFT_ERR_UNSUPPORTED, "cannot map memory of %s: %s; use put and get",
-                            peer->name,
-                            peer->rma->cannot_map ? "an earlier mapping failed (see WEFT_LOG=info)"
-                            : peer->link->local && peer->worker->transports->cm_worker
-                                ? "the key is not that of an open region with WEFT_ALLOCATE"
-                                : "it is not connected over shared memory");
+        *status = error_set(
+            WEFT_ERR_UNSUPPORTED, "cannot map memory of %s: %s; use put and get", peer->name,
+            peer->rma->cannot_map ? "an earlier mapping failed (see WEFT_LOG=info)"
+            : link_has(peer->link, LINK_SHARED_MEMORY) && peer->worker->transports->cm_worker
+                ? "the key is not that of an open region with WEFT_ALLOCATE"
+                : "it is not connected over shared memory");
     } else if (mapping_on_device(mapping)) {
         *status = error_set(WEFT_ERR_UNSUPPORTED, "cannot map device memory of %s; use put and get",
                             peer->name);

@@ -369,7 +369,7 @@ static struct port *port_of(weft_worker *worker, struct nic_device *device) {
 
 struct rails *rails_of(weft_peer *peer) {
     const struct link *link = peer->link;
-    if (peer->rails || peer->status != WEFT_OK || !link->device_count || !link->trusted)
+    if (peer->rails || peer->status != WEFT_OK || !link_has(link, LINK_RDMA) || !link->trusted)
         return peer->rails;
     struct rails *rails = calloc(1, sizeof *rails + link->device_count * sizeof(struct rail));
     for (unsigned i = 0; rails && i < link->device_count; i++) {

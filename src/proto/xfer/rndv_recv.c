@@ -166,7 +166,8 @@ static void record_trial(struct op *op) {
 static void count_transfer(struct op *op) {
     const struct transfer *transfer = transfer_of(op);
     weft_peer *peer = op->peer;
-    const char *streamed = peer->link->local ? "pipelined copies" : "streamed bodies";
+    const char *streamed =
+        link_has(peer->link, LINK_SHARED_MEMORY) ? "pipelined copies" : "streamed bodies";
     notes_count(&peer->notes, transfer->phase == STREAMED ? streamed : "direct copies",
                 transfer->size);
     if (peer->paths.cannot_read)
@@ -206,8 +207,8 @@ static void conclude(struct op *op, weft_status status) {
 }
 
 static bool can_read(struct op *op) {
-    return message_ticket(transfer_of(op)->message)->address && op->peer->link->cma_in &&
-           !op->span.layout && !op->peer->paths.cannot_read;
+    return message_ticket(transfer_of(op)->message)->address &&
+           link_has(op->peer->link, LINK_CMA) && !op->span.layout && !op->peer->paths.cannot_read;
 }
 
 /* A receive that may end early must never have a second writer. */
@@ -356,7 +357,7 @@ static bool choose_path(struct op *op, enum path *path) {
 }
 
 static bool can_pull(struct op *op) {
-    return (transfer_of(op)->message->bits & WIRE_SHARED) && op->peer->link->cma_in &&
+    return (transfer_of(op)->message->bits & WIRE_SHARED) && link_has(op->peer->link, LINK_CMA) &&
            span_device(&op->span);
 }
 
@@ -382,7 +383,7 @@ static bool pull_chunk(struct op *op) {
 
 static bool can_grant(struct op *op) {
     struct transfer *transfer = transfer_of(op);
-    return op->peer->link->device_count && transfer->size >= GRANTED_MIN &&
+    return link_has(op->peer->link, LINK_RDMA) && transfer->size >= GRANTED_MIN &&
            message_ticket(transfer->message)->address && rdma_suits(&op->span) &&
            rails_ready(op->peer);
 }

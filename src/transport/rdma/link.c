@@ -276,7 +276,7 @@ static void describe(struct nic_link *link, struct link_linger linger) {
     link->link =
         (struct link){.ops = devices[0]->driver == &verbs_driver ? &verbs_ops : &fabric_ops,
                       .max_frame = NIC_FRAME_MAX,
-                      .buffers = true,
+                      .capabilities = LINK_BUFFERED | LINK_RDMA,
                       .linger = linger,
                       .devices = devices};
     for (unsigned i = link->pair; i < link->pair_count; i++)

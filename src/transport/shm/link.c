@@ -423,7 +423,7 @@ weft_status shm_link_open(struct poll_set *poll_set, struct connection *connecti
     uint64_t ours = address_identity(&poll_set->transports.address);
     *shm = (struct shm_link){.link = {.ops = connection ? &shm_ops : &self_ops,
                                       .max_frame = RING_FRAME_MAX,
-                                      .local = true,
+                                      .capabilities = LINK_SHARED_MEMORY,
                                       .trusted = true,
                                       .identity = connection ? connection->identity : ours,
                                       .where = "this worker"},
@@ -449,6 +449,7 @@ weft_status shm_link_open(struct poll_set *poll_set, struct connection *connecti
     shm->claims = connection && lines_want_claims();
     if (!connection ||
         (connection->trusted && poll_set->settings->cma && shm->direct.cookie.address)) {
+        shm->link.capabilities |= LINK_CMA;
         shm->link.cma_out = &shm->pair->cma_controls[out];
         shm->link.cma_in = &shm->pair->cma_controls[in];
         if (connection)
@@ -457,7 +458,8 @@ weft_status shm_link_open(struct poll_set *poll_set, struct connection *connecti
         notes_skip(&connection->notes, "direct copies", "WEFT_CMA is off %s",
                    poll_set->settings->cma ? "there" : "here");
     }
-    if (connection && shm->link.cma_in && poll_set->settings->shm_copy == SHM_COPY_PIPELINE)
+    if (connection && link_has(&shm->link, LINK_CMA) &&
+        poll_set->settings->shm_copy == SHM_COPY_PIPELINE)
         notes_skip(&connection->notes, "direct copies", "WEFT_SHM_COPY is pipeline");
     if (connection)
         shm->link.linger = linger_for(poll_set, connection);

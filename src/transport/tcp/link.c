@@ -255,7 +255,7 @@ weft_status tcp_link_open(struct poll_set *poll_set, struct connection *connecti
         mmap(NULL, BUFFERS_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     *tcp = (struct tcp_link){.link = {.ops = &ops,
                                       .max_frame = TCP_FRAME_MAX,
-                                      .buffers = true,
+                                      .capabilities = LINK_BUFFERED,
                                       .linger = linger_for(poll_set, connection),
                                       .sink = poll_set->transports.sink},
                              .poll_set = poll_set,
