@@ -8,9 +8,10 @@
 
 #define PIPELINED_PIECE (32 * KIB)
 #define ONE_SHOT (16 * KIB) /* the most that a member reads to reduce a whole vector */
-#define OVERSUBSCRIBED_ONE_SHOT (64 * KIB) /* there, a second round costs a turn of every member   \
-                                            */
-#define CACHED_OUTPUT (8 * MIB)            /* of all members together */
+#define OVERSUBSCRIBED_ONE_SHOT                                                                    \
+    (64 * KIB)                  /* there, a second round costs a turn of every member              \
+                                 */
+#define CACHED_OUTPUT (8 * MIB) /* of all members together */
 
 enum {
     FLAT = 16, /* up to so many members all read each other */

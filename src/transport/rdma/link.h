@@ -15,8 +15,11 @@ enum {
     NIC_PROBE = 4097, /* above any MTU, and no multiple of 8 as other packets are */
     NIC_RECORD_HEAD = 8,
     NIC_BODY_HEAD = 24,
-    NIC_WINDOW = 64, /* packets that the receiver's sink has yet to get */
-    NIC_ACK_EVERY = NIC_WINDOW / 4,
+    /* Packets are numbered in units of their size. So the window, which is what the receiver's sink
+     * has yet to get, holds 64 full packets, or as many short ones as a peer's first credit. */
+    NIC_UNIT = 1024,
+    NIC_WINDOW = 64 * (NIC_PACKET / NIC_UNIT + 1),
+    NIC_ACK_EVERY = 16, /* packets */
     NIC_WHY_MAX = 240,
 };
 
@@ -24,7 +27,7 @@ enum {
 struct nic_head {
     uint64_t token; /* the receiver's for this link */
     uint32_t number;
-    uint32_t ack; /* how many packets the sender's sink has had */
+    uint32_t ack; /* how many units the sender's sink has had */
 };
 
 enum nic_record { NIC_FRAME = 1, NIC_BODY };
@@ -87,7 +90,8 @@ struct nic_link {
     bool refused;
 
     struct list inbox, early; /* in order, and ahead of their turn */
-    uint32_t received, consumed, ack_sent;
+    uint32_t received, consumed;
+    unsigned unacked; /* packets that the sink has had since the last acknowledgement */
 
     /* Ending. Once it is `over` no more comes in, and the sink is told after the inbox. */
     bool end_due; /* OOB_END is, once the backlog has gone */
@@ -112,6 +116,11 @@ static inline struct nic_link *nic_link_of(struct link *link) {
 
 static inline struct nic_head *nic_head_of(const struct nic_packet *packet) {
     return packet->work.bytes;
+}
+
+static inline uint32_t nic_packet_units(size_t size) {
+    bool numbered = size > sizeof(struct nic_head) && size != NIC_PROBE;
+    return numbered ? (uint32_t)(size / NIC_UNIT + 1) : 0;
 }
 
 static inline void list_include(struct list *head, struct list *node) {

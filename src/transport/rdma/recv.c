@@ -42,17 +42,21 @@ static COLD void take_early(struct nic_link *link) {
             if (nic_head_of(packet_of(node))->number == link->received) {
                 list_remove(node);
                 list_append(&link->inbox, node);
-                link->received++;
+                link->received += nic_packet_units(packet_of(node)->size);
                 found = true;
             }
         }
     }
 }
 
-static COLD bool came_before(const struct nic_link *link, const struct nic_head *head) {
-    LIST_EACH (node, &link->early)
-        if (nic_head_of(packet_of(node))->number == head->number)
+static COLD bool overlaps_early(const struct nic_link *link, const struct nic_packet *packet) {
+    uint32_t number = nic_head_of(packet)->number;
+    LIST_EACH (node, &link->early) {
+        uint32_t other = nic_head_of(packet_of(node))->number;
+        if (other - number < nic_packet_units(packet->size) ||
+            number - other < nic_packet_units(packet_of(node)->size))
             return true;
+    }
     return false;
 }
 
@@ -72,14 +76,15 @@ static bool accept_packet(struct nic_link *link, struct nic_packet *packet, bool
     if (packet->size == sizeof *head || packet->size == NIC_PROBE || link->state == NIC_CLOSING)
         return false;
     bool in_turn = head->number == link->received;
-    if (UNLIKELY(head->number - link->received >= NIC_WINDOW - (link->received - link->consumed) ||
-                 (!in_turn && came_before(link, head)))) {
+    if (UNLIKELY(head->number - link->received >= NIC_WINDOW ||
+                 head->number - link->consumed >= NIC_WINDOW ||
+                 (!list_empty(&link->early) && overlaps_early(link, packet)))) {
         nic_fail(link, BROKEN);
         return false;
     }
     packet->at = sizeof *head;
     list_append(in_turn ? &link->inbox : &link->early, &packet->node);
-    link->received += in_turn;
+    link->received += in_turn ? nic_packet_units(packet->size) : 0;
     if (UNLIKELY(spill || !in_turn || link->state != NIC_OPEN))
         spill_packet(packet);
     if (UNLIKELY(in_turn && !list_empty(&link->early)))
@@ -176,8 +181,9 @@ static unsigned deliver(struct nic_link *link) {
             links->holding = true;
             continue;
         }
+        link->consumed += nic_packet_units(packet->size);
         nic_packet_free(packet);
-        if (++link->consumed - link->ack_sent >= NIC_ACK_EVERY)
+        if (++link->unacked >= NIC_ACK_EVERY)
             nic_push(link);
     }
     list_remove(&link->ready);

@@ -27,9 +27,9 @@ static ALWAYS_INLINE void seal(struct nic_link *link) {
     struct nic_packet *packet = link->filling;
     struct nic_work *work = &packet->work;
     link->filling = NULL;
-    link->ack_sent = link->consumed;
+    link->unacked = 0;
     *nic_head_of(packet) = (struct nic_head){link->peer_token, link->sent, link->consumed};
-    link->sealed += work->size > sizeof(struct nic_head) && work->size != NIC_PROBE;
+    link->sealed += nic_packet_units(work->size);
     link->sent = (uint32_t)link->sealed;
     if (work->size <= link->port->nic->inject_max && !link->queue &&
         link->port->driver->inject(link->path, work->bytes, work->size)) {
@@ -116,7 +116,7 @@ static ALWAYS_INLINE uint64_t *make_room(struct nic_link *link, size_t size) {
 void nic_push(struct nic_link *link) {
     if (UNLIKELY(link->link.backlog.first))
         refill(link);
-    bool owes_ack = link->path && link->consumed - link->ack_sent >= NIC_ACK_EVERY;
+    bool owes_ack = link->path && link->unacked >= NIC_ACK_EVERY;
     if (link->filling || (owes_ack && begin_packet(link))) {
         seal(link);
         owes_ack = false;
@@ -155,8 +155,8 @@ static bool in_burst(struct nic_link *link) {
         link->round = link->poll_set->nic.round;
         link->burst = 0;
     }
-    /* A receiver that is far behind would not see the frame any sooner. */
-    return link->sent - link->acked >= NIC_WINDOW / 2 ||
+    /* Behind a full send queue or a slow receiver, the frame would not arrive any sooner. */
+    return link->queue || link->sent - link->acked >= NIC_WINDOW / 2 ||
            (++link->burst > BURST_POSTS && clock_now() - link->posted_at < BURST_GAP);
 }
 
@@ -200,9 +200,10 @@ void nic_commit(struct link *base, size_t size) {
 
 /* Takes the last frame out of a packet that the driver has refused, the last in the queue. */
 static COLD void take_back(struct nic_link *link, struct nic_packet *packet, size_t size) {
+    link->sealed -= nic_packet_units(packet->work.size);
     packet->work.size -= frame_record_size(size);
-    if (packet->work.size == sizeof(struct nic_head))
-        link->sent = (uint32_t)--link->sealed; /* with no records it has no number */
+    link->sealed += nic_packet_units(packet->work.size);
+    link->sent = (uint32_t)link->sealed;
     link->awaited = true;
 }
 
