@@ -1,13 +1,13 @@
 /* The member that a collective waits for may only be waiting itself. So the team calls its roll:
  * each member that makes progress says whether it has entered the call. On the node, the desks
  * show that for members that make none. */
-#include "diag/team_report.h"
-
 #include <inttypes.h>
 #include <stdio.h>
 
 #include "coll/plan/select.h"
-#include "coll/shm/state.h"
+#include "coll/shm/engine.h"
+#include "coll/team/diagnostics.h"
+#include "core/report.h"
 
 /* Larger teams call the roll only when asked: each that warns would connect to all. */
 enum { ROLL_UNASKED_MAX = 64, RANKS_TEXT = 160, CALLS_LISTED = 4 };
@@ -49,12 +49,16 @@ void survey_choice(struct call *call) {
               spec->call.count * spec->call.size, spec->ranks.size, why_not_on_node(call));
 }
 
-void survey_team(struct report *report, void *subject) {
+static void survey_team(struct report *report, void *subject) {
     const weft_team *team = subject;
     report->subject = team->name;
     report->identity = team->identity;
     report_count(report, "collectives", "", team->sequence + team->subset_calls);
     report_notes(report, &team->notes);
+}
+
+void team_report_summary(weft_team *team) {
+    report_summarise(survey_team, team);
 }
 
 /* ---- The roll ---- */
@@ -68,19 +72,12 @@ static struct call *oldest_call(weft_team *team) {
     return NULL;
 }
 
-/* Whether its first round is under way, in which each member posts as it enters. */
-static bool shown_on_desks(const struct call *call) {
-    const struct node *node = call->team->node;
-    return node && node->call == call && node->stage && !node->stage->number &&
-           node->read == node->begin && node->written > node->begin;
-}
-
 bool survey_call_rolls(struct extension *extension, bool however_large) {
     bool called = false;
     LIST_EACH (node, &CONTAINER_OF(extension, struct hub, extension)->teams) {
         weft_team *team = CONTAINER_OF(node, weft_team, link);
         const struct call *call = oldest_call(team);
-        if (!call || shown_on_desks(call) || (team->size > ROLL_UNASKED_MAX && !however_large))
+        if (!call || node_shows_arrivals(call) || (team->size > ROLL_UNASKED_MAX && !however_large))
             continue;
         free(team->roll);
         if (!(team->roll = calloc(1, sizeof *team->roll + (size_t)team->size)))
@@ -140,11 +137,9 @@ static void find_presence(struct call *call, uint8_t *presence) {
     const weft_team *team = call->team;
     int ranks[ROLL_UNASKED_MAX];
     memset(presence, ENTERED, (size_t)team->size);
-    if (shown_on_desks(call)) {
+    if (node_shows_arrivals(call)) {
         for (int rank = 0; rank < team->size; rank++)
-            if (atomic_load(
-                    &node_desk(team->node, rank)->posts[team->node->begin % NODE_POSTS].stamp) <=
-                team->node->begin)
+            if (!node_has_entered(team->node, rank))
                 presence[rank] = ABSENT;
     } else if (call->whole && team->roll && team->roll->number == call->number) {
         memcpy(presence, team->roll->presence, (size_t)team->size);

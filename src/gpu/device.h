@@ -12,12 +12,14 @@
 #include <weft/data.h>
 
 #include "base/common.h"
+#include "mem/memory_kind.h"
 
 enum { DEVICES_MAX = 64, DEVICE_BUFFERS = 16, DEVICE_BUFFER_SIZE = 1 << 20 };
 
 /* One accelerator, as this process uses it. Memory of a context that is not Weft's counts as that
  * of a second one with no kernels, since only copies reach it. */
 struct device {
+    weft_layout mark; /* the layout of a span that lies here: see span_device() */
     const struct device_ops *ops;
     int ordinal;
     void *context;
@@ -26,7 +28,6 @@ struct device {
     void *stream;   /* Weft's own, which waits for no other and never has a gate */
     void *copies;   /* another such, for bounded copies that the host waits for */
     void *reduce_kernel, *copy_kernel; /* both or neither */
-    weft_layout mark;                  /* the layout of a span that lies here: see span_device() */
     /* Pinned, and made at the start, since a later allocation could stall. */
     struct gate_slot *gates;
     char *buffers;
@@ -34,6 +35,8 @@ struct device {
     _Atomic uint32_t buffers_taken;
     unsigned next_gate;
 };
+
+_Static_assert(offsetof(struct device, mark) == 0, "mem/span.h casts between the two");
 
 /* What the driver knows of an address. */
 struct whereabouts {
@@ -114,26 +117,6 @@ struct device_ops {
 extern const struct device_ops cuda_ops;
 
 /* ---- Finding devices ---- */
-
-/* Points to a word that is 0 while no address can be a device's. */
-extern const volatile uintptr_t *_Atomic device_hint;
-
-/* The one test for fast paths. While it is false, all memory is the host's. */
-static ALWAYS_INLINE bool device_suspected(void) {
-    /* Pairs with the stores in device.c. */
-    return *atomic_load_explicit(&device_hint, memory_order_acquire) != 0;
-}
-
-/* Whether memory that is said to be of this kind needs no look. */
-static ALWAYS_INLINE bool memory_is_hosts(weft_memory stated) {
-    return LIKELY(stated == WEFT_MEMORY_DETECT) ? !device_suspected() : stated == WEFT_MEMORY_HOST;
-}
-
-/* The device of device or managed memory, or NULL for host memory, pinned or not. `stated` is the
- * caller's word: WEFT_MEMORY_HOST is believed, and a device kind is checked. At the first use of a
- * device it STALLS, but no gate can be closed on that one then. */
-weft_status device_find_for(const void *address, weft_memory stated, const void *stream,
-                            struct device **device);
 
 /* Without a stream to order the data, it may stall at the first use of an allocation too. */
 static inline weft_status device_find(const void *address, weft_memory stated,

@@ -197,6 +197,18 @@ void stage_write(struct span *span, uint64_t offset, const void *bytes, uint64_t
     }
 }
 
+void span_copy_staged(struct span *span, uint64_t offset, char *run, size_t size, bool to_run) {
+    if (!to_run)
+        stage_write(span, offset, run, size);
+    for (uint64_t done = 0, part; to_run && done < size; done += part) {
+        part = size - done;
+        const char *bytes = stage_read(span, offset + done, &part);
+        if (!bytes)
+            return;
+        memcpy(run + done, bytes, part);
+    }
+}
+
 void stage_aim(struct span *span, void *base, uint64_t length) {
     if (span->base == base && span->length == length)
         return;

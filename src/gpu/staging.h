@@ -3,6 +3,7 @@
  * use, and keeps it until stage_end(). After a failure, all further use of it does nothing. */
 #pragma once
 
+#include "gpu/device.h"
 #include "mem/span.h"
 
 struct copy_runs;

@@ -4,7 +4,6 @@
 #include <inttypes.h>
 
 #include "base/error.h"
-#include "gpu/staging.h"
 
 static weft_status check_base(const struct span *span, const char *call) {
     if (span->base || !span->length)
@@ -133,23 +132,11 @@ static void copy_strided(struct span *span, uint64_t offset, char *run, size_t s
     }
 }
 
-static void copy_staged(struct span *span, uint64_t offset, char *run, size_t size, bool to_run) {
-    if (!to_run)
-        stage_write(span, offset, run, size);
-    for (uint64_t done = 0, part; to_run && done < size; done += part) {
-        part = size - done;
-        const char *bytes = stage_read(span, offset + done, &part);
-        if (!bytes)
-            return;
-        memcpy(run + done, bytes, part);
-    }
-}
-
 void span_copy_layout(struct span *span, uint64_t offset, void *run, size_t size, bool to_run) {
     if (!size)
         return;
     if (span_device(span))
-        copy_staged(span, offset, run, size, to_run);
+        span_copy_staged(span, offset, run, size, to_run);
     else if (span->layout->kind == WEFT_LAYOUT_IOVEC)
         copy_iovec(span, offset, run, size, to_run);
     else if (span->layout->kind == WEFT_LAYOUT_STRIDED)

@@ -5,7 +5,7 @@
 #include <weft/data.h>
 
 #include "base/copy.h"
-#include "gpu/device.h"
+#include "mem/memory_kind.h"
 
 struct span {
     char *base;
@@ -28,8 +28,7 @@ struct span {
 /* A span on a device has that device's mark as its layout, so whatever handles layouts keeps its
  * hands off the memory. NULL for host memory. */
 static inline struct device *span_device(const struct span *span) {
-    return span->layout && !span->layout->kind ? CONTAINER_OF(span->layout, struct device, mark)
-                                               : NULL;
+    return span->layout && !span->layout->kind ? (struct device *)span->layout : NULL;
 }
 
 enum span_use { SPAN_READ = 1, SPAN_WRITE = 2 };
@@ -57,7 +56,7 @@ static ALWAYS_INLINE bool buffer_is_plain(const weft_buffer *buffer) {
 static inline void span_move_to(struct span *span, struct device *device) {
     span->shape = span->layout;
     span->stage = NULL;
-    span->layout = &device->mark;
+    span->layout = (const weft_layout *)device;
 }
 
 static ALWAYS_INLINE void span_pack(struct span *span, uint64_t offset, void *to, size_t size) {

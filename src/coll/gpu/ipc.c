@@ -9,7 +9,7 @@
 #include <stdlib.h>
 
 #include "coll/gpu/state.h"
-#include "coll/shm/state.h"
+#include "coll/shm/engine.h"
 #include "core/peer.h"
 
 #define IPC_SCRATCH (32 * MIB)
@@ -27,7 +27,7 @@ struct offer {
     int ordinal;
 };
 
-_Static_assert(sizeof(struct offer) <= sizeof((struct desk *)0)->offer, "an offer fits a desk");
+_Static_assert(sizeof(struct offer) <= sizeof((struct gpu_mailbox *)0)->offer, "an offer must fit");
 
 enum task { OFFER, LOAD, TAKE, GATHER };
 
@@ -162,9 +162,14 @@ static weft_status begin_task(const struct gpu_task *gpu_task, const struct shar
 
 /* ---- Meeting ---- */
 
+static struct gpu_mailbox *mailbox_of(const weft_team *team, int member) {
+    return node_gpu_mailbox(team->node, member);
+}
+
 static void publish(const struct gpu_task *gpu_task, uint64_t step) {
+    const weft_team *team = gpu_task->call->team;
     /* Pairs with the load in has_reached(). */
-    atomic_store_explicit(&gpu_task->call->team->node->own->step, step, memory_order_release);
+    atomic_store_explicit(&mailbox_of(team, team->rank)->counter, step, memory_order_release);
 }
 
 static uint64_t first_step(const struct gpu_task *gpu_task) {
@@ -172,7 +177,7 @@ static uint64_t first_step(const struct gpu_task *gpu_task) {
 }
 
 static bool has_reached(const weft_team *team, int member) {
-    return atomic_load_explicit(&node_desk(team->node, member)->step, memory_order_acquire) >=
+    return atomic_load_explicit(&mailbox_of(team, member)->counter, memory_order_acquire) >=
            team->line->share->step;
 }
 
@@ -249,7 +254,7 @@ static enum gpu_task_outcome meet(struct gpu_task *gpu_task, struct share *share
     for (int member = 0; member < team->size && all; member++)
         all = has_reached(team, member);
     for (int member = 0; member < team->size && all && share->task == OFFER; member++)
-        memcpy(&offers[member], node_desk(team->node, member)->offer, sizeof *offers);
+        memcpy(&offers[member], mailbox_of(team, member)->offer, sizeof *offers);
     int absentee = share->step <= first_step(gpu_task) + 2 ? find_absentee(gpu_task) : -1;
     if (absentee >= 0)
         return decline(gpu_task, "has host memory in the call, or cannot share its device's",
@@ -273,9 +278,9 @@ bool share_suits(const struct gpu_task *gpu_task) {
 enum gpu_task_outcome share_begin(struct gpu_task *gpu_task) {
     weft_team *team = gpu_task->call->team;
     struct share *share = team->line->share;
-    if (!list_empty(&team->node->jobs))
+    if (!node_is_idle(team->node))
         return TASK_STUCK;
-    if (team->node->state != NODE_READY)
+    if (!node_is_ready(team->node))
         return TASK_DECLINED;
     if (!kernels_ready(gpu_task->device))
         return decline(gpu_task, "has no kernels for its device", team->rank);
@@ -284,7 +289,7 @@ enum gpu_task_outcome share_begin(struct gpu_task *gpu_task) {
     share->own.signature = gpu_task->call->signature.sent;
     for (int member = 0; member < team->size; member++)
         share->own.sends[member] = gpu_task->sends[member].bytes;
-    memcpy(team->node->own->offer, &share->own, sizeof share->own);
+    memcpy(mailbox_of(team, team->rank)->offer, &share->own, sizeof share->own);
     share->task = OFFER;
     share->busy = false;
     publish(gpu_task, share->step = first_step(gpu_task) + 1);

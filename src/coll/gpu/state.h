@@ -1,7 +1,7 @@
 /* The inside of GPU tasks. Everything here needs the worker held, unless it says otherwise. */
 #pragma once
 
-#include "coll/gpu/task.h"
+#include "coll/team/engines.h"
 #include "gpu/kernels.h"
 
 /* What this member sends to another, or where what it takes from that one goes. In a reduction,

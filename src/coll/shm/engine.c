@@ -4,9 +4,8 @@
 
 #include "cm/address.h"
 #include "coll/shm/state.h"
-#include "coll/team/overlap.h"
+#include "coll/team/diagnostics.h"
 #include "core/worker.h"
-#include "diag/team_report.h"
 
 enum { RECENT_CALLS = 8 };
 
@@ -181,20 +180,40 @@ static void forget(struct call *call) {
 
 static const struct driver node_driver = {start, stop, awaited, forget};
 
+/* ---- What other layers may ask ---- */
+
 bool node_drives(const struct driver *driver) {
     return driver == &node_driver;
 }
 
-/* ---- Repeating: an op and the call's bookkeeping would take longer than a small exchange ---- */
-
-/* Only the plain cases of what call_fits() and call_bind() accept. */
-static bool buffers_fit(const struct call *call, uintptr_t in, uintptr_t out) {
-    if (UNLIKELY((call->needs_in && !in) || (call->needs_out && !out)))
-        return false;
-    if (call->spec.call.in_place)
-        return in == out && in;
-    return !call->may_be_in_place || (in != out && !overlap_possible(call, in, out));
+bool node_is_idle(const struct node *node) {
+    return list_empty(&node->jobs);
 }
+
+bool node_is_ready(const struct node *node) {
+    return node->state == NODE_READY;
+}
+
+struct gpu_mailbox *node_gpu_mailbox(const struct node *node, int member) {
+    return &node_desk(node, member)->gpu;
+}
+
+bool node_has_begun(const struct node *node, int member, uint64_t number) {
+    struct desk *desk = node_desk(node, member);
+    return desk->posts[node->written % NODE_POSTS].stamp > node->written || desk->bypassed > number;
+}
+
+bool node_shows_arrivals(const struct call *call) {
+    const struct node *node = call->team->node;
+    return node && node->call == call && node->stage && !node->stage->number &&
+           node->read == node->begin && node->written > node->begin;
+}
+
+bool node_has_entered(const struct node *node, int member) {
+    return node_desk(node, member)->posts[node->begin % NODE_POSTS].stamp > node->begin;
+}
+
+/* ---- Repeating: an op and the call's bookkeeping would take longer than a small exchange ---- */
 
 static struct call *find_recent(weft_team *team, uint64_t key, uint64_t count, const void *in,
                                 void *out) {
@@ -202,7 +221,7 @@ static struct call *find_recent(weft_team *team, uint64_t key, uint64_t count, c
     for (int left = RECENT_CALLS; left && link != &team->idle; left--, link = link->next) {
         struct call *call = CONTAINER_OF(link, struct call, node);
         if (call->driver == &node_driver && job_of(call)->key == key &&
-            call->shape.count == count && buffers_fit(call, (uintptr_t)in, (uintptr_t)out))
+            call->shape.count == count && call_buffers_fit(call, (uintptr_t)in, (uintptr_t)out))
             return call;
     }
     return NULL;

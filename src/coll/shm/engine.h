@@ -1,24 +1,36 @@
-/* Collectives among the members on one host, directly in shared memory. See docs/on-node.md. */
+/* What the GPU engine and the stall reports may ask of the shared-memory engine, which runs the
+ * collectives of a team on one host. The team layer's own entries are in coll/team/engines.h. */
 #pragma once
 
-#include "coll/team/call.h"
+#include <stdatomic.h>
 
-/* For a call that is planned and not yet signed: takes it over if it can run on the node. It may
- * change the call's choice of plan, to one that gives the same bits. Fails only without memory. */
-weft_status node_adopt(struct call *call);
-/* As the team is freed. Takes NULL. */
-void node_free(struct node *node);
+#include "coll/team/engines.h"
 
-/* The arguments of a short form, but for its count and buffers. 0 if they are out of range. */
-static inline uint64_t node_key(weft_collective_kind kind, weft_type type, weft_reduction reduction,
-                                int root) {
-    if (((unsigned)kind | (unsigned)type | (unsigned)reduction) > UINT8_MAX)
-        return 0;
-    return (uint64_t)(uint32_t)root << 32 | (unsigned)reduction << 16 | (unsigned)type << 8 | kind;
-}
+/* The largest element that the engine takes. Every step has this many bytes for each member. */
+enum { NODE_LEAST = 1024 };
 
-/* A short cut for a call that is waited for, with the worker not held. If a recent call of one
- * round had these arguments, it runs again, and this gives what its post does. Otherwise
- * WEFT_AGAIN, and the op, which may be NULL, is untouched. */
-weft_status node_repeat(weft_team *team, uint64_t key, uint64_t count, const void *in, void *out,
-                        weft_op *op);
+/* Whether a call with this driver is the engine's. Then `team->node` exists. */
+bool node_drives(const struct driver *driver);
+/* Whether no call is queued or running. */
+bool node_is_idle(const struct node *node);
+/* Whether all members have mapped the segment. */
+bool node_is_ready(const struct node *node);
+
+/* ---- For coll/gpu/ipc.c, once the engine is ready ---- */
+
+/* A part of each member's shared memory that the engine leaves alone. Only that member writes. */
+struct gpu_mailbox {
+    _Atomic uint64_t counter;
+    char offer[320];
+};
+
+struct gpu_mailbox *node_gpu_mailbox(const struct node *node, int member);
+/* While the engine is idle here: whether `member` has begun call `number`, or a later one. */
+bool node_has_begun(const struct node *node, int member, uint64_t number);
+
+/* ---- For stall reports ---- */
+
+/* Whether the engine is in the first step of this call. Each member sets its flag for that step as
+ * it enters the call, so node_has_entered() can tell even of members that make no progress. */
+bool node_shows_arrivals(const struct call *call);
+bool node_has_entered(const struct node *node, int member);

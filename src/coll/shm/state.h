@@ -9,10 +9,9 @@
 #include "coll/shm/engine.h"
 
 enum {
-    NODE_POSTS = 64,   /* how many rounds a member may be ahead of the slowest */
-    POST_INLINE = 96,  /* the first 32 of these share the stamp's cache line */
-    NODE_LAG = 2,      /* rounds between a slice's inputs and its result, at most */
-    NODE_LEAST = 1024, /* every round has room for this many bytes for each member */
+    NODE_POSTS = 64,  /* how many rounds a member may be ahead of the slowest */
+    POST_INLINE = 96, /* the first 32 of these share the stamp's cache line */
+    NODE_LAG = 2,     /* rounds between a slice's inputs and its result, at most */
     NODE_STAGES = 2,
     NODE_ALL_PAIRS = 32 /* up to so many members connect each to each; more, when they sleep */
 };
@@ -35,8 +34,7 @@ struct desk {
     APART _Atomic int core; /* where this member last ran, if the host is oversubscribed */
     /* For calls on device memory: see coll/gpu/ipc.c. */
     APART _Atomic uint64_t bypassed; /* the last call that went as messages, plus one */
-    _Atomic uint64_t step;
-    char offer[320];
+    struct gpu_mailbox gpu;
     _Alignas(4096) char ring[]; /* `ring_size` bytes, then `round_size` of private room */
 };
 
@@ -149,15 +147,8 @@ static inline struct job *node_first_job(const struct node *node) {
     return CONTAINER_OF(node->jobs.next, struct job, link);
 }
 
-/* With no job here: whether a member has begun this call, or a later one. */
-static inline bool node_has_begun(const struct node *node, int member, uint64_t number) {
-    struct desk *desk = node_desk(node, member);
-    return desk->posts[node->written % NODE_POSTS].stamp > node->written || desk->bypassed > number;
-}
-
 /* ---- engine.c ---- */
 
-bool node_drives(const struct driver *driver);
 /* Opening has ended: the node is ready or off, or the first job's call was stopped. */
 void node_opened(struct node *node);
 

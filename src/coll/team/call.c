@@ -2,7 +2,7 @@
  * Every call that was accepted takes its number, even on a failed team. */
 #include "coll/team/call.h"
 
-#include "coll/gpu/task.h"
+#include "coll/team/engines.h"
 #include "coll/team/failure.h"
 #include "coll/team/subset.h"
 #include "core/tracer.h"

@@ -3,7 +3,7 @@
  * work. Everything here needs the worker held. */
 #pragma once
 
-#include "coll/plan/executor.h"
+#include "coll/team/executor.h"
 #include "coll/team/members.h"
 
 struct call;
@@ -58,7 +58,7 @@ struct call {
     void *in, *out;
     weft_memory memory;
     void *stream;
-    struct gpu_task *gpu_task; /* or NULL: see coll/gpu/task.h */
+    struct gpu_task *gpu_task; /* or NULL: see engines.h */
     struct op *op;
     uint64_t number; /* in the team's sequence; on a subset, where the sequence stood */
     uint64_t tag;    /* of its messages, without the step's bits */
@@ -80,7 +80,7 @@ struct call {
     uint64_t kept_bytes;
 
     struct subset_call subset;
-    struct run run; /* free for the driver's use: see coll/plan/executor.h */
+    struct run run; /* free for the driver's use: see coll/team/executor.h */
 };
 
 /* weft_collective_with() for arguments of our own size. `bits` is 0 or OP_INTERNAL. */
@@ -126,6 +126,20 @@ void call_stop(struct call *call);
 /* Ends the op of a call that has stopped. */
 void call_report(struct call *call);
 void call_drop_idle(weft_team *team);
+
+/* False rules an overlap out. Where blocks have offsets, true is only a suspicion. */
+static inline bool overlap_possible(const struct call *call, uintptr_t in, uintptr_t out) {
+    return in - out - call->reach.least < call->reach.range;
+}
+
+/* Only the plain cases of what call_fits() and call_bind() accept. */
+static inline bool call_buffers_fit(const struct call *call, uintptr_t in, uintptr_t out) {
+    if (UNLIKELY((call->needs_in && !in) || (call->needs_out && !out)))
+        return false;
+    if (call->spec.call.in_place)
+        return in == out && in;
+    return !call->may_be_in_place || (in != out && !overlap_possible(call, in, out));
+}
 
 /* A message's tag is the call's and then the step's. A call in the sequence is known by its number,
  * and one on a subset by a hash. */

@@ -7,12 +7,12 @@
 #include <string.h>
 
 #include "coll/plan/select.h"
-#include "coll/shm/engine.h"
 #include "coll/team/call.h"
+#include "coll/team/diagnostics.h"
+#include "coll/team/engines.h"
 #include "coll/team/overlap.h"
 #include "coll/team/signature.h"
 #include "coll/team/subset.h"
-#include "diag/team_report.h"
 
 #define MOST_BYTES ((uint64_t)1 << 62)
 

@@ -1,9 +1,8 @@
 /* The public collectives. Each is a set of arguments for call_post(). */
 #include "base/fd.h"
-#include "coll/gpu/task.h"
 #include "coll/plan/select.h"
-#include "coll/shm/engine.h"
 #include "coll/team/call.h"
+#include "coll/team/engines.h"
 #include "coll/team/failure.h"
 #include "core/worker.h"
 

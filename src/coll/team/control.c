@@ -7,10 +7,10 @@
 
 #include "base/cursor.h"
 #include "base/log.h"
+#include "coll/team/diagnostics.h"
 #include "coll/team/failure.h"
 #include "coll/team/shrink.h"
 #include "core/peer.h"
-#include "diag/team_report.h"
 
 enum { CONTROL_VERSION = 2, CONTROL_HEAD = 43, ORIGIN_SIZE = 25, CONTROL_MAX = 1 << 24 };
 

@@ -8,10 +8,5 @@
 weft_status overlap_prepare(struct call *call, const struct coll_blocks *in_list, uint64_t in_bytes,
                             const struct coll_blocks *out_list, uint64_t out_bytes);
 
-/* False rules an overlap out. Where blocks have offsets, true is only a suspicion. */
-static inline bool overlap_possible(const struct call *call, uintptr_t in, uintptr_t out) {
-    return in - out - call->reach.least < call->reach.range;
-}
-
 /* For the buffers that are bound. */
 COLD weft_status overlap_check(const struct call *call);

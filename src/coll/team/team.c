@@ -6,16 +6,15 @@
 
 #include "base/fd.h"
 #include "cm/address.h"
-#include "coll/gpu/task.h"
 #include "coll/plan/select.h"
-#include "coll/shm/engine.h"
 #include "coll/team/create.h"
+#include "coll/team/diagnostics.h"
+#include "coll/team/engines.h"
 #include "coll/team/failure.h"
 #include "coll/team/shrink.h"
 #include "coll/team/subset.h"
 #include "core/peer.h"
 #include "core/worker.h"
-#include "diag/team_report.h"
 
 /* ---- The hub ---- */
 
@@ -286,7 +285,7 @@ static void say_left(weft_team *team) {
 /* Everything but giving up the caller's handle, which outlives a worker that closes first. */
 static void team_shut(weft_team *team) {
     team->closed = true;
-    report_summarise(survey_team, team);
+    team_report_summary(team);
     shrink_close(team);
     if (team->suspicion.status != WEFT_OK)
         team_fail(team, &team->suspicion);

@@ -1,6 +1,6 @@
 /* Runs plans. Of the steps that are ready, sends go first, since peers wait for them; then
  * receives, so that data lands in place; and local work last, while the messages travel. */
-#include "coll/plan/executor.h"
+#include "coll/team/executor.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -2,9 +2,9 @@
  * scratch from start to start, so a repeated call allocates nothing. All zeros is a fresh run. */
 #pragma once
 
-#include "base/list.h"
 #include <weft/rma.h>
 
+#include "base/list.h"
 #include "coll/plan/plan.h"
 
 struct call;
