@@ -1,4 +1,4 @@
-# A short front for CMake. See docs/building.md.
+# A short front for CMake. See docs/installing.md and docs/design/testing.md.
 BUILD ?= build
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)

@@ -1,4 +1,4 @@
-/* The messages of the handshake, on one nonblocking socket. docs/connections.md has their bytes.
+/* The messages of the handshake, on one nonblocking socket. See docs/design/connections.md.
  *
  *     dialler                               acceptor
  *     opening: way, target, Noise 1    ->

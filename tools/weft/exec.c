@@ -223,7 +223,7 @@ static void via_ofi(void) {
     suggest("OMPI_MCA_btl_ofi_provider_include", "weft");
 }
 
-/* Open MPI's coll/ucc is wrong for some legal programs whichever UCC it calls: see docs/ucc.md. So
+/* Open MPI's coll/ucc is wrong for some legal programs whichever UCC it calls: see docs/mpi.md. So
  * it stays off until the user names it. */
 static void offer_ucc(void) {
     if (!preload("weft/libucc.so.1") ||

@@ -1,6 +1,6 @@
 /* Links over a NIC, for every driver. Packets go through the NIC: a head, then records that are
  * padded to 8 bytes. Out-of-band messages go over the connection's socket: they set the link up and
- * end it, and the socket's own end shows a death. docs/rdma.md has the bytes.
+ * end it, and the socket's own end shows a death. docs/design/rdma.md has the bytes.
  *
  * One lock covers all of a worker's links. Async progress takes it to do what cannot wait for the
  * owner. It is taken before the CM's lock, and is never held while the sink runs. */

@@ -38,7 +38,7 @@ TEST_EACH(rxm_on_tcp, nic_suites) {
     run_suites("tcp;ofi_rxm");
 }
 
-/* Not the suites of accesses, which close regions under them: see docs/fabric.md. */
+/* Not the suites of accesses, which close regions under them: see docs/networks.md. */
 static const char *const message_suites[] = {
     "proto/msg/test_tagged proto/xfer/test_bodies core/test_peers proto/msg/test_handlers "
     "core/test_ops",

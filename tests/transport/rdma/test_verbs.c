@@ -368,7 +368,7 @@ TEST(senders_can_close_while_their_receiver_is_away_and_its_memory_does_not_grow
     close_all();
 }
 
-/* ---- Costs: docs/rdma.md has these figures ---- */
+/* ---- Costs: docs/design/rdma.md has these figures ---- */
 
 static void assert_each_had(uint64_t count, uint64_t messages, double expected) {
     double each = (double)count / (double)messages;
