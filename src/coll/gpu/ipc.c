@@ -41,7 +41,7 @@ struct share {
     bool busy;      /* the device is at it */
     bool sliced;    /* two shots: each member reduces one slice, and the others gather that */
     uint64_t step;  /* our counter: the call's number, and how many tasks are done */
-    uint64_t longest, stride, before; /* of a parcel: in all, in a round, and in earlier rounds */
+    uint64_t longest, stride, before; /* of a block: in all, in a round, and in earlier rounds */
     char *ipc_scratches[MEMBERS];
     struct device_import *imports[MEMBERS];
 };
@@ -92,17 +92,25 @@ static uint64_t part_of(uint64_t bytes, uint64_t before, uint64_t most) {
     return min_u64(bytes - min_u64(before, bytes), most);
 }
 
-/* This round's part. */
-static struct copy_runs runs_of(const struct gpu_task *gpu_task, const struct share *share,
-                                struct parcel parcel) {
-    parcel.offset += share->before;
-    char *address = gpu_task_address(gpu_task, parcel);
-    return (struct copy_runs){address, address, part_of(parcel.bytes, share->before, share->stride),
-                              .count = 1};
+/* This round's part of the block for `member`, as a copy onto itself. */
+static struct copy_runs sent_part(const struct gpu_task *gpu_task, const struct share *share,
+                                  int member) {
+    char *address = (char *)((uintptr_t)gpu_task_source(gpu_task, member) + share->before);
+    uint64_t bytes = part_of(gpu_task->sends[member].bytes, share->before, share->stride);
+    return (struct copy_runs){.to = address, .from = address, .size = bytes, .count = 1};
+}
+
+/* The same for the block from `member`. */
+static struct copy_runs received_part(const struct gpu_task *gpu_task, const struct share *share,
+                                      int member) {
+    char *address = (char *)((uintptr_t)gpu_task_target(gpu_task, member) + share->before);
+    uint64_t bytes = part_of(gpu_task->takes[member].bytes, share->before, share->stride);
+    return (struct copy_runs){.to = address, .from = address, .size = bytes, .count = 1};
 }
 
 static char *slot_of(const struct gpu_task *gpu_task, const struct share *share, int from, int to) {
-    return share->ipc_scratches[from] + (gpu_task->addressed ? (uint64_t)to * share->stride : 0);
+    return share->ipc_scratches[from] +
+           (gpu_task->call->map.sends.per_member ? (uint64_t)to * share->stride : 0);
 }
 
 /* Of a round of a two-shot reduction: where a member's slice begins. */
@@ -114,7 +122,7 @@ static uint64_t slice_start(const struct share *share, int member, int size) {
 static weft_status reduce(const struct gpu_task *gpu_task, const struct share *share, int me,
                           int size) {
     const struct call *call = gpu_task->call;
-    struct copy_runs result = runs_of(gpu_task, share, gpu_task->takes[me]);
+    struct copy_runs result = received_part(gpu_task, share, me);
     uint64_t first = share->sliced ? slice_start(share, me, size) : 0;
     uint64_t end = share->sliced ? slice_start(share, me + 1, size) : result.size;
     struct reduce_job job = {.to = share->sliced ? share->ipc_scratches[me] + first : result.to,
@@ -126,7 +134,7 @@ static weft_status reduce(const struct gpu_task *gpu_task, const struct share *s
     for (int member = 0; member < size && (share->sliced || gpu_task->takes[member].bytes);
          member++)
         job.from[job.inputs++] = member == me && !share->sliced
-                                     ? runs_of(gpu_task, share, gpu_task->sends[me]).from
+                                     ? sent_part(gpu_task, share, me).from
                                      : slot_of(gpu_task, share, member, me) + first;
     return kernels_reduce(share->device, job);
 }
@@ -139,14 +147,15 @@ static weft_status begin_task(const struct gpu_task *gpu_task, const struct shar
     struct copy_runs list[MEMBERS];
     size_t count = 0;
     for (int member = 0; member < size; member++) {
-        struct copy_runs runs = runs_of(
-            gpu_task, share, (share->task == LOAD ? gpu_task->sends : gpu_task->takes)[member]);
+        struct copy_runs runs = share->task == LOAD ? sent_part(gpu_task, share, member)
+                                                    : received_part(gpu_task, share, member);
         if (share->task == LOAD) {
             runs.to = slot_of(gpu_task, share, me, member);
-            if ((member == me && !share->sliced) || (count && !gpu_task->addressed))
+            if ((member == me && !share->sliced) ||
+                (count && !gpu_task->call->map.sends.per_member))
                 continue;
         } else if (share->task == TAKE) {
-            runs.from = member == me ? runs_of(gpu_task, share, gpu_task->sends[me]).from
+            runs.from = member == me ? sent_part(gpu_task, share, me).from
                                      : slot_of(gpu_task, share, member, me);
         } else if (runs.size) {
             uint64_t first = slice_start(share, member, size);
@@ -240,8 +249,9 @@ static enum gpu_task_outcome accept_offers(struct gpu_task *gpu_task, struct sha
             return decline(gpu_task, "cannot be mapped here; is there no peer access?", member);
     }
     enum coll_kind kind = call->spec.call.kind;
-    share->stride =
-        gpu_task->addressed ? IPC_SCRATCH / (uint64_t)size / GRAIN * GRAIN : IPC_SCRATCH;
+    share->stride = gpu_task->call->map.sends.per_member
+                        ? IPC_SCRATCH / (uint64_t)size / GRAIN * GRAIN
+                        : IPC_SCRATCH;
     share->sliced =
         (kind == COLL_ALLREDUCE || kind == COLL_REDUCE) && size > 2 && share->longest > ONE_SHOT;
     return TASK_MOVED;

@@ -141,15 +141,15 @@ static int exchange(const struct gpu_task *gpu_task, void *communicator, void *s
     const weft_team *team = gpu_task->call->team;
     int result = nccl.GroupStart();
     for (int rank = 0; rank < team->size && result == NCCL_SUCCESS; rank++) {
-        struct parcel send = gpu_task->sends[rank];
-        struct parcel take = gpu_task->takes[rank];
+        struct byte_range send = gpu_task->sends[rank];
+        struct byte_range take = gpu_task->takes[rank];
         if (rank == team->rank && gpu_task->call->spec.call.in_place)
             continue;
         if (send.bytes)
-            result = nccl.Send(gpu_task_address(gpu_task, send), send.bytes, nccl_type(WEFT_U8),
+            result = nccl.Send(gpu_task_source(gpu_task, rank), send.bytes, nccl_type(WEFT_U8),
                                rank, communicator, stream);
         if (take.bytes && result == NCCL_SUCCESS)
-            result = nccl.Recv(gpu_task_address(gpu_task, take), take.bytes, nccl_type(WEFT_U8),
+            result = nccl.Recv(gpu_task_target(gpu_task, rank), take.bytes, nccl_type(WEFT_U8),
                                rank, communicator, stream);
     }
     int ended = nccl.GroupEnd();
@@ -159,8 +159,8 @@ static int exchange(const struct gpu_task *gpu_task, void *communicator, void *s
 static int enqueue(const struct gpu_task *gpu_task, void *communicator, void *stream) {
     const struct call *call = gpu_task->call;
     const struct coll_call *coll = &call->spec.call;
-    const char *in = gpu_task_address(gpu_task, gpu_task->sends[coll->root]);
-    char *out = gpu_task_address(gpu_task, gpu_task->takes[call->team->rank]);
+    const char *in = gpu_task_source(gpu_task, coll->root);
+    char *out = gpu_task_target(gpu_task, call->team->rank);
     int type = nccl_type(coll->reducer ? call->shape.type : WEFT_U8);
     int reduction = nccl_reduction(call->shape.reduction);
     uint64_t count = coll->reducer ? coll->count : coll->count * coll->size;

@@ -4,13 +4,6 @@
 #include "coll/team/engines.h"
 #include "gpu/kernels.h"
 
-/* What this member sends to another, or where what it takes from that one goes. In a reduction,
- * all that are taken go to one place. */
-struct parcel {
-    enum plan_space space;
-    uint64_t offset, bytes;
-};
-
 enum gpu_task_phase {
     TASK_WAITING, /* for its stream, and for its turn */
     TASK_SHARING, /* between devices: see ipc.c */
@@ -45,16 +38,16 @@ struct gpu_task {
     struct device *streams;  /* that of the stream, or NULL */
     bool staged;             /* some data is on a device */
     bool all_there;          /* there is no data anywhere but on `device` */
-    bool addressed;          /* each member is sent something else */
     struct stream_wait gate; /* all zeros without one */
     struct room room;        /* the host's copy of the buffers */
-    int member;              /* whose parcel is being copied, and how much of it has been */
+    int member;              /* whose block is being copied, and how much of it has been */
     uint64_t copied;
     uint64_t checked_at;
     void *event; /* behind NCCL's work */
     bool waits;  /* it counts as one of the devices' waiters */
-    struct parcel *takes;
-    struct parcel sends[];
+    /* The two sets of the call's map, by member. */
+    struct byte_range *takes;
+    struct byte_range sends[];
 };
 
 /* What a team keeps for its GPU tasks. */
@@ -70,8 +63,16 @@ struct line {
     struct device *nccl_device;
 };
 
-static inline char *gpu_task_address(const struct gpu_task *gpu_task, struct parcel parcel) {
-    return (char *)((uintptr_t)gpu_task->buffers[parcel.space] + parcel.offset);
+/* Where the block for `member` lies in the caller's buffers. */
+static inline char *gpu_task_source(const struct gpu_task *gpu_task, int member) {
+    uintptr_t base = (uintptr_t)gpu_task->buffers[gpu_task->call->map.sends.space];
+    return (char *)(base + gpu_task->sends[member].offset);
+}
+
+/* Where the block from `member` goes. */
+static inline char *gpu_task_target(const struct gpu_task *gpu_task, int member) {
+    uintptr_t base = (uintptr_t)gpu_task->buffers[gpu_task->call->map.receives.space];
+    return (char *)(base + gpu_task->takes[member].offset);
 }
 
 /* ---- task.c ---- */
@@ -81,7 +82,7 @@ COLD enum gpu_task_outcome gpu_task_fail(struct gpu_task *gpu_task, weft_status 
 
 /* ---- staging.c ---- */
 
-/* Lists the parcels and finds out where they lie. */
+/* Lists the blocks and finds out where they lie. */
 weft_status gpu_task_survey(struct gpu_task *gpu_task);
 /* Gives the call host buffers; and takes them back, if it has any. */
 weft_status gpu_task_take_room(struct gpu_task *gpu_task);

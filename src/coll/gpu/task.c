@@ -217,7 +217,7 @@ static struct gpu_task *gpu_task_new(struct call *call) {
     }
     size_t size = (size_t)call->spec.ranks.size;
     struct gpu_task *gpu_task =
-        team->line ? calloc(1, sizeof *gpu_task + 2 * size * sizeof(struct parcel)) : NULL;
+        team->line ? calloc(1, sizeof *gpu_task + 2 * size * sizeof(struct byte_range)) : NULL;
     if (!gpu_task)
         return NULL;
     list_init(&gpu_task->node);

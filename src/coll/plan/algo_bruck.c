@@ -148,7 +148,7 @@ static void route_small(struct builder *b, const struct layout *in, const struct
     struct slots slots = make_slots(b, sizeof(uint64_t) + HYBRID_SMALL);
     for (int i = 1; i < all->size; i++) {
         int peer = ranks_ahead(all, i);
-        uint64_t bytes = call_block(b->call, PLAN_IN, peer) * b->size;
+        uint64_t bytes = block_set_count(&b->map.sends, peer) * b->size;
         build_step(b, (struct plan_step){.kind = PLAN_STAMP,
                                          .to = slot_at(&slots, i),
                                          .length = slots.bytes,
@@ -159,7 +159,7 @@ static void route_small(struct builder *b, const struct layout *in, const struct
     route_slots(b, &slots);
     for (int i = 1; i < all->size; i++) {
         int peer = ranks_ahead(all, -i);
-        uint64_t bytes = call_block(b->call, PLAN_OUT, peer) * b->size;
+        uint64_t bytes = block_set_count(&b->map.receives, peer) * b->size;
         build_step(b, (struct plan_step){.kind = PLAN_EXPECT,
                                          .peer = ranks_at(all, peer),
                                          .a = slot_at(&slots, i),
@@ -171,8 +171,8 @@ static void route_small(struct builder *b, const struct layout *in, const struct
 }
 
 void alltoall_hybrid(struct builder *b) {
-    struct layout in = layout_of_call(b, PLAN_IN);
-    struct layout out = layout_of_call(b, PLAN_OUT);
+    struct layout in = layout_of_set(b, &b->map.sends);
+    struct layout out = layout_of_set(b, &b->map.receives);
     if (b->fragment == 0)
         route_small(b, &in, &out);
     build_strand(b);

@@ -7,7 +7,7 @@
 /* ---- Linear ---- */
 
 struct layout allgather_begin(struct builder *b) {
-    struct layout out = layout_of_call(b, PLAN_OUT);
+    struct layout out = layout_of_set(b, &b->map.receives);
     int me = b->all->me;
     struct plan_ref own = {b->window.first * b->size, PLAN_IN};
     if (!b->call->in_place)
@@ -31,7 +31,7 @@ void scatter_linear(struct builder *b) {
         build_receive(b, b->all, b->call->root, b->out, b->count * b->size);
         return;
     }
-    struct layout in = layout_of_call(b, PLAN_IN);
+    struct layout in = layout_of_set(b, &b->map.sends);
     for (int i = 1; i < b->all->size; i++)
         layout_send(b, b->all, ranks_ahead(b->all, i), &in, ranks_ahead(b->all, i));
     if (!b->call->in_place)
@@ -54,7 +54,7 @@ void direct_allgather(struct builder *b, const struct ranks *group, const struct
 
 /* The rank's own block is copied last, while the messages travel. */
 void allgather_pairwise(struct builder *b) {
-    struct layout out = layout_of_call(b, PLAN_OUT);
+    struct layout out = layout_of_set(b, &b->map.receives);
     struct plan_ref place = layout_at(&out, b->all->me);
     struct plan_ref own =
         b->call->in_place ? place : (struct plan_ref){b->window.first * b->size, PLAN_IN};
@@ -90,7 +90,7 @@ struct plan_ref reduce_scatter_out(const struct builder *b, const struct layout 
 }
 
 void reduce_scatter_pairwise(struct builder *b) {
-    struct layout in = layout_of_call(b, PLAN_IN);
+    struct layout in = layout_of_set(b, &b->map.sends);
     struct layout wide = in;
     if (build_widens(b)) {
         wide = layout_scratch(b, &in, b->all->size, 0, b->wide_size);
@@ -135,8 +135,9 @@ void reduce_linear(struct builder *b) {
 
 /* Whether this fragment has a message for the block. In alltoallv a block ends with a short
  * message, empty if need be, so that two ranks that disagree on its count always find out. */
-static bool travels(const struct builder *b, enum plan_space side, int peer, uint64_t least) {
-    uint64_t count = call_block(b->call, side, peer);
+static bool travels(const struct builder *b, const struct block_set *set, int peer,
+                    uint64_t least) {
+    uint64_t count = block_set_count(set, peer);
     return peer != b->all->me && count * b->size >= least && count >= b->window.first;
 }
 
@@ -159,7 +160,7 @@ void direct_alltoall(struct builder *b, const struct layout *in, const struct la
         int end = first + b->radix < all->size ? first + b->radix : all->size;
         for (int round = first; round < end; round++) {
             int peer = partner(all, round);
-            if (!travels(b, PLAN_IN, peer, least))
+            if (!travels(b, &b->map.sends, peer, least))
                 continue;
             struct plan_ref from = layout_at(in, peer);
             if (b->call->in_place) {
@@ -169,7 +170,7 @@ void direct_alltoall(struct builder *b, const struct layout *in, const struct la
             build_send(b, all, peer, from, layout_bytes(in, peer));
         }
         for (int round = first; round < end; round++)
-            if (travels(b, PLAN_OUT, partner(all, round), least))
+            if (travels(b, &b->map.receives, partner(all, round), least))
                 layout_receive(b, all, partner(all, round), out, partner(all, round));
     }
     build_copy(b, layout_at(out, all->me), layout_at(in, all->me),
@@ -177,8 +178,8 @@ void direct_alltoall(struct builder *b, const struct layout *in, const struct la
 }
 
 void alltoall_pairwise(struct builder *b) {
-    struct layout in = layout_of_call(b, PLAN_IN);
-    struct layout out = layout_of_call(b, PLAN_OUT);
+    struct layout in = layout_of_set(b, &b->map.sends);
+    struct layout out = layout_of_set(b, &b->map.receives);
     direct_alltoall(b, &in, &out, 0);
 }
 

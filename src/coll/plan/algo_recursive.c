@@ -234,7 +234,7 @@ static struct layout pack_slices(struct builder *b, const struct fold *fold,
 
 void reduce_scatter_recursive(struct builder *b) {
     struct fold fold = fold_group(b, b->all);
-    struct layout in = layout_of_call(b, PLAN_IN);
+    struct layout in = layout_of_set(b, &b->map.sends);
     struct layout slices = pack_slices(b, &fold, &in);
     struct plan_ref out = reduce_scatter_out(b, &in);
     const struct block *own = &in.blocks[b->all->me];

@@ -58,7 +58,7 @@ void allgather_ring(struct builder *b) {
 }
 
 void reduce_scatter_ring(struct builder *b) {
-    struct layout in = layout_of_call(b, PLAN_IN);
+    struct layout in = layout_of_set(b, &b->map.sends);
     ring_reduce_scatter(b, &in, reduce_scatter_out(b, &in));
 }
 

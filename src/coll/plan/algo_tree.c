@@ -158,7 +158,7 @@ void scatter_knomial(struct builder *b) {
     if (tree.parent >= 0) {
         room = subtree_room(b, &tree, b->out);
     } else {
-        struct layout in = layout_of_call(b, PLAN_IN);
+        struct layout in = layout_of_set(b, &b->map.sends);
         room = in.packed ? in : subtree_room(b, &tree, b->out);
         layout_copy(b, &room, &in, 0, b->all->size);
     }

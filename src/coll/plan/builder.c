@@ -8,11 +8,6 @@
 /* A send waits directly for this many receives at most. More are joined by one empty step. */
 enum { HEARD_MAX = 4 };
 
-static enum plan_space input_space(const struct coll_call *call) {
-    bool scatters = call->kind == COLL_SCATTER || call->kind == COLL_SCATTERV;
-    return call->kind == COLL_BROADCAST || (call->in_place && !scatters) ? PLAN_OUT : PLAN_IN;
-}
-
 bool builder_open(struct builder *b, const struct plan_spec *spec, int radix, uint64_t fragment,
                   uint64_t window) {
     const struct coll_call *call = &spec->call;
@@ -27,8 +22,9 @@ bool builder_open(struct builder *b, const struct plan_spec *spec, int radix, ui
         .window = {fragment * window, window},
         .arena = malloc(BUILD_ARENA * ((size_t)spec->ranks.size + 1) * sizeof(struct block)),
     };
+    block_map_init(&b->map, spec);
     struct block part = build_clip(b, call->size ? call->count : 0);
-    b->in = (struct plan_ref){part.first * b->size, input_space(call)};
+    b->in = (struct plan_ref){part.first * b->size, b->map.sends.space};
     b->out = (struct plan_ref){part.first * b->size, PLAN_OUT};
     b->count = part.count;
     b->failed = !b->arena;
@@ -182,41 +178,18 @@ struct block build_clip(const struct builder *b, uint64_t count) {
     return (struct block){first, min_u64(b->window.count, count - first)};
 }
 
-static const struct coll_blocks *call_blocks(const struct coll_call *call, enum plan_space side) {
-    static const struct coll_blocks regular;
-    switch (call->kind) {
-    case COLL_GATHERV:
-    case COLL_ALLGATHERV:
-        return &call->out_blocks;
-    case COLL_SCATTERV:
-    case COLL_REDUCE_SCATTERV:
-        return &call->in_blocks;
-    case COLL_ALLTOALLV:
-        return side == PLAN_OUT || call->in_place ? &call->out_blocks : &call->in_blocks;
-    default:
-        return &regular;
-    }
-}
-
-uint64_t call_block(const struct coll_call *call, enum plan_space side, int member) {
-    const uint64_t *counts = call_blocks(call, side)->counts;
-    return counts ? counts[member] : call->count;
-}
-
-struct layout layout_of_call(struct builder *b, enum plan_space side) {
-    const struct coll_blocks *given = call_blocks(b->call, side);
+struct layout layout_of_set(struct builder *b, const struct block_set *set) {
     struct layout layout = {
-        .base = {0, side == PLAN_IN ? input_space(b->call) : PLAN_OUT},
+        .base = {0, set->space},
         .size = b->size,
         .blocks = build_blocks(b, b->all->size),
-        .packed = !given->counts && b->count == b->call->count,
+        .packed = !set->list.counts && b->count == b->call->count,
     };
-    uint64_t next = 0;
+    uint64_t packed = 0;
     for (int i = 0; i < b->all->size; i++) {
-        uint64_t whole = call_block(b->call, side, i);
-        layout.blocks[i] = build_clip(b, whole);
-        layout.blocks[i].first += given->displacements ? given->displacements[i] : next;
-        next += whole;
+        struct block whole = block_set_next(set, i, &packed);
+        layout.blocks[i] = build_clip(b, whole.count);
+        layout.blocks[i].first += whole.first;
     }
     return layout;
 }

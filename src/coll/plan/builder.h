@@ -9,12 +9,7 @@
  * No call fails: a lack of memory is remembered, and reported by builder_close(). */
 #pragma once
 
-#include "coll/plan/plan.h"
-
-/* In elements. */
-struct block {
-    uint64_t first, count;
-};
+#include "coll/plan/block_map.h"
 
 /* A block for each member of some group. */
 struct layout {
@@ -28,6 +23,7 @@ struct builder {
     const struct plan_spec *spec;
     const struct coll_call *call;
     const struct ranks *all;
+    struct block_map map;
     int radix;
     uint64_t size, wide_size;
     /* This fragment's part of the vector, or of each block. */
@@ -105,10 +101,8 @@ int32_t *build_map(struct builder *b, int count);
 
 /* What of a block of `count` elements lies in the fragment's window. */
 struct block build_clip(const struct builder *b, uint64_t count);
-/* The elements in a member's whole block of the call's input or output. */
-uint64_t call_block(const struct coll_call *call, enum plan_space side, int member);
-/* The window of every member's block, in the call's input (wherever that is) or output. */
-struct layout layout_of_call(struct builder *b, enum plan_space side);
+/* The window of every member's block, in one of the sets of `b->map`. */
+struct layout layout_of_set(struct builder *b, const struct block_set *set);
 /* A vector cut into parts that differ by one element at most. */
 struct layout layout_split(struct builder *b, struct plan_ref base, uint64_t size, uint64_t count,
                            int parts);

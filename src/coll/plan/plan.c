@@ -198,14 +198,9 @@ uint64_t plan_fragments(const struct plan_spec *spec) {
     uint64_t window = window_of(spec);
     if (window == UINT64_MAX)
         return 1;
-    uint64_t longest = call->count;
-    if (call->kind == COLL_ALLGATHERV || call->kind == COLL_REDUCE_SCATTERV ||
-        call->kind == COLL_ALLTOALLV) {
-        longest = 0;
-        for (int i = 0; i < spec->ranks.size; i++)
-            longest = max_u64(longest,
-                              max_u64(call_block(call, PLAN_IN, i), call_block(call, PLAN_OUT, i)));
-    }
+    struct block_map map;
+    block_map_init(&map, spec);
+    uint64_t longest = block_map_longest(&map);
     /* In alltoallv, a block that fills its last fragment is followed by an empty message. */
     return (call->kind == COLL_ALLTOALLV || longest == 0 ? longest : longest - 1) / window + 1;
 }

@@ -21,65 +21,61 @@ enum {
 struct job *node_job_new(struct call *call) {
     enum coll_kind kind = call->spec.call.kind;
     size_t size = (size_t)call->spec.ranks.size;
-    size_t extents = 2 * size * NODE_STAGES;
+    size_t ranges = 2 * size * NODE_STAGES;
     size_t tallies =
         kind == COLL_GATHERV || kind == COLL_SCATTERV || kind == COLL_ALLTOALLV ? 2 * size : 0;
-    struct job *job =
-        calloc(1, sizeof *job + extents * sizeof(struct extent) + tallies * sizeof(struct tally));
+    struct job *job = calloc(1, sizeof *job + ranges * sizeof(struct byte_range) +
+                                    tallies * sizeof(struct tally));
     if (!job)
         return NULL;
     job->call = call;
     job->key = JOB_NO_KEY;
-    job->scratch = job->tallies = tallies ? (struct tally *)(job->extents + extents) : NULL;
+    job->scratch = job->tallies = tallies ? (struct tally *)(job->ranges + ranges) : NULL;
     list_init(&job->link);
     return job;
 }
 
 /* ---- Parts of stages ---- */
 
-/* It sends nothing and reads everyone. */
-static struct stage *add_stage(const struct node *node, struct job *job) {
-    const struct coll_call *call = &job->call->spec.call;
-    struct extent *extents = job->extents + 2 * (size_t)node->size * (size_t)job->stage_count;
+/* A stage that moves the blocks of a map as they are. */
+static struct stage *add_stage(const struct node *node, struct job *job,
+                               const struct block_map *map, const struct reducer *reducer) {
+    const struct block_set *sends = &map->sends;
+    struct byte_range *ranges = job->ranges + 2 * (size_t)node->size * (size_t)job->stage_count;
     struct stage *stage = &job->stages[job->stage_count++];
     *stage = (struct stage){.number = (uint32_t)(stage - job->stages),
-                            .end = node->size,
-                            .from = call->in_place ? PLAN_OUT : PLAN_IN,
-                            .to = PLAN_OUT,
-                            .reducer = call->reducer,
-                            .longest = call->count * call->size,
-                            .sends = extents,
-                            .takes = extents + node->size};
+                            .addressed = sends->per_member,
+                            .first = map->receives.first,
+                            .end = map->receives.end,
+                            .keeps_own = sends->space == map->receives.space,
+                            .from = sends->space,
+                            .to = map->receives.space,
+                            .reducer = reducer,
+                            .longest = block_map_longest(map) * sends->size,
+                            .sends = ranges,
+                            .takes = ranges + node->size};
+    block_set_ranges(sends, stage->sends);
+    block_set_ranges(&map->receives, stage->takes);
+    bool only_to_self = sends->first == node->me && sends->end == node->me + 1;
+    if (!sends->end || only_to_self) {
+        stage->sends_what = SENDS_NOTHING;
+    } else if (sends->per_member) {
+        stage->sends_what = SENDS_EACH;
+    } else {
+        stage->sends_what = SENDS_ONE;
+        stage->sends[node->me] = stage->sends[sends->first];
+    }
     return stage;
 }
 
-static void read_only(struct stage *stage, int member) {
-    stage->first = member;
-    stage->end = member + 1;
-}
-
-static void read_nobody(struct stage *stage) {
-    stage->first = stage->end = 0;
-}
-
-/* One buffer's blocks. Returns the longest. */
-static uint64_t lay_out(const struct node *node, const struct coll_call *call,
-                        const struct coll_blocks *list, struct extent *extents) {
-    uint64_t next = 0;
-    uint64_t longest = 0;
-    for (int member = 0; member < node->size; member++) {
-        uint64_t bytes = (list->counts ? list->counts[member] : call->count) * call->size;
-        uint64_t offset = list->displacements ? list->displacements[member] * call->size : next;
-        extents[member] = (struct extent){offset, bytes};
-        next += bytes;
-        longest = max_u64(longest, bytes);
-    }
-    return longest;
-}
-
-static void send_whole(const struct node *node, struct stage *stage) {
-    stage->sends_what = SENDS_ONE;
-    stage->sends[node->me].bytes = stage->longest;
+/* A stage that is a small collective of the engine's own, of `bytes` for each block. */
+static struct stage *add_internal_stage(const struct node *node, struct job *job,
+                                        enum coll_kind kind, int root, uint64_t bytes) {
+    struct block_map map;
+    block_map_init(
+        &map, &(struct plan_spec){.call = {.kind = kind, .root = root, .size = 1, .count = bytes},
+                                  .ranks = job->call->spec.ranks});
+    return add_stage(node, job, &map, NULL);
 }
 
 static uint64_t divide_up(uint64_t bytes, uint64_t parts) {
@@ -90,10 +86,6 @@ static uint64_t divide_up(uint64_t bytes, uint64_t parts) {
 static uint64_t grain_of(const struct stage *stage) {
     uint64_t element = stage->reducer ? stage->reducer->size : 1;
     return 64 % element ? element : 64;
-}
-
-static bool is_rooted(enum coll_kind kind) {
-    return kind != COLL_BARRIER && kind != COLL_ALLREDUCE && kind <= COLL_SCATTERV;
 }
 
 /* In bytes, or nearly so. */
@@ -110,7 +102,7 @@ static void cut(const struct node *node, const struct coll_call *call, struct st
     uint64_t pieces = stage->addressed ? (uint64_t)node->size : 1;
     uint64_t most = node->round_size / pieces;
     uint64_t grain = grain_of(stage);
-    if (!node->oversubscribed && is_rooted(call->kind))
+    if (!node->oversubscribed && coll_is_rooted(call->kind))
         most = min_u64(most, PIPELINED_PIECE);
     stage->stride = min_u64(stage->longest, most / grain * grain);
     stage->rounds = stage->longest ? divide_up(stage->longest, stage->stride) : 1;
@@ -125,133 +117,47 @@ static void cut(const struct node *node, const struct coll_call *call, struct st
     stage->rounds += stage->lag;
 }
 
-/* ---- Stages, by kind ---- */
-
-static void stage_broadcast(const struct node *node, struct stage *stage, int root) {
-    stage->from = PLAN_OUT;
-    stage->reducer = NULL;
-    if (node->me == root) {
-        send_whole(node, stage);
-        read_nobody(stage);
-    } else {
-        read_only(stage, root);
-        stage->takes[root].bytes = stage->longest;
-    }
-}
+/* ---- Reductions to one result, and barriers ---- */
 
 /* Each member reduces one slice of the vector and publishes that. */
-static void stage_slices(const struct node *node, struct stage *stage, bool gathers) {
+static void stage_slices(const struct node *node, struct stage *stage) {
     uint64_t total = stage->longest;
     uint64_t grain = grain_of(stage);
     uint64_t slice = divide_up(divide_up(total, (uint64_t)node->size), grain) * grain;
     for (int member = 0; member < node->size; member++) {
         uint64_t offset = min_u64((uint64_t)member * slice, total);
-        stage->sends[member] = (struct extent){offset, min_u64(slice, total - offset)};
+        stage->sends[member] = (struct byte_range){offset, min_u64(slice, total - offset)};
     }
     stage->takes = stage->sends;
     stage->sends_what = SENDS_EACH;
     stage->addressed = true;
-    stage->gathers = gathers;
+    stage->gathers = stage->end > 0;
+    stage->end = node->size;
     stage->longest = slice;
     stage->lag = NODE_LAG;
 }
 
-static void stage_reduction(const struct node *node, struct job *job, struct stage *stage) {
-    const struct coll_call *call = &job->call->spec.call;
-    bool rooted = is_rooted(call->kind);
-    bool wants = !rooted || node->me == call->root;
-    if (node->size > 2 && call->kind != COLL_SCAN &&
-        stage->longest >
-            (node->oversubscribed ? OVERSUBSCRIBED_ONE_SHOT : ONE_SHOT) / (uint64_t)node->size) {
-        stage_slices(node, stage, wants);
-        return;
-    }
-    send_whole(node, stage);
-    stage->takes[node->me].bytes = stage->longest;
-    if (call->kind == COLL_SCAN) {
-        stage->end = node->me + 1;
-    } else if (!wants) {
-        read_nobody(stage);
-    } else if (rooted) {
-        stage->sends_what = SENDS_NOTHING;
-    } else if (node->size > FLAT) {
+/* In a small call every member that wants the result reads all the inputs. That does not scale, so
+ * a large vector is sliced, and in a large team only leaders read all and the rest read them. */
+static void spread_reduction(const struct node *node, struct job *job, struct stage *stage) {
+    uint64_t one_shot = node->oversubscribed ? OVERSUBSCRIBED_ONE_SHOT : ONE_SHOT;
+    if (node->size > 2 && stage->longest > one_shot / (uint64_t)node->size) {
+        stage_slices(node, stage);
+    } else if (node->size > FLAT && job->call->spec.call.kind != COLL_REDUCE) {
         int leader = node->me - node->me % GROUP;
         if (node->me != leader)
-            read_nobody(stage);
-        stage_broadcast(node, add_stage(node, job), leader);
+            stage->end = 0;
+        add_internal_stage(node, job, COLL_BROADCAST, leader, stage->longest);
     }
-}
-
-static void stage_gather(const struct node *node, const struct coll_call *call,
-                         struct stage *stage) {
-    bool rooted = is_rooted(call->kind);
-    if (rooted && node->me != call->root) {
-        stage->from = PLAN_IN;
-        send_whole(node, stage);
-        read_nobody(stage);
-        return;
-    }
-    stage->longest = lay_out(node, call, &call->out_blocks, stage->takes);
-    stage->sends_what = rooted ? SENDS_NOTHING : SENDS_ONE;
-    stage->sends[node->me] = stage->takes[node->me];
-    stage->keeps_own = call->in_place;
-    if (!call->in_place)
-        stage->sends[node->me].offset = 0;
-}
-
-static void stage_scatter(const struct node *node, const struct coll_call *call,
-                          struct stage *stage) {
-    stage->from = PLAN_IN;
-    stage->addressed = true;
-    read_only(stage, call->root);
-    stage->takes[call->root].bytes = stage->longest;
-    if (node->me != call->root)
-        return;
-    stage->sends_what = SENDS_EACH;
-    stage->longest = lay_out(node, call, &call->in_blocks, stage->sends);
-    stage->takes[node->me].bytes = stage->sends[node->me].bytes;
-    stage->keeps_own = call->in_place;
-}
-
-static void stage_exchange(const struct node *node, const struct coll_call *call,
-                           struct stage *stage) {
-    bool by_out = call->in_place && !call->reducer;
-    stage->sends_what = SENDS_EACH;
-    stage->addressed = true;
-    stage->keeps_own = call->in_place;
-    stage->longest =
-        lay_out(node, call, by_out ? &call->out_blocks : &call->in_blocks, stage->sends);
-    if (!call->reducer) {
-        lay_out(node, call, &call->out_blocks, stage->takes);
-        return;
-    }
-    stage->takes[node->me] = stage->sends[node->me];
-    if (!call->in_place)
-        stage->takes[node->me].offset = 0;
 }
 
 /* ---- Counts that only pairs of members know ---- */
 
-static void stage_tallies(const struct node *node, struct stage *stage) {
-    uint64_t size = (uint64_t)node->size;
-    for (uint64_t member = 0; member < size; member++) {
-        stage->sends[member] = (struct extent){member * sizeof(struct tally), sizeof(struct tally)};
-        stage->takes[member] = stage->sends[member];
-        stage->takes[member].offset += size * sizeof(struct tally);
-    }
-    stage->sends_what = SENDS_EACH;
-    stage->addressed = true;
+static void stage_tallies(const struct node *node, struct job *job) {
+    struct stage *stage = add_internal_stage(node, job, COLL_ALLTOALL, 0, sizeof(struct tally));
     stage->from = stage->to = PLAN_SCRATCH;
-    stage->longest = sizeof(struct tally);
-}
-
-static void write_tallies(const struct node *node, struct job *job, const struct stage *stage) {
-    for (int member = 0; member < node->size; member++) {
-        uint64_t bytes = stage->sends_what == SENDS_EACH ? stage->sends[member].bytes : 0;
-        if (stage->sends_what == SENDS_ONE && member == job->call->spec.call.root)
-            bytes = stage->sends[node->me].bytes;
-        job->tallies[member] = (struct tally){bytes, stage->longest};
-    }
+    for (int member = 0; member < node->size; member++)
+        stage->takes[member].offset += (uint64_t)node->size * sizeof(struct tally);
 }
 
 bool job_check_tallies(const struct node *node, struct job *job) {
@@ -272,46 +178,22 @@ bool job_check_tallies(const struct node *node, struct job *job) {
 
 void job_stage_vote(const struct node *node, struct job *job, const struct reducer *reducer,
                     uint64_t bytes) {
-    struct stage *stage = add_stage(node, job);
+    struct stage *stage = add_internal_stage(node, job, COLL_ALLREDUCE, 0, bytes);
     job->stage_count--;
     stage->from = stage->to = PLAN_SCRATCH;
     stage->reducer = reducer;
-    stage->longest = stage->takes[node->me].bytes = bytes;
-    send_whole(node, stage);
     cut(node, &job->call->spec.call, stage);
 }
 
 void job_stage(const struct node *node, struct job *job) {
     const struct coll_call *call = &job->call->spec.call;
     if (job->tallies)
-        stage_tallies(node, add_stage(node, job));
-    struct stage *stage = add_stage(node, job);
-    switch (call->kind) {
-    case COLL_FANOUT:
-    case COLL_BROADCAST:
-        stage_broadcast(node, stage, call->root);
-        break;
-    case COLL_GATHER:
-    case COLL_GATHERV:
-    case COLL_ALLGATHER:
-    case COLL_ALLGATHERV:
-        stage_gather(node, call, stage);
-        break;
-    case COLL_SCATTER:
-    case COLL_SCATTERV:
-        stage_scatter(node, call, stage);
-        break;
-    case COLL_ALLTOALL:
-    case COLL_ALLTOALLV:
-    case COLL_REDUCE_SCATTER:
-    case COLL_REDUCE_SCATTERV:
-        stage_exchange(node, call, stage);
-        break;
-    default:
-        stage_reduction(node, job, stage);
-    }
-    if (job->tallies)
-        write_tallies(node, job, stage);
+        stage_tallies(node, job);
+    struct stage *stage = add_stage(node, job, &job->call->map, call->reducer);
+    if (call->kind == COLL_BARRIER || call->kind == COLL_REDUCE || call->kind == COLL_ALLREDUCE)
+        spread_reduction(node, job, stage);
+    for (int member = 0; job->tallies && member < node->size; member++)
+        job->tallies[member] = (struct tally){stage->sends[member].bytes, stage->longest};
     for (int index = 0; index < job->stage_count; index++)
         cut(node, call, &job->stages[index]);
     const weft_collective_args *shape = &job->call->shape;

@@ -38,11 +38,6 @@ struct desk {
     _Alignas(4096) char ring[]; /* `ring_size` bytes, then `round_size` of private room */
 };
 
-/* In bytes, from the start of a buffer. */
-struct extent {
-    uint64_t offset, bytes;
-};
-
 enum stage_sends { SENDS_NOTHING, SENDS_ONE /* sends[me], for all */, SENDS_EACH };
 
 /* Round k of a stage moves the kth `stride` bytes of every extent. */
@@ -58,12 +53,12 @@ struct stage {
     bool keeps_own; /* our own piece is in its place already */
     enum plan_space from, to;
     const struct reducer *reducer; /* pieces are reduced into takes[me]; NULL to copy them */
-    uint64_t longest;              /* of all extents at all members */
+    uint64_t longest;              /* of all ranges at all members */
     uint64_t stride, rounds;
     /* If not 0, each member publishes its result of round k in round k + lag, where its piece for
      * itself would be. */
     uint64_t lag;
-    struct extent *sends, *takes; /* by member */
+    struct byte_range *sends, *takes; /* by member */
 };
 
 /* What one member tells another before a call whose counts only pairs of members know. */
@@ -94,7 +89,7 @@ struct job {
     struct tally *tallies;     /* for a first stage that swaps them: ours, then theirs */
     struct autotune *autotune; /* or NULL; its vote is in the stage after the job's only one */
     void *scratch;             /* the tallies, or the contest's times */
-    struct extent extents[];
+    struct byte_range ranges[];
 };
 
 enum node_state { NODE_NEW, NODE_MEETING, NODE_FETCHING, NODE_VOTING, NODE_READY, NODE_OFF };

@@ -37,16 +37,16 @@ static ALWAYS_INLINE bool is_only(uint64_t index) {
 }
 
 /* The part of an extent that the stage's round `index` moves. */
-static ALWAYS_INLINE struct extent piece_of(const struct stage *stage, struct extent whole,
-                                            uint64_t index) {
+static ALWAYS_INLINE struct byte_range piece_of(const struct stage *stage, struct byte_range whole,
+                                                uint64_t index) {
     if (is_only(index))
         return whole;
     uint64_t before = min_u64(index * stage->stride, whole.bytes);
-    return (struct extent){whole.offset + before, min_u64(whole.bytes - before, stage->stride)};
+    return (struct byte_range){whole.offset + before, min_u64(whole.bytes - before, stage->stride)};
 }
 
 /* A base may be NULL, with addresses as offsets. */
-static char *address(const char *base, struct extent piece) {
+static char *address(const char *base, struct byte_range piece) {
     return (char *)((uintptr_t)base + piece.offset);
 }
 
@@ -168,7 +168,7 @@ static ALWAYS_INLINE void write_pieces(const struct node *node, char *data, uint
     const struct stage *stage = node->stage;
     for (int member = 0; member < node->size; member++, data += stage->stride) {
         if (member != node->me) {
-            struct extent piece = piece_of(stage, stage->sends[member], index);
+            struct byte_range piece = piece_of(stage, stage->sends[member], index);
             copy(data, address(node->from, piece), piece.bytes);
         } else if (!is_only(index) && stage->lag && index >= stage->lag) {
             copy(data, result_of(node, stage, index - stage->lag),
@@ -198,7 +198,7 @@ static ALWAYS_INLINE void write_round(struct node *node, uint64_t index) {
         offset = place & (node->ring_size - 1);
         data = node->own->ring + offset;
     }
-    struct extent own = piece_of(stage, stage->sends[node->me], index);
+    struct byte_range own = piece_of(stage, stage->sends[node->me], index);
     if (stage->sends_what == SENDS_ONE)
         copy(data, address(node->from, own), own.bytes);
     else if (stage->sends_what == SENDS_EACH)
@@ -268,7 +268,7 @@ static ALWAYS_INLINE void take_pieces(const struct node *node, uint64_t index, i
     int count = stage->end - stage->first;
     for (int member = count > 1 ? node->me : stage->first; count--; member++) {
         member = member == node->size ? 0 : member;
-        struct extent piece = piece_of(stage, stage->takes[member], index);
+        struct byte_range piece = piece_of(stage, stage->takes[member], index);
         if (member != node->me)
             deliver(stage, address(node->to, piece),
                     (const char *)node->inputs[member] + (member - node->me) * spacing,
@@ -279,7 +279,7 @@ static ALWAYS_INLINE void take_pieces(const struct node *node, uint64_t index, i
 static ALWAYS_INLINE void reduce_pieces(const struct node *node, uint64_t index) {
     const struct stage *stage = node->stage;
     const struct reducer *reducer = stage->reducer;
-    struct extent own = piece_of(stage, stage->sends[node->me], index);
+    struct byte_range own = piece_of(stage, stage->sends[node->me], index);
     if (!own.bytes)
         return;
     size_t count = (uint32_t)own.bytes / reducer->size;
@@ -298,7 +298,7 @@ static ALWAYS_INLINE void reduce_pieces(const struct node *node, uint64_t index)
 static NOINLINE void claim_pieces(const struct node *node, uint64_t index) {
     const struct stage *stage = node->stage;
     for (int member = stage->first; member < stage->end; member++) {
-        struct extent whole = stage->reducer ? stage->sends[node->me] : stage->takes[member];
+        struct byte_range whole = stage->reducer ? stage->sends[node->me] : stage->takes[member];
         if (member != node->me)
             lines_claim(node->inputs[member], piece_of(stage, whole, index).bytes);
     }

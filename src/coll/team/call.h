@@ -3,6 +3,7 @@
  * work. Everything here needs the worker held. */
 #pragma once
 
+#include "coll/plan/block_map.h"
 #include "coll/team/executor.h"
 #include "coll/team/members.h"
 
@@ -35,11 +36,9 @@ struct subset_call {
     struct list comparisons;
 };
 
-/* The bytes that a call reads and writes, for overlap.c. */
-struct reach {
-    uint64_t least, range;              /* the values of `in - out` at which the two may overlap */
-    const struct coll_blocks *lists[2]; /* by plan_space; NULL for one run of bytes */
-    uint64_t bytes[2];
+/* The `count` values of `in - out`, from `least` on, at which a call's buffers may overlap. */
+struct overlap_distances {
+    uint64_t least, count;
 };
 
 struct call {
@@ -73,12 +72,13 @@ struct call {
     weft_collective_args shape;
     uint64_t element;    /* its size in bytes */
     uint64_t own_offset; /* of this member's block, in bytes */
-    struct reach reach;
+    struct overlap_distances overlap;
     bool needs_in, needs_out, may_be_in_place, persistent;
     uint64_t *lists;
     struct reducer reducer;
     uint64_t kept_bytes;
 
+    struct block_map map; /* of `spec` */
     struct subset_call subset;
     struct run run; /* free for the driver's use: see coll/team/executor.h */
 };
@@ -129,7 +129,7 @@ void call_drop_idle(weft_team *team);
 
 /* False rules an overlap out. Where blocks have offsets, true is only a suspicion. */
 static inline bool overlap_possible(const struct call *call, uintptr_t in, uintptr_t out) {
-    return in - out - call->reach.least < call->reach.range;
+    return in - out - call->overlap.least < call->overlap.count;
 }
 
 /* Only the plain cases of what call_fits() and call_bind() accept. */

@@ -19,35 +19,8 @@
 _Static_assert(WEFT_BARRIER - 1 == COLL_BARRIER && WEFT_SCAN - 1 == COLL_SCAN,
                "public kinds are those of the plans, counted from 1");
 
-/* What a buffer holds. */
-enum holds { NOTHING, ONE_BLOCK, BLOCKS, LIST };
-
-static const struct kind {
-    enum holds in, out;
-    bool rooted, reduces;
-    bool in_at_root, out_at_root; /* only the root has that buffer */
-} kinds[] = {
-    [WEFT_BARRIER] = {.in = NOTHING, .out = NOTHING},
-    [WEFT_FAN_IN] = {NOTHING, NOTHING, .rooted = true},
-    [WEFT_FAN_OUT] = {NOTHING, NOTHING, .rooted = true},
-    [WEFT_BROADCAST] = {NOTHING, ONE_BLOCK, .rooted = true},
-    [WEFT_REDUCE] = {ONE_BLOCK, ONE_BLOCK, .rooted = true, .reduces = true, .out_at_root = true},
-    [WEFT_ALLREDUCE] = {ONE_BLOCK, ONE_BLOCK, .reduces = true},
-    [WEFT_GATHER] = {ONE_BLOCK, BLOCKS, .rooted = true, .out_at_root = true},
-    [WEFT_GATHERV] = {ONE_BLOCK, LIST, .rooted = true, .out_at_root = true},
-    [WEFT_SCATTER] = {BLOCKS, ONE_BLOCK, .rooted = true, .in_at_root = true},
-    [WEFT_SCATTERV] = {LIST, ONE_BLOCK, .rooted = true, .in_at_root = true},
-    [WEFT_ALLGATHER] = {.in = ONE_BLOCK, .out = BLOCKS},
-    [WEFT_ALLGATHERV] = {.in = ONE_BLOCK, .out = LIST},
-    [WEFT_ALLTOALL] = {.in = BLOCKS, .out = BLOCKS},
-    [WEFT_ALLTOALLV] = {.in = LIST, .out = LIST},
-    [WEFT_REDUCE_SCATTER] = {BLOCKS, ONE_BLOCK, .reduces = true},
-    [WEFT_REDUCE_SCATTERV] = {LIST, ONE_BLOCK, .reduces = true},
-    [WEFT_SCAN] = {ONE_BLOCK, ONE_BLOCK, .reduces = true},
-};
-
-static const struct kind *kind_of(const struct call *call) {
-    return &kinds[call->shape.kind];
+static const struct coll_traits *traits_of(const struct call *call) {
+    return &coll_traits[call->spec.call.kind];
 }
 
 static const char *name_of(const struct call *call) {
@@ -58,16 +31,18 @@ static bool is_root(const struct call *call) {
     return call->spec.call.root == call->spec.ranks.me;
 }
 
-static bool has_lists(const struct kind *kind) {
-    return kind->in == LIST || kind->out == LIST;
+static bool has_lists(const struct coll_traits *traits) {
+    return traits->in == HOLDS_LIST || traits->out == HOLDS_LIST;
 }
 
-static enum holds in_holds(const struct call *call) {
-    return kind_of(call)->in_at_root && !is_root(call) ? NOTHING : kind_of(call)->in;
+static enum coll_holds in_holds(const struct call *call) {
+    return traits_of(call)->flow == FLOW_FROM_ROOT && !is_root(call) ? HOLDS_NOTHING
+                                                                     : traits_of(call)->in;
 }
 
-static enum holds out_holds(const struct call *call) {
-    return kind_of(call)->out_at_root && !is_root(call) ? NOTHING : kind_of(call)->out;
+static enum coll_holds out_holds(const struct call *call) {
+    return traits_of(call)->flow == FLOW_TO_ROOT && !is_root(call) ? HOLDS_NOTHING
+                                                                   : traits_of(call)->out;
 }
 
 /* ---- Members and elements ---- */
@@ -117,7 +92,7 @@ static weft_status read_members(struct call *call, const weft_collective_args *a
     } else if (read_subset(call, args->subset) != WEFT_OK) {
         return WEFT_ERR_INVALID;
     }
-    if (!kind_of(call)->rooted)
+    if (!coll_is_rooted(call->spec.call.kind))
         return WEFT_OK;
     call->shape.root = args->root;
     call->spec.call.root = index_in(&call->spec.ranks, args->root);
@@ -148,11 +123,11 @@ static weft_status read_reducer(struct call *call, const weft_collective_args *a
 }
 
 static weft_status read_elements(struct call *call, const weft_collective_args *args) {
-    const struct kind *kind = kind_of(call);
+    const struct coll_traits *traits = traits_of(call);
     struct coll_call *coll = &call->spec.call;
-    if (kind->out == NOTHING)
+    if (traits->out == HOLDS_NOTHING)
         return WEFT_OK;
-    if (kind->reduces) {
+    if (traits->reduces) {
         weft_status status = read_reducer(call, args);
         if (status != WEFT_OK)
             return status;
@@ -165,16 +140,14 @@ static weft_status read_elements(struct call *call, const weft_collective_args *
                              name_of(call), (int)args->type);
     }
     /* Members may give their offsets in different units, so lists of plain data are in bytes. */
-    coll->size = has_lists(kind) && !kind->reduces ? 1 : (uint32_t)call->element;
+    coll->size = has_lists(traits) && !traits->reduces ? 1 : (uint32_t)call->element;
     call->shape.count = args->count;
-    if (in_holds(call) == LIST || out_holds(call) == LIST)
+    if (in_holds(call) == HOLDS_LIST || out_holds(call) == HOLDS_LIST)
         return WEFT_OK;
     if (args->count > MOST_BYTES / call->element / (uint64_t)call->spec.ranks.size)
         return error_set(WEFT_ERR_INVALID, "%s: the count, %" PRIu64 ", is more than memory holds",
                          name_of(call), args->count);
     coll->count = args->count * (call->element / coll->size);
-    if (kind->in == BLOCKS || kind->out == BLOCKS)
-        call->own_offset = (uint64_t)call->spec.ranks.me * args->count * call->element;
     return WEFT_OK;
 }
 
@@ -195,7 +168,7 @@ static weft_status read_list(struct call *call, const char *which, const weft_bl
     if (!given->counts)
         return error_set(WEFT_ERR_INVALID, "%s: %s.counts is NULL; give a count for each member",
                          name_of(call), which);
-    if (given->offsets && kind_of(call)->reduces)
+    if (given->offsets && traits_of(call)->reduces)
         return error_set(WEFT_ERR_INVALID, "%s: its blocks follow each other; give no offsets",
                          name_of(call));
     *list = (struct coll_blocks){room, given->offsets ? room + size : NULL};
@@ -208,8 +181,6 @@ static weft_status read_list(struct call *call, const char *which, const weft_bl
         room[index] = given->counts[index] * count_unit(call);
         if (given->offsets)
             room[size + index] = (uint64_t)given->offsets[index] * offset_unit(call);
-        if (index == call->spec.ranks.me)
-            call->own_offset = given->offsets ? room[size + index] : bytes;
         bytes += given->counts[index] * call->element;
     }
     return WEFT_OK;
@@ -217,8 +188,8 @@ static weft_status read_list(struct call *call, const char *which, const weft_bl
 
 static weft_status read_lists(struct call *call, const weft_collective_args *args) {
     struct coll_call *coll = &call->spec.call;
-    bool out = out_holds(call) == LIST;
-    bool in = in_holds(call) == LIST && !(out && (args->flags & WEFT_IN_PLACE));
+    bool out = out_holds(call) == HOLDS_LIST;
+    bool in = in_holds(call) == HOLDS_LIST && !(out && (args->flags & WEFT_IN_PLACE));
     if (!in && !out)
         return WEFT_OK;
     size_t words = 2 * (size_t)call->spec.ranks.size;
@@ -266,80 +237,46 @@ static bool in_place(const struct call *call, const weft_collective_args *args) 
         return false;
     if (args->flags & WEFT_IN_PLACE)
         return true;
-    const struct kind *kind = kind_of(call);
+    const struct coll_traits *traits = traits_of(call);
     uintptr_t in = (uintptr_t)args->in;
     uintptr_t out = (uintptr_t)args->out;
-    if (in == out && !has_lists(kind))
+    if (in == out && !has_lists(traits))
         return in != 0;
-    if (kind->in == kind->out)
+    if (traits->in == traits->out)
         return false;
-    return kind->in == ONE_BLOCK ? in && in == out + call->own_offset
-                                 : out && out == in + call->own_offset;
+    return traits->in == HOLDS_ONE_BLOCK ? in && in == out + call->own_offset
+                                         : out && out == in + call->own_offset;
 }
 
-/* In the kinds with one list, at a member that has it. */
-static uint64_t own_listed_count(const struct call *call) {
-    const struct coll_call *coll = &call->spec.call;
-    const uint64_t *counts =
-        coll->in_blocks.counts ? coll->in_blocks.counts : coll->out_blocks.counts;
-    return counts[call->spec.ranks.me];
-}
-
-/* Whether a buffer that holds this must have an address. */
-static bool needs_address(const struct call *call, enum holds holds,
-                          const struct coll_blocks *list) {
-    const struct coll_call *coll = &call->spec.call;
-    if (holds == NOTHING)
-        return false;
-    if (!call->lists)
-        return coll->count != 0;
-    if (holds == ONE_BLOCK)
-        return own_listed_count(call) != 0;
-    bool absolute = list->displacements && (call->shape.flags & WEFT_BYTE_OFFSETS);
-    for (int index = 0; index < call->spec.ranks.size; index++)
-        if (list->counts[index] && !(absolute && list->displacements[index]))
+/* Whether the buffer of these blocks must have an address. Byte offsets may be addresses. */
+static bool needs_address(const struct call *call, const struct block_set *set) {
+    if (!set || !set->list.counts)
+        return set && set->block.count;
+    bool absolute = set->list.displacements && (call->shape.flags & WEFT_BYTE_OFFSETS);
+    for (int index = 0; index < set->members; index++)
+        if (set->list.counts[index] && !(absolute && set->list.displacements[index]))
             return true;
     return false;
 }
 
-/* Of a buffer that has no list. */
-static uint64_t bytes_held(const struct call *call, enum holds holds) {
-    const struct coll_call *coll = &call->spec.call;
-    if (holds == NOTHING || holds == LIST)
-        return 0;
-    uint64_t block = (call->lists ? own_listed_count(call) : coll->count) * coll->size;
-    return holds == BLOCKS ? block * (uint64_t)call->spec.ranks.size : block;
-}
-
 static weft_status read_buffers(struct call *call, const weft_collective_args *args) {
     struct coll_call *coll = &call->spec.call;
-    const struct kind *kind = kind_of(call);
-    enum holds in = in_holds(call);
-    enum holds out = out_holds(call);
-    const struct coll_blocks *out_list = &coll->out_blocks;
-    call->may_be_in_place = (in != NOTHING && out != NOTHING) || coll->kind == COLL_REDUCE;
+    call->may_be_in_place = (in_holds(call) != HOLDS_NOTHING && out_holds(call) != HOLDS_NOTHING) ||
+                            coll->kind == COLL_REDUCE;
+    call->own_offset = coll_own_block(&call->spec).first * coll->size;
     coll->in_place = in_place(call, args);
-    if (coll->in_place && kind->in_at_root) {
-        out = NOTHING;
-    } else if (coll->in_place) {
-        if (kind->reduces) {
-            out = in;
-            out_list = &coll->in_blocks;
-        }
-        in = NOTHING;
-    }
-    call->needs_in = needs_address(call, in, &coll->in_blocks);
-    call->needs_out = needs_address(call, out, out_list);
-    return overlap_prepare(call, in == LIST ? &coll->in_blocks : NULL, bytes_held(call, in),
-                           out == LIST ? out_list : NULL, bytes_held(call, out));
+    block_map_init(&call->map, &call->spec);
+    call->needs_in = needs_address(call, block_map_buffer(&call->map, PLAN_IN));
+    call->needs_out = needs_address(call, block_map_buffer(&call->map, PLAN_OUT));
+    return overlap_prepare(call);
 }
 
 /* Beside a list, `count` may be left out. If it is given, it tells how much the buffer holds. */
 static weft_status check_own_count(const struct call *call) {
     if (!call->lists || !call->shape.count || call->spec.call.in_place ||
-        kind_of(call)->in == kind_of(call)->out)
+        traits_of(call)->in == traits_of(call)->out)
         return WEFT_OK;
-    uint64_t listed = own_listed_count(call) / count_unit(call);
+    uint64_t listed = coll_own_block(&call->spec).count / count_unit(call);
     if (listed == call->shape.count)
         return WEFT_OK;
     return error_set(WEFT_ERR_INVALID,
@@ -353,7 +290,7 @@ weft_status call_bind(struct call *call, const weft_collective_args *args) {
     call->memory = args->memory;
     call->stream = args->stream;
     /* A reduce-scatter whose `out` is a block of `in` is in place in `in`. */
-    if (call->spec.call.in_place && !(args->flags & WEFT_IN_PLACE) && kind_of(call)->reduces)
+    if (call->spec.call.in_place && !(args->flags & WEFT_IN_PLACE) && traits_of(call)->reduces)
         call->out = call->in;
     if (UNLIKELY(call->needs_in && !call->in))
         return error_null(name_of(call), "input buffer");
@@ -439,12 +376,12 @@ static bool subset_fits(const weft_subset *ours, const weft_subset *given) {
 
 static bool elements_fit(const struct call *call, const weft_collective_args *args) {
     const weft_collective_args *shape = &call->shape;
-    const struct kind *kind = kind_of(call);
-    if (kind->out == NOTHING)
+    const struct coll_traits *traits = traits_of(call);
+    if (traits->out == HOLDS_NOTHING)
         return true;
     if (shape->count != args->count)
         return false;
-    if (!kind->reduces)
+    if (!traits->reduces)
         return shape->type == args->type;
     if (shape->reducer.reduce || args->reducer.reduce)
         return shape->reducer.reduce == args->reducer.reduce &&
@@ -457,7 +394,7 @@ bool call_fits(const struct call *call, const weft_collective_args *args) {
     const weft_collective_args *shape = &call->shape;
     const struct coll_call *coll = &call->spec.call;
     if (shape->kind != args->kind || !elements_fit(call, args) || shape->flags != args->flags ||
-        (kind_of(call)->rooted && shape->root != args->root) ||
+        (coll_is_rooted(call->spec.call.kind) && shape->root != args->root) ||
         !subset_fits(&shape->subset, &args->subset) || coll->in_place != in_place(call, args))
         return false;
     if (UNLIKELY(shape->algorithm || args->algorithm) &&

@@ -10,57 +10,29 @@ struct interval {
     bool written;
 };
 
-static bool has_offsets(const struct coll_blocks *list) {
-    return list && list->displacements;
-}
-
-/* Only kinds that do not reduce have offsets, and their lists are in bytes. */
-static struct interval block_at(const struct coll_blocks *list, int index, uint64_t base) {
-    uint64_t start = base + list->displacements[index];
-    return (struct interval){(int64_t)start, (int64_t)(start + list->counts[index]), false};
-}
-
-/* From the first byte to the last. `*rising` says whether each block lies after the one before. */
-static struct interval hull_of(const struct call *call, const struct coll_blocks *list,
-                               uint64_t bytes, bool *rising) {
-    struct interval hull = {0, (int64_t)bytes, false};
-    *rising = true;
-    for (int index = 0; list && index < call->spec.ranks.size; index++) {
-        if (!list->displacements) {
-            hull.end += (int64_t)(list->counts[index] * call->spec.call.size);
-        } else if (list->counts[index] && hull.start == hull.end) {
-            hull = block_at(list, index, 0);
-        } else if (list->counts[index]) {
-            struct interval block = block_at(list, index, 0);
-            *rising &= block.start >= hull.end;
-            hull.start = block.start < hull.start ? block.start : hull.start;
-            hull.end = block.end > hull.end ? block.end : hull.end;
-        }
-    }
-    return hull;
-}
-
 static int compare_starts(const void *left, const void *right) {
     const struct interval *a = left;
     const struct interval *b = right;
     return (a->start > b->start) - (a->start < b->start);
 }
 
-/* Appends one buffer's bytes, and returns the new end of the array. */
+static struct interval *append(struct interval *next, uint64_t start, uint64_t bytes,
+                               enum plan_space space) {
+    if (bytes)
+        *next++ = (struct interval){(int64_t)start, (int64_t)(start + bytes), space == PLAN_OUT};
+    return next;
+}
+
+/* Appends one buffer's bytes, and returns the new end of the array. Only kinds that do not reduce
+ * have displacements, and their lists are in bytes. */
 static struct interval *list_intervals(const struct call *call, enum plan_space space,
                                        uint64_t base, struct interval *next) {
-    const struct coll_blocks *list = call->reach.lists[space];
-    struct interval *first = next;
-    if (has_offsets(list)) {
-        for (int index = 0; index < call->spec.ranks.size; index++)
-            if (list->counts[index])
-                *next++ = block_at(list, index, base);
-    } else if (call->reach.bytes[space]) {
-        *next++ =
-            (struct interval){(int64_t)base, (int64_t)(base + call->reach.bytes[space]), false};
-    }
-    for (; first < next; first++)
-        first->written = space == PLAN_OUT;
+    const struct block_set *set = block_map_buffer(&call->map, space);
+    if (!set || !set->list.displacements)
+        return append(next, base, block_set_hull(set).bytes, space);
+    for (int member = 0; member < set->members; member++)
+        next =
+            append(next, base + set->list.displacements[member], set->list.counts[member], space);
     return next;
 }
 
@@ -91,18 +63,26 @@ static weft_status compare_blocks(const struct call *call, bool with_input) {
                                 : "two blocks of the output overlap; check out_blocks.offsets");
 }
 
-weft_status overlap_prepare(struct call *call, const struct coll_blocks *in_list, uint64_t in_bytes,
-                            const struct coll_blocks *out_list, uint64_t out_bytes) {
-    bool rising;
-    struct interval in = hull_of(call, in_list, in_bytes, &rising);
-    struct interval out = hull_of(call, out_list, out_bytes, &rising);
-    in_bytes = (uint64_t)in.end - (uint64_t)in.start;
-    out_bytes = (uint64_t)out.end - (uint64_t)out.start;
-    call->reach = (struct reach){.least = (uint64_t)out.start - (uint64_t)in.end + 1,
-                                 .range = in_bytes && out_bytes ? in_bytes + out_bytes - 1 : 0,
-                                 .lists = {in_list, out_list},
-                                 .bytes = {in_bytes, out_bytes}};
-    return rising ? WEFT_OK : compare_blocks(call, false);
+/* Whether each block lies after the one before, so that none can overlap another. */
+static bool is_rising(const struct block_set *set) {
+    int64_t end = INT64_MIN;
+    for (int member = 0; set && set->list.displacements && member < set->members; member++) {
+        if (!set->list.counts[member])
+            continue;
+        if ((int64_t)set->list.displacements[member] < end)
+            return false;
+        end = (int64_t)(set->list.displacements[member] + set->list.counts[member]);
+    }
+    return true;
+}
+
+weft_status overlap_prepare(struct call *call) {
+    const struct block_set *output = block_map_buffer(&call->map, PLAN_OUT);
+    struct byte_range in = block_set_hull(block_map_buffer(&call->map, PLAN_IN));
+    struct byte_range out = block_set_hull(output);
+    call->overlap.least = out.offset - (in.offset + in.bytes) + 1;
+    call->overlap.count = in.bytes && out.bytes ? in.bytes + out.bytes - 1 : 0;
+    return is_rising(output) ? WEFT_OK : compare_blocks(call, false);
 }
 
 weft_status overlap_check(const struct call *call) {
