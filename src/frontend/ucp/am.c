@@ -304,13 +304,24 @@ static weft_status start_send(struct request *request) {
     return weft_am_send_with(request->ep->peer, &args, &request->op);
 }
 
+/* Over a network WEFT_NOW takes a write for each message, which costs more than a copy. */
+static bool is_in_memory(ucp_ep_h ep) {
+    weft_peer_info info = {.size = sizeof info};
+    if (ep->reach == REACH_UNKNOWN && weft_peer_query(ep->peer, &info) == WEFT_OK &&
+        *info.transport)
+        ep->reach = !strcmp(info.transport, "shm") || !strcmp(info.transport, "self")
+                        ? REACH_MEMORY
+                        : REACH_NETWORK;
+    return ep->reach == REACH_MEMORY;
+}
+
 /* UCX sends a short message inside the call, even the first, so clients get by with a header on
  * their stack and no UCP_AM_SEND_FLAG_COPY_HEADER. It is copied whenever it has to wait. */
 static ucs_status_ptr_t send_with_header(struct request *request, ucp_ep_h ep,
                                          const ucp_request_param_t *param) {
     weft_send_args args = request_send_args(request);
     args.flags |= WEFT_NOW;
-    if (order_allows(request) && args.buffer.length <= EAGER_MAX &&
+    if (order_allows(request) && args.buffer.length <= EAGER_MAX && is_in_memory(ep) &&
         weft_am_send_with(ep->peer, &args, NULL) == WEFT_OK)
         return request_returned(request, UCS_OK, param);
     void *copy = data_stage(request)->header = malloc(args.header_length);

@@ -135,8 +135,9 @@ struct ucp_ep {
     unsigned references;  /* the client's, and one for each op of Weft's and each request */
     ucs_status_t failure; /* of a connection that was never made, or was closed by force */
     bool closed, complained;
-    bool for_replies;       /* we made it, and close it when its peer ends */
-    bool by_socket;         /* the peer is this endpoint's alone */
+    bool for_replies; /* we made it, and close it when its peer ends */
+    bool by_socket;   /* the peer is this endpoint's alone */
+    enum { REACH_UNKNOWN, REACH_MEMORY, REACH_NETWORK } reach;
     struct request *closer; /* of a forced close, which ends when the endpoint is gone */
     weft_op *watch, *connect;
     ucp_err_handler_t on_error;
