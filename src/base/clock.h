@@ -1,4 +1,5 @@
-/* Monotonic time in nanoseconds. Protocols take theirs from the net, so it can be simulated. */
+/* Monotonic time in nanoseconds. Protocols take theirs from the transport set, so it can be
+ * simulated. */
 #pragma once
 
 #include <pthread.h>

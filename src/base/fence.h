@@ -1,4 +1,4 @@
-/* A lopsided fence between processes, by which the sleeper pays for a wake-up's safety.
+/* An asymmetric fence between processes, by which the sleeper pays for a wake-up's safety.
  *
  *     waker:    publish the work;  fence_light();  read "asleep"
  *     sleeper:  write "asleep";    fence_heavy();  look for work

@@ -93,7 +93,7 @@ void trace_align(uint64_t origin, int64_t correction) {
 struct track {
     FILE *out;
     unsigned pid, tid;
-    uint64_t shift, spans;
+    uint64_t shift, slices;
 };
 
 /* Leaves the object open. */
@@ -108,20 +108,20 @@ static void write_start(const struct track *track, char phase, const char *name,
 static void write_event(struct track *track, const struct trace_event *event) {
     FILE *out = track->out;
     uint64_t took = event->end - event->start;
-    write_start(track, event->shape == TRACE_SPAN ? 'b' : 'X', event->name, event->start);
+    write_start(track, event->shape == TRACE_SLICE ? 'b' : 'X', event->name, event->start);
     (void)fprintf(out, ",\"args\":{\"with\":\"%s\",\"tag\":\"0x%" PRIx64 "\",\"bytes\":%" PRIu64,
                   event->with, event->tag, event->bytes);
     if (event->status != WEFT_OK)
         (void)fprintf(out, ",\"status\":\"%s\"", weft_status_name(event->status));
-    if (event->shape == TRACE_SPAN) {
-        (void)fprintf(out, "},\"id2\":{\"local\":\"0x%" PRIx64 "\"}}", ++track->spans);
+    if (event->shape == TRACE_SLICE) {
+        (void)fprintf(out, "},\"id2\":{\"local\":\"0x%" PRIx64 "\"}}", ++track->slices);
         write_start(track, 'e', event->name, event->end);
-        (void)fprintf(out, ",\"id2\":{\"local\":\"0x%" PRIx64 "\"}}", track->spans);
+        (void)fprintf(out, ",\"id2\":{\"local\":\"0x%" PRIx64 "\"}}", track->slices);
         return;
     }
     (void)fprintf(out, "},\"dur\":%" PRIu64 ".%03u", took / 1000, (unsigned)(took % 1000));
     if (event->shape != TRACE_WORK)
-        (void)fprintf(out, ",\"bind_id\":\"0x%" PRIx64 "\",\"flow_%s\":true", event->arrow,
+        (void)fprintf(out, ",\"bind_id\":\"0x%" PRIx64 "\",\"flow_%s\":true", event->flow,
                       event->shape == TRACE_DEPARTURE ? "out" : "in");
     (void)fputc('}', out);
 }
@@ -134,7 +134,7 @@ static void write_name(const struct track *track, const char *of, const char *na
 }
 
 static void write_rings(FILE *out) {
-    static uint64_t spans;
+    static uint64_t slices;
     char name[160];
     char host[72] = "";
     (void)gethostname(host, sizeof host - 1);
@@ -150,7 +150,7 @@ static void write_rings(FILE *out) {
                           .pid = (unsigned)(number * THREADS_APART & INT32_MAX),
                           .shift = (uint64_t)(trace.wall_offset + trace.correction) -
                                    (trace.origin / DAY - 1) * DAY,
-                          .spans = spans};
+                          .slices = slices};
     track.tid = track.pid;
     write_name(&track, "process", name);
     for (struct ring *ring = trace.rings; ring; ring = ring->next) {
@@ -170,7 +170,7 @@ static void write_rings(FILE *out) {
         if (others)
             pthread_mutex_unlock(&ring->lock);
     }
-    spans = track.spans;
+    slices = track.slices;
 }
 
 static bool lock_file(int command, int which, short type) {

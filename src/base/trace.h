@@ -7,16 +7,16 @@
 #include "base/common.h"
 
 enum trace_shape {
-    TRACE_SPAN,      /* it may overlap others, so it gets a track beside the thread's */
+    TRACE_SLICE,     /* it may overlap others, so it gets a track beside the thread's */
     TRACE_WORK,      /* the thread did nothing else meanwhile */
-    TRACE_DEPARTURE, /* such work, where an arrow begins */
+    TRACE_DEPARTURE, /* such work, where a flow begins */
     TRACE_ARRIVAL    /* and where it ends */
 };
 
 struct trace_event {
     const char *name;    /* a literal */
     uint64_t start, end; /* by clock_now() */
-    uint64_t tag, bytes, arrow;
+    uint64_t tag, bytes, flow;
     weft_status status;
     enum trace_shape shape;
     char with[24]; /* the peer or the team */

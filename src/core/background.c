@@ -36,7 +36,7 @@ static void serve_while_owner_is_away(struct background *background) {
     pause_for(background, ABSENCE);
     while (background->sends && background->calls == calls && !background->stopping) {
         if (worker_serve(worker)) {
-            waiting_rouse(worker);
+            waiting_wake(worker);
             pthread_mutex_unlock(&worker->lock);
             sched_yield();
             pthread_mutex_lock(&worker->lock);

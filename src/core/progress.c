@@ -41,7 +41,7 @@ unsigned worker_serve(weft_worker *worker) {
     if (worker->closed)
         return 0;
     unsigned work = worker->transports->ops->poll(worker->transports);
-    work += worker_do_chores(worker);
+    work += worker_advance_pending(worker);
     if (work) {
         worker_flush(worker);
         worker->waiting.woken = true;
@@ -50,8 +50,9 @@ unsigned worker_serve(weft_worker *worker) {
     return work;
 }
 
-/* A crowd may be asleep. That shows in a run of yields in which the kernel runs nobody else, and
- * holds until the next yield, which comes after a spin in vain. */
+/* On an oversubscribed host the other ranks may all be asleep, and then yielding gains nothing.
+ * That shows when the kernel has run no other thread during YIELDS_TO_PROVE_ALONE yields. The
+ * worker then spins again, until a spin finds nothing and it yields once more. */
 static void count_yield(struct waiting *waiting) {
     struct rusage usage;
     waiting->alone = false;
@@ -86,7 +87,7 @@ int weft_progress(weft_worker *worker) {
 
 /* False if there is work. */
 static bool arm(weft_worker *worker, uint64_t deadline) {
-    if (worker_fire_timers(worker) || worker_do_chores(worker)) {
+    if (worker_fire_timers(worker) || worker_advance_pending(worker)) {
         worker->waiting.activity++;
         worker->needs_wakeup = true;
         return false;
@@ -106,7 +107,7 @@ static bool arm(weft_worker *worker, uint64_t deadline) {
     return true;
 }
 
-void waiting_rouse(weft_worker *worker) {
+void waiting_wake(weft_worker *worker) {
     struct waiting *waiting = &worker->waiting;
     if ((worker->needs_wakeup || worker->credits.review) && worker->transports) {
         if (waiting->armed)
@@ -120,7 +121,7 @@ void waiting_rouse(weft_worker *worker) {
 
 static void wait_on_condition(weft_worker *worker, uint64_t deadline) {
     struct timespec until = {(time_t)(deadline / SECOND), (long)(deadline % SECOND)};
-    waiting_rouse(worker);
+    waiting_wake(worker);
     pthread_cond_timedwait(&worker->waiting.condition, &worker->lock, &until);
 }
 
@@ -155,7 +156,7 @@ static void yield(weft_worker *worker, uint64_t before) {
         count_yield(&worker->waiting);
     worker->waiting.contended = took > YIELD_RAN_OTHER;
     if (took > YIELD_LOST_SLICE)
-        worker->waiting.shun_yield = WAITS_WITHOUT_YIELD;
+        worker->waiting.waits_without_yield = WAITS_WITHOUT_YIELD;
 }
 
 static bool sharing_core(const weft_worker *worker) {
@@ -172,7 +173,8 @@ static uint64_t awake_time(const weft_worker *worker, const struct goal *goal) {
 }
 
 /* After a round of empty polls. `idle_since` is 0 after the first. False at the deadline. */
-static NOINLINE bool rest(weft_worker *worker, const struct goal *goal, uint64_t *idle_since) {
+static NOINLINE bool yield_or_sleep(weft_worker *worker, const struct goal *goal,
+                                    uint64_t *idle_since) {
     uint64_t now = worker_now(worker);
     if (now >= goal->deadline)
         return false;
@@ -184,8 +186,8 @@ static NOINLINE bool rest(weft_worker *worker, const struct goal *goal, uint64_t
         go_to_sleep(worker, goal);
     } else if (idle < SPIN_TIME && !sharing_core(worker)) {
         return true;
-    } else if (waiting->shun_yield) {
-        waiting->shun_yield--;
+    } else if (waiting->waits_without_yield) {
+        waiting->waits_without_yield--;
         go_to_sleep(worker, goal);
     } else {
         yield(worker, now);
@@ -228,7 +230,7 @@ static weft_status wait_for(weft_worker *worker, const struct goal *goal) {
             idle_since = polls = 0;
         } else if (++polls >= polls_per_look(worker) || !goal->deadline) {
             polls = 0;
-            if (!rest(worker, goal, &idle_since))
+            if (!yield_or_sleep(worker, goal, &idle_since))
                 return error_set(WEFT_ERR_TIMEOUT, "nothing happened in the time given");
         } else {
             spin_pause();

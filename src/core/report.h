@@ -1,9 +1,11 @@
 /* What a worker says of itself: to the API, to another process that asks, in the warning of a long
  * wait, and in the log as a peer or team ends. All of it needs the worker held.
- * src/diag/report.c defines it. */
+ * src/diag defines it. */
 #pragma once
 
 #include "core/peer.h"
+
+enum { REPORT_TEXT_MAX = 900 };
 
 struct report {
     void (*visit)(void *user, const weft_fact *fact);
@@ -23,6 +25,7 @@ void report_notes(struct report *report, const struct notes *notes);
 /* At WEFT_LOG=info, one line for each path with the counters that `describe` gives. */
 void report_summarise(void (*describe)(struct report *report, void *subject), void *subject);
 
+void report_worker(struct report *report, weft_worker *worker);
 /* Takes a weft_peer. */
 void report_peer(struct report *report, void *subject);
 /* An EVENT_INQUIRY. */

@@ -147,7 +147,7 @@ static bool push_queue(weft_peer *peer, struct list *queue) {
     return list_empty(queue);
 }
 
-static void wind_up(weft_peer *peer) {
+static void finish_ended(weft_peer *peer) {
     peer->worker->work += !peer->torn_down || peer->link;
     if (!peer->torn_down)
         peer_tear_down(peer);
@@ -170,7 +170,7 @@ void peer_advance(weft_peer *peer) {
             idle &= push_queue(peer, &peer->queues[queue]);
     }
     if (peer->status < WEFT_OK)
-        wind_up(peer);
+        finish_ended(peer);
     else if (!idle && list_empty(&peer->busy))
         list_append(&peer->worker->busy, &peer->busy);
 }

@@ -1,5 +1,5 @@
 /* A worker's part in the trace. `worker->tracer` is NULL without one. A traced worker is guarded,
- * so that no short cut needs a hook. All of it needs the worker held. src/diag/tracer.c defines it.
+ * so that no fast path needs a hook. All of it needs the worker held. src/diag/tracer.c defines it.
  */
 #pragma once
 
@@ -9,7 +9,8 @@
 weft_status tracer_open(weft_worker *worker);
 void tracer_close(weft_worker *worker);
 
-/* A span from now until the op ends. `name` is a literal, and `with` names the peer or the team. */
+/* A slice from now until the op ends. `name` is a literal, and `with` names the peer or the team.
+ */
 COLD void tracer_begin(struct op *op, const char *name, const char *with, uint64_t tag,
                        uint64_t bytes);
 /* For an op with OP_TRACED. */
@@ -17,7 +18,7 @@ COLD void tracer_end(struct op *op, weft_status status);
 /* Work of this thread, from `start` until now. */
 COLD void tracer_work(const char *name, const char *with, uint64_t bytes, uint64_t start);
 
-/* The arrow of a message: it is about to be counted as sent, it is about to be counted as received,
+/* The flow of a message: it is about to be counted as sent, it is about to be counted as received,
  * and its receiver is through with it. */
 COLD void tracer_sent(struct op *op, uint64_t tag);
 COLD void tracer_arrived(weft_message *message);

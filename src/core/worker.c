@@ -11,7 +11,9 @@
 #include "core/tracer.h"
 #include "transport/poll_set.h"
 
-enum { CALLBACKS_MAX = 1024 }; /* in one progress call, since callbacks can beget callbacks */
+enum {
+    CALLBACKS_MAX = 1024
+}; /* in one progress call, since a callback may post ops that end at once */
 
 uint64_t worker_now(weft_worker *worker) {
     return worker->transports ? worker->transports->ops->now(worker->transports) : 0;
@@ -41,11 +43,11 @@ unsigned worker_fire_timers(weft_worker *worker) {
     if (now < timers_next(&worker->timers))
         return 0;
     unsigned work = worker->transports->ops->poll(worker->transports);
-    work += worker_do_chores(worker);
+    work += worker_advance_pending(worker);
     return work + timers_fire(&worker->timers, now);
 }
 
-unsigned worker_do_chores(weft_worker *worker) {
+unsigned worker_advance_pending(weft_worker *worker) {
     unsigned before = worker->work;
     struct list turn;
     list_init(&turn);
@@ -134,7 +136,7 @@ static void worker_free(weft_worker *worker) {
 }
 
 void worker_leave_guarded(weft_worker *worker) {
-    waiting_rouse(worker);
+    waiting_wake(worker);
     bool last = !worker->references;
     if (worker->locked) {
         if (worker->background)
@@ -220,7 +222,7 @@ static void shut_down(weft_worker *worker) {
     close_peers(worker);
     protocols_end_receives(worker);
     transports->ops->poll(transports); /* so that late links get a goodbye too */
-    worker_do_chores(worker);
+    worker_advance_pending(worker);
     protocols_close_worker(worker);
     worker->transports = NULL;
     wakeup_fd_close(&worker->waiting.wakeup_fd);

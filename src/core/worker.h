@@ -28,13 +28,14 @@ struct waiting {
     bool alone;          /* it is oversubscribed, but of late nobody else has wanted this core */
     unsigned yields;     /* while oversubscribed */
     long switches;       /* of this thread, by the kernel's count at the last look */
-    unsigned shun_yield; /* waits to come that sleep instead, since a yield cost a time slice */
+    unsigned
+        waits_without_yield; /* waits to come that sleep instead, since a yield cost a time slice */
     bool has_thread;
     pthread_t thread;
     /* A locked worker's descriptor. On the transport set's own, a thread that goes back to sleep
      * would take a wake-up away before the event loop has seen it. */
     struct wakeup_fd wakeup_fd;
-    bool watched;       /* an event loop has armed it, and it has not been lit since */
+    bool watched;       /* an event loop has armed it, and it has not been signalled since */
     _Atomic int wakers; /* threads inside weft_worker_wake(), and a bit once the worker closes */
 };
 
@@ -42,7 +43,7 @@ struct weft_worker {
     struct transport_set *transports; /* NULL once closed */
     bool locked;
     bool closed;
-    bool guarded;      /* locked, traced or closed: the short cuts do not apply */
+    bool guarded;      /* locked, traced or closed: the fast paths do not apply */
     bool needs_wakeup; /* something has happened that a sleeping thread must hear of */
 
     unsigned unserved; /* weighs the accesses that ended at once: see rma_serve_peers() */
@@ -102,7 +103,7 @@ COLD weft_status worker_closed_error(const char *call);
 
 unsigned worker_fire_timers(weft_worker *worker);
 /* All of progress but the timers, the poll and the callbacks. */
-unsigned worker_do_chores(weft_worker *worker);
+unsigned worker_advance_pending(weft_worker *worker);
 /* Lets go of the worker around each callback of the user's, which may close it. */
 unsigned worker_run_callbacks(weft_worker *worker);
 
@@ -151,7 +152,7 @@ static ALWAYS_INLINE unsigned worker_progress(weft_worker *worker, bool timers) 
     unsigned work = timers && worker->timers.first ? worker_fire_timers(worker) : 0;
     work += worker->transports->ops->poll(worker->transports);
     if (!list_empty(&worker->busy) || !list_empty(&worker->pollers) || worker->credits.review)
-        work += worker_do_chores(worker);
+        work += worker_advance_pending(worker);
     if (worker_has_callbacks(worker))
         work += worker_run_callbacks(worker);
     if (work)
@@ -164,8 +165,8 @@ static ALWAYS_INLINE unsigned worker_progress(weft_worker *worker, bool timers) 
  * worker. What it gets done ends the next weft_worker_wait(). */
 unsigned worker_serve(weft_worker *worker);
 weft_status waiting_start(weft_worker *worker, bool with_thread);
-/* Wakes whoever sleeps, if the worker has been stirred. */
-void waiting_rouse(weft_worker *worker);
+/* Wakes whoever sleeps, if `needs_wakeup` is set. */
+void waiting_wake(weft_worker *worker);
 /* With the worker held and closed: returns once no thread sleeps on the transport set. */
 void waiting_stop(weft_worker *worker);
 /* In sink.c. */

@@ -1,5 +1,5 @@
-/* Spans, arrows, and the alignment of clocks. Both ends of a message know it by its number in its
- * lane, so arrows add nothing to the wire.
+/* Slices, flows, and the alignment of clocks. Both ends of a message know it by its number in its
+ * lane, so flows add nothing to the wire.
  *
  * Processes follow the wall clock of the one that began first, along a tree that forms from the
  * links in use. A FRAME_CLOCK and its echo bound the sender's clock from both sides. A follower
@@ -20,12 +20,12 @@ enum { CLOCK_ORIGIN, CLOCK_VIA, CLOCK_WALL, CLOCK_CORRECTION, CLOCK_ECHO, CLOCK_
 
 struct tracer {
     struct transport_sink sink;
-    struct map spans;  /* of struct trace_event, by op */
-    struct map arrows; /* by message */
+    struct map slices; /* of struct trace_event, by op */
+    struct map flows;  /* by message */
 };
 
-/* A place in the tree. The least is the best. */
-struct lead {
+/* Where a clock comes from in the tree. The least by precedes() is the best. */
+struct clock_source {
     uint64_t origin; /* when the root began, by its wall clock */
     uint64_t hops;   /* from host to host */
     uint64_t via;    /* the process of this host that made the last hop, by its `began` */
@@ -35,11 +35,11 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct {
     uint64_t began; /* 0 until the first tracer opens */
     uint64_t leader;
-    struct lead lead;
+    struct clock_source source;
     int64_t correction;
 } own;
 
-/* ---- Spans and arrows ---- */
+/* ---- Slices and flows ---- */
 
 static struct trace_event event_with(const char *name, const char *with, uint64_t tag,
                                      uint64_t bytes) {
@@ -50,27 +50,27 @@ static struct trace_event event_with(const char *name, const char *with, uint64_
 }
 
 void tracer_begin(struct op *op, const char *name, const char *with, uint64_t tag, uint64_t bytes) {
-    struct map *spans = &op->worker->tracer->spans;
-    /* One that gave WEFT_AGAIN has left its span behind. */
-    struct trace_event *span = map_get(spans, (uintptr_t)op);
-    if (!span && (!(span = malloc(sizeof *span)) || !map_put(spans, (uintptr_t)op, span))) {
-        free(span);
+    struct map *slices = &op->worker->tracer->slices;
+    /* One that gave WEFT_AGAIN has left its slice behind. */
+    struct trace_event *slice = map_get(slices, (uintptr_t)op);
+    if (!slice && (!(slice = malloc(sizeof *slice)) || !map_put(slices, (uintptr_t)op, slice))) {
+        free(slice);
         return;
     }
-    *span = event_with(name, with, tag, bytes);
+    *slice = event_with(name, with, tag, bytes);
     op->bits |= OP_TRACED;
 }
 
 void tracer_end(struct op *op, weft_status status) {
     struct tracer *tracer = op->worker->tracer;
-    struct trace_event *span = tracer ? map_remove(&tracer->spans, (uintptr_t)op) : NULL;
+    struct trace_event *slice = tracer ? map_remove(&tracer->slices, (uintptr_t)op) : NULL;
     op->bits &= (uint16_t)~OP_TRACED;
-    if (!span)
+    if (!slice)
         return;
-    span->end = clock_now();
-    span->status = status;
-    trace_record(span);
-    free(span);
+    slice->end = clock_now();
+    slice->status = status;
+    trace_record(slice);
+    free(slice);
 }
 
 void tracer_work(const char *name, const char *with, uint64_t bytes, uint64_t start) {
@@ -80,37 +80,37 @@ void tracer_work(const char *name, const char *with, uint64_t bytes, uint64_t st
     trace_record(&event);
 }
 
-static uint64_t arrow_of(uint64_t from, uint64_t to, enum lane lane, uint64_t number) {
+static uint64_t flow_of(uint64_t from, uint64_t to, enum lane lane, uint64_t number) {
     return hash_u64(hash_u64(from + hash_u64(to + lane)) + number) | 1;
 }
 
 static void mark(const char *name, enum trace_shape shape, const weft_peer *peer, uint64_t tag,
-                 uint64_t bytes, uint64_t arrow) {
+                 uint64_t bytes, uint64_t flow) {
     struct trace_event event = event_with(name, peer->name, tag, bytes);
     event.shape = shape;
-    event.arrow = arrow;
+    event.flow = flow;
     trace_record(&event);
 }
 
 void tracer_sent(struct op *op, uint64_t tag) {
     const weft_peer *to = op->peer;
     mark("sent", TRACE_DEPARTURE, to, tag, op->span.length,
-         arrow_of(op->worker->identity, to->identity, op->lane, to->out[op->lane].sent.messages));
+         flow_of(op->worker->identity, to->identity, op->lane, to->out[op->lane].sent.messages));
 }
 
 void tracer_arrived(weft_message *message) {
     const weft_peer *from = message->source;
     enum lane lane = message->bits & WIRE_LANE;
-    uintptr_t arrow =
-        arrow_of(from->identity, from->worker->identity, lane, from->in[lane].received.messages);
-    (void)map_put(&from->worker->tracer->arrows, (uintptr_t)message, (void *)arrow);
+    uintptr_t flow =
+        flow_of(from->identity, from->worker->identity, lane, from->in[lane].received.messages);
+    (void)map_put(&from->worker->tracer->flows, (uintptr_t)message, (void *)flow);
 }
 
 void tracer_taken(weft_message *message) {
     const weft_peer *from = message->source;
-    void *arrow = map_remove(&from->worker->tracer->arrows, (uintptr_t)message);
-    if (arrow && !from->worker->closed)
-        mark("received", TRACE_ARRIVAL, from, message->tag, message->length, (uintptr_t)arrow);
+    void *flow = map_remove(&from->worker->tracer->flows, (uintptr_t)message);
+    if (flow && !from->worker->closed)
+        mark("received", TRACE_ARRIVAL, from, message->tag, message->length, (uintptr_t)flow);
 }
 
 /* ---- Clocks ---- */
@@ -125,15 +125,15 @@ static void compare_clocks(weft_peer *peer, uint64_t echo, uint64_t exchanges) {
         return;
     pthread_mutex_lock(&lock);
     struct control frame = {
-        {own.lead.origin, own.lead.via, wall_now(), (uint64_t)own.correction, echo,
-         own.lead.hops << 8 | (link_has(peer->link, LINK_SHARED_MEMORY) ? 0 : exchanges)}};
+        {own.source.origin, own.source.via, wall_now(), (uint64_t)own.correction, echo,
+         own.source.hops << 8 | (link_has(peer->link, LINK_SHARED_MEMORY) ? 0 : exchanges)}};
     pthread_mutex_unlock(&lock);
     peer->clocks_compared = clock_now();
     peer_control(peer, FRAME_CLOCK, &frame);
     worker_flush(peer->worker);
 }
 
-static bool precedes(struct lead a, struct lead b) {
+static bool precedes(struct clock_source a, struct clock_source b) {
     return a.origin != b.origin ? a.origin < b.origin
            : a.hops != b.hops   ? a.hops < b.hops
                                 : a.via < b.via;
@@ -142,9 +142,9 @@ static bool precedes(struct lead a, struct lead b) {
 /* With the lock held. Returns whether our clock or its place has changed. */
 static bool follow(const weft_peer *peer, const uint64_t *words, uint64_t now) {
     bool local = link_has(peer->link, LINK_SHARED_MEMORY);
-    struct lead offer = {words[CLOCK_ORIGIN], (words[CLOCK_COUNTS] >> 8) + !local,
-                         local ? words[CLOCK_VIA] : own.began};
-    bool better = precedes(offer, own.lead);
+    struct clock_source offer = {words[CLOCK_ORIGIN], (words[CLOCK_COUNTS] >> 8) + !local,
+                                 local ? words[CLOCK_VIA] : own.began};
+    bool better = precedes(offer, own.source);
     if (!better && peer->identity != own.leader)
         return false;
     int64_t correction = own.correction;
@@ -156,7 +156,7 @@ static bool follow(const weft_peer *peer, const uint64_t *words, uint64_t now) {
         correction = (int64_t)((uint64_t)least + trip / 2);
     if (!better && correction == own.correction)
         return false;
-    own.lead = offer;
+    own.source = offer;
     own.leader = peer->identity;
     own.correction = correction;
     trace_align(offer.origin, correction);
@@ -231,7 +231,7 @@ weft_status tracer_open(weft_worker *worker) {
     pthread_mutex_lock(&lock);
     if (!own.began) {
         uint64_t now = wall_now();
-        own = (__typeof__(own)){.began = now, .lead = {now, 0, now}};
+        own = (__typeof__(own)){.began = now, .source = {now, 0, now}};
         trace_align(now, 0);
     }
     pthread_mutex_unlock(&lock);
@@ -248,10 +248,10 @@ void tracer_close(weft_worker *worker) {
     struct tracer *tracer = worker->tracer;
     if (!tracer)
         return;
-    for (size_t at = 0; at < tracer->spans.capacity; at++)
-        free(tracer->spans.slots[at].value);
-    map_free(&tracer->spans);
-    map_free(&tracer->arrows);
+    for (size_t at = 0; at < tracer->slices.capacity; at++)
+        free(tracer->slices.slots[at].value);
+    map_free(&tracer->slices);
+    map_free(&tracer->flows);
     free(tracer);
     worker->tracer = NULL;
     trace_leave();

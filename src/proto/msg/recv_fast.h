@@ -1,4 +1,5 @@
-/* The commonest arrival, with no call: a few words for the oldest receive, which is a plain one. */
+/* The fast path of receiving: an eager message of 8 to 16 bytes that matches the oldest posted
+ * receive, whose buffer is contiguous. It makes no function call. */
 #pragma once
 
 #include "core/peer.h"
@@ -20,7 +21,7 @@ static ALWAYS_INLINE bool message_take_short(weft_peer *peer, const uint64_t *wo
     struct inbox *in = &peer->in[LANE_TAG];
     struct op *op = op_of(matcher->posted.next);
     uint64_t length = size - 16;
-    if (length - 8 > 8 || (uint32_t)words[0] != wire_head(FRAME_MESSAGE, LANE_TAG, 0, 0))
+    if (length < 8 || length > 16 || (uint32_t)words[0] != wire_head(FRAME_MESSAGE, LANE_TAG, 0, 0))
         return false;
     uint64_t tag = words[1];
     int64_t allowed = in->allowed - wire_cost(0, length);
