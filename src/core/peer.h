@@ -65,6 +65,7 @@ struct weft_peer {
     const char *transport; /* the name of its link's, kept when that is gone */
     char name[96];
     bool has_rank;
+    bool in_collective; /* only while a search is passed on: see credit.c */
     struct notes notes;
     uint64_t credit_stalls, unexpected, most_messages, accesses;
     uint64_t clocks_compared; /* when that was last begun, for a trace */

@@ -69,6 +69,8 @@ struct inbox {
     bool stretched;   /* it has had credit for headers since its last window */
     bool withheld;    /* credit is due, and the budget has no room for it */
     bool asking;      /* the sender says that it waits */
+    bool lasting;     /* it was held up already when searches were last due */
+    bool in_cycle;    /* a search has come back from it while it was held up */
 };
 
 struct budget {
@@ -86,7 +88,9 @@ struct credits {
     struct list starved; /* peers with credit withheld */
     bool review;         /* something has happened that may unblock them */
     bool warned;         /* of growth */
-    struct timer stall;
+    struct timer stall, search;
+    struct map passed;     /* the searches of others that have come by */
+    uint64_t passed_since; /* when that was last emptied */
 };
 
 static inline void credits_request_review(struct credits *credits) {

@@ -33,6 +33,7 @@ enum frame_type {
     FRAME_LEASED,   /* rail, terms and rights; key, address, length, first offset, the NIC's key */
     FRAME_PREFETCH, /* send id, nothing, offset, size */
     FRAME_PREFETCHED, /* send id, offset, bytes */
+    FRAME_SEARCH,     /* lane, the identity of the worker that began it, its number there */
     FRAME_TYPES
 };
 

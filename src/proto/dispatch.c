@@ -61,6 +61,7 @@ static const struct {
     [FRAME_CREDIT] = {.control = credit_on_grant},
     [FRAME_STARVED] = {.control = credit_on_starved},
     [FRAME_REFUSE] = {.control = credit_on_refuse},
+    [FRAME_SEARCH] = {.control = credit_on_search},
     [FRAME_NUDGE] = {.control = on_nudge},
     [FRAME_CLOCK] = {.control = on_nudge}, /* only a tracer reads it */
     [FRAME_PUT] = {.other = rma_on_put},

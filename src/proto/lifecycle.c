@@ -40,6 +40,7 @@ void protocols_close_worker(weft_worker *worker) {
 }
 
 void protocols_free_worker(weft_worker *worker) {
+    credits_free(&worker->credits);
     for (int lane = 0; lane < LANES; lane++)
         match_free(&worker->matchers[lane]);
 }

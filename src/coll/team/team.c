@@ -37,6 +37,19 @@ static void hub_free(struct extension *extension) {
     free(hub);
 }
 
+static void hub_each_awaited(struct extension *extension, void (*visit)(weft_peer *peer)) {
+    struct hub *hub = CONTAINER_OF(extension, struct hub, extension);
+    LIST_EACH (node, &hub->teams) {
+        const weft_team *team = CONTAINER_OF(node, weft_team, link);
+        for (int rank = 0; !list_empty(&team->calls) && rank < team->size; rank++) {
+            weft_peer *peer =
+                map_get(&hub->worker->peers, address_identity(team_address(team, rank)));
+            if (peer)
+                visit(peer);
+        }
+    }
+}
+
 static weft_status hub_open(weft_worker *worker) {
     struct hub *hub = calloc(1, sizeof *hub);
     if (!hub)
@@ -44,7 +57,8 @@ static weft_status hub_open(weft_worker *worker) {
     hub->extension = (struct extension){.close = hub_close,
                                         .free = hub_free,
                                         .describe = survey_describe,
-                                        .call_rolls = survey_call_rolls};
+                                        .call_rolls = survey_call_rolls,
+                                        .each_awaited = hub_each_awaited};
     hub->worker = worker;
     list_init(&hub->teams);
     list_init(&hub->openings);

@@ -22,12 +22,18 @@ enum {
     STALL_CHECKS = 30,
 };
 #define CHECK_PAUSE (100 * MILLISECOND)
+#define SEARCH_PAUSE SECOND
+#define SEARCHES_KEPT_FOR (10 * SECOND)
 #define LIMIT_MAX (INT64_MAX / 2 / HARD_LIMIT_FACTOR)
 
 void credits_init(struct credits *credits, uint64_t budget) {
     int64_t limit = (int64_t)min_u64(budget, LIMIT_MAX);
     credits->users = credits->teams = (struct budget){.base = limit, .limit = limit};
     list_init(&credits->starved);
+}
+
+void credits_free(struct credits *credits) {
+    map_free(&credits->passed);
 }
 
 void credit_start(weft_peer *peer) {
@@ -106,6 +112,7 @@ static bool grant(weft_peer *peer, enum lane lane) {
     in->allowed = in->window = window;
     in->refill_at = window / 2;
     in->withheld = in->asking = in->newcomer = in->stretched = false;
+    in->lasting = in->in_cycle = false;
     return true;
 }
 
@@ -142,13 +149,18 @@ static bool may_grow(const weft_peer *peer, const struct budget *budget) {
            demand(budget) >= budget->limit / 2 && budget->limit < LIMIT_MAX / 2;
 }
 
-/* Whether the peer and this worker may be waiting for each other: a receive waits for it, or our
- * own sends on that lane wait for its credit. The peer waits if it says so, and perhaps if it has
- * sent headers alone, since a blocking send then ends only once it is matched. */
-static bool may_be_deadlocked(weft_peer *peer, enum lane lane) {
+/* The peer waits if it says so, and perhaps if it has sent headers alone, since a blocking send
+ * then ends only once it is matched. */
+static bool is_held_up(const weft_peer *peer, enum lane lane) {
     const struct inbox *in = &peer->in[lane];
-    return peer->status == WEFT_OK && in->withheld && (in->asking || in->stretched) &&
-           (peer->out[lane].asked || is_awaited(peer, lane));
+    return peer->status == WEFT_OK && in->withheld && (in->asking || in->stretched);
+}
+
+/* Whether the peer and this worker may be waiting for each other: a receive waits for it, our own
+ * sends on that lane wait for its credit, or a search has found a longer cycle. */
+static bool may_be_deadlocked(weft_peer *peer, enum lane lane) {
+    return is_held_up(peer, lane) &&
+           (peer->in[lane].in_cycle || peer->out[lane].asked || is_awaited(peer, lane));
 }
 
 static bool waits_for_room(weft_peer *peer, enum lane lane) {
@@ -223,6 +235,86 @@ static void check_for_stalls(struct timer *timer) {
         worker_start_timer(worker, timer, CHECK_PAUSE, check_for_stalls);
 }
 
+/* ---- Cycles of waits ----
+ *
+ * A worker may wait for a peer that it holds up by way of others, as in a ring where all send
+ * before they receive. It finds out by edge chasing: it sends a search to those that it may be
+ * waiting for, and each passes it on likewise, once. A peer from which the search comes back is in
+ * a cycle. */
+
+/* Receives count only on the lane that is searched. One that is always posted for other traffic
+ * must not take away the back pressure on a stream. */
+static bool may_wait_for(weft_peer *peer, enum lane lane) {
+    for (int each = 0; each < LANES; each++)
+        if (peer->out[each].asked)
+            return true;
+    return peer->ops.count || is_awaited(peer, lane);
+}
+
+static void mark_awaited(weft_peer *peer) {
+    peer->in_collective = true;
+}
+
+static void pass_search(weft_worker *worker, const struct control *search) {
+    struct extension *teams = worker->extensions[EXTENSION_TEAMS];
+    if (teams)
+        teams->each_awaited(teams, mark_awaited);
+    LIST_EACH (node, &worker->all_peers) {
+        weft_peer *peer = CONTAINER_OF(node, weft_peer, all);
+        if (peer->status == WEFT_OK && peer->link->trusted &&
+            (peer->in_collective || may_wait_for(peer, search->words[0] & WIRE_LANE)))
+            peer_control(peer, FRAME_SEARCH, search);
+        peer->in_collective = false;
+    }
+}
+
+/* Searches for the peers that have been held up since the last time. */
+static void search_for_cycles(struct timer *timer) {
+    weft_worker *worker = CONTAINER_OF(timer, weft_worker, credits.search);
+    struct credits *credits = &worker->credits;
+    bool again = false;
+    for (int lane = 0; lane < LANES; lane++) {
+        bool due = false;
+        LIST_EACH (node, &credits->starved) {
+            weft_peer *peer = CONTAINER_OF(node, weft_peer, starved);
+            if (!is_held_up(peer, lane) || !may_grow(peer, credits_budget(credits, lane)))
+                continue;
+            due |= peer->in[lane].lasting && !may_be_deadlocked(peer, lane);
+            again = peer->in[lane].lasting = true;
+        }
+        if (due)
+            pass_search(worker, &(struct control){{lane, worker->identity, ++worker->next_id}});
+    }
+    if (again)
+        worker_start_timer(worker, timer, SEARCH_PAUSE, search_for_cycles);
+}
+
+static bool is_new_search(weft_worker *worker, const struct control *search) {
+    struct credits *credits = &worker->credits;
+    uint64_t now = worker_now(worker);
+    if (now - credits->passed_since > SEARCHES_KEPT_FOR) {
+        map_free(&credits->passed);
+        credits->passed_since = now;
+    }
+    uint64_t key = search->words[1] + hash_u64(search->words[2]);
+    return !map_get(&credits->passed, key) && map_put(&credits->passed, key, credits);
+}
+
+void credit_on_search(weft_peer *peer, const struct control *frame) {
+    weft_worker *worker = peer->worker;
+    enum lane lane = frame->words[0] & WIRE_LANE;
+    if (!peer->link->trusted)
+        return;
+    if (frame->words[1] == worker->identity) {
+        peer->in[lane].in_cycle = is_held_up(peer, lane);
+        credits_request_review(&worker->credits);
+    } else if (is_new_search(worker, frame)) {
+        pass_search(worker, frame);
+    }
+}
+
+/* ---- Reviews ---- */
+
 static void stretch(weft_peer *peer, enum lane lane) {
     struct inbox *in = &peer->in[lane];
     struct budget *budget = credits_budget(&peer->worker->credits, lane);
@@ -252,8 +344,12 @@ void credits_review(weft_worker *worker) {
         if (!still)
             list_remove(node);
     }
-    if (!list_empty(&credits->starved) && !timer_running(&credits->stall))
+    if (list_empty(&credits->starved))
+        return;
+    if (!timer_running(&credits->stall))
         worker_start_timer(worker, &credits->stall, CHECK_PAUSE, check_for_stalls);
+    if (!timer_running(&credits->search))
+        worker_start_timer(worker, &credits->search, SEARCH_PAUSE, search_for_cycles);
 }
 
 /* ---- Frames ---- */

@@ -7,6 +7,7 @@
 #include "core/protocol_state.h"
 
 void credits_init(struct credits *credits, uint64_t budget);
+void credits_free(struct credits *credits);
 void credit_start(weft_peer *peer);
 void credit_stop(weft_peer *peer);
 /* Charges a peer that has ended to the budget, whenever what it has waiting has changed. */
@@ -16,6 +17,7 @@ void credit_refill(weft_peer *peer, enum lane lane);
 
 void credit_on_grant(weft_peer *peer, const struct control *frame);
 void credit_on_starved(weft_peer *peer, const struct control *frame);
+void credit_on_search(weft_peer *peer, const struct control *frame);
 void credit_on_refuse(weft_peer *peer, const struct control *frame);
 
 static inline struct budget *credits_budget(struct credits *credits, enum lane lane) {

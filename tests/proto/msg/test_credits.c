@@ -123,7 +123,9 @@ static void count_warning(void *unused, weft_log_level level, const char *line) 
 
 static void open_with_default_budget(int count) {
     parties_open(count, BUDGET);
-    a.worker->context->settings.budget_named = b.worker->context->settings.budget_named = false;
+    struct party *const all[] = {&a, &b, &c};
+    for (int at = 0; at < count; at++)
+        all[at]->worker->context->settings.budget_named = false;
     weft_log_to(count_warning, NULL);
 }
 
@@ -169,6 +171,66 @@ TEST_EACH(budget_grows_for_two_that_both_send_before_they_receive, simulated) {
         assert_received(start_recv(&b, b.a, SIZE, tag), b.a, tag, SIZE);
         assert_received(start_recv(&a, a.b, SIZE, tag), a.b, tag, SIZE);
     }
+}
+
+static bool all_have_ended(struct post **sends) {
+    return count_ended(sends, FLOOD) == FLOOD;
+}
+
+TEST_EACH(budget_grows_for_a_ring_in_which_all_send_before_they_receive, simulated) {
+    open_with_default_budget(3);
+    struct post **to_b = flood(a.b, FLOOD, SIZE);
+    flood(b.c, FLOOD, SIZE);
+    flood(c.a, FLOOD, SIZE);
+    sim_run(sim, 30 * SECOND);
+    assert_true(all_have_ended(to_b));
+    for (uint64_t tag = 0; tag < FLOOD; tag++)
+        assert_received(start_recv(&b, b.a, SIZE, tag), b.a, tag, SIZE);
+}
+
+TEST_EACH(budget_grows_for_a_sender_that_is_awaited_through_a_third, simulated) {
+    open_with_default_budget(3);
+    struct post **sends = flood(a.b, FLOOD, SIZE);
+    start_recv(&b, b.c, 8, 0);
+    sim_run(sim, 30 * SECOND);
+    assert_int_equal(budget_of(&b), MIB);
+    start_recv(&c, c.a, 8, 0);
+    sim_run(sim, 30 * SECOND);
+    assert_true(all_have_ended(sends));
+}
+
+TEST_EACH(budget_grows_for_a_sender_whose_receive_is_awaited, simulated) {
+    open_with_default_budget(2);
+    struct post **sends = flood(a.b, FLOOD, SIZE);
+    start_send(b.a, 8, 0, WEFT_MATCHED);
+    sim_run(sim, 30 * SECOND);
+    assert_true(all_have_ended(sends));
+}
+
+TEST_EACH(budget_grows_for_a_sender_that_a_collective_waits_for, simulated) {
+    open_with_default_budget(2);
+    const weft_address members[] = {a.address, b.address};
+    weft_team *team;
+    assert_ok(weft_team_open(
+        b.worker, WEFT_ARGS(weft_team_args, .members = 2, .addresses = members), &team, NULL));
+    struct post **sends = flood(a.b, FLOOD, SIZE);
+    sim_run(sim, 20 * SECOND);
+    assert_int_equal(budget_of(&b), MIB);
+    weft_op barrier = {0};
+    assert_status(weft_barrier(team, &barrier), WEFT_PENDING);
+    sim_run(sim, 20 * SECOND);
+    assert_true(all_have_ended(sends));
+    weft_team_close(team);
+    assert_status(await_op(&barrier), WEFT_ERR_CLOSED);
+}
+
+TEST_EACH(budget_does_not_grow_in_a_pipeline_whose_end_is_slow, simulated) {
+    open_with_default_budget(3);
+    flood(a.b, FLOOD, SIZE);
+    flood(b.c, FLOOD, SIZE);
+    sim_run(sim, 600 * SECOND);
+    assert_int_equal(budget_of(&b), MIB);
+    assert_int_equal(budget_of(&c), MIB);
 }
 
 TEST_EACH(other_traffic_does_not_hide_a_stall, simulated) {
