@@ -97,6 +97,7 @@ int endpoint_enable(struct endpoint *ep);
 
 /* ---- linger.c ---- */
 
+bool process_has_mpi(void);
 /* Waits for the sends and injects that are pending, before the endpoint closes or shuts down. */
 void endpoint_linger(struct endpoint *ep);
 
@@ -199,8 +200,9 @@ static ALWAYS_INLINE struct request *request_new(struct endpoint *ep, enum direc
         ep->spare = (struct request *)request->link.next;
     else if (!(request = request_allocate(ep)))
         return NULL;
-    /* In a deep queue the next one has left the cache. Prefetching near NULL does nothing. */
     if (direction == RECEIVED) {
+        request->op.length = 0; /* until it is matched */
+        /* In a deep queue the next one has left the cache. Prefetching near NULL does nothing. */
         uintptr_t next = (uintptr_t)ep->spare;
         __builtin_prefetch((void *)(next + offsetof(struct request, link)));
         __builtin_prefetch((void *)next);
@@ -273,6 +275,8 @@ int transmit_refuse(struct endpoint *ep);
 enum { EARLIER_SENDS = 1, EARLIER_ACCESSES = 2, EARLIER_ALL = 3 };
 /* 0 once those transmits to the peer have taken effect. */
 int transmit_fence(struct endpoint *ep, weft_peer *peer, unsigned earlier);
+/* Whether a receive or a peek that ended so must look as if no message had come. */
+bool may_have_finalized(weft_status status);
 void requests_cancel(struct endpoint *ep, void *context);
 /* Before a route lets go of its peer: each pending transmit to it takes a handle of its own. */
 void requests_hold_peer(struct endpoint *ep, weft_peer *peer);

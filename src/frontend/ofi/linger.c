@@ -14,6 +14,10 @@ static int is_mpi(struct dl_phdr_info *library, size_t size, void *user) {
     return strncmp(basename(library->dlpi_name), "libmpi", strlen("libmpi")) == 0;
 }
 
+bool process_has_mpi(void) {
+    return dl_iterate_phdr(is_mpi, NULL);
+}
+
 static weft_peer_info query(weft_peer *peer) {
     weft_peer_info info = {.size = sizeof info};
     (void)!weft_peer_query(peer, &info);
@@ -58,7 +62,7 @@ static void report_losses(const struct endpoint *ep, bool in_mpi) {
 }
 
 void endpoint_linger(struct endpoint *ep) {
-    bool in_mpi = !chain_empty(&ep->transmits) && dl_iterate_phdr(is_mpi, NULL);
+    bool in_mpi = !chain_empty(&ep->transmits) && process_has_mpi();
     for (int64_t start = now_ns(); must_wait(ep, (uint64_t)(now_ns() - start), in_mpi);)
         if (weft_worker_wait(ep->worker, IDLE_NS) != WEFT_OK)
             discard_unmatched(ep);

@@ -162,7 +162,7 @@ static ssize_t peek(struct request *request, const weft_recv_args *args, uint64_
     weft_status status =
         weft_probe(ep->worker, args, &found, flags & (FI_CLAIM | FI_DISCARD) ? &message : NULL);
     weft_peer_release(args->source);
-    if (status == WEFT_AGAIN || status == WEFT_ERR_PEER_CLOSED) {
+    if (status == WEFT_AGAIN || status == WEFT_ERR_PEER_CLOSED || may_have_finalized(status)) {
         request_fail(request, FI_ENOMSG, WEFT_AGAIN, "no message matches");
         return 0;
     }

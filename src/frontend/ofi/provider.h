@@ -32,7 +32,7 @@
 
 enum { INJECT_MAX = 4096, PIECES_MAX = 8 };
 enum { CALLS_PER_PROGRESS = 16 }; /* of those that need none themselves */
-enum { SPACE_TAGGED, SPACE_UNTAGGED };
+enum { SPACE_TAGGED, SPACE_UNTAGGED, SPACE_UNUSED };
 
 /* ---- Small containers and locks ---- */
 

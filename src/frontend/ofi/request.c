@@ -128,6 +128,22 @@ static bool is_access(const struct request *request) {
     return request->direction >= WRITTEN;
 }
 
+/* An MPI program may probe for a rank that has finalized, or post a receive from it and cancel
+ * that. MPICH aborts on any error. A rank that was never connected says no goodbye. */
+bool may_have_finalized(weft_status status) {
+    return (status == WEFT_ERR_PEER_CLOSED || status == WEFT_ERR_UNREACHABLE) && process_has_mpi();
+}
+
+/* Such a receive stays posted, where nothing can match it. */
+static weft_status outlast_source(struct request *request, weft_status status) {
+    struct endpoint *ep = request->ep;
+    if (!may_have_finalized(status) || request->op.length || request->is_piece || ep->peer ||
+        ep->closing)
+        return status;
+    return weft_recv_with(ep->worker, WEFT_ARGS(weft_recv_args, .space = SPACE_UNUSED),
+                          &request->op);
+}
+
 void request_on_end(weft_op *op) {
     struct request *request = (struct request *)op;
     struct endpoint *ep = request->ep;
@@ -140,6 +156,8 @@ void request_on_end(weft_op *op) {
         if (UNLIKELY(request->holds_peer))
             weft_peer_release(request->peer);
         request->holds_peer = false;
+    } else if ((status = outlast_source(request, status)) == WEFT_PENDING) {
+        return;
     }
     chain_remove(&request->link);
     finish(request, status);
@@ -162,6 +180,11 @@ void request_on_received(weft_op *op) {
 
 int request_posted_slowly(struct request *request, weft_status status) {
     struct endpoint *ep = request->ep;
+    if (request->direction == RECEIVED &&
+        (status = outlast_source(request, status)) == WEFT_PENDING) {
+        chain_append(&ep->receives, &request->link);
+        return 0;
+    }
     if (status != WEFT_PENDING)
         status = next_step(request, status);
     if (UNLIKELY(status == WEFT_ERR_INVALID)) {

@@ -144,6 +144,64 @@ TEST(so_does_a_linger_that_the_user_has_set) {
     nodes_close();
 }
 
+/* ---- Ranks that have finalized ---- */
+
+static void open_with_an_mpi(void) {
+    load_an_mpi();
+    wish()->caps |= FI_DIRECTED_RECV;
+    pair_open();
+}
+
+static void cancel_what_is_still_posted(char *in) {
+    expect_nothing(a->rx);
+    assert_fi(fi_cancel(&a->ep->fid, in));
+    expect(a->rx, FI_ECANCELED, in);
+}
+
+static void receive_and_peek_in_vain(void) {
+    char in;
+    for (int round = 0; round < 2; round++) {
+        assert_fi(fi_trecv(a->ep, &in, 1, NULL, B, 1, 0, &in));
+        cancel_what_is_still_posted(&in);
+        assert_fi(fi_trecvmsg(a->ep, &(struct fi_msg_tagged){.addr = B, .context = &in}, FI_PEEK));
+        expect(a->rx, FI_ENOMSG, &in);
+    }
+}
+
+TEST_EACH(an_mpis_receive_stays_posted_when_its_source_closes, transports) {
+    char in;
+    open_with_an_mpi();
+    POST(fi_tinject(b->ep, patterned(SMALL, 1), SMALL, A, 0));
+    receive_pattern(SMALL, 0, 1);
+    assert_fi(fi_trecv(a->ep, &in, 1, NULL, B, 1, 0, &in));
+    node_close_endpoint(b);
+    cancel_what_is_still_posted(&in);
+    receive_and_peek_in_vain();
+    assert_fi(fi_trecv(a->ep, &in, 1, NULL, B, 1, 0, &in));
+    nodes_close();
+}
+
+TEST_EACH(so_does_one_from_a_rank_that_closed_before_it_was_connected, transports) {
+    open_with_an_mpi();
+    node_close_endpoint(b);
+    receive_and_peek_in_vain();
+    nodes_close();
+}
+
+TEST_EACH(but_one_that_matches_a_dropped_message_fails, transports) {
+    setenv("WEFT_LINGER", "10ms", 1);
+    open_with_an_mpi();
+    uint8_t *bytes = patterned(LARGE, 1);
+    POST(fi_tsend(b->ep, bytes, LARGE, NULL, A, 1, NULL));
+    POST(fi_tinject(b->ep, bytes, SMALL, A, 0));
+    receive_pattern(SMALL, 0, 1);
+    node_close_endpoint(b);
+    expect_nothing(a->rx);
+    assert_fi(fi_trecv(a->ep, bytes, LARGE, NULL, B, 1, 0, bytes));
+    expect(a->rx, FI_ESHUTDOWN, bytes);
+    nodes_close();
+}
+
 /* ---- What is kept ---- */
 
 /* The client A says its name, and the server B answers it at that address. */
