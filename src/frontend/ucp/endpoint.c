@@ -90,7 +90,7 @@ static void mark_closed(ucp_ep_h ep) {
 /* The client will close a reply endpoint that it has given a handler, and may read its stream. */
 static bool is_abandoned(ucp_ep_h ep) {
     return ep->for_replies && !ep->closed && !ep->worker->closing && !ep->on_error.cb &&
-           !((ep->worker->context.features & UCP_FEATURE_STREAM) && stream_read_ahead(ep));
+           !((ep->worker->context.features & UCP_FEATURE_STREAM) && stream_has_unread(ep));
 }
 
 static void on_peer_end(weft_op *op) {

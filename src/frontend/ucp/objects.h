@@ -255,4 +255,4 @@ void am_close(ucp_worker_h worker);
 void stream_serve(ucp_ep_h ep);
 void stream_cancel(ucp_ep_h ep);
 /* Whether bytes have come that no receive waits for. */
-bool stream_read_ahead(ucp_ep_h ep);
+bool stream_has_unread(ucp_ep_h ep);

@@ -71,17 +71,26 @@ static ucs_status_t end_of(ucp_ep_h ep) {
     return ep->failure ? ep->failure : ep->stream.failure;
 }
 
-bool stream_read_ahead(ucp_ep_h ep) {
+static bool read_ahead_at_most(ucp_ep_h ep, size_t size) {
     struct stream *stream = &ep->stream;
     if (stream->busy || !TAILQ_EMPTY(&stream->receives))
         return false;
     if (stream->start == stream->end && ep->peer && end_of(ep) == UCS_OK) {
         free(stream->bytes);
         stream->start = stream->end = 0;
-        if ((stream->bytes = malloc(AHEAD_SIZE)))
-            read_stream(ep, NULL, stream->bytes, AHEAD_SIZE, true);
+        if ((stream->bytes = malloc(size)))
+            read_stream(ep, NULL, stream->bytes, size, true);
     }
     return stream->start != stream->end;
+}
+
+static bool read_ahead(ucp_ep_h ep) {
+    return read_ahead_at_most(ep, AHEAD_SIZE);
+}
+
+/* It takes one byte, so that the others stay within Weft's budget. */
+bool stream_has_unread(ucp_ep_h ep) {
+    return read_ahead_at_most(ep, 1);
 }
 
 /* ---- Receives ---- */
@@ -166,7 +175,7 @@ static ucs_status_ptr_t receive(ucp_ep_h ep, struct request *request, size_t *le
                                                           : 1;
     bool first = TAILQ_EMPTY(&ep->stream.receives);
     if ((request->flags & WEFT_NOW) &&
-        !(stream_read_ahead(ep) && ep->stream.end - ep->stream.start >= request->stream.unit))
+        !(read_ahead(ep) && ep->stream.end - ep->stream.start >= request->stream.unit))
         return request_returned(request, UCS_ERR_NO_RESOURCE, param);
     ucs_status_t status = first ? fill(ep, request) : UCS_INPROGRESS;
     if (status == UCS_INPROGRESS) {
@@ -200,7 +209,7 @@ ucs_status_ptr_t ucp_stream_recv_data_nb(ucp_ep_h ep, size_t *length) {
     ucs_status_ptr_t result;
     if (!ep_lock(ep))
         return UCS_STATUS_PTR(EP_GONE);
-    if (stream_read_ahead(ep)) {
+    if (read_ahead(ep)) {
         *length = stream->end - stream->start;
         memmove(stream->bytes, stream->bytes + stream->start, *length);
         char *shorter = realloc(stream->bytes, *length);
@@ -227,7 +236,7 @@ ssize_t ucp_stream_worker_poll(ucp_worker_h worker, ucp_stream_poll_ep_t *poll_e
     worker_lock(worker);
     ucp_ep_h last = NULL;
     for (ucp_ep_h ep = LIST_FIRST(&worker->eps); ep; ep = LIST_NEXT(last = ep, in_worker))
-        if (count < max_eps && !ep->closed && stream_read_ahead(ep))
+        if (count < max_eps && !ep->closed && read_ahead(ep))
             poll_eps[count++] = (ucp_stream_poll_ep_t){.ep = ep, .user_data = ep->user_data};
     for (size_t i = 0; i < count; i++) {
         ucp_ep_h ep = poll_eps[i].ep;

@@ -239,6 +239,8 @@ static void one_client(const char *kind) {
     party_connect(&a, way_to_server);
     if (strstr(kind, "listener")) /* nobody reads this */
         assert_done(ucp_stream_send_nbx(a.ep, "x", 1, &plain));
+    if (strstr(kind, "unread"))
+        assert_done(ucp_stream_send_nbx(a.ep, "abc", 3, &plain));
     assert_done(ucp_am_send_nbx(
         a.ep, 1, NULL, 0, "x", 1,
         PARAM(UCP_OP_ATTR_FIELD_FLAGS, .flags = replies ? UCP_AM_SEND_FLAG_REPLY : 0)));
@@ -284,6 +286,28 @@ TEST_EACH(a_server_keeps_nothing_of_departed_clients, client_kinds) {
     if (!SANITIZED) { /* which has an allocator of its own */
         assert_in_range(memory_when_calm(&resident), 0, heap + 32 * KIB);
         assert_in_range(resident, 1, resident_before + 600 * KIB);
+    }
+    pair_close();
+}
+
+TEST(a_departed_clients_unread_stream_takes_little_memory_and_can_be_read) {
+    enum { CLIENTS = 100 };
+    size_t resident;
+    open_server("reply");
+    one_client("reply");
+    size_t heap = memory_when_calm(&resident);
+    for (int i = 0; i < CLIENTS; i++)
+        one_client("reply-unread");
+    assert_in_range(memory_when_calm(&resident), 0, heap + 8 * KIB * CLIENTS);
+    ucp_stream_poll_ep_t ready[CLIENTS];
+    assert_int_equal(ucp_stream_worker_poll(b.worker, ready, CLIENTS, 0), CLIENTS);
+    for (int i = 0; i < CLIENTS; i++) {
+        char in[3];
+        size_t length;
+        assert_done(ucp_stream_recv_nbx(
+            ready[i].ep, in, 3, &length,
+            PARAM(UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_STREAM_RECV_FLAG_WAITALL)));
+        assert_memory_equal(in, "abc", 3);
     }
     pair_close();
 }
