@@ -1,45 +1,146 @@
-/* The caller's op closes a gate in the stream. Once the stream has reached the gate, an inner op
- * does the work, and however that ends, the gate opens. So the device never waits for a peer, only
- * for this worker, and a failure or a cancel frees the stream too. */
+/* The engine that polls a worker's stream watches, and the ops of messages and RMA that use it. */
 #include "core/stream_order.h"
 
 #include "core/peer.h"
 
-/* A device cannot wake a sleeper but by a host function, which would hold up the stream. */
-#define NAP (200 * MICROSECOND)
+/* A device could wake a sleeper only by a host function, which would hold up the stream. */
+#define LONGEST_SLEEP (200 * MICROSECOND)
+#define DEVICE_CHECK_INTERVAL (10 * MILLISECOND)
 
-enum { NAPS_PER_CHECK = 64 };
+/* ---- The engine ---- */
 
+/* The poller and the timer run while there is any watch. */
+struct stream_order {
+    struct extension extension;
+    weft_worker *worker;
+    struct list watches;
+    struct list *next; /* in a walk over the watches, which may lose any of them on the way */
+    struct poller poller;
+    struct timer timer;
+    uint64_t checked_at;
+};
+
+static struct stream_watch *next_watch(struct stream_order *order) {
+    struct list *node = order->next;
+    if (node == &order->watches)
+        return NULL;
+    order->next = node->next;
+    return CONTAINER_OF(node, struct stream_watch, node);
+}
+
+static struct stream_watch *first_watch(struct stream_order *order) {
+    order->next = order->watches.next;
+    return next_watch(order);
+}
+
+static unsigned poll_watches(struct poller *poller) {
+    struct stream_order *order = CONTAINER_OF(poller, struct stream_order, poller);
+    unsigned work = 0;
+    for (struct stream_watch *watch = first_watch(order); watch; watch = next_watch(order))
+        work += watch->poll(watch);
+    return work;
+}
+
+/* The timer ends the sleep. */
+static bool allow_sleep(struct poller *poller) {
+    (void)poller;
+    return true;
+}
+
+/* A device that has failed never reaches a wait, and tells of that only when it is asked. */
+static void check_devices(struct stream_order *order) {
+    const struct device *healthy = NULL;
+    for (struct stream_watch *watch = first_watch(order); watch; watch = next_watch(order)) {
+        struct device *device = watch->wait.device;
+        if (stream_wait_reached(&watch->wait) || device == healthy)
+            continue;
+        weft_status status = device->ops->finish(device, device->copies);
+        if (status == WEFT_OK)
+            healthy = device;
+        else
+            watch->fail(watch, status);
+    }
+}
+
+static void timer_fired(struct timer *timer) {
+    struct stream_order *order = CONTAINER_OF(timer, struct stream_order, timer);
+    uint64_t now = worker_now(order->worker);
+    worker_start_timer(order->worker, timer, LONGEST_SLEEP, timer_fired);
+    if (now - order->checked_at < DEVICE_CHECK_INTERVAL)
+        return;
+    order->checked_at = now;
+    check_devices(order);
+}
+
+void stream_watch_start(struct stream_order *order, struct stream_watch *watch) {
+    if (list_empty(&order->watches)) {
+        order->checked_at = worker_now(order->worker);
+        worker_add_poller(order->worker, &order->poller);
+        worker_start_timer(order->worker, &order->timer, LONGEST_SLEEP, timer_fired);
+    }
+    list_append(&order->watches, &watch->node);
+    order->worker->needs_wakeup = true;
+}
+
+void stream_watch_stop(struct stream_order *order, struct stream_watch *watch) {
+    if (order->next == &watch->node)
+        order->next = watch->node.next;
+    list_remove(&watch->node);
+    if (list_empty(&order->watches)) {
+        list_remove(&order->poller.node);
+        worker_stop_timer(order->worker, &order->timer);
+    }
+}
+
+static void order_close(struct extension *extension) {
+    struct stream_order *order = CONTAINER_OF(extension, struct stream_order, extension);
+    for (struct stream_watch *watch = first_watch(order); watch; watch = next_watch(order))
+        watch->fail(watch, WEFT_ERR_CLOSED);
+}
+
+static void order_free(struct extension *extension) {
+    free(CONTAINER_OF(extension, struct stream_order, extension));
+}
+
+struct stream_order *stream_order_of(weft_worker *worker) {
+    struct extension **place = &worker->extensions[EXTENSION_ORDERED];
+    if (*place)
+        return CONTAINER_OF(*place, struct stream_order, extension);
+    struct stream_order *order = malloc(sizeof *order);
+    if (!order)
+        return NULL;
+    *order = (struct stream_order){.extension = {.close = order_close, .free = order_free},
+                                   .worker = worker,
+                                   .poller = {.poll = poll_watches, .arm = allow_sleep}};
+    list_init(&order->watches);
+    list_init(&order->poller.node);
+    *place = &order->extension;
+    return order;
+}
+
+/* ---- Point-to-point operations on a stream ---- */
+
+/* The caller's op. Once the stream has reached the wait, `inner` does the work. */
 struct ordered {
-    struct list node; /* empty once it has started */
+    struct stream_watch watch; /* stopped once `inner` is posted */
+    struct stream_order *order;
     struct op *op;
     weft_peer *peer;
     const struct ordered_verb *verb;
-    struct stream_wait gate;
     uint64_t posted_at;
     weft_op inner;
     _Alignas(8) char args[];
 };
 
-/* The poller and the timer run while any op waits. */
-struct waiting_room {
-    struct extension extension;
-    weft_worker *worker;
-    struct list waiting;
-    struct poller poller;
-    struct timer timer;
-    unsigned naps;
-};
-
-static struct ordered *ordered_of(struct list *node) {
-    return CONTAINER_OF(node, struct ordered, node);
+static bool has_started(const struct ordered *ordered) {
+    return list_empty(&ordered->watch.node);
 }
 
 static void end(struct ordered *ordered, weft_status status, const char *why) {
-    if (!list_empty(&ordered->node) && ordered->verb->drop)
+    if (!has_started(ordered) && ordered->verb->drop)
         ordered->verb->drop(ordered->args);
-    list_remove(&ordered->node);
-    stream_wait_release(&ordered->gate);
+    stream_watch_stop(ordered->order, &ordered->watch);
+    stream_wait_release(&ordered->watch.wait);
     if (status == WEFT_OK)
         op_finish(ordered->op);
     else
@@ -63,7 +164,7 @@ static void inner_ended(weft_op *inner) {
 /* The inner op takes over the deadline, since an op that has one must be able to end early. */
 static void start(struct ordered *ordered) {
     struct op *op = ordered->op;
-    list_remove(&ordered->node);
+    stream_watch_stop(ordered->order, &ordered->watch);
     ordered->inner.callback = inner_ended;
     if (op->bits & OP_TIMED) {
         uint64_t spent = worker_now(op->worker) - ordered->posted_at;
@@ -72,14 +173,14 @@ static void start(struct ordered *ordered) {
         op->bits &= (uint16_t)~OP_TIMED;
     }
     if (ordered->verb->start(ordered->args, &ordered->inner) == WEFT_PENDING)
-        ordered->inner.timeout_ns = op->timeout_ns; /* for its sentence */
+        ordered->inner.timeout_ns = op->timeout_ns; /* for its error message */
     else
         inner_ended(&ordered->inner);
 }
 
 static void withdraw(struct op *op, weft_status status) {
     struct ordered *ordered = *(struct ordered **)op->state;
-    if (list_empty(&ordered->node))
+    if (has_started(ordered))
         op_cancel(&ordered->inner);
     else if (status == WEFT_ERR_TIMEOUT)
         end(ordered, status, "the stream's earlier work did not end in time; allow it more");
@@ -89,76 +190,30 @@ static void withdraw(struct op *op, weft_status status) {
         end(ordered, status, "the worker or the peer was closed before the stream had reached it");
 }
 
-static unsigned poll(struct poller *poller) {
-    struct waiting_room *room = CONTAINER_OF(poller, struct waiting_room, poller);
-    unsigned work = 0;
-    LIST_EACH (node, &room->waiting) {
-        struct ordered *ordered = ordered_of(node);
-        if (ordered->peer && ordered->peer->status == WEFT_ERR_CLOSED)
-            withdraw(ordered->op, WEFT_ERR_CLOSED);
-        else if (stream_wait_reached(&ordered->gate))
-            start(ordered);
-        else
-            continue;
-        work++;
-    }
-    if (list_empty(&room->waiting)) {
-        list_remove(&poller->node);
-        worker_stop_timer(room->worker, &room->timer);
-    }
-    return work;
-}
-
-static bool arm(struct poller *poller) {
-    (void)poller;
+static bool poll_ordered(struct stream_watch *watch) {
+    struct ordered *ordered = CONTAINER_OF(watch, struct ordered, watch);
+    if (ordered->peer && ordered->peer->status == WEFT_ERR_CLOSED)
+        withdraw(ordered->op, WEFT_ERR_CLOSED);
+    else if (stream_wait_reached(&watch->wait))
+        start(ordered);
+    else
+        return false;
     return true;
 }
 
-/* A device that has failed reaches no gate. */
-static void wake(struct timer *timer) {
-    struct waiting_room *room = CONTAINER_OF(timer, struct waiting_room, timer);
-    const struct device *sound = NULL;
-    worker_start_timer(room->worker, timer, NAP, wake);
-    if (++room->naps % NAPS_PER_CHECK)
-        return;
-    LIST_EACH (node, &room->waiting) {
-        struct device *device = ordered_of(node)->gate.device;
-        if (device == sound || device->ops->finish(device, device->copies) == WEFT_OK)
-            sound = device;
-        else
-            end(ordered_of(node), WEFT_ERR_SYSTEM, weft_last_error());
-    }
-}
-
-static void room_close(struct extension *extension) {
-    struct waiting_room *room = CONTAINER_OF(extension, struct waiting_room, extension);
-    LIST_EACH (node, &room->waiting)
-        withdraw(ordered_of(node)->op, WEFT_ERR_CLOSED);
-}
-
-static void room_free(struct extension *extension) {
-    free(CONTAINER_OF(extension, struct waiting_room, extension));
-}
-
-static struct waiting_room *room_of(weft_worker *worker) {
-    struct extension **place = &worker->extensions[EXTENSION_ORDERED];
-    struct waiting_room *room =
-        *place ? CONTAINER_OF(*place, struct waiting_room, extension) : malloc(sizeof *room);
-    if (room && !*place) {
-        *room = (struct waiting_room){
-            {.close = room_close, .free = room_free}, worker, .poller = {.poll = poll, .arm = arm}};
-        list_init(&room->waiting);
-        list_init(&room->poller.node);
-        *place = &room->extension;
-    }
-    return room;
+static void fail_ordered(struct stream_watch *watch, weft_status status) {
+    struct ordered *ordered = CONTAINER_OF(watch, struct ordered, watch);
+    if (status == WEFT_ERR_CLOSED)
+        withdraw(ordered->op, status);
+    else
+        end(ordered, WEFT_ERR_SYSTEM, weft_last_error());
 }
 
 static weft_status admit(weft_worker *worker, struct ordered *ordered, weft_op *public) {
     static const struct op_class class = {.withdraw = withdraw};
-    struct waiting_room *room = worker->closed ? NULL : room_of(worker);
-    if (!room) {
-        stream_wait_release(&ordered->gate);
+    ordered->order = worker->closed ? NULL : stream_order_of(worker);
+    if (!ordered->order) {
+        stream_wait_release(&ordered->watch.wait);
         return worker->closed ? worker_closed_error("ordering on a stream")
                               : error_no_memory("an operation on a stream");
     }
@@ -168,11 +223,7 @@ static weft_status admit(weft_worker *worker, struct ordered *ordered, weft_op *
     ordered->posted_at = worker_now(worker);
     if (ordered->peer)
         ordered->peer->ordered++;
-    list_append(&room->waiting, &ordered->node);
-    if (list_empty(&room->poller.node)) {
-        worker_add_poller(worker, &room->poller);
-        worker_start_timer(worker, &room->timer, NAP, wake);
-    }
+    stream_watch_start(ordered->order, &ordered->watch);
     return op_posted(op);
 }
 
@@ -184,16 +235,17 @@ weft_status ordered_post(weft_worker *worker, weft_peer *peer, void *stream,
     weft_status status = ordered ? device_of_stream(WEFT_MEMORY_DETECT, stream, &device)
                                  : error_no_memory("an operation on a stream");
     if (status == WEFT_OK) {
-        *ordered = (struct ordered){.peer = peer, .verb = verb};
+        *ordered = (struct ordered){
+            .watch = {.poll = poll_ordered, .fail = fail_ordered}, .peer = peer, .verb = verb};
         memcpy(ordered->args, args, size);
-        status = stream_wait_insert(&ordered->gate, device, stream);
+        status = stream_wait_insert(&ordered->watch.wait, device, stream);
     }
     weft_op own;
     op = op_or(op, &own);
     weft_status entered =
         worker ? worker_enter_with("ordering on a stream", worker, peer) : peer_retired_error();
     if (status == WEFT_OK && (status = entered) != WEFT_OK)
-        stream_wait_release(&ordered->gate);
+        stream_wait_release(&ordered->watch.wait);
     if (status != WEFT_OK || (status = admit(worker, ordered, op)) != WEFT_PENDING) {
         op->length = 0;
         op_settle(op, status);

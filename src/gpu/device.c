@@ -371,9 +371,11 @@ weft_status stream_wait_insert(struct stream_wait *gate, struct device *device, 
     minds_exit = minds_exit || atexit(open_all_gates) == 0;
     bool taken = take_slot(gate);
     pthread_rwlock_unlock(&gate_lock);
-    if (!taken)
+    if (!taken) {
+        gate->device = NULL;
         return error_set(WEFT_ERR_NO_MEMORY,
                          "%d operations wait on this device's streams; let some end first", GATES);
+    }
     weft_status status = device->ops->hold(device, stream, gate->slot, gate->value);
     if (status != WEFT_OK) {
         gate->slot->reached = gate->value;
@@ -383,10 +385,13 @@ weft_status stream_wait_insert(struct stream_wait *gate, struct device *device, 
 }
 
 bool stream_wait_reached(const struct stream_wait *gate) {
-    return gate->slot->reached == gate->value;
+    return !gate->device || gate->slot->reached == gate->value;
 }
 
 void stream_wait_release(struct stream_wait *gate) {
+    if (!gate->device)
+        return;
+    gate->device = NULL;
     gate->slot->opened = gate->value;
     gates_closed--;
     sweep();

@@ -142,7 +142,7 @@ void device_discard(struct device *device, void *thing, void (*drop)(struct devi
 /* ---- Gates: a place in a caller's stream, where its later work waits for the host ---- */
 
 struct stream_wait {
-    struct device *device;
+    struct device *device; /* NULL unless it is inserted; it then counts as reached and released */
     struct gate_slot *slot;
     uint32_t value;
 };

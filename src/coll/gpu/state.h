@@ -2,6 +2,7 @@
 #pragma once
 
 #include "coll/team/engines.h"
+#include "core/stream_order.h"
 #include "gpu/kernels.h"
 
 enum gpu_task_phase {
@@ -28,21 +29,20 @@ struct room {
 };
 
 struct gpu_task {
-    struct list node; /* in line->GPU tasks */
+    struct stream_watch watch; /* started, except in TASK_DRIVEN */
+    struct list node;          /* in line->pending, or empty */
     struct call *call;
     const struct driver *driver; /* the call's own, as are the next two */
     char *buffers[2];            /* by space */
     uint64_t signature;
     enum gpu_task_phase phase;
-    struct device *device;   /* of the data, or else of the stream; or NULL */
-    struct device *streams;  /* that of the stream, or NULL */
-    bool staged;             /* some data is on a device */
-    bool all_there;          /* there is no data anywhere but on `device` */
-    struct stream_wait gate; /* all zeros without one */
-    struct room room;        /* the host's copy of the buffers */
-    int member;              /* whose block is being copied, and how much of it has been */
+    struct device *device;  /* of the data, or else of the stream; or NULL */
+    struct device *streams; /* that of the stream, or NULL */
+    bool staged;            /* some data is on a device */
+    bool all_there;         /* there is no data anywhere but on `device` */
+    struct room room;       /* the host's copy of the buffers */
+    int member;             /* whose block is being copied, and how much of it has been */
     uint64_t copied;
-    uint64_t checked_at;
     void *event; /* behind NCCL's work */
     bool waits;  /* it counts as one of the devices' waiters */
     /* The two sets of the call's map, by member. */
@@ -53,9 +53,10 @@ struct gpu_task {
 /* What a team keeps for its GPU tasks. */
 struct line {
     weft_team *team;
-    struct list gpu_tasks; /* in the order posted */
-    struct poller poller;
-    struct timer nap;
+    struct stream_order *order;
+    /* The tasks of the team's sequence that have not reached their drivers, in the order posted.
+     * Only the first may go on. */
+    struct list pending;
     struct room spare;
     struct share *share;
     enum { NCCL_UNTRIED, NCCL_READY, NCCL_OFF } nccl;

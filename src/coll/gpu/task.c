@@ -7,15 +7,8 @@
 #include "coll/gpu/state.h"
 #include "core/worker.h"
 
-/* Neither a stream nor a device can wake a sleeping worker. */
-#define NAP (500 * MICROSECOND)
-#define CHECK_EVERY (10 * MILLISECOND)
 /* In the signature's field for the algorithm, so that a member that does not use NCCL is told. */
 #define SIGNED_FOR_NCCL ((uint64_t)1 << 63)
-
-static struct gpu_task *gpu_task_at(struct list *node) {
-    return CONTAINER_OF(node, struct gpu_task, node);
-}
 
 enum gpu_task_outcome gpu_task_fail(struct gpu_task *gpu_task, weft_status status) {
     weft_team *team = gpu_task->call->team;
@@ -24,12 +17,14 @@ enum gpu_task_outcome gpu_task_fail(struct gpu_task *gpu_task, weft_status statu
     return TASK_FAILED;
 }
 
-static bool holds_back(const struct gpu_task *gpu_task) {
-    return gpu_task->call->whole && gpu_task->phase < TASK_DRIVEN && !list_empty(&gpu_task->node);
+/* Lets the next call of the sequence go on. */
+static void leave_pending(struct gpu_task *gpu_task) {
+    weft_team *team = gpu_task->call->team;
+    list_remove(&gpu_task->node);
+    team->riding = !list_empty(&team->line->pending);
 }
 
 static void enter_phase(struct gpu_task *gpu_task, enum gpu_task_phase phase) {
-    gpu_task->call->team->riding -= holds_back(gpu_task) && phase >= TASK_DRIVEN;
     gpu_task->phase = phase;
     gpu_task->member = 0;
     gpu_task->copied = 0;
@@ -48,21 +43,16 @@ bool gpu_task_end(struct call *call) {
     struct line *line = call->team->line;
     if (call->stage == CALL_RUNNING && gpu_task->phase == TASK_DRIVEN && gpu_task->staged) {
         enter_phase(gpu_task, TASK_STORING);
-        call->team->worker->needs_wakeup = true;
+        stream_watch_start(line->order, &gpu_task->watch);
         return false;
     }
-    call->team->riding -= holds_back(gpu_task);
+    leave_pending(gpu_task);
+    stream_watch_stop(line->order, &gpu_task->watch);
     gpu_task_leave_room(gpu_task);
     set_waiting(gpu_task, false);
-    if (gpu_task->gate.device)
-        stream_wait_release(&gpu_task->gate);
+    stream_wait_release(&gpu_task->watch.wait);
     if (gpu_task->event)
         device_discard(gpu_task->device, gpu_task->event, gpu_task->device->ops->forget);
-    list_remove(&gpu_task->node);
-    if (list_empty(&line->gpu_tasks)) {
-        list_remove(&line->poller.node);
-        worker_stop_timer(call->team->worker, &line->nap);
-    }
     call->driver = gpu_task->driver;
     call->signature.fields = gpu_task->signature;
     call->gpu_task = NULL;
@@ -74,9 +64,9 @@ bool gpu_task_end(struct call *call) {
 void line_shut(struct line *line) {
     weft_worker *worker = line->team->worker;
     uint64_t deadline = clock_after(clock_now(), context_settings(worker->context)->linger_ns);
-    LIST_EACH (node, &line->gpu_tasks) {
-        struct gpu_task *gpu_task = gpu_task_at(node);
-        if (gpu_task->phase != TASK_LEAVING_NCCL)
+    LIST_EACH (node, &line->team->calls) {
+        struct gpu_task *gpu_task = CONTAINER_OF(node, struct call, node)->gpu_task;
+        if (!gpu_task || gpu_task->phase != TASK_LEAVING_NCCL)
             continue;
         while (nccl_test_device(gpu_task) == WEFT_PENDING && !stream_waits_exist() &&
                clock_now() < deadline)
@@ -115,27 +105,14 @@ static enum gpu_task_outcome outcome_of(struct gpu_task *gpu_task, weft_status s
     return status == WEFT_OK ? TASK_DONE : pending;
 }
 
-/* One that has failed reaches no gate. */
-static enum gpu_task_outcome check_device(struct gpu_task *gpu_task) {
-    struct device *device = gpu_task->gate.device;
-    uint64_t now = worker_now(gpu_task->call->team->worker);
-    if (now - gpu_task->checked_at < CHECK_EVERY)
-        return TASK_STUCK;
-    gpu_task->checked_at = now;
-    weft_status status = device->ops->finish(device, device->copies);
-    return status == WEFT_OK ? TASK_STUCK : gpu_task_fail(gpu_task, status);
-}
-
 static enum gpu_task_outcome step(struct gpu_task *gpu_task) {
     switch (gpu_task->phase) {
     case TASK_WAITING:
-        if (gpu_task->gate.device && !stream_wait_reached(&gpu_task->gate))
-            return check_device(gpu_task);
+        if (!stream_wait_reached(&gpu_task->watch.wait))
+            return TASK_STUCK;
         return share_suits(gpu_task) ? share_begin(gpu_task) : TASK_DECLINED;
     case TASK_SHARING:
         return share_advance(gpu_task);
-    case TASK_DRIVEN:
-        return TASK_STUCK;
     case TASK_ON_NCCL:
         return outcome_of(gpu_task, nccl_test(gpu_task), TASK_STUCK);
     case TASK_LEAVING_NCCL:
@@ -146,8 +123,12 @@ static enum gpu_task_outcome step(struct gpu_task *gpu_task) {
 }
 
 /* False if nothing happened. Otherwise any of the team's GPU tasks may be gone. */
-static bool advance(struct gpu_task *gpu_task) {
+static bool advance(struct stream_watch *watch) {
+    struct gpu_task *gpu_task = CONTAINER_OF(watch, struct gpu_task, watch);
     struct call *call = gpu_task->call;
+    struct line *line = call->team->line;
+    if (!list_empty(&gpu_task->node) && line->pending.next != &gpu_task->node)
+        return false;
     enum gpu_task_outcome outcome = step(gpu_task);
     if (outcome == TASK_STUCK || outcome == TASK_FAILED)
         return outcome == TASK_FAILED;
@@ -160,6 +141,8 @@ static bool advance(struct gpu_task *gpu_task) {
     } else if (outcome == TASK_DECLINED ||
                (outcome == TASK_DONE && gpu_task->phase == TASK_LOADING)) {
         enter_phase(gpu_task, TASK_DRIVEN);
+        leave_pending(gpu_task);
+        stream_watch_stop(line->order, watch);
         gpu_task->driver->start(call);
     } else if (outcome == TASK_DONE) {
         call_end(call);
@@ -167,28 +150,8 @@ static bool advance(struct gpu_task *gpu_task) {
     return true;
 }
 
-static unsigned poll_line(struct poller *poller) {
-    bool held = false;
-    LIST_EACH (node, &CONTAINER_OF(poller, struct line, poller)->gpu_tasks) {
-        struct gpu_task *gpu_task = gpu_task_at(node);
-        if (!(held && holds_back(gpu_task)) && advance(gpu_task))
-            return 1;
-        held |= holds_back(gpu_task);
-    }
-    return 0;
-}
-
-static void wake_up(struct timer *timer) {
-    (void)timer;
-}
-
-static bool arm_line(struct poller *poller) {
-    struct line *line = CONTAINER_OF(poller, struct line, poller);
-    LIST_EACH (node, &line->gpu_tasks) {
-        if (gpu_task_at(node)->phase != TASK_DRIVEN && !timer_running(&line->nap))
-            worker_start_timer(line->team->worker, &line->nap, NAP, wake_up);
-    }
-    return true;
+static void device_failed(struct stream_watch *watch, weft_status status) {
+    gpu_task_fail(CONTAINER_OF(watch, struct gpu_task, watch), status);
 }
 
 /* ---- Starting ---- */
@@ -196,10 +159,11 @@ static bool arm_line(struct poller *poller) {
 static void start(struct call *call) {
     struct gpu_task *gpu_task = call->gpu_task;
     struct line *line = call->team->line;
-    if (list_empty(&line->gpu_tasks))
-        worker_add_poller(call->team->worker, &line->poller);
-    list_append(&line->gpu_tasks, &gpu_task->node);
-    call->team->riding += holds_back(gpu_task);
+    stream_watch_start(line->order, &gpu_task->watch);
+    if (call->whole && gpu_task->phase == TASK_WAITING) {
+        list_append(&line->pending, &gpu_task->node);
+        call->team->riding = true;
+    }
     set_waiting(gpu_task, gpu_task->phase == TASK_ON_NCCL);
     weft_status status = gpu_task->phase == TASK_ON_NCCL ? nccl_start(gpu_task) : WEFT_OK;
     if (status != WEFT_OK)
@@ -208,18 +172,27 @@ static void start(struct call *call) {
 
 static const struct driver gpu_task_driver = {.start = start, .stop = stop, .awaited = awaited};
 
+static struct line *line_new(weft_team *team) {
+    struct stream_order *order = stream_order_of(team->worker);
+    struct line *line = order ? malloc(sizeof *line) : NULL;
+    if (line) {
+        *line = (struct line){.team = team, .order = order};
+        list_init(&line->pending);
+    }
+    return line;
+}
+
 static struct gpu_task *gpu_task_new(struct call *call) {
     weft_team *team = call->team;
-    if (!team->line && (team->line = malloc(sizeof *team->line))) {
-        *team->line = (struct line){.team = team, .poller = {.poll = poll_line, .arm = arm_line}};
-        list_init(&team->line->gpu_tasks);
-        list_init(&team->line->poller.node);
-    }
+    if (!team->line)
+        team->line = line_new(team);
     size_t size = (size_t)call->spec.ranks.size;
     struct gpu_task *gpu_task =
         team->line ? calloc(1, sizeof *gpu_task + 2 * size * sizeof(struct byte_range)) : NULL;
     if (!gpu_task)
         return NULL;
+    gpu_task->watch = (struct stream_watch){.poll = advance, .fail = device_failed};
+    list_init(&gpu_task->watch.node);
     list_init(&gpu_task->node);
     gpu_task->call = call;
     gpu_task->buffers[PLAN_IN] = call->in;
@@ -228,7 +201,7 @@ static struct gpu_task *gpu_task_new(struct call *call) {
     return gpu_task;
 }
 
-static void cma_control(struct gpu_task *gpu_task) {
+static void wrap_driver(struct gpu_task *gpu_task) {
     struct call *call = gpu_task->call;
     gpu_task->driver = call->driver;
     gpu_task->signature = call->signature.fields;
@@ -247,7 +220,7 @@ void gpu_task_behind(struct call *call) {
             call_end(call);
             return;
         }
-        cma_control(gpu_task);
+        wrap_driver(gpu_task);
     }
     call->driver->start(call);
 }
@@ -271,16 +244,14 @@ static weft_status equip(struct gpu_task *gpu_task, uint64_t timeout_ns) {
     bool wants_share = !line->share && share_suits(gpu_task);
     worker_leave(worker);
     struct share *share = wants_share ? share_take(gpu_task->device) : NULL;
-    weft_status status = call->stream
-                             ? stream_wait_insert(&gpu_task->gate, gpu_task->streams, call->stream)
-                             : WEFT_OK;
+    weft_status status =
+        call->stream ? stream_wait_insert(&gpu_task->watch.wait, gpu_task->streams, call->stream)
+                     : WEFT_OK;
     worker_enter(worker);
     if (line->share)
         share_give_back(share);
     else
         line->share = share;
-    if (status != WEFT_OK)
-        gpu_task->gate.device = NULL;
     return status;
 }
 
@@ -297,7 +268,7 @@ weft_status gpu_task_post(struct call *call, weft_op *op) {
     if (status == WEFT_OK)
         status = team_check_open(team);
     if (gpu_task)
-        cma_control(gpu_task);
+        wrap_driver(gpu_task);
     if (status == WEFT_OK)
         return call_start(call, op, 0);
     return call_refuse(

@@ -92,7 +92,7 @@ struct weft_team {
     struct member *members;
     struct node *node; /* the on-node collectives' own */
     struct line *line; /* the GPU tasks' own */
-    unsigned riding;   /* how many GPU tasks later calls have to wait for */
+    bool riding;       /* later calls have to wait behind a GPU task */
 
     struct list calls; /* in flight, in the order posted */
     struct list idle;  /* kept for the next call like them, the last used first */

@@ -290,6 +290,48 @@ TEST_EACH(a_call_waits_for_its_stream_and_holds_it_back, transports) {
     squad_run(2, ordered);
 }
 
+/* Rank 0 sends its number, rank 1 receives that over its own, reduces both, and sends the sum back.
+ * The stream alone orders these. */
+static void mixed(weft_team *world) {
+    int me = weft_rank(world);
+    void *stream = gpu_stream();
+    weft_peer *other = weft_team_peer(world, !me);
+    uint32_t *numbers = gpu_alloc(2 * sizeof *numbers);
+    uint32_t values[2] = {me ? 1 : 21, 0};
+    weft_op ops[3] = {0};
+    gpu_write(numbers, values, sizeof values);
+    warm_up(world);
+    gpu_sample_run(world, sum_of(1), ON_DEVICE);
+    unsigned block = gpu_block(stream);
+    for (int turn = 0; turn < 2; turn++) {
+        weft_buffer buffer = {.base = numbers + turn, .length = sizeof *numbers, .stream = stream};
+        assert_status(
+            me == turn
+                ? weft_send_with(other, WEFT_ARGS(weft_send_args, .buffer = buffer), &ops[turn])
+                : weft_recv_with(weft_team_worker(world),
+                                 WEFT_ARGS(weft_recv_args, .buffer = buffer), &ops[turn]),
+            WEFT_PENDING);
+        if (turn == 0)
+            assert_status(weft_collective_with(
+                              world,
+                              WEFT_ARGS(weft_collective_args, .kind = WEFT_REDUCE, .root = 1,
+                                        .in = numbers, .out = numbers + 1, .count = 1,
+                                        .type = WEFT_U32, .reduction = WEFT_SUM, .stream = stream),
+                              &ops[2]),
+                          WEFT_PENDING);
+    }
+    gpu_unblock(block);
+    for (size_t at = 0; at < COUNT_OF(ops); at++)
+        assert_ok(weft_wait(&ops[at]));
+    gpu_sync(stream);
+    gpu_read(values, numbers, sizeof values);
+    assert_int_equal(values[1], 42);
+}
+
+TEST(messages_and_collectives_keep_their_order_on_one_stream) {
+    squad_run(2, mixed);
+}
+
 static void pageable_behind(weft_team *world) {
     struct gpu_sample sample;
     weft_op op = {0};
