@@ -63,8 +63,8 @@ static long size_of(enum launcher launcher) {
 }
 
 /* A script that copies a launcher's numbers for PyTorch starts no job of its own. */
-static bool script_copies(enum launcher cm) {
-    return !size_of(cm) || size_of(cm) == size_of(SCRIPT);
+static bool script_copies(enum launcher launcher) {
+    return !size_of(launcher) || size_of(launcher) == size_of(SCRIPT);
 }
 
 static bool is_present(enum launcher launcher, const struct settings *settings) {

@@ -1,5 +1,9 @@
-/* The acceptor's side of a handshake, from accept() to the verdict. An arrival costs one descriptor
- * and a few kilobytes, for a bounded time, and there is a bounded number of them. */
+/* The passive side of a handshake, at a context's own sockets and at listeners:
+ *
+ *     accept() -> AUTH_REQ -> send AUTH_REP -> CONN_REQ -> [a listener's owner decides] -> CONN_REP
+ *
+ * An acceptor costs one descriptor and a few kilobytes, for a bounded time, and there is a bounded
+ * number of them. */
 #include "cm/accept.h"
 
 #include <errno.h>
@@ -11,310 +15,396 @@
 #include "base/fd.h"
 #include "base/log.h"
 
-#define PATIENCE (10 * SECOND)
-#define TIME_TO_SPEAK (100 * MILLISECOND)
+#define HANDSHAKE_TIMEOUT (10 * SECOND)
+#define EVICTION_AGE (100 * MILLISECOND)
 
-enum { STRANGERS_MAX = 256, GUESTS_MAX = 4096 };
+enum { UNAUTHENTICATED_MAX = 256, AUTHENTICATED_MAX = 4096 };
 
-static struct loop *loop_of(const struct arrival *arrival) {
-    return &arrival->listen_socket->cm->loop;
+static struct loop *loop_of(const struct acceptor *acceptor) {
+    return &acceptor->listen_socket->cm->loop;
 }
 
-static struct arrival *oldest(const struct accept_queue *accept_queue) {
-    return CONTAINER_OF(accept_queue->arrivals.next, struct arrival, node);
+/* NULL at a context's own socket. */
+static struct cm_listener *listener_of(const struct acceptor *acceptor) {
+    return acceptor->listen_socket->listener;
 }
 
-static void leave_accept_queue(struct arrival *arrival) {
-    if (!arrival->accept_queue)
+static struct acceptor *oldest(const struct accept_queue *accept_queue) {
+    return CONTAINER_OF(accept_queue->acceptors.next, struct acceptor, node);
+}
+
+static void leave_accept_queue(struct acceptor *acceptor) {
+    if (!acceptor->accept_queue)
         return;
-    list_remove(&arrival->node);
-    arrival->accept_queue->count--;
-    arrival->accept_queue = NULL;
+    list_remove(&acceptor->node);
+    acceptor->accept_queue->count--;
+    acceptor->accept_queue = NULL;
 }
 
-static void drop(struct arrival *arrival) {
-    if (arrival->request)
-        gate_forget_request(arrival);
-    leave_accept_queue(arrival);
-    loop_unwatch(loop_of(arrival), &arrival->watch);
-    loop_cancel(loop_of(arrival), &arrival->timer);
-    handshake_end(&arrival->handshake);
-    free(arrival);
+static void drop(struct acceptor *acceptor) {
+    if (acceptor->request) {
+        map_remove(&acceptor->listen_socket->cm->requests, acceptor->request);
+        cm_worker_retract(listener_of(acceptor)->cm_worker, EVENT_CONN_REQ, acceptor->request);
+    }
+    leave_accept_queue(acceptor);
+    loop_unwatch(loop_of(acceptor), &acceptor->watch);
+    loop_cancel(loop_of(acceptor), &acceptor->timer);
+    handshake_end(&acceptor->handshake);
+    free(acceptor);
 }
 
-void arrival_refuse(struct arrival *arrival, enum answer answer) {
-    handshake_send_refusal(arrival->handshake.socket, answer);
-    drop(arrival);
+/* A refusal is in the clear, so the active side takes it only as the word of this one address. */
+static void refuse(struct acceptor *acceptor, enum answer answer) {
+    handshake_send_refusal(acceptor->handshake.socket, answer);
+    drop(acceptor);
 }
 
-void arrival_answer(struct arrival *arrival, const struct greeting *verdict) {
-    (void)handshake_send_greeting(&arrival->handshake, verdict, NULL, 0);
-    drop(arrival);
+void acceptor_reply(struct acceptor *acceptor, const struct conn_message *conn_rep) {
+    (void)handshake_send_sealed(&acceptor->handshake, conn_rep, NULL, 0);
+    drop(acceptor);
 }
 
-static void decline(struct arrival *arrival, enum answer answer) {
-    arrival_answer(arrival, &(struct greeting){.answer = answer});
+static void decline(struct acceptor *acceptor, enum answer answer) {
+    acceptor_reply(acceptor, &(struct conn_message){.answer = answer});
 }
 
-void arrival_enter(struct arrival *arrival, struct accept_queue *accept_queue) {
-    leave_accept_queue(arrival);
+/* A full queue turns its oldest away. */
+static void enqueue(struct acceptor *acceptor, struct accept_queue *accept_queue) {
+    leave_accept_queue(acceptor);
     if (accept_queue->count >= accept_queue->limit)
-        arrival_refuse(oldest(accept_queue), ANSWER_BUSY);
-    list_append(&accept_queue->arrivals, &arrival->node);
+        refuse(oldest(accept_queue), ANSWER_BUSY);
+    list_append(&accept_queue->acceptors, &acceptor->node);
     accept_queue->count++;
-    arrival->accept_queue = accept_queue;
+    acceptor->accept_queue = accept_queue;
 }
 
-static struct cm_worker *open_target(const struct arrival *arrival) {
-    struct cm_worker *cm_worker = map_get(&arrival->listen_socket->cm->cm_workers, arrival->target);
+static struct cm_worker *open_target(const struct acceptor *acceptor) {
+    struct cm_worker *cm_worker =
+        map_get(&acceptor->listen_socket->cm->cm_workers, acceptor->target);
     return cm_worker && !cm_worker->stopped ? cm_worker : NULL;
 }
 
-bool arrival_admit(struct arrival *arrival, struct cm_worker *cm_worker,
-                   const struct greeting *verdict) {
-    struct handshake *handshake = &arrival->handshake;
-    loop_unwatch(loop_of(arrival), &arrival->watch);
+bool acceptor_admit(struct acceptor *acceptor, struct cm_worker *cm_worker,
+                    const struct conn_message *conn_rep) {
+    struct handshake *handshake = &acceptor->handshake;
+    loop_unwatch(loop_of(acceptor), &acceptor->watch);
     cm_worker_offer_credit(cm_worker, handshake);
     int socket =
         cm_worker_admit(cm_worker, &(struct admission){.handshake = handshake,
                                                        .pair_fd = &handshake->fds[1],
-                                                       .peer = &arrival->hello,
-                                                       .ip = &arrival->from,
-                                                       .main = arrival->main,
-                                                       .trusted = arrival->way != WAY_KEYLESS});
+                                                       .peer = &acceptor->conn_req,
+                                                       .ip = &acceptor->from,
+                                                       .main = acceptor->main,
+                                                       .trusted = conn_trusted(acceptor->kind)});
     if (socket < 0) {
         cm_short_of(cm_worker->cm, errno);
-        arrival_refuse(arrival, ANSWER_NO_FDS);
+        refuse(acceptor, ANSWER_NO_FDS);
         return false;
     }
-    if (!arrival->main)
-        dial_abandon(cm_worker, address_identity(&arrival->hello.address));
+    if (!acceptor->main)
+        connector_abandon(cm_worker, address_identity(&acceptor->conn_req.address));
     /* The event is queued, but the worker needs our lock to take it: no frame can go first. */
     handshake->socket = socket;
-    if (!handshake_send_greeting(handshake, verdict, NULL, 0))
+    if (!handshake_send_sealed(handshake, conn_rep, NULL, 0))
         shutdown(socket, SHUT_RDWR);
     handshake->socket = -1;
-    drop(arrival);
+    drop(acceptor);
     return true;
 }
 
-static void judge(struct timer *timer) {
-    struct arrival *arrival = CONTAINER_OF(timer, struct arrival, timer);
-    struct cm_worker *cm_worker = open_target(arrival);
-    uint64_t identity = address_identity(&arrival->hello.address);
+/* ---- CONN_REQ ---- */
+
+static void decide_connection(struct timer *timer) {
+    struct acceptor *acceptor = CONTAINER_OF(timer, struct acceptor, timer);
+    struct cm_worker *cm_worker = open_target(acceptor);
+    uint64_t identity = address_identity(&acceptor->conn_req.address);
     if (!cm_worker) {
-        decline(arrival, ANSWER_CLOSED);
+        decline(acceptor, ANSWER_CLOSED);
         return;
     }
-    bool crossed = dial_committed(cm_worker, identity);
-    if (handshake_hung_up(&arrival->handshake)) {
-        drop(arrival);
+    bool crossed = connector_committed(cm_worker, identity);
+    if (handshake_hung_up(&acceptor->handshake)) {
+        drop(acceptor);
     } else if (map_get(&cm_worker->connected, identity) ||
                (crossed && cm_worker->identity <= identity)) {
-        decline(arrival, ANSWER_DUPLICATE);
+        decline(acceptor, ANSWER_DUPLICATE);
     } else if (crossed) {
-        /* Theirs wins, but only their verdict on ours proves that no frame is on its way there. */
-        loop_recheck(loop_of(arrival), timer, arrival->since, judge);
+        /* Theirs wins, but only their CONN_REP to ours proves that no frame is on its way. */
+        loop_recheck(loop_of(acceptor), timer, acceptor->since, decide_connection);
     } else {
-        struct greeting verdict = {.answer = ANSWER_YES};
-        cm_worker_introduce(cm_worker, &verdict);
-        arrival_admit(arrival, cm_worker, &verdict);
+        struct conn_message conn_rep = {.answer = ANSWER_YES};
+        cm_worker_identify(cm_worker, &conn_rep);
+        acceptor_admit(acceptor, cm_worker, &conn_rep);
     }
 }
 
-/* The verdict of the main connection may still be on its way to us, so the dialler tries again. */
-static void judge_rail(struct arrival *arrival) {
-    struct cm_worker *cm_worker = open_target(arrival);
-    uint64_t identity = address_identity(&arrival->hello.address);
+/* The main connection's CONN_REP may still be on its way to us, so an unknown session is told to
+ * try again. */
+static void decide_rail(struct acceptor *acceptor) {
+    struct cm_worker *cm_worker = open_target(acceptor);
+    uint64_t identity = address_identity(&acceptor->conn_req.address);
     if (!cm_worker)
-        decline(arrival, ANSWER_CLOSED);
-    else if (!(arrival->main = cm_worker_session(cm_worker, identity, arrival->hello.token)))
-        arrival_refuse(arrival, ANSWER_BUSY);
+        decline(acceptor, ANSWER_CLOSED);
+    else if (!(acceptor->main = cm_worker_session(cm_worker, identity, acceptor->conn_req.token)))
+        refuse(acceptor, ANSWER_BUSY);
     else
-        arrival_admit(
-            arrival, cm_worker,
-            &(struct greeting){.answer = ANSWER_YES, .boot = cm_worker->cm->machine.boot});
+        acceptor_admit(
+            acceptor, cm_worker,
+            &(struct conn_message){.answer = ANSWER_YES, .boot = cm_worker->cm->machine.boot});
 }
 
-static void serve_fetch(struct arrival *arrival) {
-    int fd = cm_offered(arrival->listen_socket->cm, arrival->hello.token);
+static void serve_fetch(struct acceptor *acceptor) {
+    int fd = cm_offered(acceptor->listen_socket->cm, acceptor->conn_req.token);
     if (fd < 0)
-        decline(arrival, ANSWER_NO_TOKEN);
-    else if (handshake_send_greeting(&arrival->handshake, &(struct greeting){.answer = ANSWER_YES},
-                                     &fd, 1))
-        drop(arrival);
+        decline(acceptor, ANSWER_NO_TOKEN);
+    else if (handshake_send_sealed(&acceptor->handshake,
+                                   &(struct conn_message){.answer = ANSWER_YES}, &fd, 1))
+        drop(acceptor);
     else
-        arrival_refuse(arrival, ANSWER_NO_SHM);
+        refuse(acceptor, ANSWER_NO_SHM);
+}
+
+static void post_request(struct cm_listener *listener, struct acceptor *acceptor) {
+    struct cm *cm = listener->listen_socket.cm;
+    struct event *event = event_new(EVENT_CONN_REQ, sizeof(struct conn_info));
+    if (!event || !map_put(&cm->requests, ++cm->last_request, acceptor)) {
+        event_free(event);
+        refuse(acceptor, ANSWER_NO_FDS);
+        return;
+    }
+    event->id = acceptor->request = cm->last_request;
+    event->info = event_room(event);
+    *event->info = (struct conn_info){.owner = listener->owner,
+                                      .from = acceptor->from,
+                                      .keyed = acceptor->kind == CONN_KEYED,
+                                      .private = acceptor->conn_req.private};
+    cm_worker_post(listener->cm_worker, event);
+}
+
+/* A client that has closed its last connection must not be given the peer that ends with it, so
+ * its request waits until that connection has ended here too. */
+static void post_request_when_clear(struct timer *timer) {
+    struct acceptor *acceptor = CONTAINER_OF(timer, struct acceptor, timer);
+    struct cm_listener *listener = listener_of(acceptor);
+    uint64_t identity = address_identity(&acceptor->conn_req.address);
+    if (!acceptor->conn_req.has_connection &&
+        cm_worker_connected_at(listener->cm_worker, identity) < acceptor->since)
+        loop_recheck(loop_of(acceptor), timer, acceptor->since, post_request_when_clear);
+    else
+        post_request(listener, acceptor);
+}
+
+static void ask_owner(struct acceptor *acceptor) {
+    struct accept_queue *backlog = &listener_of(acceptor)->backlog;
+    if (backlog->count >= backlog->limit) {
+        refuse(acceptor, ANSWER_BUSY);
+        return;
+    }
+    enqueue(acceptor, backlog);
+    post_request_when_clear(&acceptor->timer);
 }
 
 static void on_hang_up(struct watch *watch) {
-    drop(CONTAINER_OF(watch, struct arrival, watch));
+    drop(CONTAINER_OF(watch, struct acceptor, watch));
 }
 
-static void on_hello(struct arrival *arrival) {
-    struct handshake *handshake = &arrival->handshake;
-    bool authentic = handshake_parse_greeting(handshake, &arrival->hello);
-    if (arrival->way == WAY_KEYLESS)
-        greeting_make_anonymous(&arrival->hello);
-    loop_cancel(loop_of(arrival), &arrival->timer);
-    if (!authentic || address_check(&arrival->hello.address, sizeof(weft_address)) != WEFT_OK ||
-        !loop_watch(loop_of(arrival), &arrival->watch, handshake->socket, EPOLLRDHUP, on_hang_up)) {
-        drop(arrival);
-    } else if (arrival->way == WAY_FETCH) {
-        serve_fetch(arrival);
-    } else if (arrival->way == WAY_RAIL) {
-        judge_rail(arrival);
+static void on_conn_req(struct acceptor *acceptor) {
+    struct handshake *handshake = &acceptor->handshake;
+    bool authentic = handshake_parse_sealed(handshake, &acceptor->conn_req);
+    if (!conn_trusted(acceptor->kind))
+        conn_message_make_anonymous(&acceptor->conn_req);
+    loop_cancel(loop_of(acceptor), &acceptor->timer);
+    if (!authentic || address_check(&acceptor->conn_req.address, sizeof(weft_address)) != WEFT_OK ||
+        !loop_watch(loop_of(acceptor), &acceptor->watch, handshake->socket, EPOLLRDHUP,
+                    on_hang_up)) {
+        drop(acceptor);
+    } else if (acceptor->kind == CONN_FETCH) {
+        serve_fetch(acceptor);
+    } else if (acceptor->kind == CONN_RAIL) {
+        decide_rail(acceptor);
     } else if (handshake->local && (handshake->fds[0] < 0 || handshake->fds[1] < 0)) {
         if (handshake->fds_lost)
-            cm_short_of(arrival->listen_socket->cm, EMFILE);
-        arrival_refuse(arrival, ANSWER_NO_SHM);
-    } else if (arrival->listen_socket->of_gate) {
-        gate_on_hello(&arrival->timer);
+            cm_short_of(acceptor->listen_socket->cm, EMFILE);
+        refuse(acceptor, ANSWER_NO_SHM);
+    } else if (listener_of(acceptor)) {
+        ask_owner(acceptor);
     } else {
-        judge(&arrival->timer);
+        decide_connection(&acceptor->timer);
     }
 }
 
-static bool way_fits_socket(enum way way, const struct listen_socket *listen_socket) {
-    if (listen_socket->of_gate)
-        return way == WAY_KEYED || way == WAY_KEYLESS;
-    return listen_socket->local ? way == WAY_LOCAL || way == WAY_FETCH
-                                : way == WAY_TCP || way == WAY_RAIL;
+/* ---- AUTH_REQ ---- */
+
+static bool kind_fits_socket(enum conn_kind kind, const struct listen_socket *listen_socket) {
+    if (listen_socket->listener)
+        return kind == CONN_KEYED || kind == CONN_KEYLESS;
+    return listen_socket->local ? kind == CONN_LOCAL || kind == CONN_FETCH
+                                : kind == CONN_TCP || kind == CONN_RAIL;
 }
 
-bool arrival_agrees(struct arrival *arrival) {
-    if (arrival->handshake.encrypted == arrival->listen_socket->cm->settings->encrypt)
-        return true;
-    log_line(LOG_INFO, "refused a connection whose WEFT_ENCRYPT differs");
-    arrival_refuse(arrival, ANSWER_ENCRYPTION);
-    return false;
+/* Whether its AUTH_REQ proves the credential of its kind, and this socket takes that kind. */
+static bool verify_credential(struct acceptor *acceptor) {
+    static const uint8_t no_key[NOISE_KEY];
+    struct handshake *handshake = &acceptor->handshake;
+    if (!listener_of(acceptor))
+        return handshake_verify_auth_req(handshake, acceptor->listen_socket->cm->key);
+    const struct credentials *credentials = &listener_of(acceptor)->credentials;
+    if (acceptor->kind != CONN_KEYLESS)
+        return credentials->has_key && handshake_verify_auth_req(handshake, credentials->key);
+    const uint8_t *key = credentials->always_keyed ? credentials->key : no_key;
+    return credentials->keyless && handshake_verify_auth_req(handshake, key);
 }
 
-static void on_opening(struct arrival *arrival) {
-    struct cm *cm = arrival->listen_socket->cm;
-    struct handshake *handshake = &arrival->handshake;
-    if (!handshake_parse_opening(handshake, &arrival->way, &arrival->target) ||
-        !way_fits_socket(arrival->way, arrival->listen_socket)) {
-        arrival_refuse(arrival, ANSWER_ELSEWHERE);
-        return;
-    }
-    if (arrival->listen_socket->of_gate) {
-        gate_on_opening(arrival);
-        return;
-    }
-    if (!handshake_verify_opening(handshake, cm->key)) {
-        bool here = map_get(&cm->cm_workers, arrival->target);
+static void refuse_credential(struct acceptor *acceptor) {
+    const struct cm_listener *listener = listener_of(acceptor);
+    if (listener) {
+        char text[IP_TEXT_MAX];
+        bool open = listener->credentials.keyless && !listener->credentials.always_keyed;
+        log_line(LOG_INFO, "%s does not know the job's key", ip_text(&acceptor->from, text));
+        refuse(acceptor, open ? ANSWER_KEYLESS : ANSWER_DENIED);
+    } else {
+        bool here = map_get(&acceptor->listen_socket->cm->cm_workers, acceptor->target);
         log_line(LOG_INFO, "refused a connection that does not know the address's secret");
-        arrival_refuse(arrival, here ? ANSWER_DENIED : ANSWER_ELSEWHERE);
-        return;
+        refuse(acceptor, here ? ANSWER_DENIED : ANSWER_ELSEWHERE);
     }
-    if (!arrival_agrees(arrival))
-        return;
-    const struct cm_worker *cm_worker = open_target(arrival);
-    if (!cm_worker) {
-        decline(arrival, ANSWER_CLOSED);
-        return;
-    }
-    /* The doorbell goes now, so that a dialler that cannot take it falls back before we count on
-     * it. This is no replay: an opening of this way never crosses a network. */
-    if (handshake_send_greeting(handshake, &(struct greeting){.answer = ANSWER_YES},
-                                &cm_worker->args.doorbell_fd, arrival->way == WAY_LOCAL))
-        arrival_enter(arrival, &cm->guests);
-    else
-        arrival_refuse(arrival, handshake->local ? ANSWER_NO_SHM : ANSWER_BUSY);
 }
+
+static void send_auth_rep(struct acceptor *acceptor, const struct cm_worker *cm_worker) {
+    struct cm *cm = cm_worker->cm;
+    struct conn_message auth_rep = {.answer = ANSWER_YES};
+    if (acceptor->kind == CONN_KEYED) {
+        auth_rep.token = cm_worker->identity;
+        auth_rep.address =
+            address_pack(&(struct address_parts){.host = cm->self.host, .port = cm->self.port});
+    }
+    /* The doorbell goes now, so that a peer that cannot take it falls back before we count on it.
+     * A local AUTH_REQ never crosses a network, so it is no replay. */
+    if (!handshake_send_sealed(&acceptor->handshake, &auth_rep, &cm_worker->args.doorbell_fd,
+                               acceptor->kind == CONN_LOCAL))
+        refuse(acceptor, acceptor->handshake.local ? ANSWER_NO_SHM : ANSWER_BUSY);
+    else if (acceptor->kind != CONN_KEYLESS)
+        enqueue(acceptor, &cm->authenticated);
+}
+
+static void on_auth_req(struct acceptor *acceptor) {
+    struct handshake *handshake = &acceptor->handshake;
+    if (!handshake_parse_auth_req(handshake, &acceptor->kind, &acceptor->target) ||
+        !kind_fits_socket(acceptor->kind, acceptor->listen_socket)) {
+        refuse(acceptor, ANSWER_ELSEWHERE);
+        return;
+    }
+    const struct cm_listener *listener = listener_of(acceptor);
+    const struct cm_worker *cm_worker = listener ? listener->cm_worker : open_target(acceptor);
+    bool authentic = verify_credential(acceptor);
+    bool encryption_differs =
+        handshake->encrypted != acceptor->listen_socket->cm->settings->encrypt;
+    /* WEFT_ENCRYPT changes which key a listener's client uses, so there it is the better cause. */
+    if (encryption_differs && (authentic || listener)) {
+        log_line(LOG_INFO, "refused a connection whose WEFT_ENCRYPT differs");
+        refuse(acceptor, ANSWER_ENCRYPTION);
+    } else if (!authentic) {
+        refuse_credential(acceptor);
+    } else if (!cm_worker) {
+        decline(acceptor, ANSWER_CLOSED);
+    } else {
+        send_auth_rep(acceptor, cm_worker);
+    }
+}
+
+/* ---- The socket ---- */
 
 static void on_readable(struct watch *watch) {
-    struct arrival *arrival = CONTAINER_OF(watch, struct arrival, watch);
-    switch (handshake_read(&arrival->handshake)) {
+    struct acceptor *acceptor = CONTAINER_OF(watch, struct acceptor, watch);
+    switch (handshake_read(&acceptor->handshake)) {
     case READ_PARTIAL:
         break;
     case READ_WHOLE:
-        if (arrival->way)
-            on_hello(arrival);
+        if (acceptor->kind)
+            on_conn_req(acceptor);
         else
-            on_opening(arrival);
+            on_auth_req(acceptor);
         break;
     case READ_VERSION:
         log_line(LOG_INFO, "refused a connection with handshake version %u; ours is %u",
-                 arrival->handshake.version, HANDSHAKE_VERSION);
-        arrival_refuse(arrival, ANSWER_ELSEWHERE); /* its head has our version */
+                 acceptor->handshake.version, HANDSHAKE_VERSION);
+        refuse(acceptor, ANSWER_ELSEWHERE); /* its head has our version */
         break;
     case READ_FOREIGN:
     case READ_ENDED:
-        drop(arrival);
+        drop(acceptor);
         break;
     }
 }
 
 static void on_timeout(struct timer *timer) {
-    arrival_refuse(CONTAINER_OF(timer, struct arrival, timer), ANSWER_BUSY);
+    refuse(CONTAINER_OF(timer, struct acceptor, timer), ANSWER_BUSY);
 }
 
-static bool came_by_allowed_interface(const struct arrival *arrival) {
-    const struct cm *cm = arrival->listen_socket->cm;
-    if (!arrival->listen_socket->everywhere || !cm->settings->interfaces)
+static bool came_by_allowed_interface(const struct acceptor *acceptor) {
+    const struct cm *cm = acceptor->listen_socket->cm;
+    if (!acceptor->listen_socket->everywhere || !cm->settings->interfaces)
         return true;
     union ip to = {.v6 = {0}};
     socklen_t size = sizeof to;
-    if (getsockname(arrival->handshake.socket, &to.any, &size) != 0)
+    if (getsockname(acceptor->handshake.socket, &to.any, &size) != 0)
         return false;
     to = ip_from_socket(&to.any);
     return machine_allows(&cm->machine, &to);
 }
 
-void arrival_begin(struct listen_socket *listen_socket, int socket, const union ip *from) {
+void acceptor_begin(struct listen_socket *listen_socket, int socket, const union ip *from) {
     struct cm *cm = listen_socket->cm;
-    struct arrival *arrival = calloc(1, sizeof *arrival);
-    if (!arrival) {
+    struct acceptor *acceptor = calloc(1, sizeof *acceptor);
+    if (!acceptor) {
         handshake_send_refusal(socket, ANSWER_NO_FDS);
         fd_close(&socket);
         return;
     }
-    arrival->listen_socket = listen_socket;
-    arrival->from = *from;
-    arrival->since = clock_now();
-    handshake_begin(&arrival->handshake, socket, listen_socket->local);
-    handshake_guard(&arrival->handshake, cm->settings->keepalive_ns);
-    if (!came_by_allowed_interface(arrival)) {
-        arrival_refuse(arrival, ANSWER_INTERFACE);
-    } else if (!loop_watch(&cm->loop, &arrival->watch, socket, EPOLLIN, on_readable)) {
-        arrival_refuse(arrival, ANSWER_NO_FDS);
+    acceptor->listen_socket = listen_socket;
+    acceptor->from = *from;
+    acceptor->since = clock_now();
+    handshake_begin(&acceptor->handshake, socket, listen_socket->local);
+    handshake_guard(&acceptor->handshake, cm->settings->keepalive_ns);
+    if (!came_by_allowed_interface(acceptor)) {
+        refuse(acceptor, ANSWER_INTERFACE);
+    } else if (!loop_watch(&cm->loop, &acceptor->watch, socket, EPOLLIN, on_readable)) {
+        refuse(acceptor, ANSWER_NO_FDS);
     } else {
-        arrival_enter(arrival, &cm->strangers);
-        loop_after(&cm->loop, &arrival->timer, min_u64(PATIENCE, cm->settings->connect_ns),
-                   on_timeout);
-        on_readable(&arrival->watch);
+        enqueue(acceptor, &cm->unauthenticated);
+        loop_after(&cm->loop, &acceptor->timer,
+                   min_u64(HANDSHAKE_TIMEOUT, cm->settings->connect_ns), on_timeout);
+        on_readable(&acceptor->watch);
     }
 }
 
-bool arrival_evict_stranger(struct cm *cm) {
-    if (!cm->strangers.count || clock_now() - oldest(&cm->strangers)->since < TIME_TO_SPEAK)
+bool acceptor_evict_unauthenticated(struct cm *cm) {
+    if (!cm->unauthenticated.count ||
+        clock_now() - oldest(&cm->unauthenticated)->since < EVICTION_AGE)
         return false;
-    arrival_refuse(oldest(&cm->strangers), ANSWER_NO_FDS);
+    refuse(oldest(&cm->unauthenticated), ANSWER_NO_FDS);
     return true;
 }
 
 static void drop_from(struct accept_queue *accept_queue,
                       const struct listen_socket *listen_socket) {
-    LIST_EACH (node, &accept_queue->arrivals) {
-        struct arrival *arrival = CONTAINER_OF(node, struct arrival, node);
-        if (arrival->listen_socket == listen_socket)
-            drop(arrival);
+    LIST_EACH (node, &accept_queue->acceptors) {
+        struct acceptor *acceptor = CONTAINER_OF(node, struct acceptor, node);
+        if (acceptor->listen_socket == listen_socket)
+            drop(acceptor);
     }
 }
 
-void arrivals_drop(struct listen_socket *listen_socket) {
-    drop_from(&listen_socket->cm->strangers, listen_socket);
-    drop_from(&listen_socket->cm->guests, listen_socket);
+void acceptors_drop(struct listen_socket *listen_socket) {
+    drop_from(&listen_socket->cm->unauthenticated, listen_socket);
+    drop_from(&listen_socket->cm->authenticated, listen_socket);
 }
 
 void accept_queues_init(struct cm *cm) {
     /* Most of the process's descriptors stay its own. */
     struct rlimit files = {.rlim_cur = 1024};
     (void)getrlimit(RLIMIT_NOFILE, &files);
-    list_init(&cm->strangers.arrivals);
-    list_init(&cm->guests.arrivals);
-    cm->strangers.limit = min_u64(files.rlim_cur / 8 + 1, STRANGERS_MAX);
-    cm->guests.limit = min_u64(files.rlim_cur / 2 + 1, GUESTS_MAX);
+    list_init(&cm->unauthenticated.acceptors);
+    list_init(&cm->authenticated.acceptors);
+    cm->unauthenticated.limit = min_u64(files.rlim_cur / 8 + 1, UNAUTHENTICATED_MAX);
+    cm->authenticated.limit = min_u64(files.rlim_cur / 2 + 1, AUTHENTICATED_MAX);
 }

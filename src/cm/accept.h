@@ -1,9 +1,11 @@
-/* A handshake that another side has begun, from accept() to the verdict. Under the loop's lock. */
+/* The passive side of a handshake, from accept() to the CONN_REP. Under the loop's lock. */
 #pragma once
 
+#include "cm/listener.h"
 #include "cm/state.h"
 
-struct arrival {
+/* One passive handshake. */
+struct acceptor {
     struct listen_socket *listen_socket;
     struct accept_queue *accept_queue;
     struct list node;
@@ -11,35 +13,33 @@ struct arrival {
     struct timer timer;
     uint64_t since;
     union ip from;
-    enum way way;            /* 0 until the opening is in */
+    enum conn_kind kind;     /* 0 until the AUTH_REQ is in */
     uint64_t target;         /* the identity that it asked for */
-    uint64_t request;        /* its number, while a gate's owner decides */
+    uint64_t request;        /* its number, while a listener's owner decides */
     struct connection *main; /* of a rail that is being admitted */
     struct handshake handshake;
-    struct greeting hello;
+    struct conn_message conn_req;
 };
 
-/* Takes the socket over. */
-void arrival_begin(struct listen_socket *listen_socket, int socket, const union ip *from);
-/* Frees the descriptor of a stranger who has had time to speak. False if there is none. */
-bool arrival_evict_stranger(struct cm *cm);
-void arrivals_drop(struct listen_socket *listen_socket);
+struct cm_listener {
+    struct listen_socket listen_socket;
+    struct cm_worker *cm_worker;
+    struct credentials credentials;
+    void *owner;
+    struct accept_queue backlog; /* acceptors whose CONN_REQ is in */
+};
+
 void accept_queues_init(struct cm *cm);
-/* A full lobby turns its oldest away. */
-void arrival_enter(struct arrival *arrival, struct accept_queue *accept_queue);
-/* Refuses it unless its opening asks for encryption exactly if we do. */
-bool arrival_agrees(struct arrival *arrival);
+/* Takes the socket over. */
+void acceptor_begin(struct listen_socket *listen_socket, int socket, const union ip *from);
+/* Frees the descriptor of the oldest unauthenticated handshake, if that has had time to send its
+ * AUTH_REQ. False if there is none. */
+bool acceptor_evict_unauthenticated(struct cm *cm);
+/* Hangs up on those of this socket whose CONN_REQ is not with a listener. */
+void acceptors_drop(struct listen_socket *listen_socket);
 
-/* Each of these ends the arrival. A refusal is in the clear, so a dialler takes it only as the word
- * of this one address. */
-void arrival_refuse(struct arrival *arrival, enum answer answer);
-void arrival_answer(struct arrival *arrival, const struct greeting *verdict);
-/* Makes it a connection of the endpoint, in place of any dial to the same worker. */
-bool arrival_admit(struct arrival *arrival, struct cm_worker *cm_worker,
-                   const struct greeting *verdict);
-
-/* ---- listener.c, for arrivals at a gate's listening socket ---- */
-
-void gate_on_opening(struct arrival *arrival);
-void gate_on_hello(struct timer *timer);
-void gate_forget_request(struct arrival *arrival);
+/* Each sends the CONN_REP and frees the acceptor. The second makes its socket a connection of the
+ * worker, in place of any connect to the same peer, and is false without memory for that. */
+void acceptor_reply(struct acceptor *acceptor, const struct conn_message *conn_rep);
+bool acceptor_admit(struct acceptor *acceptor, struct cm_worker *cm_worker,
+                    const struct conn_message *conn_rep);

@@ -112,7 +112,7 @@ static weft_status set_up(struct cm *cm) {
 weft_status cm_open(const struct settings *settings, struct cm **opened) {
     struct cm *cm = calloc(1, sizeof *cm);
     if (!cm)
-        return error_no_memory("a context's service");
+        return error_no_memory("a connection manager");
     cm->settings = settings;
     cm->spare_fd = cm->inquiries.socket = -1;
     cm->local_socket.socket = cm->tcp_socket.socket = -1;

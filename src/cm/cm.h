@@ -1,6 +1,6 @@
-/* A context's async thread. It listens, dials, shakes hands, hands out segments and watches
- * local peers, so none of that waits for a worker's progress. A worker is an endpoint to it, and
- * hears from it through a queue of events. Any thread may call these functions. */
+/* A context's connection manager (CM). On the async thread it listens, connects, shakes hands,
+ * hands out segments and watches local peers, so none of that waits for a worker's progress. Each
+ * worker hears from it through a queue of events. Any thread may call these functions. */
 #pragma once
 
 #include <sched.h>
@@ -14,7 +14,7 @@
 
 struct cm;
 struct cm_worker;
-struct introduction;
+struct conn_info;
 struct nic_devices;
 
 /* An authenticated socket. The CM owns it and its descriptors until cm_worker_hang_up(). */
@@ -22,7 +22,7 @@ struct connection {
     uint64_t identity;
     int socket;       /* nonblocking; no byte beyond the handshake has been read from it */
     bool local;       /* a Unix socket that goes with shared memory; otherwise TCP */
-    bool dialled;     /* by this side */
+    bool active;      /* this side connected, and the other accepted */
     bool trusted;     /* the peer knew the address's secret or the job's key */
     bool same_host;   /* the same running kernel, whatever the transport and the namespaces */
     bool tries_nic;   /* async progress gets it first: see cm_worker_next_pending() */
@@ -35,7 +35,7 @@ struct connection {
     struct notes notes;
     struct noise_ciphers *ciphers; /* the worker's, for TCP under WEFT_ENCRYPT; otherwise NULL */
     /* Of a rail: the connection that it adds to, which stands when the rail's event is taken, and
-     * at the end that dialled, the interface that it leaves by. */
+     * at the active end, the interface that it leaves by. */
     struct connection *main;
     const char *interface;
     /* Of local connections. The worker may fd_close() the two segments once it has mapped them. */
@@ -47,19 +47,19 @@ struct connection {
 };
 
 enum event_kind {
-    EVENT_CONNECTED,   /* connection: dialled or accepted; one for an identity until hung up */
-    EVENT_UNREACHABLE, /* identity, status, why: a dial failed, and there is no connection */
+    EVENT_CONNECTED,   /* connection: active or passive; one for an identity until hung up */
+    EVENT_UNREACHABLE, /* identity, status, why: a connect failed, and there is no connection */
     EVENT_GONE,        /* connection: a local peer hung up or died */
     EVENT_FETCHED,     /* id; fd, or status and why */
     EVENT_INQUIRY,     /* fd: see debug_socket.h */
-    EVENT_REQUEST,     /* id, introduction: see listener.h */
-    EVENT_ANSWER,      /* id, introduction, status, why: see listener.h */
+    EVENT_CONN_REQ,    /* id, info: see listener.h */
+    EVENT_CONN_REP,    /* id, info, status, why: see listener.h */
 };
 
 struct event {
     enum event_kind kind;
     struct connection *connection;
-    struct introduction *introduction;
+    struct conn_info *info;
     uint64_t identity;
     uint64_t id;
     int fd; /* event_free() closes it, unless the receiver has set it to -1 */
@@ -83,7 +83,7 @@ struct cm_worker_args {
 
 /* The settings outlive the CM. */
 weft_status cm_open(const struct settings *settings, struct cm **opened);
-/* After all its endpoints are closed. */
+/* After all its workers are closed. */
 void cm_close(struct cm *cm);
 /* The facts of WEFT_FACT_TRANSPORT and WEFT_FACT_INTERFACE. */
 void cm_describe(struct cm *cm, void (*visit)(void *user, const weft_fact *fact), void *user);
@@ -93,20 +93,20 @@ const struct nic_devices *cm_devices(const struct cm *cm);
 weft_status cm_offer(struct cm *cm, uint64_t token, int fd);
 void cm_withdraw(struct cm *cm, uint64_t token);
 /* Has the kernel set FUTEX_OWNER_DIED in the word as the process ends or the CM closes. Once
- * for a service; the word outlasts it. */
+ * for a CM; the word outlasts it. */
 void cm_mark_on_exit(struct cm *cm, _Atomic uint32_t *word);
 
 weft_status cm_worker_open(struct cm *cm, const struct cm_worker_args *args,
                            struct cm_worker **opened, weft_address *address);
-/* Ends its dials and refuses new connections, as closed. Queued events can still be taken. */
+/* Ends its connects and refuses new connections, as closed. Queued events can still be taken. */
 void cm_worker_stop(struct cm_worker *cm_worker);
-/* Hangs up what is left. No tick runs or starts after it. */
+/* Hangs up what is left. No async progress runs or starts after it. */
 void cm_worker_close(struct cm_worker *cm_worker);
-/* Ends in EVENT_CONNECTED or EVENT_UNREACHABLE. Does nothing if a dial or a connection to that
+/* Ends in EVENT_CONNECTED or EVENT_UNREACHABLE. Does nothing if a connect or a connection to that
  * identity exists, since its event is on the way. */
-weft_status cm_worker_dial(struct cm_worker *cm_worker, const weft_address *address);
-/* Dials the peer of a TCP connection by each further interface that leads there. A rail that works
- * gives an EVENT_CONNECTED at both ends, and one that does not gives nothing. */
+weft_status cm_worker_connect(struct cm_worker *cm_worker, const weft_address *address);
+/* Connects to the peer of a TCP connection by each further interface that leads there. A rail that
+ * works gives an EVENT_CONNECTED at both ends, and one that does not gives nothing. */
 void cm_worker_seek_rails(struct cm_worker *cm_worker, struct connection *connection);
 /* Asks a local peer's async thread for what it offers under `token`. Ends in EVENT_FETCHED with
  * this `id`; the status is WEFT_ERR_DENIED if there is no such token. */
@@ -117,13 +117,14 @@ struct event *cm_worker_next_event(struct cm_worker *cm_worker);
 void event_free(struct event *event);
 /* Frees the identity for a new connection, and drops queued events about this one. */
 void cm_worker_forget(struct cm_worker *cm_worker, struct connection *connection);
-/* Forgets it, if that is still to do, closes its descriptors and frees it. A tick may call this. */
+/* Forgets it, if that is still to do, closes its descriptors and frees it. Async progress may call
+ * this. */
 void cm_worker_hang_up(struct cm_worker *cm_worker, struct connection *connection);
 void cm_worker_request_async(struct cm_worker *cm_worker);
 
 /* For async progress: a new connection that tries a NIC, or a watched one with input; or NULL. */
 struct connection *cm_worker_next_pending(struct cm_worker *cm_worker);
-/* The watch ends when it has stirred the connection once. False, with errno, if there is none. */
+/* Makes the connection pending, once, when its socket has input. False, with errno, on failure. */
 bool cm_worker_watch(struct connection *connection);
 void cm_worker_unwatch(struct connection *connection);
 /* Posts the EVENT_CONNECTED of a connection that has tried a NIC. */

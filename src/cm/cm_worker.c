@@ -1,4 +1,4 @@
-/* A worker as the CM sees it: its queue of events, its connections and its tick. */
+/* A worker as the CM sees it: its queue of events, its connections and its async progress. */
 #include "cm/state.h"
 
 #include <errno.h>
@@ -22,7 +22,7 @@
 #define SYS_pidfd_open 434 /* since Linux 5.3, on every architecture */
 #endif
 
-#define VERDICT_WAIT SECOND
+#define CONN_REP_WAIT SECOND
 
 struct queued_event {
     struct event event;
@@ -196,7 +196,7 @@ void cm_worker_announce(struct cm_worker *cm_worker, struct connection *connecti
 }
 
 /* Both sides come to the same choice. A mismatch is found out by trying, so that both hear why. */
-static void choose_transports(const struct cm *cm, const struct greeting *peer,
+static void choose_transports(const struct cm *cm, const struct conn_message *peer,
                               struct connection *connection) {
     const struct nic_devices *devices = &cm->devices;
     connection->may_use_tcp = !cm->tcp_note[0] && !peer->no_tcp;
@@ -230,7 +230,7 @@ static void forget(struct held_connection *held) {
     if (map_get(&cm_worker->connected, held->connection.identity) != held)
         return;
     map_remove(&cm_worker->connected, held->connection.identity);
-    dial_abandon_rails(cm_worker, &held->connection);
+    connectors_abandon_rails(cm_worker, &held->connection);
     LIST_EACH (node, &cm_worker->events) {
         struct event *event = &CONTAINER_OF(node, struct queued_event, node)->event;
         bool of_rail = event->connection && event->connection->main == &held->connection;
@@ -272,7 +272,7 @@ static const char *why_no_shm(const struct cm_worker *cm_worker,
 
 int cm_worker_admit(struct cm_worker *cm_worker, const struct admission *admission) {
     struct handshake *handshake = admission->handshake;
-    const struct greeting *peer = admission->peer;
+    const struct conn_message *peer = admission->peer;
     struct held_connection *held = calloc(1, sizeof *held);
     if (!held)
         return -1;
@@ -280,7 +280,7 @@ int cm_worker_admit(struct cm_worker *cm_worker, const struct admission *admissi
     *connection = (struct connection){
         .identity = address_identity(&peer->address),
         .local = handshake->local,
-        .dialled = admission->dialled,
+        .active = admission->active,
         .trusted = admission->trusted,
         .same_host = handshake->local || (peer->boot && peer->boot == cm_worker->cm->machine.boot),
         .no_credit_given = handshake->no_credit,
@@ -347,24 +347,24 @@ void cm_worker_hang_up(struct cm_worker *cm_worker, struct connection *connectio
     loop_unlock(&cm_worker->cm->loop);
 }
 
-void cm_worker_introduce(const struct cm_worker *cm_worker, struct greeting *greeting) {
-    greeting->address = cm_worker->address;
-    greeting->boot = cm_worker->cm->machine.boot;
-    greeting->cpus = cm_worker->cpus;
-    greeting->has_nic = cm_worker->cm->devices.count;
-    greeting->no_tcp = cm_worker->cm->tcp_note[0];
+void cm_worker_identify(const struct cm_worker *cm_worker, struct conn_message *message) {
+    message->address = cm_worker->address;
+    message->boot = cm_worker->cm->machine.boot;
+    message->cpus = cm_worker->cpus;
+    message->has_nic = cm_worker->cm->devices.count;
+    message->no_tcp = cm_worker->cm->tcp_note[0];
 }
 
 void cm_worker_offer_credit(const struct cm_worker *cm_worker, struct handshake *handshake) {
     handshake->no_credit = cm_worker->args.congested && *cm_worker->args.congested;
 }
 
-void greeting_make_anonymous(struct greeting *greeting) {
+void conn_message_make_anonymous(struct conn_message *message) {
     uint64_t identity;
     randombytes_buf(&identity, sizeof identity);
-    greeting->address = address_simulated(identity, randombytes_random());
-    greeting->boot = 0;
-    CPU_ZERO(&greeting->cpus);
+    message->address = address_simulated(identity, randombytes_random());
+    message->boot = 0;
+    CPU_ZERO(&message->cpus);
 }
 
 uint64_t cm_worker_connected_at(const struct cm_worker *cm_worker, uint64_t identity) {
@@ -384,19 +384,19 @@ void cm_worker_seek_rails(struct cm_worker *cm_worker, struct connection *connec
     const struct held_connection *held = held_of(connection);
     loop_lock(&cm_worker->cm->loop);
     if (cm_worker_session(cm_worker, connection->identity, held->session) && !cm_worker->stopped)
-        dial_rails(cm_worker, connection, &held->address, &held->ip, held->session);
+        connectors_start_rails(cm_worker, connection, &held->address, &held->ip, held->session);
     loop_unlock(&cm_worker->cm->loop);
 }
 
 bool cm_worker_knows(const struct cm_worker *cm_worker, uint64_t identity) {
-    return map_get(&cm_worker->connected, identity) || map_get(&cm_worker->dialling, identity);
+    return map_get(&cm_worker->connected, identity) || map_get(&cm_worker->connecting, identity);
 }
 
-weft_status cm_worker_dial(struct cm_worker *cm_worker, const weft_address *address) {
+weft_status cm_worker_connect(struct cm_worker *cm_worker, const weft_address *address) {
     loop_lock(&cm_worker->cm->loop);
     weft_status status = cm_worker_knows(cm_worker, address_identity(address))
                              ? WEFT_OK
-                             : dial_begin(cm_worker, address, 0, NULL);
+                             : connector_start(cm_worker, CONN_TCP, address, 0, 0);
     loop_unlock(&cm_worker->cm->loop);
     return status;
 }
@@ -407,13 +407,13 @@ weft_status cm_worker_fetch(struct cm_worker *cm_worker, uint64_t identity, uint
     const struct held_connection *held = map_get(&cm_worker->connected, identity);
     weft_status status =
         held && held->connection.local
-            ? dial_begin(cm_worker, &held->address, token, &id)
+            ? connector_start(cm_worker, CONN_FETCH, &held->address, token, id)
             : error_set(WEFT_ERR_UNSUPPORTED, "the peer is not connected by shared memory");
     loop_unlock(&cm_worker->cm->loop);
     return status;
 }
 
-/* ---- Ticks ---- */
+/* ---- Async progress ---- */
 
 static void run_async_progress(struct timer *timer) {
     struct cm_worker *cm_worker = CONTAINER_OF(timer, struct cm_worker, async_progress);
@@ -425,7 +425,8 @@ static void run_async_progress(struct timer *timer) {
     loop_lock(&cm->loop);
     cm_worker->async_running = false;
     pthread_cond_broadcast(&cm->changed);
-    /* Later than the loop's own "now", so that a busy tick cannot keep it from its descriptors. */
+    /* Later than the loop's own "now", so that a busy callback cannot keep it from its descriptors.
+     */
     if (next != NEVER && map_get(&cm->cm_workers, cm_worker->identity))
         timer_start(&cm->loop.timers, timer, max_u64(next, now + 1), run_async_progress);
 }
@@ -455,8 +456,7 @@ weft_status cm_worker_open(struct cm *cm, const struct cm_worker_args *args,
     cm_worker->args = *args;
     list_init(&cm_worker->events);
     list_init(&cm_worker->connections);
-    list_init(&cm_worker->dials);
-    list_init(&cm_worker->visits);
+    list_init(&cm_worker->connectors);
     list_init(&cm_worker->pending);
     cm_worker->cpus = topology_allowed();
     struct address_parts parts = cm->self;
@@ -480,15 +480,14 @@ weft_status cm_worker_open(struct cm *cm, const struct cm_worker_args *args,
 
 void cm_worker_stop(struct cm_worker *cm_worker) {
     struct cm *cm = cm_worker->cm;
-    uint64_t due = clock_now() + min_u64(VERDICT_WAIT, cm->settings->linger_ns);
+    uint64_t due = clock_now() + min_u64(CONN_REP_WAIT, cm->settings->linger_ns);
     struct timespec until = {(time_t)(due / SECOND), (long)(due % SECOND)};
     bool late = false;
     loop_lock(&cm->loop);
     cm_worker->stopped = true;
-    visits_stop(cm_worker);
-    /* A peer that has our hello would take a bare hang-up for a death. With its verdict in, the
+    /* A peer that has our CONN_REQ would take a bare hang-up for a death. With its CONN_REP in, the
      * worker can say goodbye. */
-    while (!dials_stop(cm_worker, late))
+    while (!connectors_stop(cm_worker, late))
         late = pthread_cond_timedwait(&cm->changed, &cm->loop.lock, &until) != 0;
     loop_unlock(&cm->loop);
 }
@@ -501,14 +500,13 @@ void cm_worker_close(struct cm_worker *cm_worker) {
     loop_cancel(&cm->loop, &cm_worker->async_progress);
     while (cm_worker->async_running)
         pthread_cond_wait(&cm->changed, &cm->loop.lock);
-    visits_stop(cm_worker);
-    dials_stop(cm_worker, true);
+    connectors_stop(cm_worker, true);
     for (struct list *node; (node = list_pop(&cm_worker->events));)
         event_free(&CONTAINER_OF(node, struct queued_event, node)->event);
     for (struct list *node; (node = list_pop(&cm_worker->connections));)
         hang_up(CONTAINER_OF(node, struct held_connection, node));
     loop_unlock(&cm->loop);
     map_free(&cm_worker->connected);
-    map_free(&cm_worker->dialling);
+    map_free(&cm_worker->connecting);
     free(cm_worker);
 }

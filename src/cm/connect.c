@@ -1,266 +1,455 @@
-/* Reaching a worker by its address: which routes to race, the hello, and what each verdict means.
- * A dial is for a connection, for a rail of one, or to fetch a segment through a short one. */
-#include "cm/happy_eyeballs.h"
-
+/* The active side of a handshake. A connector reaches a worker by its address (for a connection, a
+ * rail of one, or to fetch a segment), or a listener by host and port. All kinds take these steps:
+ *
+ *     [resolve the host] -> Happy Eyeballs -> AUTH_REP -> send CONN_REQ -> CONN_REP -> admit
+ *
+ * They differ in their credential, their candidate addresses and what their CONN_REQ carries. */
 #include <errno.h>
+#include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/epoll.h>
 
 #include "base/error.h"
 #include "base/fd.h"
 #include "base/log.h"
+#include "cm/happy_eyeballs.h"
+#include "cm/listener.h"
+#include "cm/resolve.h"
 #include "mem/segment.h"
 
-struct dial {
-    struct race race;
+struct connector {
+    struct eyeballs eyeballs;
     struct cm_worker *cm_worker;
     struct list node;
+    struct event *event; /* that reports the outcome, until it is posted; a rail has none */
+    /* The peer's. Of a listener, only its context's host and port, from a keyed AUTH_REP. */
     weft_address address;
-    uint64_t token;
+    uint64_t token; /* for the CONN_REQ */
     int pair_fd;
-    struct event *event;     /* EVENT_UNREACHABLE or EVENT_FETCHED, until it is posted */
-    struct connection *main; /* this and the next are a rail's, which has no event */
+    /* Of a rail. */
+    struct connection *main;
     const char *interface;
+    /* Towards a listener. */
+    struct lookup *lookup;
+    struct watch lookup_watch;
+    weft_reply private;
+    uint64_t conn_req_at;
+    /* Once the other side has accepted. */
+    struct conn_message conn_rep;
+    struct timer recheck;
 };
 
-static struct dial *dial_of(const struct race *race) {
-    return CONTAINER_OF(race, struct dial, race);
+/* What a connector's event points to. */
+struct outcome {
+    char why[WHY_MAX];
+    struct conn_info info[]; /* only towards a listener */
+};
+
+static struct connector *connector_of(const struct eyeballs *eyeballs) {
+    return CONTAINER_OF(eyeballs, struct connector, eyeballs);
 }
 
-bool dial_committed(const struct cm_worker *cm_worker, uint64_t identity) {
-    const struct dial *dial = map_get(&cm_worker->dialling, identity);
-    return dial && race_winner(&dial->race);
+static struct connector *connector_at(const struct list *node) {
+    return CONTAINER_OF(node, struct connector, node);
 }
 
-static void dial_drop(struct dial *dial) {
-    struct cm_worker *cm_worker = dial->cm_worker;
-    race_stop(&dial->race);
-    list_remove(&dial->node);
-    if (dial->race.way == WAY_TCP)
-        map_remove(&cm_worker->dialling, dial->race.target);
-    fd_close(&dial->pair_fd);
-    event_free(dial->event);
-    free(dial);
+static struct loop *loop_of(const struct connector *connector) {
+    return &connector->cm_worker->cm->loop;
+}
+
+static bool to_listener(const struct connector *connector) {
+    return conn_to_listener(connector->eyeballs.kind);
+}
+
+/* ---- Ending ---- */
+
+static void drop(struct connector *connector) {
+    struct cm_worker *cm_worker = connector->cm_worker;
+    eyeballs_stop(&connector->eyeballs);
+    loop_unwatch(loop_of(connector), &connector->lookup_watch);
+    loop_cancel(loop_of(connector), &connector->recheck);
+    lookup_release(connector->lookup);
+    list_remove(&connector->node);
+    if (connector->eyeballs.kind == CONN_TCP)
+        map_remove(&cm_worker->connecting, connector->eyeballs.target);
+    fd_close(&connector->pair_fd);
+    event_free(connector->event);
+    sodium_memzero(connector, sizeof *connector);
+    free(connector);
     pthread_cond_broadcast(&cm_worker->cm->changed);
 }
 
-void dial_abandon(struct cm_worker *cm_worker, uint64_t identity) {
-    struct dial *dial = map_get(&cm_worker->dialling, identity);
-    if (dial)
-        dial_drop(dial);
-}
-
-static void report(struct race *race, weft_status status, const char *why) {
-    struct dial *dial = dial_of(race);
-    if (dial->main) {
-        log_line(LOG_INFO, "no rail by %s: %s", dial->interface, why);
-        dial_drop(dial);
-        return;
+/* Ends a connector that makes no connection. */
+static void finish(struct connector *connector, weft_status status, const char *why) {
+    struct event *event = connector->event;
+    if (event) {
+        struct outcome *outcome = event_room(event);
+        (void)snprintf(outcome->why, sizeof outcome->why, "%s", why);
+        event->status = status;
+        event->why = outcome->why;
+        cm_worker_post(connector->cm_worker, event);
+        connector->event = NULL;
+    } else {
+        log_line(LOG_INFO, "no rail by %s: %s", connector->interface, why);
     }
-    (void)snprintf(event_room(dial->event), WHY_MAX, "%s", why);
-    dial->event->status = status;
-    dial->event->why = event_room(dial->event);
-    cm_worker_post(dial->cm_worker, dial->event);
-    dial->event = NULL;
-    dial_drop(dial);
+    drop(connector);
 }
 
 /* Only a refusal shows that the peer is no more: one on this host if it lives here, or else one
  * from each address that leads away from this host. */
-static bool shown_gone(const struct race *race) {
+static bool shown_gone(const struct eyeballs *eyeballs) {
     size_t tried = 0, refusals = 0;
-    for (const struct route *route = race->routes; route < race->routes + race->route_count;
-         route++) {
-        if (race->here == (route->local || ip_is_loopback(&route->ip))) {
+    for (size_t i = 0; i < eyeballs->candidate_count; i++) {
+        const struct candidate *candidate = &eyeballs->candidates[i];
+        if (eyeballs->here == (candidate->local || ip_is_loopback(&candidate->ip))) {
             tried++;
-            refusals += route->refused;
+            refusals += candidate->refused;
         }
     }
-    return refusals && (race->here || refusals == tried);
+    return refusals && (eyeballs->here || refusals == tried);
 }
 
-static void on_lost(struct race *race, weft_status status, const char *why) {
-    if (status == WEFT_ERR_UNREACHABLE && race->way == WAY_TCP && !shown_gone(race))
-        dial_of(race)->event->silent = true;
-    report(race, status, why);
+static void on_failed(struct eyeballs *eyeballs, weft_status status, const char *why) {
+    if (status == WEFT_ERR_UNREACHABLE && eyeballs->kind == CONN_TCP && !shown_gone(eyeballs))
+        connector_of(eyeballs)->event->silent = true;
+    finish(connector_of(eyeballs), status, why);
 }
 
-bool dials_stop(struct cm_worker *cm_worker, bool all) {
-    LIST_EACH (node, &cm_worker->dials) {
-        struct dial *dial = CONTAINER_OF(node, struct dial, node);
-        if (all || dial->race.way != WAY_TCP || !race_winner(&dial->race))
-            report(&dial->race, WEFT_ERR_CLOSED, "this worker is closing");
-    }
-    return list_empty(&cm_worker->dials);
+void connector_abandon(struct cm_worker *cm_worker, uint64_t identity) {
+    struct connector *connector = map_get(&cm_worker->connecting, identity);
+    if (connector)
+        drop(connector);
 }
 
-static void on_no(struct route *route, enum answer answer) {
-    if (answer == ANSWER_CLOSED) {
-        report(route->race, WEFT_ERR_PEER_CLOSED, "that worker has closed");
-    } else if (answer == ANSWER_NO_TOKEN) {
-        report(route->race, WEFT_ERR_DENIED, "it offers no such segment");
-    } else if (answer == ANSWER_DUPLICATE) {
-        /* Either its dial reaches us first, or it has yet to forget an old connection. */
-        pthread_cond_broadcast(&route->race->cm->changed);
-        race_extend(route->race);
-        route_rest(route, "it still has an earlier connection to this worker");
-    } else {
-        route_fail(route, WEFT_ERR_UNREACHABLE, "its answer makes no sense");
+void connectors_abandon_rails(struct cm_worker *cm_worker, const struct connection *main) {
+    LIST_EACH (node, &cm_worker->connectors) {
+        if (connector_at(node)->main == main)
+            drop(connector_at(node));
     }
 }
 
-static bool has_descriptor(struct route *route) {
-    if (route->handshake->fds[0] >= 0)
-        return true;
-    if (route->handshake->fds_lost)
-        cm_short_of(route->race->cm, EMFILE);
-    route_no_shm(route, "this process is out of file descriptors, or may not receive them");
+bool connectors_stop(struct cm_worker *cm_worker, bool all) {
+    LIST_EACH (node, &cm_worker->connectors) {
+        struct connector *connector = connector_at(node);
+        struct eyeballs *eyeballs = &connector->eyeballs;
+        if (to_listener(connector))
+            drop(connector); /* the closing worker ends the op itself */
+        else if (all || eyeballs->kind != CONN_TCP || !eyeballs_winner(eyeballs))
+            finish(connector, WEFT_ERR_CLOSED, "this worker is closing");
+    }
+    return list_empty(&cm_worker->connectors);
+}
+
+bool cm_connect_cancel(struct cm_worker *cm_worker, uint64_t id) {
+    bool found = false;
+    loop_lock(&cm_worker->cm->loop);
+    LIST_EACH (node, &cm_worker->connectors) {
+        struct connector *connector = connector_at(node);
+        if (to_listener(connector) && connector->event->id == id) {
+            drop(connector);
+            found = true;
+        }
+    }
+    loop_unlock(&cm_worker->cm->loop);
+    return found;
+}
+
+/* ---- The handshake ---- */
+
+bool connector_committed(const struct cm_worker *cm_worker, uint64_t identity) {
+    struct connector *connector = map_get(&cm_worker->connecting, identity);
+    return connector && eyeballs_winner(&connector->eyeballs);
+}
+
+bool connector_committed_to_listener(const struct cm_worker *cm_worker,
+                                     const weft_address *address) {
+    struct address_parts wanted = address_unpack(address);
+    LIST_EACH (node, &cm_worker->connectors) {
+        struct connector *connector = connector_at(node);
+        if (!to_listener(connector) || !eyeballs_winner(&connector->eyeballs))
+            continue;
+        struct address_parts server = address_unpack(&connector->address);
+        if (server.port && server.port == wanted.port && server.host == wanted.host)
+            return true;
+    }
     return false;
 }
 
-static void on_welcome(struct route *route, const struct greeting *welcome) {
-    struct dial *dial = dial_of(route->race);
-    const struct cm_worker_args *args = &dial->cm_worker->args;
-    bool shares = route->local && dial->race.way != WAY_FETCH;
-    if (welcome->answer != ANSWER_YES) {
-        on_no(route, welcome->answer);
-        return;
-    }
-    if (shares && !has_descriptor(route))
-        return;
-    fd_close(&dial->pair_fd);
-    if (shares && segment_create("weft-pair", args->pair_size, &dial->pair_fd) != WEFT_OK) {
-        cm_short_of(dial->race.cm, errno);
-        route_no_shm(route, weft_last_error());
-        return;
-    }
-    struct greeting hello = {.token = dial->token};
-    const int fds[] = {args->doorbell_fd, dial->pair_fd};
-    cm_worker_introduce(dial->cm_worker, &hello);
-    cm_worker_offer_credit(dial->cm_worker, route->handshake);
-    if (handshake_send_greeting(route->handshake, &hello, fds, shares ? COUNT_OF(fds) : 0))
-        return;
-    if (shares)
-        route_no_shm(route, "this process cannot pass file descriptors");
-    else
-        route_error(route, errno);
-}
-
-static void on_verdict(struct route *route, struct greeting *verdict) {
-    struct dial *dial = dial_of(route->race);
-    if (verdict->answer != ANSWER_YES) {
-        on_no(route, verdict->answer);
-    } else if (dial->race.way == WAY_FETCH) {
-        if (!has_descriptor(route))
-            return;
-        dial->event->fd = route->handshake->fds[0];
-        route->handshake->fds[0] = -1;
-        report(&dial->race, WEFT_OK, "");
+/* The other side has said no, in an AUTH_REP or a CONN_REP. */
+static void on_declined(struct candidate *candidate, enum answer answer) {
+    struct connector *connector = connector_of(candidate->eyeballs);
+    bool listener = to_listener(connector);
+    if (answer == ANSWER_CLOSED) {
+        finish(connector, WEFT_ERR_PEER_CLOSED,
+               listener ? "the listener closed before it had answered" : "that worker has closed");
+    } else if (listener && answer == ANSWER_REJECTED) {
+        finish(connector, WEFT_ERR_REJECTED, "the listener's owner rejected the request");
+    } else if (listener && answer == ANSWER_NO_TCP) {
+        finish(connector, WEFT_ERR_UNREACHABLE,
+               "only TCP can reach it; add tcp to WEFT_TRANSPORTS on both sides");
+    } else if (!listener && answer == ANSWER_NO_TOKEN) {
+        finish(connector, WEFT_ERR_DENIED, "it offers no such segment");
+    } else if (!listener && answer == ANSWER_DUPLICATE) {
+        /* Either its own connect reaches us first, or it has yet to forget an old connection. */
+        pthread_cond_broadcast(&connector->cm_worker->cm->changed);
+        eyeballs_extend(candidate->eyeballs);
+        candidate_retry(candidate, "it still has an earlier connection to this worker");
     } else {
-        verdict->address = dial->address;
-        loop_unwatch(&dial->race.cm->loop, &route->watch);
-        if (cm_worker_admit(dial->cm_worker, &(struct admission){.handshake = route->handshake,
-                                                                 .pair_fd = &dial->pair_fd,
-                                                                 .peer = verdict,
-                                                                 .ip = &route->ip,
-                                                                 .dialled = true,
-                                                                 .main = dial->main,
-                                                                 .interface = dial->interface,
-                                                                 .trusted = true}) >= 0)
-            dial_drop(dial);
-        else
-            report(&dial->race, WEFT_ERR_NO_MEMORY, "out of memory for the connection");
+        candidate_fail(candidate, WEFT_ERR_UNREACHABLE, "its answer makes no sense");
     }
 }
 
-static const struct race_ops dial_ops = {on_welcome, on_verdict, on_lost};
+/* This and the next give the candidate up if they return false. */
+static bool received_descriptor(struct candidate *candidate) {
+    if (candidate->handshake->fds[0] >= 0)
+        return true;
+    if (candidate->handshake->fds_lost)
+        cm_short_of(candidate->eyeballs->cm, EMFILE);
+    candidate_no_shm(candidate, "this process is out of file descriptors, or may not receive them");
+    return false;
+}
+
+static bool create_pair_segment(struct connector *connector, struct candidate *candidate) {
+    const struct cm_worker *cm_worker = connector->cm_worker;
+    if (segment_create("weft-pair", cm_worker->args.pair_size, &connector->pair_fd) == WEFT_OK)
+        return true;
+    cm_short_of(cm_worker->cm, errno);
+    candidate_no_shm(candidate, weft_last_error());
+    return false;
+}
+
+static void send_conn_req(struct connector *connector, struct candidate *candidate,
+                          const struct conn_message *auth_rep, bool with_fds) {
+    struct cm_worker *cm_worker = connector->cm_worker;
+    struct conn_message conn_req = {.token = connector->token, .private = connector->private};
+    if (conn_trusted(connector->eyeballs.kind))
+        cm_worker_identify(cm_worker, &conn_req);
+    if (connector->eyeballs.kind == CONN_KEYED) {
+        connector->address = (weft_address){{0}}; /* so that an earlier try does not count */
+        conn_req.has_connection = cm_worker_knows(cm_worker, auth_rep->token) ||
+                                  connector_committed_to_listener(cm_worker, &auth_rep->address);
+        connector->address = auth_rep->address;
+    }
+    connector->conn_req_at = clock_now();
+    cm_worker_offer_credit(cm_worker, candidate->handshake);
+    const int fds[] = {cm_worker->args.doorbell_fd, connector->pair_fd};
+    if (handshake_send_sealed(candidate->handshake, &conn_req, fds, with_fds ? COUNT_OF(fds) : 0))
+        return;
+    if (with_fds)
+        candidate_no_shm(candidate, "this process cannot pass file descriptors");
+    else
+        candidate_error(candidate, errno);
+}
+
+static void on_auth_rep(struct candidate *candidate, const struct conn_message *auth_rep) {
+    const struct eyeballs *eyeballs = candidate->eyeballs;
+    struct connector *connector = connector_of(eyeballs);
+    bool shm = candidate->local && eyeballs->kind != CONN_FETCH;
+    fd_close(&connector->pair_fd); /* of an earlier try */
+    if (auth_rep->answer != ANSWER_YES)
+        on_declined(candidate, auth_rep->answer);
+    else if (eyeballs->kind == CONN_KEYLESS &&
+             !(eyeballs->cm->settings->transports & TRANSPORT_TCP))
+        finish(connector, WEFT_ERR_UNREACHABLE,
+               "without its key only TCP can be used; add tcp to WEFT_TRANSPORTS");
+    else if (!shm || (received_descriptor(candidate) && create_pair_segment(connector, candidate)))
+        send_conn_req(connector, candidate, auth_rep, shm);
+}
+
+static void admit(struct connector *connector) {
+    const struct candidate *winner = eyeballs_winner(&connector->eyeballs);
+    struct admission admission = {.handshake = winner->handshake,
+                                  .pair_fd = &connector->pair_fd,
+                                  .peer = &connector->conn_rep,
+                                  .ip = &winner->ip,
+                                  .active = true,
+                                  .trusted = conn_trusted(connector->eyeballs.kind),
+                                  .prelude = to_listener(connector) ? connector->event : NULL,
+                                  .main = connector->main,
+                                  .interface = connector->interface};
+    if (cm_worker_admit(connector->cm_worker, &admission) < 0) {
+        finish(connector, WEFT_ERR_NO_MEMORY, "out of memory for the connection");
+        return;
+    }
+    if (to_listener(connector)) {
+        connector->event = NULL;
+        connector_abandon(connector->cm_worker, address_identity(&connector->conn_rep.address));
+    }
+    drop(connector);
+}
+
+/* A listener has accepted. An earlier connection that its worker has closed must end here too
+ * before the new one begins. */
+static void complete_when_clear(struct timer *timer) {
+    struct connector *connector = CONTAINER_OF(timer, struct connector, recheck);
+    const struct conn_message *conn_rep = &connector->conn_rep;
+    uint64_t since =
+        cm_worker_connected_at(connector->cm_worker, address_identity(&conn_rep->address));
+    bool by_address = conn_rep->answer == ANSWER_BY_ADDRESS;
+    bool stale =
+        by_address ? !conn_rep->has_connection && since < connector->conn_req_at : since != NEVER;
+    if (stale)
+        loop_recheck(loop_of(connector), timer, connector->conn_req_at, complete_when_clear);
+    else if (by_address)
+        finish(connector, WEFT_OK, "");
+    else
+        admit(connector);
+}
+
+static void finish_fetch(struct connector *connector, struct candidate *candidate) {
+    if (!received_descriptor(candidate))
+        return;
+    connector->event->fd = candidate->handshake->fds[0];
+    candidate->handshake->fds[0] = -1;
+    finish(connector, WEFT_OK, "");
+}
+
+static void on_conn_rep(struct candidate *candidate, const struct conn_message *received) {
+    struct connector *connector = connector_of(candidate->eyeballs);
+    enum conn_kind kind = connector->eyeballs.kind;
+    struct conn_message *conn_rep = &connector->conn_rep;
+    *conn_rep = *received;
+    if (!conn_trusted(kind))
+        conn_message_make_anonymous(conn_rep);
+    if (to_listener(connector))
+        *connector->event->info = (struct conn_info){.keyed = kind == CONN_KEYED,
+                                                     .address = conn_rep->address,
+                                                     .private = conn_rep->private};
+    else
+        conn_rep->address = connector->address;
+
+    bool accepted = conn_rep->answer == ANSWER_YES ||
+                    (conn_rep->answer == ANSWER_BY_ADDRESS && kind == CONN_KEYED);
+    if (!accepted) {
+        on_declined(candidate, conn_rep->answer);
+        return;
+    }
+    if (kind == CONN_FETCH) {
+        finish_fetch(connector, candidate);
+        return;
+    }
+    loop_unwatch(loop_of(connector), &candidate->watch);
+    weft_status status = address_check(&conn_rep->address, sizeof conn_rep->address);
+    if (status != WEFT_OK)
+        finish(connector, status, weft_last_error());
+    else if (to_listener(connector))
+        complete_when_clear(&connector->recheck);
+    else
+        admit(connector);
+}
+
+/* ---- Starting ---- */
+
+/* With its event, but with no key and no candidates yet. NULL without memory. */
+static struct connector *connector_new(struct cm_worker *cm_worker, enum conn_kind kind,
+                                       uint64_t id) {
+    static const struct eyeballs_ops ops = {on_auth_rep, on_conn_rep, on_failed};
+    struct connector *connector = calloc(1, sizeof *connector);
+    if (!connector)
+        return NULL;
+    connector->eyeballs = (struct eyeballs){.ops = &ops, .cm = cm_worker->cm, .kind = kind};
+    connector->cm_worker = cm_worker;
+    connector->pair_fd = -1;
+    list_append(&cm_worker->connectors, &connector->node);
+    if (kind == CONN_RAIL)
+        return connector;
+
+    if (conn_to_listener(kind))
+        connector->event =
+            event_new(EVENT_CONN_REP, sizeof(struct outcome) + sizeof(struct conn_info));
+    else
+        connector->event = event_new(kind == CONN_FETCH ? EVENT_FETCHED : EVENT_UNREACHABLE,
+                                     sizeof(struct outcome));
+    if (!connector->event) {
+        drop(connector);
+        return NULL;
+    }
+    connector->event->id = id;
+    if (conn_to_listener(kind))
+        connector->event->info = ((struct outcome *)event_room(connector->event))->info;
+    return connector;
+}
+
+/* Its credential is the address's secret. */
+static void aim_at_address(struct connector *connector, const weft_address *address,
+                           uint64_t token) {
+    struct eyeballs *eyeballs = &connector->eyeballs;
+    struct address_parts peer = address_unpack(address);
+    connector->address = *address;
+    connector->token = token;
+    eyeballs->here = peer.host == eyeballs->cm->machine.host;
+    eyeballs->target = peer.identity;
+    memcpy(eyeballs->secret, peer.secret, ADDRESS_SECRET);
+    secret_to_key(peer.secret, eyeballs->key);
+}
 
 /* An IP address that is also ours leads back here, as that of a container bridge does. */
-static void add_tcp_routes(struct race *race, const struct address_parts *peer) {
-    const struct machine *machine = &race->cm->machine;
+static void add_tcp_candidates(struct eyeballs *eyeballs, const struct address_parts *peer) {
+    const struct machine *machine = &eyeballs->cm->machine;
     const union ip *foreign[ADDRESS_IPS];
     size_t count = 0;
     for (const union ip *ip = peer->ips; ip < peer->ips + peer->ip_count; ip++)
         if (!machine_owns(machine, ip))
             foreign[count++] = ip;
-    if (race->here || !count) {
+    if (eyeballs->here || !count) {
         union ip v4 = ip_loopback(AF_INET, peer->port);
         union ip v6 = ip_loopback(AF_INET6, peer->port);
-        race_add(race, &v4, SECOND);
-        race_add(race, &v6, SECOND);
+        eyeballs_add(eyeballs, &v4, SECOND);
+        eyeballs_add(eyeballs, &v6, SECOND);
     }
     for (size_t i = 0; i < count; i++)
-        race_add(race, foreign[i], RACE_STAGGER);
-    if (race->here)
-        race->advice = "its process has probably ended";
+        eyeballs_add(eyeballs, foreign[i], ATTEMPT_DELAY);
+    if (eyeballs->here)
+        eyeballs->advice = "its process has probably ended";
     else if (count)
-        race->advice = "check that it runs, any firewall (WEFT_PORT) and its WEFT_INTERFACES";
+        eyeballs->advice = "check that it runs, any firewall (WEFT_PORT) and its WEFT_INTERFACES";
     else
-        race->advice = "it has no IP address but those that this host has too; set "
-                       "WEFT_INTERFACES or WEFT_ADVERTISE there";
+        eyeballs->advice = "it has no IP address but those that this host has too; set "
+                           "WEFT_INTERFACES or WEFT_ADVERTISE there";
 }
 
-static void add_routes(struct dial *dial, const struct address_parts *peer) {
-    struct race *race = &dial->race;
-    uint64_t shared = peer->transports & address_transports(&dial->cm_worker->address);
-    race->advice = "the two workers have no transport in common; check WEFT_TRANSPORTS";
+static void add_candidates(struct connector *connector) {
+    struct eyeballs *eyeballs = &connector->eyeballs;
+    struct address_parts peer = address_unpack(&connector->address);
+    uint64_t shared = peer.transports & address_transports(&connector->cm_worker->address);
+    eyeballs->advice = "the two workers have no transport in common; check WEFT_TRANSPORTS";
     if (shared & TRANSPORT_SHM) {
-        race_add(race, NULL, NEVER);
-        race->advice = race->here
-                           ? "its process has probably ended, or the address's secret is wrong"
-                           : "it is on another host or network namespace, which needs tcp in "
-                             "WEFT_TRANSPORTS on both sides";
+        eyeballs_add(eyeballs, NULL, NEVER);
+        eyeballs->advice = eyeballs->here
+                               ? "its process has probably ended, or the address's secret is wrong"
+                               : "it is on another host or network namespace, which needs tcp in "
+                                 "WEFT_TRANSPORTS on both sides";
     }
-    if (shared & TRANSPORT_TCP && race->way != WAY_FETCH)
-        add_tcp_routes(race, peer);
+    if (shared & TRANSPORT_TCP && eyeballs->kind != CONN_FETCH)
+        add_tcp_candidates(eyeballs, &peer);
 }
 
-static void prepare(struct dial *dial, struct cm_worker *cm_worker, const weft_address *address,
-                    enum way way, uint64_t token) {
-    struct address_parts peer = address_unpack(address);
-    *dial = (struct dial){.race = {.ops = &dial_ops,
-                                   .cm = cm_worker->cm,
-                                   .way = way,
-                                   .here = peer.host == cm_worker->cm->machine.host,
-                                   .target = peer.identity},
-                          .cm_worker = cm_worker,
-                          .address = *address,
-                          .token = token,
-                          .pair_fd = -1};
-    memcpy(dial->race.secret, peer.secret, ADDRESS_SECRET);
-    secret_to_key(peer.secret, dial->race.key);
-    list_append(&cm_worker->dials, &dial->node);
-    race_start(&dial->race);
-}
-
-weft_status dial_begin(struct cm_worker *cm_worker, const weft_address *address, uint64_t token,
-                       const uint64_t *id) {
+weft_status connector_start(struct cm_worker *cm_worker, enum conn_kind kind,
+                            const weft_address *address, uint64_t token, uint64_t id) {
     if (cm_worker->stopped)
         return error_set(WEFT_ERR_CLOSED, "this worker is closing");
-    struct address_parts peer = address_unpack(address);
-    struct dial *dial = calloc(1, sizeof *dial);
-    struct event *event = event_new(id ? EVENT_FETCHED : EVENT_UNREACHABLE, WHY_MAX);
-    if (!dial || !event || (!id && !map_put(&cm_worker->dialling, peer.identity, dial))) {
-        free(dial);
-        event_free(event);
+    struct connector *connector = connector_new(cm_worker, kind, id);
+    if (!connector)
+        return error_no_memory("a connection");
+    aim_at_address(connector, address, token);
+    connector->event->identity = address_identity(address);
+    if (kind == CONN_TCP &&
+        !map_put(&cm_worker->connecting, address_identity(address), connector)) {
+        drop(connector);
         return error_no_memory("a connection");
     }
-    event->identity = peer.identity;
-    event->id = id ? *id : 0;
-    prepare(dial, cm_worker, address, id ? WAY_FETCH : WAY_TCP, token);
-    dial->event = event;
-    add_routes(dial, &peer);
+    add_candidates(connector);
+    eyeballs_start(&connector->eyeballs);
     return WEFT_OK;
 }
 
-/* ---- Rails ---- */
-
-/* Addresses that leave by one interface are no more than one rail, so they race each other. */
-void dial_rails(struct cm_worker *cm_worker, struct connection *main, const weft_address *address,
-                const union ip *ip, uint64_t session) {
+/* Addresses that leave by one interface make at most one rail, so they are its candidates. */
+void connectors_start_rails(struct cm_worker *cm_worker, struct connection *main,
+                            const weft_address *address, const union ip *ip, uint64_t session) {
     const struct machine *machine = &cm_worker->cm->machine;
     struct address_parts peer = address_unpack(address);
-    struct dial *dials[ADDRESS_IPS];
+    struct connector *rails[ADDRESS_IPS];
     size_t count = 0;
     if (peer.host == machine->host || peer.ip_count < 2)
         return;
@@ -270,23 +459,81 @@ void dial_rails(struct cm_worker *cm_worker, struct connection *main, const weft
         if (!by || !by->rail || by == taken)
             continue;
         size_t i = 0;
-        while (i < count && dials[i]->interface != by->interface)
+        while (i < count && rails[i]->interface != by->interface)
             i++;
         if (i == count) {
-            if (!(dials[i] = malloc(sizeof *dials[i])))
+            struct connector *rail = connector_new(cm_worker, CONN_RAIL, 0);
+            if (!rail)
                 return;
-            prepare(dials[count++], cm_worker, address, WAY_RAIL, session);
-            dials[i]->main = main;
-            dials[i]->interface = by->interface;
-            dials[i]->race.advice = "the peer is reached without it";
+            aim_at_address(rail, address, session);
+            rail->main = main;
+            rail->interface = by->interface;
+            rail->eyeballs.advice = "the peer is reached without it";
+            eyeballs_start(&rail->eyeballs);
+            rails[count++] = rail;
         }
-        race_add(&dials[i]->race, to, RACE_STAGGER);
+        eyeballs_add(&rails[i]->eyeballs, to, ATTEMPT_DELAY);
     }
 }
 
-void dial_abandon_rails(struct cm_worker *cm_worker, const struct connection *main) {
-    LIST_EACH (node, &cm_worker->dials) {
-        if (CONTAINER_OF(node, struct dial, node)->main == main)
-            dial_drop(CONTAINER_OF(node, struct dial, node));
+/* Its credential is the job's key, or none. */
+static void aim_at_listener(struct connector *connector, const struct credentials *credentials,
+                            const void *data, size_t size) {
+    struct eyeballs *eyeballs = &connector->eyeballs;
+    eyeballs->may_go_keyless = credentials->keyless && !eyeballs->cm->settings->encrypt;
+    eyeballs->advice = "check that the server listens there, and any firewall";
+    memcpy(eyeballs->key, credentials->key, NOISE_KEY);
+    connector->private.length = size;
+    if (size)
+        memcpy(connector->private.data, data, size);
+}
+
+static void try_ips(struct connector *connector, const union ip *ips, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        eyeballs_add(&connector->eyeballs, &ips[i], ATTEMPT_DELAY);
+    eyeballs_start(&connector->eyeballs);
+}
+
+static void on_resolved(struct watch *watch) {
+    struct connector *connector = CONTAINER_OF(watch, struct connector, lookup_watch);
+    const struct lookup *lookup = connector->lookup;
+    if (!atomic_load(&lookup->done))
+        return;
+    loop_unwatch(loop_of(connector), watch);
+    if (lookup->count)
+        try_ips(connector, lookup->ips, lookup->count);
+    else
+        finish(connector, WEFT_ERR_UNREACHABLE, lookup->why);
+}
+
+weft_status cm_connect(struct cm_worker *cm_worker, const struct credentials *credentials,
+                       const weft_connect_args *args, uint64_t id) {
+    struct loop *loop = &cm_worker->cm->loop;
+    struct lookup *lookup = NULL;
+    union ip ip;
+    size_t count = 1;
+    weft_status status = ip_resolve(args->host, args->port, true, &ip, &count);
+    if (status != WEFT_OK)
+        status = lookup_start(args->host, args->port, &lookup);
+    if (status != WEFT_OK)
+        return status;
+
+    loop_lock(loop);
+    struct connector *connector =
+        connector_new(cm_worker, credentials->has_key ? CONN_KEYED : CONN_KEYLESS, id);
+    if (connector) {
+        aim_at_listener(connector, credentials, args->data, args->length);
+        connector->lookup = lookup;
+        if (!lookup) {
+            try_ips(connector, &ip, count);
+        } else if (!loop_watch(loop, &connector->lookup_watch, lookup->fd, EPOLLIN, on_resolved)) {
+            status = error_errno("cannot wait for \"%s\" to be resolved", args->host);
+            drop(connector);
+        }
+    } else {
+        lookup_release(lookup);
+        status = error_no_memory("a connection");
     }
+    loop_unlock(loop);
+    return status;
 }

@@ -110,15 +110,15 @@ static void retract_inquiries(struct timer *timer) {
             cm_worker_retract(cm->cm_workers.slots[i].value, EVENT_INQUIRY, id);
 }
 
-static void on_knock(struct watch *watch);
+static void on_acceptable(struct watch *watch);
 
 static void watch_socket(struct timer *timer) {
     struct cm *cm = CONTAINER_OF(timer, struct cm, inquiries.pause);
     struct inquiries *inquiries = &cm->inquiries;
-    (void)loop_watch(&cm->loop, &inquiries->watch, inquiries->socket, EPOLLIN, on_knock);
+    (void)loop_watch(&cm->loop, &inquiries->watch, inquiries->socket, EPOLLIN, on_acceptable);
 }
 
-static void on_knock(struct watch *watch) {
+static void on_acceptable(struct watch *watch) {
     struct cm *cm = CONTAINER_OF(watch, struct cm, inquiries.watch);
     fd_begin();
     int fd = fd_end(accept4(watch->fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK));

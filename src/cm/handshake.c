@@ -21,7 +21,7 @@
 enum {
     MAGIC_SIZE = 4,
     PROLOGUE = HANDSHAKE_HEAD + 1 + 8,
-    OPENING = PROLOGUE + NOISE_OVERHEAD_MAX,
+    AUTH_REQ_SIZE = PROLOGUE + NOISE_OVERHEAD_MAX,
     KEEPALIVE_PROBES = 4
 };
 
@@ -166,16 +166,16 @@ static struct cursor body_of(const struct handshake *handshake) {
     return cursor_over(handshake->bytes + HANDSHAKE_HEAD, handshake->length);
 }
 
-bool handshake_parse_opening(struct handshake *handshake, enum way *way, uint64_t *target) {
+bool handshake_parse_auth_req(struct handshake *handshake, enum conn_kind *kind, uint64_t *target) {
     struct cursor in = body_of(handshake);
     uint64_t byte = cursor_get(&in, 1);
-    handshake->encrypted = byte & WAY_ENCRYPTED;
-    *way = (enum way)(byte & ~(uint64_t)WAY_ENCRYPTED);
+    handshake->encrypted = byte & CONN_ENCRYPTED;
+    *kind = (enum conn_kind)(byte & ~(uint64_t)CONN_ENCRYPTED);
     *target = cursor_get(&in, 8);
-    return handshake->kind == MESSAGE_OPENING && in.left == NOISE_OVERHEAD_MAX;
+    return handshake->kind == MESSAGE_AUTH_REQ && in.left == NOISE_OVERHEAD_MAX;
 }
 
-bool handshake_verify_opening(struct handshake *handshake, const uint8_t key[NOISE_KEY]) {
+bool handshake_verify_auth_req(struct handshake *handshake, const uint8_t key[NOISE_KEY]) {
     uint8_t payload[NOISE_OVERHEAD_MAX];
     size_t size;
     noise_start(&handshake->noise, false, key, handshake->bytes, PROLOGUE);
@@ -189,7 +189,7 @@ bool handshake_parse_refusal(const struct handshake *handshake, enum answer *ans
     return handshake->kind == MESSAGE_REFUSAL && !in.bad;
 }
 
-bool handshake_parse_greeting(struct handshake *handshake, struct greeting *greeting) {
+bool handshake_parse_sealed(struct handshake *handshake, struct conn_message *message) {
     uint8_t plain[HANDSHAKE_BODY_MAX];
     size_t size;
     if (handshake->kind != MESSAGE_SEALED ||
@@ -197,19 +197,19 @@ bool handshake_parse_greeting(struct handshake *handshake, struct greeting *gree
                     &size))
         return false;
     struct cursor in = cursor_over(plain, size);
-    greeting->answer = (enum answer)cursor_get(&in, 1);
+    message->answer = (enum answer)cursor_get(&in, 1);
     uint64_t flags = cursor_get(&in, 1);
-    greeting->acquainted = flags & 1;
-    greeting->has_nic = flags & 2;
-    greeting->no_tcp = flags & 4;
-    greeting->has_aes = flags & 8;
-    greeting->no_credit = flags & 16;
-    greeting->token = cursor_get(&in, 8);
-    greeting->boot = cursor_get(&in, 8);
-    cursor_read(&in, &greeting->address, sizeof greeting->address);
-    cursor_read(&in, &greeting->cpus, sizeof greeting->cpus);
-    greeting->private.length = min_u64(in.left, WEFT_MAX_PRIVATE);
-    cursor_read(&in, greeting->private.data, greeting->private.length);
+    message->has_connection = flags & 1;
+    message->has_nic = flags & 2;
+    message->no_tcp = flags & 4;
+    message->has_aes = flags & 8;
+    message->no_credit = flags & 16;
+    message->token = cursor_get(&in, 8);
+    message->boot = cursor_get(&in, 8);
+    cursor_read(&in, &message->address, sizeof message->address);
+    cursor_read(&in, &message->cpus, sizeof message->cpus);
+    message->private.length = min_u64(in.left, WEFT_MAX_PRIVATE);
+    cursor_read(&in, message->private.data, message->private.length);
     return !in.bad && !in.left;
 }
 
@@ -243,11 +243,11 @@ static bool transmit(int socket, const uint8_t *bytes, size_t size, const int *f
     return (size_t)sent == size;
 }
 
-bool handshake_send_opening(struct handshake *handshake, enum way way, uint64_t target,
-                            const uint8_t key[NOISE_KEY]) {
-    uint8_t bytes[OPENING];
-    struct cursor out = write_head(bytes, MESSAGE_OPENING, OPENING - HANDSHAKE_HEAD);
-    cursor_put(&out, (unsigned)way | (handshake->encrypted ? WAY_ENCRYPTED : 0), 1);
+bool handshake_send_auth_req(struct handshake *handshake, enum conn_kind kind, uint64_t target,
+                             const uint8_t key[NOISE_KEY]) {
+    uint8_t bytes[AUTH_REQ_SIZE];
+    struct cursor out = write_head(bytes, MESSAGE_AUTH_REQ, AUTH_REQ_SIZE - HANDSHAKE_HEAD);
+    cursor_put(&out, (unsigned)kind | (handshake->encrypted ? CONN_ENCRYPTED : 0), 1);
     cursor_put(&out, target, 8);
     noise_start(&handshake->noise, true, key, bytes, PROLOGUE);
     errno = EPROTO;
@@ -255,21 +255,21 @@ bool handshake_send_opening(struct handshake *handshake, enum way way, uint64_t 
            transmit(handshake->socket, bytes, sizeof bytes, NULL, 0);
 }
 
-bool handshake_send_greeting(struct handshake *handshake, const struct greeting *greeting,
-                             const int *fds, size_t fd_count) {
+bool handshake_send_sealed(struct handshake *handshake, const struct conn_message *message,
+                           const int *fds, size_t fd_count) {
     uint8_t plain[HANDSHAKE_BODY_MAX - NOISE_OVERHEAD_MAX];
     uint8_t bytes[HANDSHAKE_HEAD + HANDSHAKE_BODY_MAX];
     struct cursor out = cursor_over(plain, sizeof plain);
-    cursor_put(&out, greeting->answer, 1);
+    cursor_put(&out, message->answer, 1);
     cursor_put(&out,
-               greeting->acquainted | greeting->has_nic << 1 | greeting->no_tcp << 2 |
+               message->has_connection | message->has_nic << 1 | message->no_tcp << 2 |
                    noise_has_aes() << 3 | handshake->no_credit << 4,
                1);
-    cursor_put(&out, greeting->token, 8);
-    cursor_put(&out, greeting->boot, 8);
-    cursor_write(&out, &greeting->address, sizeof greeting->address);
-    cursor_write(&out, &greeting->cpus, sizeof greeting->cpus);
-    cursor_write(&out, greeting->private.data, greeting->private.length);
+    cursor_put(&out, message->token, 8);
+    cursor_put(&out, message->boot, 8);
+    cursor_write(&out, &message->address, sizeof message->address);
+    cursor_write(&out, &message->cpus, sizeof message->cpus);
+    cursor_write(&out, message->private.data, message->private.length);
     size_t length =
         noise_write(&handshake->noise, plain, sizeof plain - out.left, bytes + HANDSHAKE_HEAD);
     write_head(bytes, MESSAGE_SEALED, length);

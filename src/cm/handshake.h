@@ -1,12 +1,13 @@
 /* The messages of the handshake, on one nonblocking socket. See docs/design/connections.md.
  *
- *     dialler                               acceptor
- *     opening: way, target, Noise 1    ->
- *                                      <-   welcome: Noise 2 [its doorbell], or a refusal in the
- * clear hello [its doorbell, a pair segment] ->
- *                                      <-   verdict [a fetched segment]
+ *     active side                                      passive side
+ *     AUTH_REQ: kind, target, Noise message 1     ->
+ *                                                 <-   AUTH_REP: Noise message 2 [its doorbell]
+ *     CONN_REQ [its doorbell, a pair segment]     ->
+ *                                                 <-   CONN_REP [a fetched segment]
  *
- * Nothing past a message is ever read, because frames follow the verdict directly. */
+ * A refusal in the clear can take the place of either reply. Nothing past a message is ever read,
+ * because frames follow the CONN_REP directly. */
 #pragma once
 
 #include <sched.h>
@@ -18,19 +19,30 @@
 
 enum { HANDSHAKE_VERSION = 2, HANDSHAKE_HEAD = 8, HANDSHAKE_BODY_MAX = 1536, HANDSHAKE_FDS = 2 };
 
-enum message_kind { MESSAGE_OPENING = 1, MESSAGE_REFUSAL, MESSAGE_SEALED };
+enum message_kind { MESSAGE_AUTH_REQ = 1, MESSAGE_REFUSAL, MESSAGE_SEALED };
 
-/* What the dialler wants, which also says what key it has and what kind of socket this is. */
-enum way {
-    WAY_TCP = 1, /* a worker, by its address */
-    WAY_LOCAL,   /* the same, with shared memory */
-    WAY_FETCH,   /* a segment that a local worker offers */
-    WAY_RAIL,    /* a further TCP connection to a worker */
-    WAY_KEYED,   /* a listener, with the job's key */
-    WAY_KEYLESS  /* a listener that is open to all */
+/* What the active side wants. It also settles the credential and the type of socket. */
+enum conn_kind {
+    /* The credential is the secret of the address. */
+    CONN_TCP = 1, /* a worker, by its address */
+    CONN_LOCAL,   /* the same, with shared memory */
+    CONN_FETCH,   /* a segment that a local worker offers */
+    CONN_RAIL,    /* a further TCP connection to a worker */
+    /* It is the job's key, or none. */
+    CONN_KEYED,  /* a listener, with the job's key */
+    CONN_KEYLESS /* a listener that is open to all */
 };
 
-enum { WAY_ENCRYPTED = 0x80 }; /* added to the way in an opening, under WEFT_ENCRYPT */
+static inline bool conn_to_listener(enum conn_kind kind) {
+    return kind >= CONN_KEYED;
+}
+
+/* Whether the two workers tell each other who they are, and are believed. */
+static inline bool conn_trusted(enum conn_kind kind) {
+    return kind != CONN_KEYLESS;
+}
+
+enum { CONN_ENCRYPTED = 0x80 }; /* added to the kind in an AUTH_REQ, under WEFT_ENCRYPT */
 
 enum answer {
     ANSWER_YES,
@@ -45,19 +57,19 @@ enum answer {
     ANSWER_INTERFACE,  /* WEFT_INTERFACES rules this address out */
     ANSWER_KEYLESS,    /* the wrong key, but the listener is open to all */
     ANSWER_REJECTED,   /* by the listener's owner */
-    ANSWER_INTRODUCED, /* accepted by the listener's owner; meet again by address */
-    ANSWER_NO_TCP,     /* WEFT_TRANSPORTS rules out the only way to this client */
+    ANSWER_BY_ADDRESS, /* accepted by the listener's owner; connect again by address */
+    ANSWER_NO_TCP,     /* WEFT_TRANSPORTS rules out the only path to this client */
     ANSWER_ENCRYPTION  /* WEFT_ENCRYPT differs */
 };
 
-/* A welcome, a hello or a verdict. Each uses some fields and leaves the rest zero. */
-struct greeting {
+/* An AUTH_REP, a CONN_REQ or a CONN_REP. Each uses some fields and leaves the rest zero. */
+struct conn_message {
     enum answer answer;
-    bool acquainted;      /* the sender has a connection to the other side, or one on the way */
+    bool has_connection;  /* the sender has a connection to the other side, or one on the way */
     bool has_nic, no_tcp; /* what may carry its frames to another host */
     bool has_aes;         /* as read; whoever sends says what its own processor has */
     bool no_credit;       /* as read; whoever sends says what its handshake has */
-    uint64_t token;       /* what to fetch, a rail's session, or a gate's worker's identity */
+    uint64_t token;       /* what to fetch, a rail's session, or a listener's worker's identity */
     uint64_t boot;
     weft_address address;
     cpu_set_t cpus;
@@ -67,7 +79,7 @@ struct greeting {
 struct handshake {
     int socket;
     bool local;
-    bool encrypted;         /* as the opening says */
+    bool encrypted;         /* as the AUTH_REQ says */
     bool no_credit;         /* this side gives the other no initial credit */
     bool fds_lost;          /* the kernel dropped descriptors that were sent to us */
     int fds[HANDSHAKE_FDS]; /* received; -1 if not, or once taken */
@@ -103,15 +115,15 @@ bool handshake_hung_up(const struct handshake *handshake);
 /* Reads on. After READ_WHOLE, the next call starts on the next message. */
 enum reading handshake_read(struct handshake *handshake);
 /* Each examines a whole message, and is false if that is not what it is. */
-bool handshake_parse_opening(struct handshake *handshake, enum way *way, uint64_t *target);
-bool handshake_verify_opening(struct handshake *handshake, const uint8_t key[NOISE_KEY]);
+bool handshake_parse_auth_req(struct handshake *handshake, enum conn_kind *kind, uint64_t *target);
+bool handshake_verify_auth_req(struct handshake *handshake, const uint8_t key[NOISE_KEY]);
 bool handshake_parse_refusal(const struct handshake *handshake, enum answer *answer);
-bool handshake_parse_greeting(struct handshake *handshake, struct greeting *greeting);
+bool handshake_parse_sealed(struct handshake *handshake, struct conn_message *message);
 
 /* Each is false, with errno, on failure. If the other side has hung up they succeed, so that what
  * it said first is still read. */
-bool handshake_send_opening(struct handshake *handshake, enum way way, uint64_t target,
-                            const uint8_t key[NOISE_KEY]);
-bool handshake_send_greeting(struct handshake *handshake, const struct greeting *greeting,
-                             const int *fds, size_t fd_count);
+bool handshake_send_auth_req(struct handshake *handshake, enum conn_kind kind, uint64_t target,
+                             const uint8_t key[NOISE_KEY]);
+bool handshake_send_sealed(struct handshake *handshake, const struct conn_message *message,
+                           const int *fds, size_t fd_count);
 void handshake_send_refusal(int socket, enum answer answer);

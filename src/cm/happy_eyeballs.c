@@ -1,4 +1,5 @@
-/* Routes, from connect() to the verdict, and the sentence that lists them when none works. */
+/* Candidate addresses, from connect() to the CONN_REP, and the sentence that lists them when none
+ * works. */
 #include "cm/happy_eyeballs.h"
 
 #include <errno.h>
@@ -11,28 +12,28 @@
 #include "base/fd.h"
 #include "base/log.h"
 
-#define REST_MIN (2 * MILLISECOND)
+#define BACKOFF_MIN (2 * MILLISECOND)
 
-enum { REST_DOUBLINGS = 7, HANG_UPS_MAX = 2 };
+enum { BACKOFF_DOUBLINGS = 7, HANG_UPS_MAX = 2 };
 
-static void route_start(struct route *route);
+static void candidate_start(struct candidate *candidate);
 
-static struct loop *loop_of(const struct race *race) {
-    return &race->cm->loop;
+static struct loop *loop_of(const struct eyeballs *eyeballs) {
+    return &eyeballs->cm->loop;
 }
 
-static void route_close(struct route *route, enum route_state state) {
-    loop_unwatch(loop_of(route->race), &route->watch);
-    loop_cancel(loop_of(route->race), &route->rest);
-    if (route->handshake)
-        handshake_end(route->handshake);
-    free(route->handshake);
-    route->handshake = NULL;
-    route->state = state;
+static void candidate_close(struct candidate *candidate, enum candidate_state state) {
+    loop_unwatch(loop_of(candidate->eyeballs), &candidate->watch);
+    loop_cancel(loop_of(candidate->eyeballs), &candidate->timer);
+    if (candidate->handshake)
+        handshake_end(candidate->handshake);
+    free(candidate->handshake);
+    candidate->handshake = NULL;
+    candidate->state = state;
 }
 
-static const char *route_name(const struct route *route, char text[IP_TEXT_MAX]) {
-    return route->local ? "Unix socket" : ip_text(&route->ip, text);
+static const char *candidate_name(const struct candidate *candidate, char text[IP_TEXT_MAX]) {
+    return candidate->local ? "Unix socket" : ip_text(&candidate->ip, text);
 }
 
 static void append(char why[WHY_MAX], const char *first, const char *second) {
@@ -40,18 +41,18 @@ static void append(char why[WHY_MAX], const char *first, const char *second) {
     (void)snprintf(why + used, WHY_MAX - used, "%s%s", first, second);
 }
 
-/* Routes with one cause share its words, so that all of them fit in the sentence of an op. */
-static void list_routes(const struct race *race, char why[WHY_MAX]) {
-    bool listed[RACE_ROUTES] = {0};
-    for (size_t first = 0; first < race->route_count; first++) {
-        const char *cause = race->routes[first].cause;
+/* Candidates with one cause share its words, so that all of them fit in the sentence of an op. */
+static void list_candidates(const struct eyeballs *eyeballs, char why[WHY_MAX]) {
+    bool listed[CANDIDATES_MAX] = {0};
+    for (size_t first = 0; first < eyeballs->candidate_count; first++) {
+        const char *cause = eyeballs->candidates[first].cause;
         if (listed[first] || !*cause)
             continue;
-        for (size_t i = first; i < race->route_count; i++) {
+        for (size_t i = first; i < eyeballs->candidate_count; i++) {
             char text[IP_TEXT_MAX];
-            if (strcmp(race->routes[i].cause, cause) != 0)
+            if (strcmp(eyeballs->candidates[i].cause, cause) != 0)
                 continue;
-            append(why, *why ? ", " : "tried ", route_name(&race->routes[i], text));
+            append(why, *why ? ", " : "tried ", candidate_name(&eyeballs->candidates[i], text));
             listed[i] = true;
         }
         append(why, " (", cause);
@@ -59,272 +60,284 @@ static void list_routes(const struct race *race, char why[WHY_MAX]) {
     }
 }
 
-static void lose(struct race *race) {
+static void give_up(struct eyeballs *eyeballs) {
     char why[WHY_MAX] = "";
     weft_status status = WEFT_ERR_UNREACHABLE;
-    list_routes(race, why);
-    for (const struct route *route = race->routes; route < race->routes + race->route_count;
-         route++)
-        if (route->cause[0] && route->status != WEFT_ERR_UNREACHABLE)
-            status = route->status;
-    const char *advice = race->advice;
+    list_candidates(eyeballs, why);
+    for (const struct candidate *candidate = eyeballs->candidates;
+         candidate < eyeballs->candidates + eyeballs->candidate_count; candidate++)
+        if (candidate->cause[0] && candidate->status != WEFT_ERR_UNREACHABLE)
+            status = candidate->status;
+    const char *advice = eyeballs->advice;
     if (status == WEFT_ERR_VERSION)
         advice = "use the same Weft on both sides";
-    else if (status == WEFT_ERR_DENIED && race->encryption_differs)
+    else if (status == WEFT_ERR_DENIED && eyeballs->encryption_differs)
         advice = "give both sides the same WEFT_ENCRYPT";
     else if (status == WEFT_ERR_DENIED)
-        advice = race->way < WAY_KEYED ? "pass the address on unchanged"
-                                       : "give both sides the same WEFT_KEY";
+        advice = conn_to_listener(eyeballs->kind) ? "give both sides the same WEFT_KEY"
+                                                  : "pass the address on unchanged";
     append(why, *why ? "; " : "", advice);
-    race->ops->lost(race, status, why);
+    eyeballs->ops->failed(eyeballs, status, why);
 }
 
-/* Starts the next route, or ends the race if all have failed. */
+/* Starts the next candidate, or ends the search if all have failed. */
 static void advance(struct timer *timer) {
-    struct race *race = CONTAINER_OF(timer, struct race, next);
-    bool hope = false;
-    for (struct route *route = race->routes; route < race->routes + race->route_count; route++) {
-        if (route->state == ROUTE_UNTRIED) {
-            loop_after(loop_of(race), &race->next, route->head_start, advance);
-            route_start(route);
+    struct eyeballs *eyeballs = CONTAINER_OF(timer, struct eyeballs, next);
+    bool running = false;
+    for (struct candidate *candidate = eyeballs->candidates;
+         candidate < eyeballs->candidates + eyeballs->candidate_count; candidate++) {
+        if (candidate->state == CANDIDATE_UNTRIED) {
+            loop_after(loop_of(eyeballs), &eyeballs->next, candidate->head_start, advance);
+            candidate_start(candidate);
             return;
         }
-        hope |= route->state != ROUTE_FAILED;
+        running |= candidate->state != CANDIDATE_FAILED;
     }
-    if (!hope)
-        lose(race);
+    if (!running)
+        give_up(eyeballs);
 }
 
-static void note_cause(struct route *route, weft_status status, const char *cause) {
-    route->status = status;
-    (void)snprintf(route->cause, sizeof route->cause, "%s", cause);
+static void note_cause(struct candidate *candidate, weft_status status, const char *cause) {
+    candidate->status = status;
+    (void)snprintf(candidate->cause, sizeof candidate->cause, "%s", cause);
 }
 
-void route_fail(struct route *route, weft_status status, const char *cause) {
+void candidate_fail(struct candidate *candidate, weft_status status, const char *cause) {
     char text[IP_TEXT_MAX];
-    log_line(LOG_DEBUG, "no connection by %s: %s", route_name(route, text), cause);
-    note_cause(route, status, cause);
-    route_close(route, ROUTE_FAILED);
-    /* Only the worker's own context says "denied", so the other routes would say no more. */
-    if (status == WEFT_ERR_DENIED && route->race->way < WAY_KEYED)
-        lose(route->race);
+    log_line(LOG_DEBUG, "no connection by %s: %s", candidate_name(candidate, text), cause);
+    note_cause(candidate, status, cause);
+    candidate_close(candidate, CANDIDATE_FAILED);
+    /* Only the worker's own context says "denied", so the other candidates would say no more. */
+    if (status == WEFT_ERR_DENIED && !conn_to_listener(candidate->eyeballs->kind))
+        give_up(candidate->eyeballs);
     else
-        loop_after(loop_of(route->race), &route->race->next, 0, advance);
+        loop_after(loop_of(candidate->eyeballs), &candidate->eyeballs->next, 0, advance);
 }
 
-static void on_rested(struct timer *timer) {
-    route_start(CONTAINER_OF(timer, struct route, rest));
+static void on_backoff_end(struct timer *timer) {
+    candidate_start(CONTAINER_OF(timer, struct candidate, timer));
 }
 
-void route_rest(struct route *route, const char *cause) {
-    uint32_t rest = (uint32_t)(REST_MIN << min_u64(route->rests++, REST_DOUBLINGS));
-    note_cause(route, WEFT_ERR_UNREACHABLE, cause);
-    route_close(route, ROUTE_RESTING);
-    /* Diallers that were turned away together should not come back together. */
-    loop_after(loop_of(route->race), &route->rest, rest + randombytes_uniform(rest), on_rested);
+void candidate_retry(struct candidate *candidate, const char *cause) {
+    uint32_t backoff = (uint32_t)(BACKOFF_MIN << min_u64(candidate->retries++, BACKOFF_DOUBLINGS));
+    note_cause(candidate, WEFT_ERR_UNREACHABLE, cause);
+    candidate_close(candidate, CANDIDATE_BACKOFF);
+    /* Peers that were turned away together should not come back together. */
+    loop_after(loop_of(candidate->eyeballs), &candidate->timer,
+               backoff + randombytes_uniform(backoff), on_backoff_end);
 }
 
-void route_error(struct route *route, int error) {
+void candidate_error(struct candidate *candidate, int error) {
     char room[CAUSE_MAX];
     const char *cause = strerror_r(error, room, sizeof room);
-    route->refused = error == ECONNREFUSED;
-    if (cm_short_of(route->race->cm, error))
-        route_rest(route, cause);
+    candidate->refused = error == ECONNREFUSED;
+    if (cm_short_of(candidate->eyeballs->cm, error))
+        candidate_retry(candidate, cause);
     else
-        route_fail(route, WEFT_ERR_UNREACHABLE, cause);
+        candidate_fail(candidate, WEFT_ERR_UNREACHABLE, cause);
 }
 
-void route_no_shm(struct route *route, const char *cause) {
-    if (route->race->route_count == 1) {
-        route_rest(route, cause);
+void candidate_no_shm(struct candidate *candidate, const char *cause) {
+    if (candidate->eyeballs->candidate_count == 1) {
+        candidate_retry(candidate, cause);
         return;
     }
     log_line(LOG_INFO, "using tcp for a local peer: %s", cause);
-    route_fail(route, WEFT_ERR_UNREACHABLE, cause);
+    candidate_fail(candidate, WEFT_ERR_UNREACHABLE, cause);
 }
 
-static const char *denial(const struct race *race, enum answer answer) {
+static const char *denial(const struct eyeballs *eyeballs, enum answer answer) {
     if (answer == ANSWER_KEYLESS)
         return "the key is wrong; it takes clients without one, if they ask with WEFT_KEYLESS";
-    return race->way < WAY_KEYED ? "the address's secret is wrong" : "the key is wrong";
+    return conn_to_listener(eyeballs->kind) ? "the key is wrong" : "the address's secret is wrong";
 }
 
-static void on_refusal(struct route *route, enum answer answer) {
-    struct race *race = route->race;
-    if (answer == ANSWER_KEYLESS && race->may_go_keyless &&
-        !sodium_is_zero(race->key, sizeof race->key)) {
-        race->way = WAY_KEYLESS;
-        sodium_memzero(race->key, sizeof race->key);
-        race_stop(race);
-        race_start(race);
+static void on_refusal(struct candidate *candidate, enum answer answer) {
+    struct eyeballs *eyeballs = candidate->eyeballs;
+    if (answer == ANSWER_KEYLESS && eyeballs->may_go_keyless &&
+        !sodium_is_zero(eyeballs->key, sizeof eyeballs->key)) {
+        eyeballs->kind = CONN_KEYLESS;
+        sodium_memzero(eyeballs->key, sizeof eyeballs->key);
+        eyeballs_stop(eyeballs);
+        eyeballs_start(eyeballs);
     } else if (answer == ANSWER_DENIED || answer == ANSWER_KEYLESS) {
-        route_fail(route, WEFT_ERR_DENIED, denial(race, answer));
+        candidate_fail(candidate, WEFT_ERR_DENIED, denial(eyeballs, answer));
     } else if (answer == ANSWER_ENCRYPTION) {
-        race->encryption_differs = true;
-        route_fail(route, WEFT_ERR_DENIED,
-                   route->handshake->encrypted ? "it does not encrypt" : "it requires encryption");
+        eyeballs->encryption_differs = true;
+        candidate_fail(candidate, WEFT_ERR_DENIED,
+                       candidate->handshake->encrypted ? "it does not encrypt"
+                                                       : "it requires encryption");
     } else if (answer == ANSWER_BUSY) {
-        route_rest(route, "it is busy with other handshakes");
+        candidate_retry(candidate, "it is busy with other handshakes");
     } else if (answer == ANSWER_NO_FDS) {
-        route_rest(route, "it is out of file descriptors");
+        candidate_retry(candidate, "it is out of file descriptors");
     } else if (answer == ANSWER_NO_SHM) {
-        route_no_shm(route, "it is out of file descriptors, or may not pass them");
+        candidate_no_shm(candidate, "it is out of file descriptors, or may not pass them");
     } else if (answer == ANSWER_INTERFACE) {
-        route_fail(route, WEFT_ERR_UNREACHABLE, "its WEFT_INTERFACES rules this address out");
+        candidate_fail(candidate, WEFT_ERR_UNREACHABLE,
+                       "its WEFT_INTERFACES rules this address out");
     } else {
-        route->refused = answer == ANSWER_ELSEWHERE;
-        route_fail(route, WEFT_ERR_UNREACHABLE,
-                   race->way < WAY_KEYED ? "another job answers" : "that port is not a listener");
+        candidate->refused = answer == ANSWER_ELSEWHERE;
+        candidate_fail(candidate, WEFT_ERR_UNREACHABLE,
+                       conn_to_listener(eyeballs->kind) ? "that port is not a listener"
+                                                        : "another job answers");
     }
 }
 
-static void on_message(struct route *route) {
-    struct race *race = route->race;
-    struct greeting greeting;
+static void on_message(struct candidate *candidate) {
+    struct eyeballs *eyeballs = candidate->eyeballs;
+    struct conn_message message;
     enum answer answer;
-    if (handshake_parse_refusal(route->handshake, &answer)) {
-        on_refusal(route, answer);
-    } else if (!handshake_parse_greeting(route->handshake, &greeting)) {
-        route_fail(route, WEFT_ERR_UNREACHABLE, "its answer is not authentic");
-    } else if (route->state == ROUTE_WON) {
-        race->ops->verdict(route, &greeting);
+    if (handshake_parse_refusal(candidate->handshake, &answer)) {
+        on_refusal(candidate, answer);
+    } else if (!handshake_parse_sealed(candidate->handshake, &message)) {
+        candidate_fail(candidate, WEFT_ERR_UNREACHABLE, "its answer is not authentic");
+    } else if (candidate->state == CANDIDATE_WON) {
+        eyeballs->ops->conn_rep(candidate, &message);
     } else {
-        /* A hello goes out on one socket only, so that the other side never has to choose. */
-        loop_cancel(loop_of(race), &race->next);
-        for (struct route *other = race->routes; other < race->routes + race->route_count; other++)
-            if (other != route && other->state != ROUTE_FAILED)
-                route_close(other, ROUTE_UNTRIED);
-        route->state = ROUTE_WON;
-        race->ops->welcome(route, &greeting);
+        /* A CONN_REQ goes out on one socket only, so that the other side never has to choose. */
+        loop_cancel(loop_of(eyeballs), &eyeballs->next);
+        for (struct candidate *other = eyeballs->candidates;
+             other < eyeballs->candidates + eyeballs->candidate_count; other++)
+            if (other != candidate && other->state != CANDIDATE_FAILED)
+                candidate_close(other, CANDIDATE_UNTRIED);
+        candidate->state = CANDIDATE_WON;
+        eyeballs->ops->auth_rep(candidate, &message);
     }
 }
 
 static void on_readable(struct watch *watch) {
-    struct route *route = CONTAINER_OF(watch, struct route, watch);
+    struct candidate *candidate = CONTAINER_OF(watch, struct candidate, watch);
     char cause[CAUSE_MAX];
-    switch (handshake_read(route->handshake)) {
+    switch (handshake_read(candidate->handshake)) {
     case READ_PARTIAL:
         break;
     case READ_WHOLE:
-        on_message(route);
+        on_message(candidate);
         break;
     case READ_ENDED:
         if (errno != ECONNRESET)
-            route_error(route, errno);
-        else if (route->hang_ups++ < HANG_UPS_MAX)
-            route_rest(route, "it hung up");
+            candidate_error(candidate, errno);
+        else if (candidate->hang_ups++ < HANG_UPS_MAX)
+            candidate_retry(candidate, "it hung up");
         else
-            route_fail(route, WEFT_ERR_UNREACHABLE, "it hung up");
+            candidate_fail(candidate, WEFT_ERR_UNREACHABLE, "it hung up");
         break;
     case READ_FOREIGN:
-        route_fail(route, WEFT_ERR_UNREACHABLE, "what answers is not Weft");
+        candidate_fail(candidate, WEFT_ERR_UNREACHABLE, "what answers is not Weft");
         break;
     case READ_VERSION:
         (void)snprintf(cause, sizeof cause, "its handshake has version %u, and ours version %u",
-                       route->handshake->version, HANDSHAKE_VERSION);
-        route_fail(route, WEFT_ERR_VERSION, cause);
+                       candidate->handshake->version, HANDSHAKE_VERSION);
+        candidate_fail(candidate, WEFT_ERR_VERSION, cause);
         break;
     }
 }
 
-static void send_opening(struct route *route) {
-    struct race *race = route->race;
-    enum way way = route->local && race->way == WAY_TCP ? WAY_LOCAL : race->way;
-    route->state = ROUTE_OPENED;
-    route->handshake->encrypted = race->cm->settings->encrypt;
-    handshake_guard(route->handshake, race->cm->settings->keepalive_ns);
-    if (!loop_watch(loop_of(race), &route->watch, route->handshake->socket, EPOLLIN, on_readable) ||
-        !handshake_send_opening(route->handshake, way, race->target, race->key))
-        route_error(route, errno);
+static void send_auth_req(struct candidate *candidate) {
+    struct eyeballs *eyeballs = candidate->eyeballs;
+    enum conn_kind kind =
+        candidate->local && eyeballs->kind == CONN_TCP ? CONN_LOCAL : eyeballs->kind;
+    candidate->state = CANDIDATE_AUTH_SENT;
+    candidate->handshake->encrypted = eyeballs->cm->settings->encrypt;
+    handshake_guard(candidate->handshake, eyeballs->cm->settings->keepalive_ns);
+    if (!loop_watch(loop_of(eyeballs), &candidate->watch, candidate->handshake->socket, EPOLLIN,
+                    on_readable) ||
+        !handshake_send_auth_req(candidate->handshake, kind, eyeballs->target, eyeballs->key))
+        candidate_error(candidate, errno);
 }
 
 static void on_connected(struct watch *watch) {
-    struct route *route = CONTAINER_OF(watch, struct route, watch);
+    struct candidate *candidate = CONTAINER_OF(watch, struct candidate, watch);
     int error = 0;
     socklen_t size = sizeof error;
     (void)getsockopt(watch->fd, SOL_SOCKET, SO_ERROR, &error, &size);
     /* After a reset, a refusal may still be there to read. */
     if (error && error != ECONNRESET && error != EPIPE)
-        route_error(route, error);
+        candidate_error(candidate, error);
     else
-        send_opening(route);
+        send_auth_req(candidate);
 }
 
-static void route_start(struct route *route) {
-    struct race *race = route->race;
+static void candidate_start(struct candidate *candidate) {
+    struct eyeballs *eyeballs = candidate->eyeballs;
     struct sockaddr_un name;
-    const struct sockaddr *to = route->local ? (struct sockaddr *)&name : &route->ip.any;
-    socklen_t size =
-        route->local ? secret_to_socket_name(race->secret, &name) : ip_socket_size(&route->ip);
-    route->handshake = malloc(sizeof *route->handshake);
-    if (!route->handshake) {
-        route_error(route, ENOMEM);
+    const struct sockaddr *to = candidate->local ? (struct sockaddr *)&name : &candidate->ip.any;
+    socklen_t size = candidate->local ? secret_to_socket_name(eyeballs->secret, &name)
+                                      : ip_socket_size(&candidate->ip);
+    candidate->handshake = malloc(sizeof *candidate->handshake);
+    if (!candidate->handshake) {
+        candidate_error(candidate, ENOMEM);
         return;
     }
     fd_begin();
     int fd = fd_end(socket(to->sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-    handshake_begin(route->handshake, fd, route->local);
-    route->state = ROUTE_CONNECTING;
+    handshake_begin(candidate->handshake, fd, candidate->local);
+    candidate->state = CANDIDATE_CONNECTING;
     if (fd >= 0 && connect(fd, to, size) == 0) {
-        send_opening(route);
-    } else if (errno == EAGAIN && route->local) {
-        race_extend(race);
-        route_rest(route, "its backlog is full");
+        send_auth_req(candidate);
+    } else if (errno == EAGAIN && candidate->local) {
+        eyeballs_extend(eyeballs);
+        candidate_retry(candidate, "its backlog is full");
     } else if (errno != EINPROGRESS ||
-               !loop_watch(loop_of(race), &route->watch, fd, EPOLLOUT, on_connected)) {
-        route_error(route, errno);
+               !loop_watch(loop_of(eyeballs), &candidate->watch, fd, EPOLLOUT, on_connected)) {
+        candidate_error(candidate, errno);
     }
 }
 
 static void on_deadline(struct timer *timer) {
-    struct race *race = CONTAINER_OF(timer, struct race, deadline);
+    struct eyeballs *eyeballs = CONTAINER_OF(timer, struct eyeballs, deadline);
     /* A kernel that has accepted us may have a stopped process behind it, which is no failure.
      * But a port that a user has named may be any server's, until it has answered. So may that
      * of a local worker whose Unix socket is gone. */
-    bool patient =
-        race->way < WAY_KEYED && !(race->here && race->routes[0].local && race->routes[0].refused);
-    for (size_t i = 0; i < race->route_count; i++) {
-        enum route_state state = race->routes[i].state;
-        if (state == ROUTE_WON || (state == ROUTE_OPENED && patient)) {
-            race_extend(race);
+    const struct candidate *first = &eyeballs->candidates[0];
+    bool unix_socket_gone = eyeballs->here && first->local && first->refused;
+    bool patient = !conn_to_listener(eyeballs->kind) && !unix_socket_gone;
+    for (size_t i = 0; i < eyeballs->candidate_count; i++) {
+        enum candidate_state state = eyeballs->candidates[i].state;
+        if (state == CANDIDATE_WON || (state == CANDIDATE_AUTH_SENT && patient)) {
+            eyeballs_extend(eyeballs);
             return;
         }
     }
-    for (struct route *route = race->routes; route < race->routes + race->route_count; route++)
-        if (route->state != ROUTE_UNTRIED && !route->cause[0])
-            note_cause(route, WEFT_ERR_UNREACHABLE,
-                       route->state == ROUTE_OPENED ? "it accepts, but says nothing within "
-                                                      "WEFT_CONNECT_TIMEOUT"
-                                                    : "no answer within WEFT_CONNECT_TIMEOUT");
-    lose(race);
+    for (struct candidate *candidate = eyeballs->candidates;
+         candidate < eyeballs->candidates + eyeballs->candidate_count; candidate++)
+        if (candidate->state != CANDIDATE_UNTRIED && !candidate->cause[0])
+            note_cause(candidate, WEFT_ERR_UNREACHABLE,
+                       candidate->state == CANDIDATE_AUTH_SENT
+                           ? "it accepts, but says nothing within "
+                             "WEFT_CONNECT_TIMEOUT"
+                           : "no answer within WEFT_CONNECT_TIMEOUT");
+    give_up(eyeballs);
 }
 
-void race_extend(struct race *race) {
-    loop_after(loop_of(race), &race->deadline, race->cm->settings->connect_ns, on_deadline);
+void eyeballs_extend(struct eyeballs *eyeballs) {
+    loop_after(loop_of(eyeballs), &eyeballs->deadline, eyeballs->cm->settings->connect_ns,
+               on_deadline);
 }
 
-void race_add(struct race *race, const union ip *ip, uint64_t head_start) {
-    struct route *route = &race->routes[race->route_count++];
-    *route = (struct route){.race = race, .local = !ip, .head_start = head_start};
+void eyeballs_add(struct eyeballs *eyeballs, const union ip *ip, uint64_t head_start) {
+    struct candidate *candidate = &eyeballs->candidates[eyeballs->candidate_count++];
+    *candidate = (struct candidate){.eyeballs = eyeballs, .local = !ip, .head_start = head_start};
     if (ip)
-        route->ip = *ip;
+        candidate->ip = *ip;
 }
 
-void race_start(struct race *race) {
-    loop_after(loop_of(race), &race->next, 0, advance);
-    race_extend(race);
+void eyeballs_start(struct eyeballs *eyeballs) {
+    loop_after(loop_of(eyeballs), &eyeballs->next, 0, advance);
+    eyeballs_extend(eyeballs);
 }
 
-void race_stop(struct race *race) {
-    for (size_t i = 0; i < race->route_count; i++)
-        route_close(&race->routes[i], ROUTE_UNTRIED);
-    loop_cancel(loop_of(race), &race->next);
-    loop_cancel(loop_of(race), &race->deadline);
+void eyeballs_stop(struct eyeballs *eyeballs) {
+    for (size_t i = 0; i < eyeballs->candidate_count; i++)
+        candidate_close(&eyeballs->candidates[i], CANDIDATE_UNTRIED);
+    loop_cancel(loop_of(eyeballs), &eyeballs->next);
+    loop_cancel(loop_of(eyeballs), &eyeballs->deadline);
 }
 
-const struct route *race_winner(const struct race *race) {
-    for (size_t i = 0; i < race->route_count; i++)
-        if (race->routes[i].state == ROUTE_WON)
-            return &race->routes[i];
+const struct candidate *eyeballs_winner(const struct eyeballs *eyeballs) {
+    for (size_t i = 0; i < eyeballs->candidate_count; i++)
+        if (eyeballs->candidates[i].state == CANDIDATE_WON)
+            return &eyeballs->candidates[i];
     return NULL;
 }

@@ -1,79 +1,80 @@
-/* The search for a socket that leads to the other side. Routes start one after another, each a
- * moment after the last or as soon as that fails, and run until one has an authentic welcome.
- * Under the loop's lock. */
+/* Happy Eyeballs (RFC 8305): the search for an address that leads to the other side. Candidates
+ * start one after another, each a moment after the last or as soon as that fails, and run until one
+ * has an authentic AUTH_REP. Under the loop's lock. */
 #pragma once
 
 #include "cm/state.h"
 
-#define RACE_STAGGER (25 * MILLISECOND)
+#define ATTEMPT_DELAY (25 * MILLISECOND)
 
-enum { RACE_ROUTES = ADDRESS_IPS + 3, CAUSE_MAX = 120 };
+enum { CANDIDATES_MAX = ADDRESS_IPS + 3, CAUSE_MAX = 120 };
 
-struct race;
+struct eyeballs;
 
-enum route_state {
-    ROUTE_UNTRIED,
-    ROUTE_CONNECTING,
-    ROUTE_OPENED,  /* our opening is out */
-    ROUTE_WON,     /* the welcome is in, and the owner's hello is out */
-    ROUTE_RESTING, /* before another try */
-    ROUTE_FAILED
+enum candidate_state {
+    CANDIDATE_UNTRIED,
+    CANDIDATE_CONNECTING,
+    CANDIDATE_AUTH_SENT, /* our AUTH_REQ is out */
+    CANDIDATE_WON,       /* the AUTH_REP is in, and the owner's CONN_REQ is out */
+    CANDIDATE_BACKOFF,   /* before another try */
+    CANDIDATE_FAILED
 };
 
-struct route {
-    struct race *race;
-    enum route_state state;
+struct candidate {
+    struct eyeballs *eyeballs;
+    enum candidate_state state;
     bool local;
     union ip ip;
-    uint64_t head_start; /* over the next route */
-    unsigned rests, hang_ups;
+    uint64_t head_start; /* over the next candidate */
+    unsigned retries, hang_ups;
     bool refused; /* nothing listens there, or another context does */
     struct watch watch;
-    struct timer rest;
+    struct timer timer;
     struct handshake *handshake; /* while it has a socket */
     weft_status status;
     char cause[CAUSE_MAX]; /* of its last failure */
 };
 
-/* Each of these may free the race. */
-struct race_ops {
-    /* The other routes are closed. Send the hello, or call route_fail() or route_rest(). */
-    void (*welcome)(struct route *route, const struct greeting *welcome);
-    void (*verdict)(struct route *route, struct greeting *verdict);
-    void (*lost)(struct race *race, weft_status status, const char *why);
+/* Each of these may free the owner. */
+struct eyeballs_ops {
+    /* The other candidates are closed. Send the CONN_REQ, or call candidate_fail() or
+     * candidate_retry(). */
+    void (*auth_rep)(struct candidate *candidate, const struct conn_message *auth_rep);
+    void (*conn_rep)(struct candidate *candidate, const struct conn_message *conn_rep);
+    void (*failed)(struct eyeballs *eyeballs, weft_status status, const char *why);
 };
 
-struct race {
+struct eyeballs {
     /* The owner's to fill in. */
-    const struct race_ops *ops;
+    const struct eyeballs_ops *ops;
     struct cm *cm;
-    enum way way; /* for TCP routes, unless it is WAY_FETCH */
+    enum conn_kind kind; /* for TCP candidates, unless it is CONN_FETCH */
     bool may_go_keyless;
     bool here; /* the other side is in our network namespace */
     uint64_t target;
     uint8_t key[NOISE_KEY], secret[ADDRESS_SECRET];
-    const char *advice; /* ends the sentence if no route works */
+    const char *advice; /* ends the sentence if no candidate works */
 
-    struct route routes[RACE_ROUTES];
-    size_t route_count;
+    struct candidate candidates[CANDIDATES_MAX];
+    size_t candidate_count;
     bool encryption_differs;
     struct timer next, deadline;
 };
 
 /* `ip` is NULL for the Unix socket. */
-void race_add(struct race *race, const union ip *ip, uint64_t head_start);
-/* The first route starts on the async thread, so no op is called from here. */
-void race_start(struct race *race);
-void race_stop(struct race *race);
-/* The route that has won, or NULL. */
-const struct route *race_winner(const struct race *race);
+void eyeballs_add(struct eyeballs *eyeballs, const union ip *ip, uint64_t head_start);
+/* The first candidate starts on the async thread, so no op is called from here. */
+void eyeballs_start(struct eyeballs *eyeballs);
+void eyeballs_stop(struct eyeballs *eyeballs);
+/* The candidate that has won, or NULL. */
+const struct candidate *eyeballs_winner(const struct eyeballs *eyeballs);
 /* The other side is known to be there, so WEFT_CONNECT_TIMEOUT counts anew. */
-void race_extend(struct race *race);
+void eyeballs_extend(struct eyeballs *eyeballs);
 
-/* Each closes the route's socket. A failure may end the race. */
-void route_fail(struct route *route, weft_status status, const char *cause);
-void route_rest(struct route *route, const char *cause);
+/* Each closes the candidate's socket. A failure may end the search. */
+void candidate_fail(struct candidate *candidate, weft_status status, const char *cause);
+void candidate_retry(struct candidate *candidate, const char *cause);
 /* One of the two, as the error number deserves. */
-void route_error(struct route *route, int error);
-/* Descriptors did not get through: on to TCP if there is such a route, or else another try. */
-void route_no_shm(struct route *route, const char *cause);
+void candidate_error(struct candidate *candidate, int error);
+/* Descriptors did not get through: on to TCP if there is such a candidate, or else another try. */
+void candidate_no_shm(struct candidate *candidate, const char *cause);

@@ -42,11 +42,11 @@ weft_status ip_resolve(const char *host, uint16_t port, bool numeric, union ip *
     struct addrinfo hints = {.ai_socktype = SOCK_STREAM,
                              .ai_flags = AI_NUMERICSERV | (numeric ? AI_NUMERICHOST : 0)};
     struct addrinfo *list;
-    char cm[8];
+    char service[8];
     size_t room = *count;
     *count = 0;
-    (void)snprintf(cm, sizeof cm, "%u", port);
-    int error = getaddrinfo(host, cm, &hints, &list);
+    (void)snprintf(service, sizeof service, "%u", port);
+    int error = getaddrinfo(host, service, &hints, &list);
     if (error)
         return error_set(WEFT_ERR_UNREACHABLE,
                          "cannot resolve \"%s\": %s; check the name, or give an IP address", host,

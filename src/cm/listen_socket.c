@@ -14,7 +14,7 @@
 
 enum { REFUSALS_AT_ONCE = 64 };
 
-static void on_knock(struct watch *watch);
+static void on_acceptable(struct watch *watch);
 
 void listen_socket_keep_spare(struct cm *cm) {
     if (cm->spare_fd >= 0)
@@ -50,24 +50,24 @@ static void resume(struct timer *timer) {
     struct listen_socket *listen_socket = CONTAINER_OF(timer, struct listen_socket, pause);
     listen_socket_keep_spare(listen_socket->cm);
     if (!loop_watch(&listen_socket->cm->loop, &listen_socket->watch, listen_socket->socket, EPOLLIN,
-                    on_knock))
+                    on_acceptable))
         loop_after(&listen_socket->cm->loop, &listen_socket->pause, PAUSE, resume);
 }
 
-static void on_knock(struct watch *watch) {
+static void on_acceptable(struct watch *watch) {
     struct listen_socket *listen_socket = CONTAINER_OF(watch, struct listen_socket, watch);
     struct cm *cm = listen_socket->cm;
     union ip from;
     int socket = accept_one(listen_socket, &from);
     int error = errno;
     if (socket >= 0) {
-        arrival_begin(listen_socket, socket, &from);
+        acceptor_begin(listen_socket, socket, &from);
         return;
     }
     if (error == EAGAIN || error == EINTR || error == ECONNABORTED)
         return;
     if (cm_short_of(cm, error)) {
-        if (arrival_evict_stranger(cm))
+        if (acceptor_evict_unauthenticated(cm))
             return;
         refuse_waiting(listen_socket);
     }
@@ -91,15 +91,14 @@ static bool listen_at(struct listen_socket *listen_socket, const struct sockaddr
     if (!listen_socket->local && ip_port(&listen_socket->ip))
         (void)setsockopt(listen_socket->socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
     bool bound = bind(listen_socket->socket, address, size) == 0;
-    /* That takes the option on those connections too, even if their port was the kernel's choice.
-     */
+    /* For that they need the option too, even if their port was the kernel's choice. */
     if (bound && !listen_socket->local)
         (void)setsockopt(listen_socket->socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
     if (bound && listen(listen_socket->socket, INT32_MAX) == 0 &&
         (listen_socket->local ||
          getsockname(listen_socket->socket, &listen_socket->ip.any, &size) == 0) &&
         loop_watch(&listen_socket->cm->loop, &listen_socket->watch, listen_socket->socket, EPOLLIN,
-                   on_knock))
+                   on_acceptable))
         return true;
     fd_close(&listen_socket->socket);
     return false;
@@ -144,7 +143,7 @@ weft_status listen_socket_open_tcp(struct listen_socket *listen_socket, struct c
 void listen_socket_close(struct listen_socket *listen_socket) {
     if (listen_socket->socket < 0)
         return;
-    arrivals_drop(listen_socket);
+    acceptors_drop(listen_socket);
     loop_unwatch(&listen_socket->cm->loop, &listen_socket->watch);
     loop_cancel(&listen_socket->cm->loop, &listen_socket->pause);
     fd_close(&listen_socket->socket);

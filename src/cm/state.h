@@ -1,10 +1,13 @@
 /* What the files of the CM share. All of it is under the loop's lock, and so are all calls
  * here, but for what does not change after opening.
  *
- *     cm.c   opening, closing, describing     cm_worker.c  events and connections
- *     listen_socket.c      listening sockets                accept.c   the acceptor's handshake
- *     happy_eyeballs.c      finding the socket that works    connect.c      the dialler's handshake
- *     listener.c      a listener's handshake           client.c     its client's handshake */
+ *     cm.c              opening, closing, describing
+ *     cm_worker.c       a worker's events and connections
+ *     connect.c         the active side of a handshake
+ *     happy_eyeballs.c  finding the candidate address that works
+ *     accept.c          the passive side of a handshake
+ *     listen_socket.c   listening sockets
+ *     listener.c        what a listener's owner calls */
 #pragma once
 
 #include "base/list.h"
@@ -22,16 +25,16 @@ struct listen_socket {
     struct cm *cm;
     int socket; /* or -1 */
     bool local;
-    bool of_gate;
-    bool everywhere; /* bound to all addresses, so WEFT_INTERFACES is checked for each arrival */
+    struct cm_listener *listener; /* NULL for a context's own */
+    bool everywhere; /* bound to all addresses, so WEFT_INTERFACES is checked for each connection */
     union ip ip;     /* what a TCP socket is bound to */
     struct watch watch;
     struct timer pause;
 };
 
-/* Handshakes that others have begun, oldest first. */
+/* Passive handshakes, oldest first. */
 struct accept_queue {
-    struct list arrivals;
+    struct list acceptors;
     size_t count, limit;
 };
 
@@ -46,14 +49,14 @@ struct cm {
     char shm_note[NOTE_MAX], tcp_note[NOTE_MAX]; /* why that transport is off */
     struct map cm_workers;                       /* by identity */
     struct map offers;                           /* of int, by token */
-    struct map requests; /* arrivals that wait for a gate's owner, by number */
+    struct map requests; /* acceptors that wait for a listener's owner, by number */
     uint64_t last_request;
     struct inquiries inquiries;
-    struct accept_queue strangers; /* have shown no key yet */
-    struct accept_queue guests;    /* have, though it could be a replay */
-    int spare_fd; /* given up for a moment to tell a dialler that there are no more */
+    struct accept_queue unauthenticated; /* have proved no key yet */
+    struct accept_queue authenticated;   /* have, by an AUTH_REQ that could be a replay */
+    int spare_fd; /* given up for a moment to tell a peer that there are no more */
     bool warned_of_shortage;
-    pthread_cond_t changed; /* a tick or a dial has ended */
+    pthread_cond_t changed; /* an async progress callback or a connector has ended */
 };
 
 struct cm_worker {
@@ -66,10 +69,9 @@ struct cm_worker {
     struct list events;
     struct list connections; /* all that are not hung up */
     struct map connected;    /* those that are not forgotten, by identity */
-    struct list dials;       /* of every kind */
-    struct map dialling;     /* those for a connection, by identity */
-    struct list visits;
-    struct list pending; /* connections that wait for async progress */
+    struct list connectors;  /* of every kind */
+    struct map connecting;   /* those of CONN_TCP, by identity */
+    struct list pending;     /* connections that wait for async progress */
     _Atomic bool async_wanted;
     bool async_running;
     struct timer async_progress;
@@ -95,23 +97,24 @@ uint64_t cm_worker_connected_at(const struct cm_worker *cm_worker, uint64_t iden
 /* The connection to that identity that a rail may join by naming this session, or NULL. */
 struct connection *cm_worker_session(const struct cm_worker *cm_worker, uint64_t identity,
                                      uint64_t session);
-/* Whether there is a connection or a dial to that identity. */
+/* Whether there is a connection or a connector to that identity. */
 bool cm_worker_knows(const struct cm_worker *cm_worker, uint64_t identity);
-/* Runs the ticks that were asked for. */
+/* Runs the async progress callbacks that were asked for. */
 void cm_workers_poked(struct loop *loop);
 /* Fills in what a trusted peer may know of this worker. */
-void cm_worker_introduce(const struct cm_worker *cm_worker, struct greeting *greeting);
-/* Before this side's hello or verdict: settles whether the connection gets its initial credit. */
+void cm_worker_identify(const struct cm_worker *cm_worker, struct conn_message *message);
+/* Before this side's CONN_REQ or CONN_REP: settles whether the connection gets its initial credit.
+ */
 void cm_worker_offer_credit(const struct cm_worker *cm_worker, struct handshake *handshake);
 /* Replaces what an untrusted peer says of itself, so that it cannot pose as another. */
-void greeting_make_anonymous(struct greeting *greeting);
+void conn_message_make_anonymous(struct conn_message *message);
 
 struct admission {
     struct handshake *handshake; /* gives up its socket, and the peer's doorbell in fds[0] */
     int *pair_fd;                /* gives that up, if the handshake is local */
-    const struct greeting *peer;
+    const struct conn_message *peer;
     const union ip *ip;
-    bool dialled, trusted;
+    bool active, trusted;
     struct event *prelude;
     struct connection *main; /* this and the next are a rail's */
     const char *interface;
@@ -133,23 +136,21 @@ void listen_socket_keep_spare(struct cm *cm);
 
 /* ---- connect.c ---- */
 
-/* For a connection if `id` is NULL, and otherwise to fetch what is offered under `token`. */
-weft_status dial_begin(struct cm_worker *cm_worker, const weft_address *address, uint64_t token,
-                       const uint64_t *id);
-/* Dials the rails of `main`, which goes to `ip` of this address. */
-void dial_rails(struct cm_worker *cm_worker, struct connection *main, const weft_address *address,
-                const union ip *ip, uint64_t session);
-void dial_abandon_rails(struct cm_worker *cm_worker, const struct connection *main);
-/* Whether a dial's hello is out to that identity, so that the other side may be counting on it. */
-bool dial_committed(const struct cm_worker *cm_worker, uint64_t identity);
-/* Ends the dial to that identity, if there is one, with no event. */
-void dial_abandon(struct cm_worker *cm_worker, uint64_t identity);
-/* Ends the dials of a closing endpoint, or only those not committed. True if none is left. */
-bool dials_stop(struct cm_worker *cm_worker, bool all);
-
-/* ---- client.c ---- */
-
-/* Whether a visit's hello is out to a listener of the context at this address. Its verdict may
- * be on the way, and bring a connection with any worker there. */
-bool visit_committed(const struct cm_worker *cm_worker, const weft_address *address);
-void visits_stop(struct cm_worker *cm_worker);
+/* CONN_TCP for a connection, or CONN_FETCH for what is offered under `token`. `id` is its event's.
+ */
+weft_status connector_start(struct cm_worker *cm_worker, enum conn_kind kind,
+                            const weft_address *address, uint64_t token, uint64_t id);
+/* Connects the rails of `main`, which goes to `ip` of this address. */
+void connectors_start_rails(struct cm_worker *cm_worker, struct connection *main,
+                            const weft_address *address, const union ip *ip, uint64_t session);
+void connectors_abandon_rails(struct cm_worker *cm_worker, const struct connection *main);
+/* Whether a CONN_REQ is out to that identity, so that the other side may be counting on it. */
+bool connector_committed(const struct cm_worker *cm_worker, uint64_t identity);
+/* Whether a CONN_REQ is out to a listener of the context at this address. Its CONN_REP may be on
+ * the way, and bring a connection with any worker there. */
+bool connector_committed_to_listener(const struct cm_worker *cm_worker,
+                                     const weft_address *address);
+/* Ends the connector to that identity, if there is one, with no event. */
+void connector_abandon(struct cm_worker *cm_worker, uint64_t identity);
+/* Ends the connectors of a closing worker, or only those not committed. True if none is left. */
+bool connectors_stop(struct cm_worker *cm_worker, bool all);

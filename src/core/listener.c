@@ -16,13 +16,13 @@ enum { BIND_CHOICES = 8, PLACE_MAX = 96 };
 
 struct listening {
     struct extension extension;
-    struct list listeners; /* that have a gate */
+    struct list listeners; /* that are open */
     struct list connects;  /* ops that wait for an answer */
 };
 
 struct weft_listener {
     weft_worker *worker;
-    struct gate *gate; /* NULL once the worker has closed */
+    struct cm_listener *cm_listener; /* NULL once the worker has closed */
     struct list node;
     struct list unheard; /* requests whose handler is still to run */
     uint16_t port;
@@ -57,10 +57,10 @@ static struct connect *connect_of(struct op *op) {
     return (struct connect *)op->state;
 }
 
-static void close_gate(weft_listener *listener) {
-    if (listener->gate)
-        gate_close(listener->gate);
-    listener->gate = NULL;
+static void stop_listening(weft_listener *listener) {
+    if (listener->cm_listener)
+        cm_listener_close(listener->cm_listener);
+    listener->cm_listener = NULL;
     list_remove(&listener->node);
     for (struct list *node; (node = list_pop(&listener->unheard));)
         CONTAINER_OF(node, weft_request, node)->listener = NULL;
@@ -81,7 +81,7 @@ static void fail_connect(struct op *op, weft_status status) {
 static void close_listening(struct extension *extension) {
     struct listening *listening = CONTAINER_OF(extension, struct listening, extension);
     for (struct list *node; (node = list_pop(&listening->listeners));)
-        close_gate(CONTAINER_OF(node, weft_listener, node));
+        stop_listening(CONTAINER_OF(node, weft_listener, node));
     for (struct list *node; (node = list_pop(&listening->connects));)
         fail_connect(op_of(node), WEFT_ERR_CLOSED);
 }
@@ -136,7 +136,8 @@ static weft_status load_credentials(const char *call, const weft_worker *worker,
     const struct settings *settings = &worker->context->settings;
     bool anonymous = flags & WEFT_ANONYMOUS;
     *credentials = (struct credentials){.keyless = anonymous || flags & WEFT_KEYLESS};
-    /* Encryption is worth nothing between strangers, so there an anonymous client needs the key. */
+    /* Encryption is worth nothing without authentication, so there an anonymous client needs the
+     * key. */
     credentials->always_keyed = settings->encrypt || ((flags & WEFT_KEY_IF_SET) && settings->key);
     if (anonymous && !credentials->always_keyed)
         return WEFT_OK;
@@ -151,7 +152,7 @@ static weft_status load_credentials(const char *call, const weft_worker *worker,
 }
 
 /* A handle on the living peer at this address, which starts to connect. */
-static weft_peer *meet(weft_worker *worker, const weft_address *address) {
+static weft_peer *peer_at(weft_worker *worker, const weft_address *address) {
     weft_peer *peer = peer_get(worker, address_identity(address));
     if (!peer)
         return NULL;
@@ -197,15 +198,15 @@ static weft_status listener_open(weft_worker *worker, const weft_listen_args *ar
         return error_no_memory("a listener");
     *listener = (weft_listener){.worker = worker, .handler = args->handler, .user = args->user};
     list_init(&listener->unheard);
-    status = gate_open(worker->transports->cm_worker, credentials, ips, ip_count, args->port,
-                       listener, &listener->gate);
+    status = cm_listener_open(worker->transports->cm_worker, credentials, ips, ip_count, args->port,
+                              listener, &listener->cm_listener);
     if (status != WEFT_OK) {
         free(listener);
         return error_set(status, "%s; check the host (%s) and %s", weft_last_error(),
                          args->host ? args->host : "any",
                          args->port ? "the port, or pass port 0" : "WEFT_PORT");
     }
-    listener->port = gate_port(listener->gate);
+    listener->port = cm_listener_port(listener->cm_listener);
     list_append(&listening->listeners, &listener->node);
     worker_retain(worker);
     *opened = listener;
@@ -248,7 +249,7 @@ void weft_listener_close(weft_listener *listener) {
         return;
     weft_worker *worker = listener->worker;
     worker_enter(worker);
-    close_gate(listener);
+    stop_listening(listener);
     free(listener);
     worker_release(worker);
     worker_leave(worker);
@@ -275,10 +276,10 @@ static void run_handler(weft_op *turn) {
 }
 
 static void on_request(weft_worker *worker, const struct event *event) {
-    const struct introduction *client = event->introduction;
+    const struct conn_info *client = event->info;
     weft_request *request = malloc(sizeof *request);
     if (!request) {
-        gate_reject(worker->context->cm, event->id, NULL, 0);
+        cm_reject(worker->context->cm, event->id, NULL, 0);
         return;
     }
     *request = (weft_request){.turn = {.callback = run_handler},
@@ -323,11 +324,11 @@ weft_status weft_accept(weft_worker *worker, weft_request *request, const void *
     weft_address address;
     worker_enter(worker);
     if (worker->closed) {
-        gate_reject(request->context->cm, request->id, NULL, 0);
+        cm_reject(request->context->cm, request->id, NULL, 0);
         status = worker_closed_error(__func__);
     } else {
-        status = gate_accept(worker->transports->cm_worker, request->id, data, length, &address);
-        if (status == WEFT_OK && !(*peer = meet(worker, &address)))
+        status = cm_accept(worker->transports->cm_worker, request->id, data, length, &address);
+        if (status == WEFT_OK && !(*peer = peer_at(worker, &address)))
             status = error_no_memory("a peer");
     }
     worker_leave(worker);
@@ -339,7 +340,7 @@ weft_status weft_reject(weft_request *request, const void *data, size_t length) 
     weft_status status = check_answer(__func__, request, data, length);
     if (status != WEFT_OK)
         return status;
-    gate_reject(request->context->cm, request->id, data, length);
+    cm_reject(request->context->cm, request->id, data, length);
     request_free(request);
     return WEFT_OK;
 }
@@ -358,7 +359,7 @@ static void withdraw(struct op *op, weft_status status) {
     weft_peer *peer = op->peer;
     if (!peer) {
         connect->ending = status;
-        if (visit_cancel(op->worker->transports->cm_worker, op->id))
+        if (cm_connect_cancel(op->worker->transports->cm_worker, op->id))
             fail_connect(op, status);
         return;
     }
@@ -383,16 +384,16 @@ static void end_late(struct timer *timer) {
     withdraw(CONTAINER_OF(connect, struct op, state), connect->ending);
 }
 
-static void on_answer(struct op *op, const struct event *event) {
+static void on_reply(struct op *op, const struct event *event) {
     struct connect *connect = connect_of(op);
-    const struct introduction *server = event->introduction;
+    const struct conn_info *server = event->info;
     if (connect->reply)
         *connect->reply = server->private;
     if (event->status != WEFT_OK) {
         op_fail(op, event->status, "cannot connect to %s: %s", connect->place, event->why);
         return;
     }
-    op->peer = meet(op->worker, &server->address);
+    op->peer = peer_at(op->worker, &server->address);
     if (!op->peer) {
         op_fail(op, WEFT_ERR_NO_MEMORY, "out of memory for a peer");
         return;
@@ -406,7 +407,7 @@ static void on_answer(struct op *op, const struct event *event) {
 }
 
 void listener_on_event(weft_worker *worker, struct event *event) {
-    if (event->kind == EVENT_REQUEST) {
+    if (event->kind == EVENT_CONN_REQ) {
         on_request(worker, event);
         return;
     }
@@ -414,7 +415,7 @@ void listener_on_event(weft_worker *worker, struct event *event) {
         CONTAINER_OF(worker->extensions[EXTENSION_LISTENERS], struct listening, extension);
     LIST_EACH (node, &listening->connects) {
         if (op_of(node)->id == event->id) {
-            on_answer(op_of(node), event);
+            on_reply(op_of(node), event);
             return;
         }
     }
@@ -428,7 +429,7 @@ static weft_status connect_post(weft_worker *worker, const weft_connect_args *ar
     weft_status status = listening_get("weft_connect", worker, &listening);
     if (!listening)
         return op_settle(public, status);
-    status = visit_begin(worker->transports->cm_worker, credentials, args, ++worker->next_id);
+    status = cm_connect(worker->transports->cm_worker, credentials, args, ++worker->next_id);
     if (status != WEFT_OK)
         return op_settle(public, status);
     struct op *op = op_begin(public, worker, &connect_class, 0);

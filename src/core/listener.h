@@ -5,5 +5,5 @@
 
 struct event;
 
-/* For EVENT_REQUEST and EVENT_ANSWER, inside a poll. */
+/* For EVENT_CONN_REQ and EVENT_CONN_REP, inside a poll. */
 void listener_on_event(weft_worker *worker, struct event *event);

@@ -146,7 +146,7 @@ static void flush(struct transport_set *transports) {
 static weft_status dial(struct transport_set *transports, const weft_address *address) {
     struct poll_set *poll_set = poll_set_of(transports);
     if (address_identity(address) != address_identity(&transports->address))
-        return cm_worker_dial(transports->cm_worker, address);
+        return cm_worker_connect(transports->cm_worker, address);
     poll_set->wants_self = true;
     atomic_store(&poll_set->attention, true);
     poll_set_wake(poll_set);

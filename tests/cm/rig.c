@@ -86,17 +86,17 @@ struct connection *rig_connected(struct rig *rig) {
     return connection;
 }
 
-struct connection *rig_dial(struct rig *rig, const weft_address *address) {
-    assert_ok(cm_worker_dial(rig->cm_worker, address));
+struct connection *rig_connect(struct rig *rig, const weft_address *address) {
+    assert_ok(cm_worker_connect(rig->cm_worker, address));
     return rig_connected(rig);
 }
 
-const char *rig_dial_fails(struct rig *rig, const weft_address *address, weft_status status) {
-    assert_ok(cm_worker_dial(rig->cm_worker, address));
+const char *rig_connect_fails(struct rig *rig, const weft_address *address, weft_status status) {
+    assert_ok(cm_worker_connect(rig->cm_worker, address));
     struct event *event = rig_expect(rig, EVENT_UNREACHABLE);
     const char *why = test_format("%s", event->why);
     if (event->status != status)
-        test_fail("the dial ended as \"%s\": %s", weft_status_name(event->status), why);
+        test_fail("the connect ended as \"%s\": %s", weft_status_name(event->status), why);
     assert_int_equal(event->identity, address_identity(address));
     event_free(event);
     return why;

@@ -1,4 +1,4 @@
-/* Endpoints with no worker behind them, and plain sockets that play strangers. */
+/* CM workers with no worker behind them, and plain sockets that play unauthenticated peers. */
 #pragma once
 
 #include "base/clock.h"
@@ -19,7 +19,7 @@ struct rig {
 
 /* With the default settings and these transports. Change any, then call rig_start(). */
 struct rig *rig_new(uint64_t transports);
-/* Opens the service, unless `cm` is set, and the endpoint. */
+/* Opens the CM, unless `cm` is set, and its worker. */
 struct rig *rig_start(struct rig *rig);
 struct rig *rig_open(uint64_t transports);
 void rig_close(struct rig *rig);
@@ -31,9 +31,9 @@ struct event *rig_poll(struct rig *rig, int milliseconds);
 /* Each waits for the next event, and fails the test if it is of another kind. */
 struct event *rig_expect(struct rig *rig, enum event_kind kind);
 struct connection *rig_connected(struct rig *rig);
-struct connection *rig_dial(struct rig *rig, const weft_address *address);
-/* The dial must end with this status. Returns why. */
-const char *rig_dial_fails(struct rig *rig, const weft_address *address, weft_status status);
+struct connection *rig_connect(struct rig *rig, const weft_address *address);
+/* The connect must end with this status. Returns why. */
+const char *rig_connect_fails(struct rig *rig, const weft_address *address, weft_status status);
 /* The addresses of all ranks. */
 weft_address *rig_share(const struct rig *rig);
 

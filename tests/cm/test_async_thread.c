@@ -1,4 +1,4 @@
-/* The async thread below any worker: dials, crossed dials, loss, fetches and ticks. */
+/* The async thread below any worker: connects, crossed connects, loss, fetches, async progress. */
 #include <errno.h>
 #include <signal.h>
 #include <sys/stat.h>
@@ -19,17 +19,17 @@ static bool same_file(int one, int other) {
     return fstat(one, &a) == 0 && fstat(other, &b) == 0 && a.st_ino == b.st_ino;
 }
 
-TEST(a_local_dial_shares_bells_and_a_segment) {
+TEST(a_local_connect_shares_bells_and_a_segment) {
     size_t before = open_descriptors();
     struct rig *a = rig_open(BOTH);
     struct rig *b = rig_open(BOTH);
-    struct connection *out = rig_dial(a, &b->address);
-    struct event *event = cm_worker_next_event(b->cm_worker); /* queued before the verdict */
+    struct connection *out = rig_connect(a, &b->address);
+    struct event *event = cm_worker_next_event(b->cm_worker); /* queued before the CONN_REP */
     assert_non_null(event);
     struct connection *in = event->connection;
     event_free(event);
-    assert_true(out->local && out->dialled && out->trusted && out->same_host);
-    assert_true(in->local && !in->dialled && in->trusted && in->same_host);
+    assert_true(out->local && out->active && out->trusted && out->same_host);
+    assert_true(in->local && !in->active && in->trusted && in->same_host);
     assert_int_equal(out->identity, address_identity(&b->address));
     assert_int_equal(in->identity, address_identity(&a->address));
     assert_int_equal(in->pid, getpid());
@@ -48,7 +48,7 @@ TEST(a_local_dial_shares_bells_and_a_segment) {
 TEST(tcp_within_a_host_goes_over_loopback) {
     struct rig *a = rig_open(BOTH);
     struct rig *b = rig_open(TRANSPORT_TCP);
-    struct connection *out = rig_dial(a, &b->address);
+    struct connection *out = rig_connect(a, &b->address);
     struct connection *in = rig_connected(b);
     assert_true(!out->local && out->same_host && !in->local && in->same_host);
     assert_string_equal(out->where, test_format("127.0.0.1:%u", address_unpack(&b->address).port));
@@ -59,16 +59,16 @@ TEST(tcp_within_a_host_goes_over_loopback) {
     rig_close(b);
 }
 
-TEST_EACH(crossed_dials_make_one_connection, transports) {
+TEST_EACH(crossed_connects_make_one_connection, transports) {
     struct rig *a = rig_open(variant_transport());
     struct rig *b = rig_open(variant_transport());
     for (int round = 0; round < 100; round++) {
-        assert_ok(cm_worker_dial(a->cm_worker, &b->address));
+        assert_ok(cm_worker_connect(a->cm_worker, &b->address));
         if (round % 2)
             usleep((unsigned)random_below(400));
-        struct connection *at_b = rig_dial(b, &a->address);
+        struct connection *at_b = rig_connect(b, &a->address);
         struct connection *at_a = rig_connected(a);
-        assert_true(at_a->dialled != at_b->dialled);
+        assert_true(at_a->active != at_b->active);
         assert_joined(at_a->socket, at_b->socket);
         cm_worker_forget(a->cm_worker, at_a);
         cm_worker_hang_up(b->cm_worker, at_b);
@@ -80,12 +80,12 @@ TEST_EACH(crossed_dials_make_one_connection, transports) {
     rig_close(b);
 }
 
-TEST_EACH(a_redial_waits_until_the_old_connection_is_forgotten, transports) {
+TEST_EACH(a_reconnect_waits_until_the_old_connection_is_forgotten, transports) {
     struct rig *a = rig_open(variant_transport());
     struct rig *b = rig_open(variant_transport());
-    cm_worker_hang_up(a->cm_worker, rig_dial(a, &b->address));
+    cm_worker_hang_up(a->cm_worker, rig_connect(a, &b->address));
     struct connection *old = rig_connected(b);
-    assert_ok(cm_worker_dial(a->cm_worker, &b->address));
+    assert_ok(cm_worker_connect(a->cm_worker, &b->address));
     assert_null(rig_poll(a, 50));
     cm_worker_hang_up(b->cm_worker, old); /* which drops the event of its end */
     assert_joined(rig_connected(a)->socket, rig_connected(b)->socket);
@@ -101,11 +101,11 @@ TEST_EACH(a_closed_worker_differs_from_a_closed_context, transports) {
     sibling->cm = b->cm;
     rig_start(sibling);
     cm_worker_stop(sibling->cm_worker);
-    rig_dial_fails(a, &sibling->address, WEFT_ERR_PEER_CLOSED);
+    rig_connect_fails(a, &sibling->address, WEFT_ERR_PEER_CLOSED);
     rig_close(sibling);
-    rig_dial_fails(a, &sibling->address, WEFT_ERR_PEER_CLOSED);
+    rig_connect_fails(a, &sibling->address, WEFT_ERR_PEER_CLOSED);
     rig_close(b);
-    const char *why = rig_dial_fails(a, &b->address, WEFT_ERR_UNREACHABLE);
+    const char *why = rig_connect_fails(a, &b->address, WEFT_ERR_UNREACHABLE);
     assert_contains(why, "Connection refused");
     assert_contains(why, "probably ended");
     rig_close(a);
@@ -114,7 +114,7 @@ TEST_EACH(a_closed_worker_differs_from_a_closed_context, transports) {
 TEST(workers_with_no_common_transport_are_told_so) {
     struct rig *a = rig_open(TRANSPORT_SHM);
     struct rig *b = rig_open(TRANSPORT_TCP);
-    assert_contains(rig_dial_fails(a, &b->address, WEFT_ERR_UNREACHABLE), "WEFT_TRANSPORTS");
+    assert_contains(rig_connect_fails(a, &b->address, WEFT_ERR_UNREACHABLE), "WEFT_TRANSPORTS");
     rig_close(a);
     rig_close(b);
 }
@@ -126,7 +126,7 @@ static void die_behind_a_child(int rank, void *without_pidfd) {
     }
     struct rig *rig = rig_open(TRANSPORT_SHM);
     weft_address *all = rig_share(rig);
-    struct connection *connection = rank ? rig_connected(rig) : rig_dial(rig, &all[1]);
+    struct connection *connection = rank ? rig_connected(rig) : rig_connect(rig, &all[1]);
     assert_true((connection->pidfd < 0) == (without_pidfd != NULL));
     /* A bare clone runs no fork handler, so the child keeps the socket. */
     if (rank && (without_pidfd ? fork() : syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0)) == 0)
@@ -151,7 +151,7 @@ TEST(a_death_is_seen_without_a_pidfd) {
     ranks_run(2, die_behind_a_child, "without");
 }
 
-static void dial_a_stopped_rank(int rank, void *arg) {
+static void connect_a_stopped_rank(int rank, void *arg) {
     (void)arg;
     struct rig *rig = rig_new(variant_transport());
     rig->settings.connect_ns = 100 * MILLISECOND;
@@ -160,7 +160,7 @@ static void dial_a_stopped_rank(int rank, void *arg) {
         rig_connected(rig);
     } else {
         stop_process(ranks_pid(1));
-        assert_ok(cm_worker_dial(rig->cm_worker, &all[1]));
+        assert_ok(cm_worker_connect(rig->cm_worker, &all[1]));
         assert_null(rig_poll(rig, 350));
         kill(ranks_pid(1), SIGCONT);
         rig_connected(rig);
@@ -170,7 +170,7 @@ static void dial_a_stopped_rank(int rank, void *arg) {
 }
 
 TEST_EACH(a_stopped_peer_outlasts_the_connect_timeout, transports) {
-    ranks_run(2, dial_a_stopped_rank, NULL);
+    ranks_run(2, connect_a_stopped_rank, NULL);
 }
 
 static void assert_fetch(struct rig *rig, const struct rig *from, uint64_t token, int expected) {
@@ -187,7 +187,7 @@ TEST(segments_are_fetched_in_both_directions_until_withdrawn) {
     struct rig *b = rig_open(BOTH);
     assert_status(cm_worker_fetch(a->cm_worker, address_identity(&b->address), 1, 0),
                   WEFT_ERR_UNSUPPORTED);
-    rig_dial(a, &b->address);
+    rig_connect(a, &b->address);
     rig_connected(b);
     assert_ok(cm_offer(a->cm, 1, a->args.doorbell_fd));
     assert_ok(cm_offer(b->cm, 1, b->args.doorbell_fd));
@@ -204,38 +204,38 @@ static uint64_t count_to_three(void *user, uint64_t now) {
     return atomic_fetch_add((_Atomic int *)user, 1) % 3 < 2 ? now + MILLISECOND : NEVER;
 }
 
-TEST(a_tick_runs_on_request_and_again_until_it_says_never) {
-    _Atomic int ticks = 0;
+TEST(async_progress_runs_on_request_and_again_until_it_says_never) {
+    _Atomic int calls = 0;
     struct rig *rig = rig_new(BOTH);
-    rig->args = (struct cm_worker_args){.async_progress = count_to_three, .user = &ticks};
+    rig->args = (struct cm_worker_args){.async_progress = count_to_three, .user = &calls};
     rig_start(rig);
     for (int goal = 3; goal <= 6; goal += 3) {
         cm_worker_request_async(rig->cm_worker);
-        while (ticks < goal)
+        while (calls < goal)
             sleep_ms(1);
         sleep_ms(10);
-        assert_int_equal(ticks, goal);
+        assert_int_equal(calls, goal);
     }
     rig_close(rig);
 }
 
-static uint64_t tick_without_rest(void *user, uint64_t now) {
+static uint64_t run_without_rest(void *user, uint64_t now) {
     atomic_fetch_add((_Atomic int *)user, 1);
     return now;
 }
 
-TEST(a_busy_tick_blocks_neither_handshakes_nor_closing) {
-    _Atomic int ticks = 0;
+TEST(busy_async_progress_blocks_neither_handshakes_nor_closing) {
+    _Atomic int calls = 0;
     struct rig *a = rig_open(BOTH);
     struct rig *b = rig_new(0);
     b->cm = a->cm;
-    b->args = (struct cm_worker_args){.async_progress = tick_without_rest, .user = &ticks};
+    b->args = (struct cm_worker_args){.async_progress = run_without_rest, .user = &calls};
     cm_worker_request_async(rig_start(b)->cm_worker);
-    rig_dial(a, &b->address);
+    rig_connect(a, &b->address);
     rig_close(b);
-    int last = ticks;
+    int last = calls;
     sleep_ms(10);
-    assert_int_equal(ticks, last);
+    assert_int_equal(calls, last);
     rig_close(a);
 }
 
@@ -244,7 +244,7 @@ TEST(without_memfd_shm_is_a_fallback_unless_it_is_named) {
     deny_system_call(SYS_memfd_create, EPERM);
     struct rig *b = rig_open(BOTH);
     assert_int_equal(address_transports(&b->address), TRANSPORT_TCP);
-    assert_false(rig_dial(b, &a->address)->local);
+    assert_false(rig_connect(b, &a->address)->local);
     struct rig *named = rig_new(BOTH);
     named->settings.transports_named = true;
     assert_status(cm_open(&named->settings, &named->cm), WEFT_ERR_SYSTEM);
@@ -254,11 +254,11 @@ TEST(without_memfd_shm_is_a_fallback_unless_it_is_named) {
     rig_close(b);
 }
 
-TEST(a_local_dial_that_cannot_make_its_segment_falls_back_to_tcp) {
+TEST(a_local_connect_that_cannot_make_its_segment_falls_back_to_tcp) {
     struct rig *a = rig_open(BOTH);
     struct rig *b = rig_open(BOTH);
     deny_system_call(SYS_memfd_create, EPERM);
-    assert_false(rig_dial(a, &b->address)->local);
+    assert_false(rig_connect(a, &b->address)->local);
     assert_false(rig_connected(b)->local);
     rig_close(a);
     rig_close(b);
@@ -279,13 +279,13 @@ TEST(contexts_take_the_ports_of_a_range_until_none_is_left) {
     rig_close(rigs[1]);
 }
 
-static void dial_everyone(int rank, void *arg) {
+static void connect_everyone(int rank, void *arg) {
     (void)arg;
     struct rig *rig = rig_open(variant_transport());
     weft_address *all = rig_share(rig);
     for (int other = 0; other < ranks_count(); other++)
         if (other != rank)
-            assert_ok(cm_worker_dial(rig->cm_worker, &all[other]));
+            assert_ok(cm_worker_connect(rig->cm_worker, &all[other]));
     for (int other = 1; other < ranks_count(); other++)
         rig_connected(rig);
     ranks_meet();
@@ -294,11 +294,11 @@ static void dial_everyone(int rank, void *arg) {
     rig_close(rig);
 }
 
-TEST_EACH(twelve_ranks_dial_each_other_at_once, transports) {
-    ranks_run(12, dial_everyone, NULL);
+TEST_EACH(twelve_ranks_connect_each_other_at_once, transports) {
+    ranks_run(12, connect_everyone, NULL);
 }
 
-TEST(dial_of_an_ended_local_worker_ends_though_a_silent_server_has_its_port) {
+TEST(connect_of_an_ended_local_worker_ends_though_a_silent_server_has_its_port) {
     struct rig *ended = rig_open(TRANSPORT_SHM | TRANSPORT_TCP);
     uint16_t port = address_unpack(&ended->address).port;
     rig_close(ended);
@@ -306,6 +306,6 @@ TEST(dial_of_an_ended_local_worker_ends_though_a_silent_server_has_its_port) {
     struct rig *rig = rig_new(TRANSPORT_SHM | TRANSPORT_TCP);
     rig->settings.connect_ns = 100 * MILLISECOND;
     rig_start(rig);
-    assert_contains(rig_dial_fails(rig, &ended->address, WEFT_ERR_UNREACHABLE), "says nothing");
+    assert_contains(rig_connect_fails(rig, &ended->address, WEFT_ERR_UNREACHABLE), "says nothing");
     rig_close(rig);
 }

@@ -36,7 +36,7 @@ static void connect_hosts(int rank, void *arg) {
     struct side *side = rank ? side_open() : side_open(scene->settings[0], scene->settings[1]);
     weft_peer *peer = side_pair(side, !rank);
     double start = now_seconds();
-    /* Only rank 1 dials, so that it is rank 0's address that has to work. */
+    /* Only rank 1 connects, so that it is rank 0's address that has to work. */
     assert_ok(rank ? weft_send(peer, NULL, 0, 0, NULL)
                    : weft_recv(side->worker, NULL, NULL, 0, 0, NULL));
     talk_within_a_second(side, peer, start);
@@ -201,7 +201,7 @@ TEST(only_a_refusal_by_its_own_host_shows_that_a_peer_is_gone) {
     address_on(0, "WEFT_PORT=7000", true);
     assert_contains(fail_to_reach(1, gone, false), "another job answers");
 
-    /* These are alive, and what refuses is the dialler's own host. */
+    /* These are alive, and what refuses is the active side's own host. */
     assert_contains(fail_to_reach(1, address_on(0, "WEFT_TRANSPORTS=shm", true), true),
                     "needs tcp in WEFT_TRANSPORTS");
     assert_contains(fail_to_reach(1, address_on(0, "WEFT_INTERFACES=lo", true), true),

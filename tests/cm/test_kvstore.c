@@ -34,9 +34,9 @@ TEST_EACH(server_outlives_its_clients_and_keeps_their_values, transports) {
 
     ranks_run(1, connect_and_die, &port);
     command_await_output(&server, "was lost");
-    struct command stranger = command_run("WEFT_KEY=the-key-of-another-job %s get colour", client);
-    assert_int_equal(stranger.status, 1);
-    assert_contains(stranger.err, "the key is wrong");
+    struct command outsider = command_run("WEFT_KEY=the-key-of-another-job %s get colour", client);
+    assert_int_equal(outsider.status, 1);
+    assert_contains(outsider.err, "the key is wrong");
 
     assert_string_equal(command_ok("%s get colour", client), "blue\n");
     assert_string_equal(command_ok("%s get large", client), test_format("%s\n", large));

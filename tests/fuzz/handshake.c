@@ -13,7 +13,7 @@ enum { SEALED = 1, MEETING = 2 };
 
 static const uint8_t key[NOISE_KEY] = {1};
 
-static void shake_hands(struct noise *dialler, struct noise *acceptor) {
+static void shake_hands(struct noise *initiator, struct noise *responder) {
     static struct noise done[2];
     uint8_t message[NOISE_OVERHEAD_MAX], payload[NOISE_OVERHEAD_MAX];
     size_t size;
@@ -25,8 +25,8 @@ static void shake_hands(struct noise *dialler, struct noise *acceptor) {
             assert_true(noise_read(&done[!i], message, noise_write(&done[i], "", 0, message),
                                    payload, &size));
     }
-    *dialler = done[0];
-    *acceptor = done[1];
+    *initiator = done[0];
+    *responder = done[1];
 }
 
 /* Each returns whether the connection goes on. */
@@ -34,20 +34,20 @@ static bool read_handshake(struct handshake *handshake) {
     enum reading reading;
     while ((reading = handshake_read(handshake)) == READ_WHOLE) {
         struct handshake copy = *handshake;
-        struct greeting greeting;
-        enum way way;
+        struct conn_message message;
+        enum conn_kind kind;
         uint64_t target;
         enum answer answer;
         assert_true(handshake->length <= HANDSHAKE_BODY_MAX);
         int meanings = handshake_parse_refusal(handshake, &answer);
-        if (handshake_parse_opening(&copy, &way, &target)) {
-            assert_false(handshake_verify_opening(&copy, key));
+        if (handshake_parse_auth_req(&copy, &kind, &target)) {
+            assert_false(handshake_verify_auth_req(&copy, key));
             meanings++;
         }
-        if (handshake_parse_greeting(handshake, &greeting)) {
-            assert_true(greeting.private.length <= WEFT_MAX_PRIVATE);
-            if (address_check(&greeting.address, sizeof greeting.address) == WEFT_OK)
-                assert_true(address_unpack(&greeting.address).ip_count <= ADDRESS_IPS);
+        if (handshake_parse_sealed(handshake, &message)) {
+            assert_true(message.private.length <= WEFT_MAX_PRIVATE);
+            if (address_check(&message.address, sizeof message.address) == WEFT_OK)
+                assert_true(address_unpack(&message.address).ip_count <= ADDRESS_IPS);
             meanings++;
         }
         assert_true(meanings <= 1);
@@ -97,13 +97,13 @@ static void run(const uint8_t *bytes, size_t size) {
 }
 
 static void samples(sample_taker take) {
-    static const uint8_t opening[66] = "\0WEFT\1\1\x39\0\1", refusal[] = "\0WEFT\1\2\1\0\5";
-    uint8_t greeting[240] = {SEALED, [19] = ADDRESS_MAGIC, ADDRESS_VERSION, 7};
+    static const uint8_t auth_req[66] = "\0WEFT\1\1\x39\0\1", refusal[] = "\0WEFT\1\2\1\0\5";
+    uint8_t message[240] = {SEALED, [19] = ADDRESS_MAGIC, ADDRESS_VERSION, 7};
     for (int options = 0; options <= MEETING; options += MEETING) {
         uint8_t input[INPUT_MAX] = {(uint8_t)options};
         struct cursor out = cursor_over(input + 1, sizeof input - 1);
-        piece_put(&out, greeting, sizeof greeting);
-        piece_put(&out, opening, sizeof opening);
+        piece_put(&out, message, sizeof message);
+        piece_put(&out, auth_req, sizeof auth_req);
         piece_put(&out, refusal, sizeof refusal - 1);
         take(input, sizeof input - out.left);
     }

@@ -135,11 +135,11 @@ static void open_world(void) {
     sockets_open(ends);
     far_end = ends[1];
     handshake_begin(&handshake, ends[0], false);
-    struct greeting peer = {
+    struct conn_message peer = {
         .address = address_simulated(5, 0), .has_nic = true, .no_tcp = options & NO_TCP};
     union ip ip = ip_loopback(AF_INET, 1);
-    struct admission admission = {&handshake, .peer = &peer, .ip = &ip,
-                                  .dialled = options & DIALLED, .trusted = true};
+    struct admission admission = {&handshake, .peer = &peer, .ip = &ip, .active = options & DIALLED,
+                                  .trusted = true};
     assert_int_equal(cm_worker_admit(poll_set.transports.cm_worker, &admission), ends[0]);
     handshake_end(&handshake);
     async_progress(false);

@@ -34,7 +34,7 @@ void nic_setup_begin(struct nic_link *link) {
  * choose first. */
 static void pair_devices(struct nic_link *link) {
     const struct nic_devices *devices = link->poll_set->nic.devices;
-    bool dialled = link->connection->dialled;
+    bool dialled = link->connection->active;
     struct offer offers[2][NIC_ALL_MAX], *first = offers[!dialled], *second = offers[dialled];
     unsigned counts[2] = {devices->count, (unsigned)min_u64(link->oob_message.value, NIC_ALL_MAX)};
     struct nic_device *ours[NIC_ALL_MAX] = {NULL}; /* in the dialler's order */

@@ -440,8 +440,8 @@ weft_status shm_link_open(struct poll_set *poll_set, struct connection *connecti
         shm_link_free(shm);
         return status;
     }
-    int out = connection && !connection->dialled;
-    int in = connection && connection->dialled;
+    int out = connection && !connection->active;
+    int in = connection && connection->active;
     shm->out.ring = &shm->pair->rings[out];
     shm->in.ring = &shm->pair->rings[in];
     shm->link.goodbye = &shm->in.ring->goodbye;

@@ -35,13 +35,13 @@ static void try_keys(int rank, void *unused) {
     uint16_t port = side_serve(side, rank, 0);
     const char *const wrong_keys[] = {THEIR_KEY, "WEFT_KEY="};
     for (size_t i = 0; rank && i < 2 * COUNT_OF(wrong_keys); i++) {
-        struct side *stranger = side_open(wrong_keys[i / 2]);
+        struct side *outsider = side_open(wrong_keys[i / 2]);
         const char *why =
-            side_connect_fails(stranger, HOME, port, i % 2 ? WEFT_KEYLESS : 0, WEFT_ERR_DENIED);
+            side_connect_fails(outsider, HOME, port, i % 2 ? WEFT_KEYLESS : 0, WEFT_ERR_DENIED);
         assert_contains(why, "the key is wrong");
         assert_contains(why, "WEFT_KEY");
         assert_null(strstr(why, "the key of"));
-        side_close(stranger);
+        side_close(outsider);
     }
     weft_peer *peer = rank ? side_connect(side, HOME, port, 0) : side_accept(side);
     side_exchange(side, peer, 8);
@@ -55,7 +55,7 @@ TEST(only_the_right_key_reaches_the_handler) {
     ranks_run(2, try_keys, NULL);
 }
 
-static void visit_open_listener(int rank, void *unused) {
+static void connect_to_open_listener(int rank, void *unused) {
     (void)unused;
     bool keyed = strcmp(test_variant(), "same key") == 0;
     bool homeless = strcmp(test_variant(), "no key at all") == 0;
@@ -87,10 +87,10 @@ static void visit_open_listener(int rank, void *unused) {
     side_close(side);
 }
 
-static const char *const visitors[] = {"same key", "another key", "no key at all"};
+static const char *const client_keys[] = {"same key", "another key", "no key at all"};
 
-TEST_EACH(open_listener_gives_direct_access_and_identity_only_for_the_key, visitors) {
-    ranks_run(2, visit_open_listener, NULL);
+TEST_EACH(open_listener_gives_direct_access_and_identity_only_for_the_key, client_keys) {
+    ranks_run(2, connect_to_open_listener, NULL);
 }
 
 /* A read that blocked would hold the lock on descriptors, which the async thread needs. */
@@ -99,17 +99,17 @@ static void read_message(struct handshake *handshake) {
     assert_int_equal(handshake_read(handshake), READ_WHOLE);
 }
 
-static struct greeting read_greeting(struct handshake *handshake) {
-    struct greeting greeting;
+static struct conn_message read_sealed(struct handshake *handshake) {
+    struct conn_message message;
     read_message(handshake);
-    assert_true(handshake_parse_greeting(handshake, &greeting));
-    return greeting;
+    assert_true(handshake_parse_sealed(handshake, &message));
+    return message;
 }
 
-static void assert_anonymous(struct greeting greeting) {
-    assert_int_equal(greeting.answer, ANSWER_YES);
-    assert_memory_equal(&greeting.address, &(weft_address){{0}}, sizeof(weft_address));
-    assert_int_equal(greeting.token | greeting.boot | (uint64_t)CPU_COUNT(&greeting.cpus), 0);
+static void assert_anonymous(struct conn_message message) {
+    assert_int_equal(message.answer, ANSWER_YES);
+    assert_memory_equal(&message.address, &(weft_address){{0}}, sizeof(weft_address));
+    assert_int_equal(message.token | message.boot | (uint64_t)CPU_COUNT(&message.cpus), 0);
 }
 
 TEST(keyless_client_is_sent_no_secret_and_its_claim_to_an_identity_is_ignored) {
@@ -117,12 +117,12 @@ TEST(keyless_client_is_sent_no_secret_and_its_claim_to_an_identity_is_ignored) {
     struct handshake handshake;
     weft_address claimed = address_of(other);
     handshake_begin(&handshake, plain_connect(listen_at_home(server, WEFT_KEYLESS)), false);
-    assert_true(handshake_send_opening(&handshake, WAY_KEYLESS, 0, (uint8_t[NOISE_KEY]){0}));
-    assert_anonymous(read_greeting(&handshake));
+    assert_true(handshake_send_auth_req(&handshake, CONN_KEYLESS, 0, (uint8_t[NOISE_KEY]){0}));
+    assert_anonymous(read_sealed(&handshake));
     assert_true(
-        handshake_send_greeting(&handshake, &(struct greeting){.address = claimed}, NULL, 0));
+        handshake_send_sealed(&handshake, &(struct conn_message){.address = claimed}, NULL, 0));
     weft_peer *peer = side_accept(server);
-    assert_anonymous(read_greeting(&handshake));
+    assert_anonymous(read_sealed(&handshake));
     assert_int_not_equal(peer_info(peer).identity, address_identity(&claimed));
     handshake_end(&handshake);
     peer_ends(peer, WEFT_ERR_PEER_LOST);
@@ -170,9 +170,9 @@ TEST(keyless_server_is_sent_no_secret) {
     struct handshake handshake;
     handshake_begin(&handshake, accept(mock, NULL, NULL), false);
     read_message(&handshake);
-    assert_true(handshake_verify_opening(&handshake, (uint8_t[NOISE_KEY]){0}));
-    assert_true(handshake_send_greeting(&handshake, &(struct greeting){0}, NULL, 0));
-    assert_anonymous(read_greeting(&handshake));
+    assert_true(handshake_verify_auth_req(&handshake, (uint8_t[NOISE_KEY]){0}));
+    assert_true(handshake_send_sealed(&handshake, &(struct conn_message){0}, NULL, 0));
+    assert_anonymous(read_sealed(&handshake));
     side_close(client);
 }
 
@@ -265,7 +265,7 @@ static void serve_among_strangers(int rank, void *unused) {
         peer = rank ? side_connect(side, HOME, port, 0) : side_accept(side);
     side_exchange(side, peer, 8);
     assert_true(now_seconds() - start < 1);
-    /* Nobody has waited for the strangers to be timed out. */
+    /* Nobody has waited for the unauthenticated to be timed out. */
     assert_int_equal(poll(&(struct pollfd){.fd = silent, .events = POLLIN}, 1, 0), 0);
     assert_true(rank || open_descriptors() <= before + 256 + 2);
     assert_int_equal(side->requests, rank == 0 && !by_address);
