@@ -12,6 +12,12 @@ enum {
     TRANSPORT_FABRIC = 1 << 3
 };
 
+/* A word of WEFT_TRANSPORTS. */
+struct transport_name {
+    const char *name;
+    uint64_t bit;
+};
+
 enum shm_copy { SHM_COPY_AUTO, SHM_COPY_DIRECT, SHM_COPY_PIPELINE };
 enum zero_copy { ZERO_COPY_AUTO, ZERO_COPY_ON, ZERO_COPY_OFF };
 

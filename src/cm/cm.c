@@ -13,7 +13,7 @@
 #include "cm/accept.h"
 #include "mem/segment.h"
 
-static weft_status open_shm(struct cm *cm) {
+static weft_status open_local(struct cm *cm) {
     int probe;
     weft_status status = segment_create("weft-probe", 1, &probe);
     fd_close(&probe);
@@ -27,25 +27,24 @@ static weft_status open_tcp(struct cm *cm) {
     return status;
 }
 
-static weft_status try_transport(struct cm *cm, uint64_t transport) {
+/* Opens the local or the TCP listening socket, if a transport needs it. */
+static weft_status try_socket(struct cm *cm, bool local) {
     const struct settings *settings = cm->settings;
-    bool shm = transport == TRANSPORT_SHM;
-    const char *name = shm ? "shm" : "tcp";
-    char *note = shm ? cm->shm_note : cm->tcp_note;
-    if (!(settings->transports & transport)) {
+    const char *name = transport_context_needs(cm->transports, local);
+    char *note = local ? cm->shm_note : cm->tcp_note;
+    if (!name) {
         (void)snprintf(note, NOTE_MAX, "not in WEFT_TRANSPORTS");
-        if (shm || !cm->devices.count) /* a link over a NIC begins with a TCP handshake */
-            return WEFT_OK;
+        return WEFT_OK;
     }
-    weft_status status = shm ? open_shm(cm) : open_tcp(cm);
+    weft_status status = local ? open_local(cm) : open_tcp(cm);
     if (status == WEFT_OK) {
-        cm->self.transports |= transport;
+        cm->self.transports |= local ? TRANSPORT_SHM : TRANSPORT_TCP;
         return WEFT_OK;
     }
     /* A passing shortage must not cost the context a transport for life. */
     if (errno == EMFILE || errno == ENFILE)
         return error_set(status, "%s; raise ulimit -n", weft_last_error());
-    if (!shm && settings->port.first)
+    if (!local && settings->port.first)
         return error_set(status, "%s; check WEFT_PORT, which needs a port for each context",
                          weft_last_error());
     if (settings->transports_named)
@@ -98,11 +97,11 @@ static weft_status set_up(struct cm *cm) {
     randombytes_buf(cm->self.secret, ADDRESS_SECRET);
     secret_to_key(cm->self.secret, cm->key);
     listen_socket_keep_spare(cm);
-    status = nic_devices_open(&cm->devices, cm->settings);
+    status = transport_context_open(cm->settings, &cm->transports);
     if (status == WEFT_OK)
-        status = try_transport(cm, TRANSPORT_SHM);
+        status = try_socket(cm, true);
     if (status == WEFT_OK)
-        status = try_transport(cm, TRANSPORT_TCP);
+        status = try_socket(cm, false);
     if (status == WEFT_OK && cm->settings->advertise)
         status = advertise_setting(cm);
     advertise_interfaces(cm);
@@ -144,7 +143,7 @@ void cm_close(struct cm *cm) {
     map_free(&cm->offers);
     map_free(&cm->cm_workers);
     map_free(&cm->requests);
-    nic_devices_close(&cm->devices);
+    transport_context_close(cm->transports);
     machine_free(&cm->machine);
     pthread_cond_destroy(&cm->changed);
     sodium_memzero(cm, sizeof *cm);
@@ -153,14 +152,8 @@ void cm_close(struct cm *cm) {
 
 void cm_describe(struct cm *cm, void (*visit)(void *user, const weft_fact *fact), void *user) {
     char text[IP_TEXT_MAX];
-    bool shm = cm->self.transports & TRANSPORT_SHM;
-    bool tcp = !cm->tcp_note[0];
-    (void)snprintf(text, sizeof text, "port %u", ip_port(&cm->tcp_socket.ip));
-    visit(user, CONTEXT_FACT(WEFT_FACT_TRANSPORT, 1, "self", "within a worker", ""));
-    visit(user,
-          CONTEXT_FACT(WEFT_FACT_TRANSPORT, shm, "shm", shm ? "memfd segments" : "", cm->shm_note));
-    visit(user, CONTEXT_FACT(WEFT_FACT_TRANSPORT, tcp, "tcp", tcp ? text : "", cm->tcp_note));
-    nic_devices_describe(&cm->devices, visit, user);
+    struct cm_sockets sockets = {cm->shm_note, cm->tcp_note, ip_port(&cm->tcp_socket.ip)};
+    transport_context_describe(cm->transports, &sockets, visit, user);
     for (size_t i = 0; cm->settings->advertise && i < cm->self.ip_count; i++)
         visit(user, CONTEXT_FACT(WEFT_FACT_INTERFACE, 1, "WEFT_ADVERTISE",
                                  ip_text(&cm->self.ips[i], text), ""));
@@ -171,8 +164,8 @@ void cm_describe(struct cm *cm, void (*visit)(void *user, const weft_fact *fact)
     }
 }
 
-const struct nic_devices *cm_devices(const struct cm *cm) {
-    return &cm->devices;
+const struct transport_context *cm_transports(const struct cm *cm) {
+    return cm->transports;
 }
 
 weft_status cm_offer(struct cm *cm, uint64_t token, int fd) {

@@ -15,18 +15,19 @@
 struct cm;
 struct cm_worker;
 struct conn_info;
-struct nic_devices;
+struct transport_context;
 
 /* An authenticated socket. The CM owns it and its descriptors until cm_worker_hang_up(). */
 struct connection {
     uint64_t identity;
-    int socket;       /* nonblocking; no byte beyond the handshake has been read from it */
-    bool local;       /* a Unix socket that goes with shared memory; otherwise TCP */
-    bool active;      /* this side connected, and the other accepted */
-    bool trusted;     /* the peer knew the address's secret or the job's key */
-    bool same_host;   /* the same running kernel, whatever the transport and the namespaces */
-    bool tries_nic;   /* async progress gets it first: see cm_worker_next_pending() */
-    bool may_use_tcp; /* both sides allow its socket to carry frames */
+    int socket;     /* nonblocking; no byte beyond the handshake has been read from it */
+    bool local;     /* a Unix socket that goes with shared memory; otherwise TCP */
+    bool active;    /* this side connected, and the other accepted */
+    bool trusted;   /* the peer knew the address's secret or the job's key */
+    bool same_host; /* the same running kernel, whatever the transport and the namespaces */
+    /* The transports that may carry its frames, as bits of WEFT_TRANSPORTS; it may have none. */
+    uint64_t transports;
+    uint64_t wireup; /* the one whose async progress gets it first, or 0 */
     /* As in struct link. */
     bool no_credit_given, no_credit_taken;
     cpu_set_t cpus; /* where the peer's worker could run when it was opened */
@@ -87,7 +88,7 @@ weft_status cm_open(const struct settings *settings, struct cm **opened);
 void cm_close(struct cm *cm);
 /* The facts of WEFT_FACT_TRANSPORT and WEFT_FACT_INTERFACE. */
 void cm_describe(struct cm *cm, void (*visit)(void *user, const weft_fact *fact), void *user);
-const struct nic_devices *cm_devices(const struct cm *cm);
+const struct transport_context *cm_transports(const struct cm *cm);
 /* Local peers that know the context's secret can fetch this descriptor by its token, until it is
  * withdrawn. The descriptor stays the caller's. */
 weft_status cm_offer(struct cm *cm, uint64_t token, int fd);
@@ -122,10 +123,11 @@ void cm_worker_forget(struct cm_worker *cm_worker, struct connection *connection
 void cm_worker_hang_up(struct cm_worker *cm_worker, struct connection *connection);
 void cm_worker_request_async(struct cm_worker *cm_worker);
 
-/* For async progress: a new connection that tries a NIC, or a watched one with input; or NULL. */
-struct connection *cm_worker_next_pending(struct cm_worker *cm_worker);
+/* For the async progress of the transport with these bits: a new connection that it is to set up,
+ * or a watched one with input. NULL if there is none. */
+struct connection *cm_worker_next_pending(struct cm_worker *cm_worker, uint64_t wireup);
 /* Makes the connection pending, once, when its socket has input. False, with errno, on failure. */
 bool cm_worker_watch(struct connection *connection);
 void cm_worker_unwatch(struct connection *connection);
-/* Posts the EVENT_CONNECTED of a connection that has tried a NIC. */
+/* Posts the EVENT_CONNECTED of a connection whose wireup is over. */
 void cm_worker_announce(struct cm_worker *cm_worker, struct connection *connection);

@@ -42,7 +42,7 @@ struct held_connection {
     struct watch socket_watch, process_watch;
     struct watch input_watch;
     struct list pending;
-    struct event *connected; /* of one that tries a NIC, until it is posted */
+    struct event *connected; /* of one in wireup, until it is posted */
     struct event *gone;      /* of a local one, until it is posted */
 };
 
@@ -165,11 +165,19 @@ static void on_input(struct watch *watch) {
     mark_pending(held);
 }
 
-struct connection *cm_worker_next_pending(struct cm_worker *cm_worker) {
+struct connection *cm_worker_next_pending(struct cm_worker *cm_worker, uint64_t wireup) {
+    struct connection *found = NULL;
     loop_lock(&cm_worker->cm->loop);
-    struct list *node = list_pop(&cm_worker->pending);
+    LIST_EACH (node, &cm_worker->pending) {
+        struct held_connection *held = CONTAINER_OF(node, struct held_connection, pending);
+        if (held->connection.wireup == wireup) {
+            list_remove(node);
+            found = &held->connection;
+            break;
+        }
+    }
     loop_unlock(&cm_worker->cm->loop);
-    return node ? &CONTAINER_OF(node, struct held_connection, pending)->connection : NULL;
+    return found;
 }
 
 bool cm_worker_watch(struct connection *connection) {
@@ -193,21 +201,6 @@ void cm_worker_announce(struct cm_worker *cm_worker, struct connection *connecti
     cm_worker_post(cm_worker, held_of(connection)->connected);
     held_of(connection)->connected = NULL;
     loop_unlock(&cm_worker->cm->loop);
-}
-
-/* Both sides come to the same choice. A mismatch is found out by trying, so that both hear why. */
-static void choose_transports(const struct cm *cm, const struct conn_message *peer,
-                              struct connection *connection) {
-    const struct nic_devices *devices = &cm->devices;
-    connection->may_use_tcp = !cm->tcp_note[0] && !peer->no_tcp;
-    connection->tries_nic =
-        connection->trusted && ((devices->count && peer->has_nic) || !connection->may_use_tcp);
-    if (!devices->count)
-        nic_devices_explain(devices, &connection->notes);
-    else if (!connection->tries_nic)
-        notes_skip(&connection->notes, devices->all[0]->driver->name, "%s",
-                   connection->trusted ? "it has no such device; `weft info` there says why"
-                                       : "it does not know the job's key");
 }
 
 static void release(struct held_connection *held) {
@@ -314,9 +307,8 @@ int cm_worker_admit(struct cm_worker *cm_worker, const struct admission *admissi
         ip_text(admission->ip, connection->where);
         notes_skip(&connection->notes, "shm", "%s",
                    why_no_shm(cm_worker, connection, &peer->address));
-        if (!admission->main)
-            choose_transports(cm_worker->cm, peer, connection);
     }
+    transport_context_choose(cm_worker->cm->transports, peer->transports, connection);
     if (handshake->encrypted && !handshake->local) {
         held->ciphers = noise_ciphers(&handshake->noise, peer->has_aes && noise_has_aes());
         connection->ciphers = &held->ciphers;
@@ -326,7 +318,7 @@ int cm_worker_admit(struct cm_worker *cm_worker, const struct admission *admissi
     event->identity = connection->identity;
     if (admission->prelude)
         cm_worker_post(cm_worker, admission->prelude);
-    if (connection->tries_nic) {
+    if (connection->wireup) {
         held->connected = event;
         mark_pending(held);
     } else {
@@ -351,8 +343,7 @@ void cm_worker_identify(const struct cm_worker *cm_worker, struct conn_message *
     message->address = cm_worker->address;
     message->boot = cm_worker->cm->machine.boot;
     message->cpus = cm_worker->cpus;
-    message->has_nic = cm_worker->cm->devices.count;
-    message->no_tcp = cm_worker->cm->tcp_note[0];
+    message->transports = transport_context_offer(cm_worker->cm->transports);
 }
 
 void cm_worker_offer_credit(const struct cm_worker *cm_worker, struct handshake *handshake) {

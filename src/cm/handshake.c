@@ -200,10 +200,9 @@ bool handshake_parse_sealed(struct handshake *handshake, struct conn_message *me
     message->answer = (enum answer)cursor_get(&in, 1);
     uint64_t flags = cursor_get(&in, 1);
     message->has_connection = flags & 1;
-    message->has_nic = flags & 2;
-    message->no_tcp = flags & 4;
-    message->has_aes = flags & 8;
-    message->no_credit = flags & 16;
+    message->has_aes = flags & 2;
+    message->no_credit = flags & 4;
+    message->transports = cursor_get(&in, 2);
     message->token = cursor_get(&in, 8);
     message->boot = cursor_get(&in, 8);
     cursor_read(&in, &message->address, sizeof message->address);
@@ -261,10 +260,8 @@ bool handshake_send_sealed(struct handshake *handshake, const struct conn_messag
     uint8_t bytes[HANDSHAKE_HEAD + HANDSHAKE_BODY_MAX];
     struct cursor out = cursor_over(plain, sizeof plain);
     cursor_put(&out, message->answer, 1);
-    cursor_put(&out,
-               message->has_connection | message->has_nic << 1 | message->no_tcp << 2 |
-                   noise_has_aes() << 3 | handshake->no_credit << 4,
-               1);
+    cursor_put(&out, message->has_connection | noise_has_aes() << 1 | handshake->no_credit << 2, 1);
+    cursor_put(&out, message->transports, 2);
     cursor_put(&out, message->token, 8);
     cursor_put(&out, message->boot, 8);
     cursor_write(&out, &message->address, sizeof message->address);

@@ -65,11 +65,11 @@ enum answer {
 /* An AUTH_REP, a CONN_REQ or a CONN_REP. Each uses some fields and leaves the rest zero. */
 struct conn_message {
     enum answer answer;
-    bool has_connection;  /* the sender has a connection to the other side, or one on the way */
-    bool has_nic, no_tcp; /* what may carry its frames to another host */
-    bool has_aes;         /* as read; whoever sends says what its own processor has */
-    bool no_credit;       /* as read; whoever sends says what its handshake has */
-    uint64_t token;       /* what to fetch, a rail's session, or a listener's worker's identity */
+    bool has_connection; /* the sender has a connection to the other side, or one on the way */
+    bool has_aes;        /* as read; whoever sends says what its own processor has */
+    bool no_credit;      /* as read; whoever sends says what its handshake has */
+    uint64_t transports; /* that work at the sender, as bits of WEFT_TRANSPORTS */
+    uint64_t token;      /* what to fetch, a rail's session, or a listener's worker's identity */
     uint64_t boot;
     weft_address address;
     cpu_set_t cpus;

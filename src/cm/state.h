@@ -17,7 +17,7 @@
 #include "cm/debug_socket.h"
 #include "cm/handshake.h"
 #include "cm/netif.h"
-#include "transport/rdma/devices.h"
+#include "cm/transports.h"
 
 enum { WHERE_MAX = sizeof((struct connection *)0)->where, WHY_MAX = 896, NOTE_MAX = 256 };
 
@@ -42,11 +42,11 @@ struct cm {
     struct loop loop;
     const struct settings *settings;
     struct machine machine;
-    struct nic_devices devices;
+    struct transport_context *transports;
     struct address_parts self; /* with no identity */
     uint8_t key[NOISE_KEY];
     struct listen_socket local_socket, tcp_socket;
-    char shm_note[NOTE_MAX], tcp_note[NOTE_MAX]; /* why that transport is off */
+    char shm_note[NOTE_MAX], tcp_note[NOTE_MAX]; /* why there is no such socket */
     struct map cm_workers;                       /* by identity */
     struct map offers;                           /* of int, by token */
     struct map requests; /* acceptors that wait for a listener's owner, by number */

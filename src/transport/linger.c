@@ -7,9 +7,6 @@
 #include "base/fd.h"
 #include "base/log.h"
 #include "cm/address.h"
-#include "transport/rdma/link.h"
-#include "transport/shm/shm.h"
-#include "transport/tcp/tcp.h"
 
 #define PAUSE_MAX (8 * MILLISECOND)
 #define LOCK_PATIENCE SECOND
@@ -104,17 +101,12 @@ static bool all_safe(uint64_t waited) {
     bool all = true;
     LIST_EACH (node, &poll_sets) {
         struct poll_set *poll_set = CONTAINER_OF(node, struct poll_set, living);
-        if (try_lock(&poll_set->shm.lock)) {
-            all &= shm_safe_at_exit(poll_set);
-            pthread_mutex_unlock(&poll_set->shm.lock);
-        }
-        if (try_lock(&poll_set->tcp.lock)) {
-            all &= tcp_safe_at_exit(poll_set, waited);
-            pthread_mutex_unlock(&poll_set->tcp.lock);
-        }
-        if (try_lock(&poll_set->nic.lock)) {
-            all &= nic_safe_at_exit(poll_set);
-            pthread_mutex_unlock(&poll_set->nic.lock);
+        for (unsigned i = 0; i < poll_set->iface_count; i++) {
+            struct iface *iface = poll_set->ifaces[i];
+            if (iface->transport->safe_at_exit && try_lock(iface->lock)) {
+                all &= iface->transport->safe_at_exit(iface, waited);
+                pthread_mutex_unlock(iface->lock);
+            }
         }
     }
     return all;
@@ -130,9 +122,12 @@ __attribute__((destructor)) static void linger_at_exit(void) {
         linger_pause(start);
     LIST_EACH (node, &poll_sets) {
         struct poll_set *poll_set = CONTAINER_OF(node, struct poll_set, living);
-        if (try_lock(&poll_set->nic.lock)) {
-            nic_halt_at_exit(poll_set);
-            pthread_mutex_unlock(&poll_set->nic.lock);
+        for (unsigned i = 0; i < poll_set->iface_count; i++) {
+            struct iface *iface = poll_set->ifaces[i];
+            if (iface->transport->halt_at_exit && try_lock(iface->lock)) {
+                iface->transport->halt_at_exit(iface);
+                pthread_mutex_unlock(iface->lock);
+            }
         }
     }
     pthread_mutex_unlock(&poll_sets_lock);

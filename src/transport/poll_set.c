@@ -13,13 +13,11 @@
 #include "base/fd.h"
 #include "cm/address.h"
 #include "transport/linger.h"
-#include "transport/rdma/link.h"
-#include "transport/shm/shm.h"
-#include "transport/tcp/tcp.h"
 
 enum { POLLS_PER_SWEEP = 1 << 16, EVENTS_MAX = 64 };
 
-static struct source wake_source = {SOURCE_WAKE}, timer_source = {SOURCE_TIMER};
+/* The last stands for the descriptors of watch(). Whoever has one watched also arms it. */
+static struct source wake_source, timer_source, watched_source;
 
 static struct poll_set *poll_set_of(struct transport_set *transports) {
     return CONTAINER_OF(transports, struct poll_set, transports);
@@ -59,19 +57,34 @@ void poll_set_forget(struct poll_set *poll_set, struct connection *connection) {
     cm_worker_forget(poll_set->transports.cm_worker, connection);
 }
 
+bool poll_set_pause_remote(struct iface *iface, unsigned polls) {
+    struct poll_set *poll_set = iface->poll_set;
+    for (unsigned i = 1; i < poll_set->iface_count; i++)
+        if (poll_set->ifaces[i] != iface && poll_set->ifaces[i]->link_count)
+            return false;
+    poll_set->remote_pause = polls;
+    return true;
+}
+
 /* ---- Polling ---- */
 
-static weft_status open_remote_link(struct poll_set *poll_set, struct connection *connection) {
-    if (!connection->tries_nic)
-        return tcp_link_open(poll_set, connection);
-    weft_status status = nic_link_open(poll_set, connection);
-    return status != WEFT_OK && connection->may_use_tcp ? tcp_link_open(poll_set, connection)
-                                                        : status;
+/* A transport that fails may take the others out of the connection's `transports`. */
+static weft_status try_transports(struct poll_set *poll_set, struct connection *connection) {
+    if (!connection->transports)
+        return error_set(WEFT_ERR_UNREACHABLE, "%s", NO_COMMON_TRANSPORT);
+    weft_status status = WEFT_ERR_UNREACHABLE;
+    for (unsigned i = 0; i < poll_set->iface_count && status != WEFT_OK; i++) {
+        struct iface *iface = poll_set->ifaces[i];
+        if (connection->transports & iface->bits)
+            status = iface->transport->open_link(iface, connection);
+    }
+    return status;
 }
 
 static void open_link(struct poll_set *poll_set, uint64_t identity, struct connection *connection) {
-    weft_status status = !connection || connection->local ? shm_link_open(poll_set, connection)
-                                                          : open_remote_link(poll_set, connection);
+    struct iface *local = poll_set_local(poll_set);
+    weft_status status = connection ? try_transports(poll_set, connection)
+                                    : local->transport->open_link(local, NULL);
     if (status == WEFT_OK)
         return;
     if (connection)
@@ -80,7 +93,7 @@ static void open_link(struct poll_set *poll_set, uint64_t identity, struct conne
                                            weft_last_error());
 }
 
-static COLD unsigned attend(struct poll_set *poll_set) {
+static COLD unsigned take_events(struct poll_set *poll_set) {
     struct transport_set *transports = &poll_set->transports;
     unsigned work = 0;
     atomic_store(&poll_set->attention, false);
@@ -98,7 +111,7 @@ static COLD unsigned attend(struct poll_set *poll_set) {
                                           event->silent ? WEFT_ERR_TIMEOUT : event->status,
                                           event->why);
         else if (event->kind == EVENT_GONE)
-            shm_link_gone(event->connection->link);
+            poll_set_local(poll_set)->transport->peer_gone(event->connection->link);
         else
             transports->sink->event(transports->owner, event);
         event_free(event);
@@ -109,13 +122,16 @@ static COLD unsigned attend(struct poll_set *poll_set) {
 static NOINLINE unsigned poll_all(struct poll_set *poll_set) {
     unsigned work = 0;
     if (atomic_load_explicit(&poll_set->attention, memory_order_relaxed))
-        work += attend(poll_set);
+        work += take_events(poll_set);
     if (poll_set->polls % POLLS_PER_SWEEP == 0)
-        shm_sweep(poll_set);
-    work += shm_poll(poll_set);
-    if (poll_set->nic.count)
-        work += nic_poll(poll_set);
-    return poll_set->tcp.count ? work + tcp_poll(poll_set) : work;
+        poll_set_local(poll_set)->transport->sweep(poll_set_local(poll_set));
+    work += poll_set->poll_local(poll_set);
+    for (unsigned i = 1; i < poll_set->iface_count; i++) {
+        struct iface *iface = poll_set->ifaces[i];
+        if (iface->link_count)
+            work += iface->transport->poll(iface);
+    }
+    return work;
 }
 
 static bool remote_is_due(struct poll_set *poll_set) {
@@ -131,16 +147,17 @@ static unsigned poll_transports(struct transport_set *transports) {
         (poll_set->remote_count && remote_is_due(poll_set)) ||
         atomic_load_explicit(&poll_set->attention, memory_order_relaxed))
         return poll_all(poll_set);
-    return shm_poll(poll_set);
+    return poll_set->poll_local(poll_set);
 }
 
 static void flush(struct transport_set *transports) {
     struct poll_set *poll_set = poll_set_of(transports);
     transports->batching = false;
-    if (poll_set->tcp.count)
-        tcp_flush(poll_set);
-    if (poll_set->nic.count)
-        nic_flush(poll_set);
+    for (unsigned i = poll_set->iface_count; i--;) {
+        struct iface *iface = poll_set->ifaces[i];
+        if (iface->link_count && iface->transport->flush)
+            iface->transport->flush(iface);
+    }
 }
 
 static weft_status dial(struct transport_set *transports, const weft_address *address) {
@@ -176,13 +193,13 @@ static bool clear_wake_ups(struct poll_set *poll_set) {
     int count = epoll_wait(poll_set->transports.fd, events, EVENTS_MAX, 0);
     for (int i = 0; i < count; i++) {
         struct source *source = events[i].data.ptr;
-        if (source->kind == SOURCE_WAKE)
+        if (source == &wake_source)
             eventfd_read(poll_set->wake_fd, &(eventfd_t){0});
-        else if (source->kind == SOURCE_TIMER)
+        else if (source == &timer_source)
             set_timer(poll_set, NEVER);
-        else if (source->kind == SOURCE_SHM)
-            shm_link_hush(source);
-        else if (source->kind != SOURCE_OTHER) /* whoever has it watched also arms it */
+        else if (source->iface && source->iface->transport->clear_source)
+            source->iface->transport->clear_source(source);
+        else if (source->iface)
             work = true;
     }
     return work;
@@ -194,11 +211,12 @@ static bool arm(struct transport_set *transports, uint64_t deadline) {
     poll_set->remote_pause = 0;
     /* First, so that no wake-up which comes after the looks below is taken back. */
     bool readable = clear_wake_ups(poll_set);
-    if ((poll_set->tcp.count && !tcp_arm(poll_set, &deadline)) || readable)
-        return false;
-    if (poll_set->nic.port_count && !nic_arm(poll_set, &deadline))
-        return false;
-    if (!shm_arm(poll_set) || atomic_load(&poll_set->attention))
+    for (unsigned i = poll_set->iface_count; i-- > 1;)
+        if (!poll_set->ifaces[i]->transport->arm(poll_set->ifaces[i], &deadline))
+            return false;
+    /* The local transport comes last, since arming it may cost a fence on every core. */
+    struct iface *local = poll_set_local(poll_set);
+    if (readable || !local->transport->arm(local, &deadline) || atomic_load(&poll_set->attention))
         return false;
     if (deadline != poll_set->timer_deadline)
         set_timer(poll_set, deadline);
@@ -214,30 +232,39 @@ static void wake(struct transport_set *transports) {
 }
 
 static bool watch(struct transport_set *transports, int fd, bool on) {
-    static struct source source = {SOURCE_OTHER};
     return poll_set_watch(poll_set_of(transports), on ? EPOLL_CTL_ADD : EPOLL_CTL_DEL, fd, EPOLLIN,
-                          &source);
+                          &watched_source);
 }
 
 /* ---- Opening and closing ---- */
 
 static uint64_t async_progress(void *user, uint64_t now) {
-    return min_u64(shm_async_progress(user, now),
-                   min_u64(nic_async_progress(user), tcp_async_progress(user, now)));
+    struct poll_set *poll_set = user;
+    uint64_t next = NEVER;
+    for (unsigned i = 0; i < poll_set->iface_count; i++) {
+        struct iface *iface = poll_set->ifaces[i];
+        if (iface->transport->async_progress)
+            next = min_u64(next, iface->transport->async_progress(iface, now));
+    }
+    return next;
 }
 
 static void close_transports(struct transport_set *transports) {
     struct poll_set *poll_set = poll_set_of(transports);
-    tcp_linger(poll_set);
-    nic_linger(poll_set);
-    shm_linger(poll_set);
+    for (unsigned i = poll_set->iface_count; i--;)
+        if (poll_set->ifaces[i]->transport->linger)
+            poll_set->ifaces[i]->transport->linger(poll_set->ifaces[i]);
     if (transports->cm_worker) {
         linger_remove_poll_set(poll_set);
         cm_worker_close(transports->cm_worker);
     }
-    pthread_mutex_destroy(&poll_set->tcp.lock);
-    nic_stop(poll_set);
-    shm_stop(poll_set);
+    for (unsigned i = poll_set->iface_count; i--;) {
+        struct iface *iface = poll_set->ifaces[i];
+        if (iface->transport->close)
+            iface->transport->close(iface);
+        if (iface != poll_set_local(poll_set))
+            free(iface);
+    }
     fd_close(&poll_set->timer_fd);
     fd_close(&poll_set->wake_fd);
     fd_close(&transports->fd);
@@ -258,6 +285,26 @@ static weft_status open_descriptors(struct poll_set *poll_set) {
     return WEFT_OK;
 }
 
+static weft_status open_ifaces(struct poll_set *poll_set, const struct transport_context *context,
+                               struct cm_worker_args *args) {
+    weft_status status = WEFT_OK;
+    for (size_t i = 0; i < transport_count && status == WEFT_OK; i++) {
+        const struct transport *transport = transport_table[i].transport;
+        uint64_t bits = transport_bits(&transport_table[i]);
+        bool local = transport->capabilities & TRANSPORT_LOCAL;
+        if (!local && !(context->usable & bits))
+            continue;
+        struct iface *iface = local ? poll_set_local(poll_set) : calloc(1, transport->iface_size);
+        if (!iface)
+            return error_no_memory("a worker");
+        *iface = (struct iface){.transport = transport, .poll_set = poll_set, .bits = bits};
+        poll_set->ifaces[poll_set->iface_count++] = iface;
+        if (transport->open)
+            status = transport->open(iface, context->states[i], args);
+    }
+    return status;
+}
+
 weft_status poll_set_open(struct cm *cm, const struct settings *settings,
                           struct transport_set **transports) {
     static const struct transport_set_ops ops = {.dial = dial,
@@ -269,26 +316,24 @@ weft_status poll_set_open(struct cm *cm, const struct settings *settings,
                                                  .wake = wake,
                                                  .watch = watch,
                                                  .close = close_transports};
-    struct poll_set *poll_set = calloc(1, sizeof *poll_set);
+    const struct transport *local = transport_table[0].transport;
+    struct poll_set *poll_set = calloc(1, sizeof *poll_set + local->iface_size);
     if (!poll_set)
         return error_no_memory("a worker");
     poll_set->transports.ops = &ops;
     poll_set->settings = settings;
     poll_set->timer_deadline = NEVER;
-    shm_init(poll_set);
+    poll_set->poll_local = local->poll_local;
     oversubscription_init(&poll_set->oversubscription);
-    tcp_start(poll_set);
-    nic_start(poll_set, cm_devices(cm));
     weft_status status = open_descriptors(poll_set);
-    if (status == WEFT_OK)
-        status = shm_start(poll_set);
-    struct cm_worker_args args = {.doorbell_fd = poll_set->shm.doorbell_fd,
-                                  .pair_size = shm_pair_size(),
+    struct cm_worker_args args = {.doorbell_fd = -1,
                                   .attention = &poll_set->attention,
                                   .congested = &poll_set->transports.congested,
                                   .wake_fd = poll_set->wake_fd,
                                   .async_progress = async_progress,
                                   .user = poll_set};
+    if (status == WEFT_OK)
+        status = open_ifaces(poll_set, cm_transports(cm), &args);
     if (status == WEFT_OK)
         status = cm_worker_open(cm, &args, &poll_set->transports.cm_worker,
                                 &poll_set->transports.address);

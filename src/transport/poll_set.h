@@ -1,5 +1,4 @@
-/* The real transport set: a worker's endpoint at the async thread, and its self, shm and tcp links.
- */
+/* The real transport set: a worker's place in the CM, and its links on every transport. */
 #pragma once
 
 #include "base/settings.h"

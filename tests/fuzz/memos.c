@@ -10,6 +10,7 @@
 #include "cm/state.h"
 #include "fuzz/fake_nic.h"
 
+enum { RDMA = TRANSPORT_VERBS | TRANSPORT_FABRIC };
 enum { DIALLED = 1, NO_TCP = 2, FIRST_IS_DOWN = 4, OWNER_AWAY = 8 };
 /* A out-of-band message's piece is filled up with zeros, and other bytes go as they are. */
 enum step { STEP_MEMO, STEP_BYTES, STEP_PACKET, STEP_TIME_UP, STEP_SEND, STEP_CLOSE, STEPS };
@@ -17,13 +18,15 @@ enum step { STEP_MEMO, STEP_BYTES, STEP_PACKET, STEP_TIME_UP, STEP_SEND, STEP_CL
 static unsigned options;
 static struct cm cm;
 static struct poll_set poll_set;
+static struct nic_devices devices;
+static struct nic_links links;
 static int far_end;
 static struct link *owned;
 static bool announced, opened, ended;
 
 static bool on_linked(void *owner, struct link *link) {
     (void)owner;
-    assert_in_range(link->device_count, 1, cm.devices.count);
+    assert_in_range(link->device_count, 1, devices.count);
     owned = link;
     return opened = true;
 }
@@ -47,9 +50,7 @@ static void on_ended(struct link *link, weft_status status, const char *why) {
 
 /* NULL once it is freed. */
 static struct nic_link *the_link(void) {
-    return list_empty(&poll_set.nic.all)
-               ? NULL
-               : CONTAINER_OF(poll_set.nic.all.next, struct nic_link, node);
+    return list_empty(&links.all) ? NULL : CONTAINER_OF(links.all.next, struct nic_link, node);
 }
 
 static void async_progress(bool time_is_up) {
@@ -59,7 +60,7 @@ static void async_progress(bool time_is_up) {
         link->due = time_is_up ? 0 : NEVER - 1;
     if (epoll_wait(cm.loop.epoll_fd, &event, 1, 0) == 1)
         ((struct watch *)event.data.ptr)->ready(event.data.ptr);
-    nic_async_progress(&poll_set);
+    rdma_transport.async_progress(&links.iface, clock_now());
     struct oob_message oob_message;
     for (ssize_t got; (got = recv(far_end, &oob_message, sizeof oob_message, 0)) > 0;) {
         assert_true(got == sizeof oob_message && oob_message.size <= NIC_NAME_MAX);
@@ -78,12 +79,12 @@ static void attend(void) {
          event_free(event)) {
         assert_true(event->kind == EVENT_CONNECTED && !announced);
         announced = true;
-        if (nic_link_open(&poll_set, event->connection) != WEFT_OK) {
+        if (rdma_transport.open_link(&links.iface, event->connection) != WEFT_OK) {
             assert_true(*weft_last_error());
             cm_worker_hang_up(poll_set.transports.cm_worker, event->connection);
         }
     }
-    while (nic_poll(&poll_set))
+    while (nic_poll(&links.iface))
         continue;
     if (ended)
         close_owned(false);
@@ -117,6 +118,7 @@ static void open_world(void) {
     static struct nic_device down = {.driver = &fake_driver};
     static struct nic_device up[] = {{&fake_driver, .name = "first"},
                                      {&fake_driver, .name = "next", .subnet = 1}};
+    static struct transport_context transports = {.usable = RDMA | TRANSPORT_TCP};
     struct handshake handshake;
     int ends[2];
     assert_ok(noise_setup());
@@ -124,19 +126,21 @@ static void open_world(void) {
                               .epoll_fd = epoll_create1(EPOLL_CLOEXEC),
                               .poke_fd = -1},
                      .settings = &settings,
-                     .devices = {2, .all = {options & FIRST_IS_DOWN ? &down : &up[0], &up[1]}}};
+                     .transports = &transports};
+    devices = (struct nic_devices){2, .all = {options & FIRST_IS_DOWN ? &down : &up[0], &up[1]}};
     poll_set = (struct poll_set){.transports.sink = &sink, .settings = &settings, .wake_fd = -1};
     announced = opened = ended = false;
     struct cm_worker_args args = {
         .doorbell_fd = -1, .attention = &poll_set.attention, .wake_fd = -1};
     assert_ok(
         cm_worker_open(&cm, &args, &poll_set.transports.cm_worker, &poll_set.transports.address));
-    nic_start(&poll_set, &cm.devices);
+    links = (struct nic_links){.iface = {.poll_set = &poll_set, .bits = RDMA}};
+    assert_ok(rdma_transport.open(&links.iface, &devices, NULL));
     sockets_open(ends);
     far_end = ends[1];
     handshake_begin(&handshake, ends[0], false);
-    struct conn_message peer = {
-        .address = address_simulated(5, 0), .has_nic = true, .no_tcp = options & NO_TCP};
+    struct conn_message peer = {.address = address_simulated(5, 0),
+                                .transports = options & NO_TCP ? RDMA : RDMA | TRANSPORT_TCP};
     union ip ip = ip_loopback(AF_INET, 1);
     struct admission admission = {&handshake, .peer = &peer, .ip = &ip, .active = options & DIALLED,
                                   .trusted = true};
@@ -154,7 +158,7 @@ static void close_world(void) {
     }
     assert_true(announced && !owned && !the_link());
     cm_worker_close(poll_set.transports.cm_worker);
-    nic_stop(&poll_set);
+    rdma_transport.close(&links.iface);
     map_free(&cm.cm_workers);
     close(cm.loop.epoll_fd);
     close(far_end);

@@ -42,21 +42,26 @@ static void run(const uint8_t *bytes, size_t size) {
     struct nic_device device = {.driver = &fake_driver, .name = "fake"};
     struct nic_devices none = {0};
     struct poll_set poll_set = {.transports.sink = &sink, .wake_fd = -1};
+    struct nic_links links = {.iface.poll_set = &poll_set};
     struct cursor input = cursor_over(bytes, size);
     struct nic_link *link = malloc(sizeof *link);
     assert_non_null(link);
-    *link = (struct nic_link){
-        .poll_set = &poll_set, .state = NIC_OPEN, .token = TOKEN, .due = NEVER, .pairs = {&device}};
+    *link = (struct nic_link){.poll_set = &poll_set,
+                              .links = &links,
+                              .state = NIC_OPEN,
+                              .token = TOKEN,
+                              .due = NEVER,
+                              .pairs = {&device}};
     struct list *lists[] = {&link->busy, &link->ready, &link->watched, &link->inbox, &link->early};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
-    nic_start(&poll_set, &none);
-    poll_set.nic.pause = 0; /* as if a tick were due: there is no async thread to ask for one */
-    list_append(&poll_set.nic.all, &link->node);
-    assert_ok(nic_port_get(&poll_set, &device, &link->port));
+    assert_ok(rdma_transport.open(&links.iface, &none, NULL));
+    links.pause = 0; /* as if a tick were due: there is no async thread to ask for one */
+    list_append(&links.all, &link->node);
+    assert_ok(nic_port_get(&links, &device, &link->port));
     assert_ok(fake_driver.path_open(link->port->nic, &link->path));
     link->path->owner = link;
-    assert_true(map_put(&poll_set.nic.by_token, TOKEN, link));
+    assert_true(map_put(&links.by_token, TOKEN, link));
     options = (unsigned)cursor_get(&input, 1);
     while (input.left) {
         struct cursor packet = piece_get(&input);
@@ -65,9 +70,9 @@ static void run(const uint8_t *bytes, size_t size) {
         assert_in_range(packets_held(link), 0, NIC_WINDOW);
         assert_true(!packet_fails || link->status != WEFT_OK);
     }
-    while (nic_poll(&poll_set))
+    while (nic_poll(&links.iface))
         continue;
-    nic_stop(&poll_set);
+    rdma_transport.close(&links.iface);
 }
 
 static void samples(sample_taker take) {

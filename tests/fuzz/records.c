@@ -68,7 +68,7 @@ static void write_piece(const struct tcp_link *tcp, int socket, struct noise_cip
         assert_true(sent > 0);
         bytes += sent;
         size -= (size_t)sent;
-        while (!ended && tcp_poll(tcp->poll_set))
+        while (!ended && tcp_poll(&tcp->links->iface))
             continue;
     }
 }
@@ -87,26 +87,27 @@ static void run(const uint8_t *bytes, size_t size) {
     assert_ok(noise_setup());
     sockets_open(ends);
     struct poll_set poll_set = {.transports.fd = -1, .settings = &(struct settings){0}};
+    struct tcp_links links = {.iface = {.poll_set = &poll_set, .link_count = 1, .hot_count = 1}};
     struct link rail = {.ops = &ops};
     struct tcp_link tcp = {.link = {.ops = &ops, .sink = &sink, .notes = &notes},
                            .poll_set = &poll_set,
+                           .links = &links,
                            .socket = ends[0],
                            .ciphers = options & ENCRYPTED ? &ciphers : NULL,
                            .in.bytes = in,
                            .hot = true};
-    tcp_start(&poll_set);
-    poll_set.tcp.count = poll_set.tcp.hot_count = 1;
-    list_append(&poll_set.tcp.reading, &tcp.reading);
+    assert_ok(tcp_transport.open(&links.iface, NULL, NULL));
+    list_append(&links.reading, &tcp.reading);
     if (options & RAILS)
-        bundles_add_rail(&poll_set.bundles, &tcp.link, &rail, NULL, NULL);
+        bundles_add_rail(&links.bundles, &tcp.link, &rail, NULL, NULL);
     while (input.left)
         write_piece(&tcp, ends[1], &ciphers.out, piece_get(&input));
     close(ends[1]);
-    while (tcp_poll(&poll_set))
+    while (tcp_poll(&links.iface))
         continue;
     assert_true(ended || tcp.ended);
     tcp.link.ops->close(&tcp.link, false);
-    bundles_stop(&poll_set.bundles);
+    bundles_stop(&links.bundles);
     notes_free(&notes);
     close(ends[0]);
 }

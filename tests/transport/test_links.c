@@ -504,9 +504,9 @@ TEST_EACH(write_to_a_socket_inside_a_burst_leaves_one_word_behind, only_tcp) {
     for (size_t turn = 0; turn < 64; turn++) {
         (void)tcp_send(a->link, 1, 2, bytes, 8);
         (void)tcp_send(a->link, 1, 2, bytes, TCP_BATCH + turn % 8);
-        pthread_mutex_lock(&tcp->poll_set->tcp.lock);
+        pthread_mutex_lock(&tcp->links->lock);
         size_t left = tcp->blocked ? 0 : tcp->out.end - tcp->out.start;
-        pthread_mutex_unlock(&tcp->poll_set->tcp.lock);
+        pthread_mutex_unlock(&tcp->links->lock);
         assert_in_range(left, 0, 8);
         drop_input(b);
     }
@@ -517,7 +517,7 @@ TEST_EACH(write_to_a_socket_inside_a_burst_leaves_one_word_behind, only_tcp) {
 TEST_EACH(what_a_socket_was_not_given_does_not_wait_for_a_slow_tick, only_tcp) {
     connect_both();
     struct tcp_link *tcp = tcp_of(a->link);
-    struct tcp_links *links = &tcp->poll_set->tcp;
+    struct tcp_links *links = tcp->links;
     for (bool slow = false; !slow; sleep_ms(1)) {
         fill_link(a);
         pthread_mutex_lock(&links->lock);

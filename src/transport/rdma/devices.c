@@ -5,19 +5,16 @@
 
 #include "base/error.h"
 
-static const struct {
-    uint64_t transport;
-    const struct nic_driver *driver;
-} kinds[NIC_DRIVERS] = {{TRANSPORT_VERBS, &verbs_driver}, {TRANSPORT_FABRIC, &fabric_driver}};
+static const struct nic_driver *const drivers[NIC_DRIVERS] = {&verbs_driver, &fabric_driver};
 
 static weft_status open_kind(struct nic_devices *devices, const struct settings *settings,
                              size_t kind) {
-    if (!(settings->transports & kinds[kind].transport))
+    if (!(settings->transports & drivers[kind]->bit))
         return error_set(WEFT_ERR_UNSUPPORTED, "%s",
                          settings->encrypt ? "it cannot encrypt, and WEFT_ENCRYPT is on"
                                            : "not in WEFT_TRANSPORTS");
     unsigned count = 0;
-    weft_status status = kinds[kind].driver->open(settings, devices->all + devices->count, &count);
+    weft_status status = drivers[kind]->open(settings, devices->all + devices->count, &count);
     if (status == WEFT_OK)
         devices->count += count;
     return status;
@@ -35,9 +32,9 @@ weft_status nic_devices_open(struct nic_devices *devices, const struct settings 
             continue;
         if (status == WEFT_ERR_INVALID)
             return status;
-        if (settings->transports_named && settings->transports & kinds[i].transport)
+        if (settings->transports_named && settings->transports & drivers[i]->bit)
             return error_set(status, "WEFT_TRANSPORTS names %s, which cannot work here: %s",
-                             kinds[i].driver->name, weft_last_error());
+                             drivers[i]->name, weft_last_error());
         (void)snprintf(devices->why_none[i], NOTE_TEXT_MAX, "%s", weft_last_error());
     }
     return error_set(WEFT_OK, "%s", earlier);
@@ -52,7 +49,7 @@ void nic_devices_close(struct nic_devices *devices) {
 
 void nic_devices_explain(const struct nic_devices *devices, struct notes *notes) {
     for (size_t kind = 0; kind < NIC_DRIVERS; kind++)
-        notes_skip(notes, kinds[kind].driver->name, "%s", devices->why_none[kind]);
+        notes_skip(notes, drivers[kind]->name, "%s", devices->why_none[kind]);
 }
 
 void nic_devices_describe(const struct nic_devices *devices,
@@ -61,11 +58,11 @@ void nic_devices_describe(const struct nic_devices *devices,
         char text[NIC_DEVICES_MAX * (sizeof(struct nic_device) + 8)] = "";
         size_t used = 0;
         for (unsigned i = 0; i < devices->count; i++)
-            if (devices->all[i]->driver == kinds[kind].driver)
+            if (devices->all[i]->driver == drivers[kind])
                 used +=
                     (size_t)snprintf(text + used, sizeof text - used, "%s%s (%s)", used ? ", " : "",
                                      devices->all[i]->name, devices->all[i]->detail);
-        visit(user, CONTEXT_FACT(WEFT_FACT_TRANSPORT, used > 0, kinds[kind].driver->name, text,
+        visit(user, CONTEXT_FACT(WEFT_FACT_TRANSPORT, used > 0, drivers[kind]->name, text,
                                  devices->why_none[kind]));
     }
 }

@@ -470,6 +470,7 @@ static bool arm(struct nic *nic) {
 }
 
 const struct nic_driver fabric_driver = {.name = "fabric",
+                                         .bit = TRANSPORT_FABRIC,
                                          .open = fabric_devices_open,
                                          .close = fabric_device_close,
                                          .register_mr = register_mr,

@@ -27,7 +27,7 @@ static weft_status refuse(const struct settings *settings,
                      "Weft was built without libfabric's headers; install them, and build again");
 }
 
-const struct nic_driver fabric_driver = {.name = "fabric", .open = refuse};
+const struct nic_driver fabric_driver = {.name = "fabric", .bit = TRANSPORT_FABRIC, .open = refuse};
 
 #else
 #include "transport/rdma/fabric.h"

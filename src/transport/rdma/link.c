@@ -19,18 +19,17 @@
 
 enum { PUMPS_PER_ASYNC = 64 };
 
-void nic_request_async(struct poll_set *poll_set) {
-    struct nic_links *links = &poll_set->nic;
+void nic_request_async(struct nic_links *links) {
     if (links->pause > ASYNC_PAUSE) {
         links->pause = ASYNC_PAUSE;
-        cm_worker_request_async(poll_set->transports.cm_worker);
+        cm_worker_request_async(links->iface.poll_set->transports.cm_worker);
     }
     links->stirred = true;
 }
 
 static void watch_link(struct nic_link *link) {
-    list_include(&link->poll_set->nic.watched, &link->watched);
-    nic_request_async(link->poll_set);
+    list_include(&link->links->watched, &link->watched);
+    nic_request_async(link->links);
 }
 
 /* Out-of-band messages are few, so the socket has room for a whole one. If not, the reader ends the
@@ -65,7 +64,7 @@ void nic_drop_path(struct nic_link *link) {
     list_remove(&link->busy);
     if (!link->path)
         return;
-    map_remove(&link->poll_set->nic.by_token, link->token);
+    map_remove(&link->links->by_token, link->token);
     link->port->driver->path_close(link->path);
     link->path = NULL;
 }
@@ -79,7 +78,7 @@ void nic_end(struct nic_link *link, weft_status status, const char *why) {
     link->over = true;
     nic_drop_path(link);
     if (link->state == NIC_OPEN) {
-        list_include(&link->poll_set->nic.ready, &link->ready);
+        list_include(&link->links->ready, &link->ready);
         poll_set_wake(link->poll_set);
     }
 }
@@ -120,7 +119,7 @@ static bool has_lingered(struct nic_link *link, uint64_t now) {
 static void hang_up(struct nic_link *link) {
     shutdown(link->connection->socket, SHUT_WR); /* a child may hold the socket too */
     cm_worker_hang_up(link->poll_set->transports.cm_worker, link->connection);
-    link->poll_set->nic.closing--;
+    link->links->closing--;
     link_free(link);
 }
 
@@ -152,23 +151,23 @@ static void check_link(struct nic_link *link, uint64_t now) {
 
 static void close_link(struct link *base, bool goodbye) {
     struct nic_link *link = nic_link_of(base);
-    struct poll_set *poll_set = link->poll_set;
-    poll_set_forget(poll_set, link->connection);
-    poll_set->nic.count--;
-    poll_set->transports.costly -= link->pairs[link->pair]->manual;
-    pthread_mutex_lock(&poll_set->nic.lock);
+    struct nic_links *links = link->links;
+    poll_set_forget(link->poll_set, link->connection);
+    links->iface.link_count--;
+    links->iface.poll_set->transports.costly -= link->pairs[link->pair]->manual;
+    pthread_mutex_lock(&links->lock);
     nic_push(link);
     nic_drop_inbox(link);
     link->state = NIC_CLOSING;
     link->goodbye = goodbye;
     link->end_due = true;
-    poll_set->nic.closing++;
-    nic_resume(poll_set);
+    links->closing++;
+    nic_resume(links);
     if (has_lingered(link, clock_now()))
         hang_up(link);
     else
         watch_link(link);
-    pthread_mutex_unlock(&poll_set->nic.lock);
+    pthread_mutex_unlock(&links->lock);
 }
 
 /* ---- The socket ---- */
@@ -221,16 +220,18 @@ static void hear(struct nic_link *link) {
         }
     }
     watch_link(link);
-    link->poll_set->nic.pause = SHORT_PAUSE;
+    link->links->pause = SHORT_PAUSE;
 }
 
 /* ---- The exit of the process ---- */
 
-bool nic_safe_at_exit(struct poll_set *poll_set) {
+static bool safe_at_exit(struct iface *iface, uint64_t waited) {
+    struct nic_links *links = nic_links_of(iface);
+    (void)waited;
     bool all = true;
-    if (poll_set->nic.halted)
+    if (links->halted)
         return true;
-    LIST_EACH (node, &poll_set->nic.all) {
+    LIST_EACH (node, &links->all) {
         struct nic_link *link = CONTAINER_OF(node, struct nic_link, node);
         if (link->state != NIC_OPEN && link->state != NIC_CLOSING)
             continue;
@@ -242,43 +243,46 @@ bool nic_safe_at_exit(struct poll_set *poll_set) {
     return all;
 }
 
-void nic_halt_at_exit(struct poll_set *poll_set) {
-    poll_set->nic.halted = true;
+/* Keeps async progress away from the drivers, whose libraries are unloaded next. */
+static void halt_at_exit(struct iface *iface) {
+    nic_links_of(iface)->halted = true;
 }
 
 /* ---- Opening ---- */
 
-static void adopt(struct poll_set *poll_set, struct connection *connection) {
+static void adopt(struct nic_links *links, struct connection *connection) {
     struct nic_link *link = malloc(sizeof *link);
     if (!link) {
-        connection->may_use_tcp = false;
-        cm_worker_announce(poll_set->transports.cm_worker, connection);
+        connection->transports = links->iface.bits;
+        cm_worker_announce(links->iface.poll_set->transports.cm_worker, connection);
         return;
     }
-    *link = (struct nic_link){.poll_set = poll_set, .connection = connection};
+    *link = (struct nic_link){
+        .poll_set = links->iface.poll_set, .links = links, .connection = connection};
     struct list *lists[] = {&link->busy, &link->ready, &link->watched, &link->inbox, &link->early};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
-    list_append(&poll_set->nic.all, &link->node);
+    list_append(&links->all, &link->node);
     connection->link = &link->link;
     nic_setup_begin(link);
 }
 
 static void describe(struct nic_link *link, struct link_linger linger) {
-#define LINK_OPS(text)                                                                             \
-    {                                                                                              \
-        .name = (text), .reserve = nic_reserve, .commit = nic_commit, .send = link_send_plainly,   \
-        .commit_now = nic_commit_now, .defer = nic_defer, .flush = nic_flush_link,                 \
-        .send_body = nic_send_body, .close = close_link                                            \
-    }
-    static const struct link_ops verbs_ops = LINK_OPS("verbs"), fabric_ops = LINK_OPS("fabric");
     struct nic_device **devices = &link->pairs[link->pair];
-    link->link =
-        (struct link){.ops = devices[0]->driver == &verbs_driver ? &verbs_ops : &fabric_ops,
-                      .max_frame = NIC_FRAME_MAX,
-                      .capabilities = LINK_BUFFERED | LINK_RDMA,
-                      .linger = linger,
-                      .devices = devices};
+    link->port->link_ops = (struct link_ops){.name = devices[0]->driver->name,
+                                             .reserve = nic_reserve,
+                                             .commit = nic_commit,
+                                             .send = link_send_plainly,
+                                             .commit_now = nic_commit_now,
+                                             .defer = nic_defer,
+                                             .flush = nic_flush_link,
+                                             .send_body = nic_send_body,
+                                             .close = close_link};
+    link->link = (struct link){.ops = &link->port->link_ops,
+                               .max_frame = NIC_FRAME_MAX,
+                               .capabilities = LINK_BUFFERED | LINK_RDMA,
+                               .linger = linger,
+                               .devices = devices};
     for (unsigned i = link->pair; i < link->pair_count; i++)
         link->link.device_count += link->pairs[i]->driver == devices[0]->driver;
     notes_use(&link->connection->notes, link->link.ops->name, "%s, %s", devices[0]->name,
@@ -289,9 +293,9 @@ static void describe(struct nic_link *link, struct link_linger linger) {
                      sizeof timeout);
 }
 
-weft_status nic_link_open(struct poll_set *poll_set, struct connection *connection) {
-    struct nic_links *links = &poll_set->nic;
-    struct link_linger linger = linger_for(poll_set, connection);
+static weft_status open_link(struct iface *iface, struct connection *connection) {
+    struct nic_links *links = nic_links_of(iface);
+    struct link_linger linger = linger_for(iface->poll_set, connection);
     pthread_mutex_lock(&links->lock);
     struct nic_link *link = connection->link ? nic_link_of(connection->link) : NULL;
     weft_status status = !link                       ? error_no_memory("a link")
@@ -307,13 +311,13 @@ weft_status nic_link_open(struct poll_set *poll_set, struct connection *connecti
     }
     pthread_mutex_unlock(&links->lock);
     if (status == WEFT_OK) {
-        links->count++;
-        poll_set->transports.costly += link->pairs[link->pair]->manual;
-        poll_set_announce(poll_set, &link->link, connection);
-    } else if (connection->may_use_tcp) {
+        links->iface.link_count++;
+        links->iface.poll_set->transports.costly += link->pairs[link->pair]->manual;
+        poll_set_announce(iface->poll_set, &link->link, connection);
+    } else if (connection->transports & ~iface->bits) {
         notes_skip(&connection->notes, links->devices->all[0]->driver->name, "%s",
                    weft_last_error());
-        if (poll_set->settings->transports_named)
+        if (links->iface.poll_set->settings->transports_named)
             log_line(LOG_WARN, "%s is reached over tcp: %s", connection->where, weft_last_error());
     }
     return status;
@@ -321,31 +325,31 @@ weft_status nic_link_open(struct poll_set *poll_set, struct connection *connecti
 
 /* ---- Async progress ---- */
 
-static void hear_all(struct poll_set *poll_set) {
+static void hear_all(struct nic_links *links) {
+    struct cm_worker *cm_worker = links->iface.poll_set->transports.cm_worker;
     for (struct connection *connection;
-         (connection = cm_worker_next_pending(poll_set->transports.cm_worker));) {
+         (connection = cm_worker_next_pending(cm_worker, links->iface.bits));) {
         if (!connection->link)
-            adopt(poll_set, connection);
+            adopt(links, connection);
         if (connection->link)
             hear(nic_link_of(connection->link));
     }
 }
 
-static uint64_t do_chores(struct poll_set *poll_set) {
-    struct nic_links *links = &poll_set->nic;
-    hear_all(poll_set);
+static uint64_t do_chores(struct nic_links *links) {
+    hear_all(links);
     uint64_t now = clock_now();
     unsigned events = 0;
     if (links->round == links->round_at_async || !list_empty(&links->watched))
         for (unsigned i = 0, count = 1; count && i < PUMPS_PER_ASYNC; i++, events += count)
-            count = nic_pump(poll_set, true);
+            count = nic_pump(links, true);
     links->round_at_async = links->round;
     if (events)
-        poll_set_wake(poll_set);
+        poll_set_wake(links->iface.poll_set);
     bool stirred = links->stirred || events;
     uint64_t pause = min_u64(2 * links->pause, stirred ? ASYNC_PAUSE : ASYNC_PAUSE_MAX);
     links->pause = 0; /* no further tick is asked for from within this one */
-    nic_push_all(poll_set);
+    nic_push_all(links);
     LIST_EACH (node, &links->watched) {
         struct nic_link *link = CONTAINER_OF(node, struct nic_link, watched);
         if (link->state == NIC_SETTING_UP)
@@ -362,42 +366,46 @@ static uint64_t do_chores(struct poll_set *poll_set) {
     return needed ? now + pause : NEVER;
 }
 
-uint64_t nic_async_progress(struct poll_set *poll_set) {
-    struct nic_links *links = &poll_set->nic;
+static uint64_t async_progress(struct iface *iface, uint64_t now) {
+    struct nic_links *links = nic_links_of(iface);
+    (void)now; /* it is stale once the lock has been waited for */
     atomic_store(&links->async_waits, true);
     pthread_mutex_lock(&links->lock);
     atomic_store(&links->async_waits, false);
-    uint64_t next = links->halted ? NEVER : do_chores(poll_set);
+    uint64_t next = links->halted ? NEVER : do_chores(links);
     pthread_mutex_unlock(&links->lock);
     return next;
 }
 
 /* ---- The worker ---- */
 
-void nic_start(struct poll_set *poll_set, const struct nic_devices *devices) {
-    struct nic_links *links = &poll_set->nic;
+static weft_status open_iface(struct iface *iface, const void *context,
+                              struct cm_worker_args *args) {
+    (void)args;
+    struct nic_links *links = nic_links_of(iface);
     struct list *lists[] = {&links->all, &links->busy, &links->ready, &links->watched};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
-    links->devices = devices;
+    links->devices = context;
     links->pause = SECOND;
     pthread_mutex_init(&links->lock, NULL);
-    if (devices->count)
-        linger_before_libraries();
+    iface->lock = &links->lock;
+    linger_before_libraries();
+    return WEFT_OK;
 }
 
-void nic_linger(struct poll_set *poll_set) {
-    struct nic_links *links = &poll_set->nic;
+static void linger_all(struct iface *iface) {
+    struct nic_links *links = nic_links_of(iface);
     pthread_mutex_lock(&links->lock);
     for (uint64_t start = clock_now(); links->closing;) {
-        nic_resume(poll_set);
+        nic_resume(links);
         pthread_mutex_unlock(&links->lock);
         linger_pause(start);
         pthread_mutex_lock(&links->lock);
     }
     /* Those that the owner never saw get a goodbye too. */
-    if (poll_set->transports.cm_worker)
-        hear_all(poll_set);
+    if (links->iface.poll_set->transports.cm_worker)
+        hear_all(links);
     LIST_EACH (node, &links->all) {
         struct nic_link *link = CONTAINER_OF(node, struct nic_link, node);
         link->goodbye = true;
@@ -408,8 +416,8 @@ void nic_linger(struct poll_set *poll_set) {
     pthread_mutex_unlock(&links->lock);
 }
 
-void nic_stop(struct poll_set *poll_set) {
-    struct nic_links *links = &poll_set->nic;
+static void close_iface(struct iface *iface) {
+    struct nic_links *links = nic_links_of(iface);
     LIST_EACH (node, &links->all)
         link_free(CONTAINER_OF(node, struct nic_link, node));
     for (unsigned i = 0; i < links->port_count; i++)
@@ -417,3 +425,51 @@ void nic_stop(struct poll_set *poll_set) {
     map_free(&links->by_token);
     pthread_mutex_destroy(&links->lock);
 }
+
+/* ---- The context ---- */
+
+static weft_status open_context(void *context, const struct settings *settings, bool *usable) {
+    struct nic_devices *devices = context;
+    weft_status status = nic_devices_open(devices, settings);
+    *usable = devices->count;
+    return status;
+}
+
+static void close_context(void *context) {
+    nic_devices_close(context);
+}
+
+static void describe_context(const void *context, void (*visit)(void *user, const weft_fact *fact),
+                             void *user) {
+    nic_devices_describe(context, visit, user);
+}
+
+static void explain(const void *context, struct connection *connection) {
+    const struct nic_devices *devices = context;
+    if (!devices->count)
+        nic_devices_explain(devices, &connection->notes);
+    else
+        notes_skip(&connection->notes, devices->all[0]->driver->name, "%s",
+                   connection->trusted ? "it has no such device; `weft info` there says why"
+                                       : "it does not know the job's key");
+}
+
+const struct transport rdma_transport = {
+    .capabilities = TRANSPORT_WIREUP,
+    .context_size = sizeof(struct nic_devices),
+    .open_context = open_context,
+    .close_context = close_context,
+    .describe = describe_context,
+    .explain = explain,
+    .iface_size = sizeof(struct nic_links),
+    .open = open_iface,
+    .open_link = open_link,
+    .poll = nic_poll,
+    .flush = nic_flush,
+    .arm = nic_arm,
+    .async_progress = async_progress,
+    .linger = linger_all,
+    .close = close_iface,
+    .safe_at_exit = safe_at_exit,
+    .halt_at_exit = halt_at_exit,
+};

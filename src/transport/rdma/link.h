@@ -7,7 +7,9 @@
 #pragma once
 
 #include "base/clock.h"
+#include "base/map.h"
 #include "transport/poll_set_state.h"
+#include "transport/rdma/devices.h"
 
 enum {
     NIC_FRAME_MAX = LINK_MIN_FRAME + 64,
@@ -62,6 +64,7 @@ struct nic_packet {
 struct nic_port {
     struct nic *nic;
     const struct nic_driver *driver;
+    struct link_ops link_ops; /* of its links, with the driver's name */
     struct nic_slab *slabs;
     struct nic_work *spare; /* for sending */
     struct nic_work *spent; /* receives to post again */
@@ -69,9 +72,35 @@ struct nic_port {
     bool starved; /* a link was refused for want of a buffer */
 };
 
+/* A worker's links over NICs. */
+struct nic_links {
+    struct iface iface;
+    _Atomic unsigned port_count;
+    _Atomic bool async_waits; /* for the lock */
+    const struct nic_devices *devices;
+
+    /* The lock is shared with async progress. It guards these, the ports and the links. */
+    pthread_mutex_t lock;
+    struct nic_port *ports[NIC_ALL_MAX];
+    struct map by_token;
+    struct list all;
+    struct list busy;    /* have something to post */
+    struct list ready;   /* have something for the sink */
+    struct list watched; /* wait for something that async progress sees to */
+    unsigned closing;
+    uint64_t round, round_at_async; /* counts the owner's polls and flushes */
+    uint64_t pause;                 /* between rounds of async progress */
+    bool manual;                    /* a device advances only when it is polled */
+    bool stirred;                   /* there was traffic since the last of those */
+    bool holding;                   /* an inbox may hold shared receives */
+    bool relieved;                  /* a link that refused a frame has room */
+    bool halted;
+};
+
 struct nic_link {
     struct link link;
     struct poll_set *poll_set;
+    struct nic_links *links;
     struct connection *connection;
     enum { NIC_SETTING_UP, NIC_FAILED, NIC_WAITING, NIC_OPEN, NIC_CLOSING } state;
     struct nic_port *port;
@@ -114,6 +143,10 @@ static inline struct nic_link *nic_link_of(struct link *link) {
     return CONTAINER_OF(link, struct nic_link, link);
 }
 
+static inline struct nic_links *nic_links_of(struct iface *iface) {
+    return CONTAINER_OF(iface, struct nic_links, iface);
+}
+
 static inline struct nic_head *nic_head_of(const struct nic_packet *packet) {
     return packet->work.bytes;
 }
@@ -128,28 +161,20 @@ static inline void list_include(struct list *head, struct list *node) {
         list_append(head, node);
 }
 
-/* ---- For transport/poll_set.c, with the lock not held ---- */
+static inline bool nic_may_fall_back(const struct nic_link *link) {
+    return link->connection->transports & ~link->links->iface.bits;
+}
 
-void nic_start(struct poll_set *poll_set, const struct nic_devices *devices);
-/* Announces the link that was set up on this connection, or else says why there is none. */
-weft_status nic_link_open(struct poll_set *poll_set, struct connection *connection);
-unsigned nic_poll(struct poll_set *poll_set);
-void nic_flush(struct poll_set *poll_set);
-/* False if there is work. It may bring the deadline forward. */
-bool nic_arm(struct poll_set *poll_set, uint64_t *deadline);
-uint64_t nic_async_progress(struct poll_set *poll_set);
-/* Waits until closed links have lingered. */
-void nic_linger(struct poll_set *poll_set);
-/* After the last tick. */
-void nic_stop(struct poll_set *poll_set);
+extern const struct transport rdma_transport;
+
+/* ---- As in struct transport, with the lock not held ---- */
+
+unsigned nic_poll(struct iface *iface);
+void nic_flush(struct iface *iface);
+bool nic_arm(struct iface *iface, uint64_t *deadline);
 
 /* ---- link.c. From here on, the lock is held. ---- */
 
-/* For the exit of the process: whether it need not wait for these links. */
-bool nic_safe_at_exit(struct poll_set *poll_set);
-/* After that wait: keeps async progress away from the drivers, whose libraries are taken apart
- * next. */
-void nic_halt_at_exit(struct poll_set *poll_set);
 void nic_tell(struct nic_link *link, enum oob_kind kind, uint64_t value, const void *bytes,
               size_t size);
 /* For an error of the path. The link ends a little later, since the socket may know better. */
@@ -157,13 +182,13 @@ COLD void nic_fail(struct nic_link *link, const char *cause);
 COLD void nic_end(struct nic_link *link, weft_status status, const char *why);
 void nic_drop_path(struct nic_link *link);
 /* Makes sure that a tick comes within a millisecond. */
-void nic_request_async(struct poll_set *poll_set);
+void nic_request_async(struct nic_links *links);
 
 /* For an owner that goes on working after the exit of the process has halted async progress. */
-static inline void nic_resume(struct poll_set *poll_set) {
-    if (UNLIKELY(poll_set->nic.halted)) {
-        poll_set->nic.halted = false;
-        cm_worker_request_async(poll_set->transports.cm_worker);
+static inline void nic_resume(struct nic_links *links) {
+    if (UNLIKELY(links->halted)) {
+        links->halted = false;
+        cm_worker_request_async(links->iface.poll_set->transports.cm_worker);
     }
 }
 
@@ -177,7 +202,7 @@ void nic_setup_abort(struct nic_link *link, weft_status status, const char *why)
 
 /* ---- port.c ---- */
 
-weft_status nic_port_get(struct poll_set *poll_set, struct nic_device *device,
+weft_status nic_port_get(struct nic_links *links, struct nic_device *device,
                          struct nic_port **found);
 void nic_port_close(struct nic_port *port);
 COLD bool nic_port_grow(struct nic_port *port);
@@ -200,10 +225,10 @@ size_t nic_send_body(struct link *base, uint64_t id, uint64_t offset, const void
 void nic_send_probe(struct nic_link *link);
 /* Posts what the link holds, what fits of its backlog, and an acknowledgement if one is due. */
 void nic_push(struct nic_link *link);
-void nic_push_all(struct poll_set *poll_set);
+void nic_push_all(struct nic_links *links);
 
 /* ---- recv.c ---- */
 
 /* Polls the drivers. With `spill`, packets are copied so that they hold no receive. */
-unsigned nic_pump(struct poll_set *poll_set, bool spill);
+unsigned nic_pump(struct nic_links *links, bool spill);
 void nic_drop_inbox(struct nic_link *link);

@@ -90,6 +90,7 @@ struct nic_event {
 
 struct nic_driver {
     const char *name;
+    uint32_t bit; /* of that name in WEFT_TRANSPORTS */
     /* Opens the usable devices, best first: at least one, or it fails with the reason. */
     weft_status (*open)(const struct settings *settings,
                         struct nic_device *devices[NIC_DEVICES_MAX], unsigned *count);

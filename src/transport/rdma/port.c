@@ -87,9 +87,8 @@ static weft_status add_receives(struct nic_port *port) {
                : status;
 }
 
-weft_status nic_port_get(struct poll_set *poll_set, struct nic_device *device,
+weft_status nic_port_get(struct nic_links *links, struct nic_device *device,
                          struct nic_port **found) {
-    struct nic_links *links = &poll_set->nic;
     for (unsigned i = 0; i < links->port_count; i++) {
         *found = links->ports[i];
         if ((*found)->nic->device == device)
@@ -109,7 +108,8 @@ weft_status nic_port_get(struct poll_set *poll_set, struct nic_device *device,
     if (status == WEFT_OK)
         status = add_receives(port);
     if (status == WEFT_OK && nic->fd >= 0 &&
-        !poll_set->transports.ops->watch(&poll_set->transports, nic->fd, true))
+        !links->iface.poll_set->transports.ops->watch(&links->iface.poll_set->transports, nic->fd,
+                                                      true))
         status = error_errno("cannot watch the NIC's descriptor");
     if (status != WEFT_OK) {
         nic_port_close(port);

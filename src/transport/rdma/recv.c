@@ -62,7 +62,7 @@ static COLD bool overlaps_early(const struct nic_link *link, const struct nic_pa
 
 /* Returns whether the link keeps the packet. */
 static bool accept_packet(struct nic_link *link, struct nic_packet *packet, bool spill) {
-    struct nic_links *links = &link->poll_set->nic;
+    struct nic_links *links = link->links;
     const struct nic_head *head = nic_head_of(packet);
     if (head->ack - link->acked - 1 < link->sent - link->acked) {
         link->acked = head->ack;
@@ -121,8 +121,7 @@ static void take_event(struct nic_links *links, const struct nic_event *event, b
     nic_packet_free(packet);
 }
 
-unsigned nic_pump(struct poll_set *poll_set, bool spill) {
-    struct nic_links *links = &poll_set->nic;
+unsigned nic_pump(struct nic_links *links, bool spill) {
     unsigned total = 0;
     if (UNLIKELY(spill && links->holding))
         LIST_EACH (ready, &links->ready)
@@ -165,7 +164,7 @@ static bool deliver_records(struct nic_link *link, struct nic_packet *packet) {
 }
 
 static unsigned deliver(struct nic_link *link) {
-    struct nic_links *links = &link->poll_set->nic;
+    struct nic_links *links = link->links;
     unsigned work = 0;
     link->link.enough = false;
     for (; work < EVENTS_MAX && !link->link.enough && !list_empty(&link->inbox); work++) {
@@ -199,17 +198,17 @@ static unsigned deliver(struct nic_link *link) {
     return work;
 }
 
-unsigned nic_poll(struct poll_set *poll_set) {
-    struct nic_links *links = &poll_set->nic;
+unsigned nic_poll(struct iface *iface) {
+    struct nic_links *links = nic_links_of(iface);
     /* A spinning owner would otherwise take the lock back before async progress has woken. */
     while (UNLIKELY(atomic_load_explicit(&links->async_waits, memory_order_relaxed)))
         sched_yield();
     pthread_mutex_lock(&links->lock);
     links->round++;
-    nic_resume(poll_set);
+    nic_resume(links);
     if (UNLIKELY(!list_empty(&links->busy)))
-        nic_push_all(poll_set);
-    unsigned work = list_empty(&links->ready) ? nic_pump(poll_set, false) : 0;
+        nic_push_all(links);
+    unsigned work = list_empty(&links->ready) ? nic_pump(links, false) : 0;
     /* Those that are left over, or that async progress adds meanwhile, go behind the last of these.
      */
     for (struct list *last = links->ready.prev, *node = &links->ready; node != last;) {
@@ -220,20 +219,22 @@ unsigned nic_poll(struct poll_set *poll_set) {
     return work;
 }
 
-bool nic_arm(struct poll_set *poll_set, uint64_t *deadline) {
-    struct nic_links *links = &poll_set->nic;
+bool nic_arm(struct iface *iface, uint64_t *deadline) {
+    struct nic_links *links = nic_links_of(iface);
+    if (!links->port_count)
+        return true;
     bool idle = true;
     pthread_mutex_lock(&links->lock);
-    nic_push_all(poll_set);
+    nic_push_all(links);
     for (unsigned i = 0; i < links->port_count; i++) {
         struct nic_port *port = links->ports[i];
         nic_port_refill(port);
         if (port->nic->fd >= 0)
             idle &= port->driver->arm(port->nic);
-        else if (links->count)
+        else if (links->iface.link_count)
             *deadline = min_u64(*deadline, clock_now() + NAP);
     }
-    idle &= !nic_pump(poll_set, false) && list_empty(&links->ready) && !links->relieved;
+    idle &= !nic_pump(links, false) && list_empty(&links->ready) && !links->relieved;
     links->relieved = false;
     pthread_mutex_unlock(&links->lock);
     return idle;

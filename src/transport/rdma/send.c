@@ -8,7 +8,7 @@ enum { BURST_POSTS = 4, SHARED_MAX = NIC_PACKET / 4, PIECES_PER_POST = 4 };
 
 /* Where no more memory may be locked, completions may have freed some. */
 static COLD bool find_buffer(struct nic_link *link) {
-    if (!nic_port_grow(link->port) && nic_pump(link->poll_set, true))
+    if (!nic_port_grow(link->port) && nic_pump(link->links, true))
         poll_set_wake(link->poll_set);
     return link->port->spare;
 }
@@ -59,18 +59,18 @@ static void post(struct nic_link *link) {
 }
 
 static ALWAYS_INLINE void see_to_the_rest(struct nic_link *link) {
-    struct nic_links *links = &link->poll_set->nic;
+    struct nic_links *links = link->links;
     if (UNLIKELY(link->queue || link->filling || link->link.backlog.first))
         list_include(&links->busy, &link->busy);
     else if (LIKELY(!links->manual))
         return;
-    nic_request_async(link->poll_set);
+    nic_request_async(link->links);
 }
 
 /* libfabric's rxm cuts a message of more than 16 KiB into segments, and peers that die among them
  * can stop the endpoint's receiving for good. So there only a single large frame exceeds that. */
 static ALWAYS_INLINE size_t packet_limit(const struct nic_link *link) {
-    return link->poll_set->nic.manual ? 16 * KIB : NIC_PACKET;
+    return link->links->manual ? 16 * KIB : NIC_PACKET;
 }
 
 /* Where a record of this size can go, or NULL. */
@@ -124,7 +124,7 @@ void nic_push(struct nic_link *link) {
     post(link);
     list_remove(&link->busy);
     if (owes_ack)
-        list_append(&link->poll_set->nic.busy, &link->busy);
+        list_append(&link->links->busy, &link->busy);
     see_to_the_rest(link);
 }
 
@@ -135,24 +135,25 @@ void nic_send_probe(struct nic_link *link) {
     }
 }
 
-void nic_push_all(struct poll_set *poll_set) {
+void nic_push_all(struct nic_links *links) {
     struct list busy;
     list_init(&busy);
-    list_move_all(&busy, &poll_set->nic.busy);
+    list_move_all(&busy, &links->busy);
     while (!list_empty(&busy))
         nic_push(CONTAINER_OF(busy.next, struct nic_link, busy));
 }
 
-void nic_flush(struct poll_set *poll_set) {
-    pthread_mutex_lock(&poll_set->nic.lock);
-    nic_push_all(poll_set);
-    poll_set->nic.round++;
-    pthread_mutex_unlock(&poll_set->nic.lock);
+void nic_flush(struct iface *iface) {
+    struct nic_links *links = nic_links_of(iface);
+    pthread_mutex_lock(&links->lock);
+    nic_push_all(links);
+    links->round++;
+    pthread_mutex_unlock(&links->lock);
 }
 
 static bool in_burst(struct nic_link *link) {
-    if (link->round != link->poll_set->nic.round) {
-        link->round = link->poll_set->nic.round;
+    if (link->round != link->links->round) {
+        link->round = link->links->round;
         link->burst = 0;
     }
     /* Behind a full send queue or a slow receiver, the frame would not arrive any sooner. */
@@ -180,11 +181,11 @@ static ALWAYS_INLINE void send_or_hold(struct nic_link *link, bool first, size_t
 /* The lock is held from here to the commit. */
 void *nic_reserve(struct link *base, size_t size) {
     struct nic_link *link = nic_link_of(base);
-    pthread_mutex_lock(&link->poll_set->nic.lock);
+    pthread_mutex_lock(&link->links->lock);
     uint64_t *record = make_room(link, NIC_RECORD_HEAD + size);
     if (UNLIKELY(!record)) {
         nic_push(link);
-        pthread_mutex_unlock(&link->poll_set->nic.lock);
+        pthread_mutex_unlock(&link->links->lock);
         return NULL;
     }
     return begin_frame(record, size);
@@ -195,7 +196,7 @@ void nic_commit(struct link *base, size_t size) {
     bool first = link->filling->work.size == sizeof(struct nic_head);
     link->filling->work.size += frame_record_size(size);
     send_or_hold(link, first, size);
-    pthread_mutex_unlock(&link->poll_set->nic.lock);
+    pthread_mutex_unlock(&link->links->lock);
 }
 
 /* Takes the last frame out of a packet that the driver has refused, the last in the queue. */
@@ -219,27 +220,27 @@ bool nic_commit_now(struct link *base, size_t size) {
     base->committed = link->sealed;
     base->holding = !gone;
     see_to_the_rest(link);
-    pthread_mutex_unlock(&link->poll_set->nic.lock);
+    pthread_mutex_unlock(&link->links->lock);
     return gone;
 }
 
 bool nic_defer(struct link *base, const void *bytes, size_t size, bool owed) {
     struct nic_link *link = nic_link_of(base);
-    pthread_mutex_lock(&link->poll_set->nic.lock);
+    pthread_mutex_lock(&link->links->lock);
     bool added = !link->path || backlog_add(&base->backlog, bytes, size, owed);
     see_to_the_rest(link);
-    pthread_mutex_unlock(&link->poll_set->nic.lock);
+    pthread_mutex_unlock(&link->links->lock);
     return added;
 }
 
 uint64_t nic_flush_link(struct link *base) {
     struct nic_link *link = nic_link_of(base);
-    pthread_mutex_lock(&link->poll_set->nic.lock);
+    pthread_mutex_lock(&link->links->lock);
     link->awaited = false;
     nic_push(link);
     link->awaited = link->queue != NULL;
     uint64_t posted = link->posted;
-    pthread_mutex_unlock(&link->poll_set->nic.lock);
+    pthread_mutex_unlock(&link->links->lock);
     return posted;
 }
 
@@ -249,7 +250,7 @@ size_t nic_send_body(struct link *base, uint64_t id, uint64_t offset, const void
     size_t taken = 0;
     size_t most =
         min_u64(LINK_MIN_FRAME, packet_limit(link) - sizeof(struct nic_head) - NIC_BODY_HEAD);
-    pthread_mutex_lock(&link->poll_set->nic.lock);
+    pthread_mutex_lock(&link->links->lock);
     bool first = !link->filling;
     for (unsigned i = 0; i < PIECES_PER_POST && taken < size; i++) {
         size_t piece = min_u64(size - taken, most);
@@ -265,6 +266,6 @@ size_t nic_send_body(struct link *base, uint64_t id, uint64_t offset, const void
         taken += piece;
     }
     send_or_hold(link, first, taken);
-    pthread_mutex_unlock(&link->poll_set->nic.lock);
+    pthread_mutex_unlock(&link->links->lock);
     return taken;
 }

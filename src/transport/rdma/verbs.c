@@ -437,6 +437,7 @@ static bool arm(struct nic *base) {
 }
 
 const struct nic_driver verbs_driver = {.name = "verbs",
+                                        .bit = TRANSPORT_VERBS,
                                         .open = verbs_open,
                                         .close = verbs_close,
                                         .register_mr = verbs_register,
@@ -459,5 +460,5 @@ static weft_status open_none(const struct settings *settings,
     return error_set(WEFT_ERR_UNSUPPORTED, "Weft was built without rdma-core's headers");
 }
 
-const struct nic_driver verbs_driver = {.name = "verbs", .open = open_none};
+const struct nic_driver verbs_driver = {.name = "verbs", .bit = TRANSPORT_VERBS, .open = open_none};
 #endif

@@ -11,18 +11,18 @@
 #define PROBE_WAIT (3 * SECOND) /* while there is another way to try */
 
 struct offer {
-    uint32_t verbs, subnet;
+    uint32_t driver, subnet;
     uint64_t network;
 };
 
 static void make_offers(const struct nic_devices *devices, struct offer *offers) {
     for (unsigned i = 0; i < devices->count; i++)
-        offers[i] = (struct offer){devices->all[i]->driver == &verbs_driver,
-                                   devices->all[i]->subnet, devices->all[i]->network};
+        offers[i] = (struct offer){devices->all[i]->driver->bit, devices->all[i]->subnet,
+                                   devices->all[i]->network};
 }
 
 void nic_setup_begin(struct nic_link *link) {
-    const struct nic_devices *devices = link->poll_set->nic.devices;
+    const struct nic_devices *devices = link->links->devices;
     struct offer offers[NIC_ALL_MAX];
     make_offers(devices, offers);
     link->expected = OOB_DEVICES;
@@ -33,7 +33,7 @@ void nic_setup_begin(struct nic_link *link) {
 /* Each of the dialler's devices gets the other side's best that is left. Those that share a subnet
  * choose first. */
 static void pair_devices(struct nic_link *link) {
-    const struct nic_devices *devices = link->poll_set->nic.devices;
+    const struct nic_devices *devices = link->links->devices;
     bool dialled = link->connection->active;
     struct offer offers[2][NIC_ALL_MAX], *first = offers[!dialled], *second = offers[dialled];
     unsigned counts[2] = {devices->count, (unsigned)min_u64(link->oob_message.value, NIC_ALL_MAX)};
@@ -44,7 +44,7 @@ static void pair_devices(struct nic_link *link) {
     for (int any_subnet = 0; any_subnet < 2; any_subnet++) {
         for (unsigned i = 0; i < counts[!dialled]; i++) {
             for (unsigned j = 0; j < counts[dialled] && !ours[i]; j++) {
-                if (!(taken >> j & 1) && first[i].verbs == second[j].verbs &&
+                if (!(taken >> j & 1) && first[i].driver == second[j].driver &&
                     first[i].network == second[j].network &&
                     (any_subnet || first[i].subnet == second[j].subnet)) {
                     taken |= 1U << j;
@@ -68,7 +68,8 @@ void nic_setup_abort(struct nic_link *link, weft_status status, const char *why)
         (void)snprintf(link->why, sizeof link->why, "%s", why);
     link->status = status;
     link->state = NIC_FAILED;
-    link->connection->may_use_tcp &= !why;
+    if (why) /* the socket is of no use to another transport */
+        link->connection->transports = link->links->iface.bits;
     nic_drop_path(link);
     cm_worker_unwatch(link->connection);
     hand_over(link);
@@ -80,23 +81,20 @@ static void note_failure(struct nic_link *link, weft_status status) {
 }
 
 static weft_status open_path(struct nic_link *link) {
-    weft_status status = nic_port_get(link->poll_set, link->pairs[link->pair], &link->port);
+    weft_status status = nic_port_get(link->links, link->pairs[link->pair], &link->port);
     if (status == WEFT_OK)
         status = link->port->driver->path_open(link->port->nic, &link->path);
     if (status != WEFT_OK)
         return status;
     link->path->owner = link;
     randombytes_buf(&link->token, sizeof link->token);
-    return map_put(&link->poll_set->nic.by_token, link->token, link) ? WEFT_OK
-                                                                     : error_no_memory("a link");
+    return map_put(&link->links->by_token, link->token, link) ? WEFT_OK : error_no_memory("a link");
 }
 
 static void try_pair(struct nic_link *link) {
     if (link->pair == link->pair_count) {
         if (!link->pair_count)
-            (void)snprintf(link->why, sizeof link->why,
-                           "the two workers have no transport in common; check WEFT_TRANSPORTS, "
-                           "and `weft info` on both sides");
+            (void)snprintf(link->why, sizeof link->why, "%s", NO_COMMON_TRANSPORT);
         nic_setup_abort(link, WEFT_ERR_UNREACHABLE, NULL);
         return;
     }
@@ -164,7 +162,7 @@ void nic_setup_hear(struct nic_link *link) {
         nic_tell(link, OOB_CONNECTED, 0, NULL, 0);
     } else if (oob_message->kind == OOB_CONNECTED) {
         link->expected = OOB_VERDICT;
-        if (link->connection->may_use_tcp || link->pair + 1 < link->pair_count)
+        if (nic_may_fall_back(link) || link->pair + 1 < link->pair_count)
             link->due = min_u64(link->due, clock_now() + PROBE_WAIT);
         if (link->status == WEFT_OK)
             nic_send_probe(link);

@@ -32,7 +32,7 @@ static bool write_backlog(struct shm_link *shm) {
 }
 
 bool shm_resume(struct shm_link *shm) {
-    struct shm_links *links = &shm->poll_set->shm;
+    struct shm_links *links = shm->links;
     pthread_mutex_lock(&links->lock);
     write_backlog(shm);
     bool empty = !shm->link.backlog.first;
@@ -59,7 +59,7 @@ static size_t send_body_behind(struct link *link, uint64_t id, uint64_t offset, 
 
 bool shm_defer(struct link *link, const void *bytes, size_t size, bool owed) {
     struct shm_link *shm = shm_of(link);
-    struct shm_links *links = &shm->poll_set->shm;
+    struct shm_links *links = shm->links;
     if (!shm->plain_ops) {
         shm->plain_ops = link->ops;
         shm->backlog_ops = *link->ops;
@@ -116,7 +116,7 @@ static bool advance(struct shm_link *shm, uint64_t now) {
 }
 
 void shm_close_after_backlog(struct shm_link *shm) {
-    struct shm_links *links = &shm->poll_set->shm;
+    struct shm_links *links = shm->links;
     pthread_mutex_lock(&links->lock);
     shm->closed = true;
     advance(shm, clock_now());
@@ -130,8 +130,8 @@ static bool advance_all(struct shm_links *links, uint64_t now) {
     return moved;
 }
 
-uint64_t shm_async_progress(struct poll_set *poll_set, uint64_t now) {
-    struct shm_links *links = &poll_set->shm;
+uint64_t shm_async_progress(struct iface *iface, uint64_t now) {
+    struct shm_links *links = shm_links_of(iface);
     pthread_mutex_lock(&links->lock);
     uint64_t pause =
         advance_all(links, now) ? ASYNC_PAUSE : min_u64(2 * links->pause, ASYNC_PAUSE_MAX);
@@ -142,8 +142,8 @@ uint64_t shm_async_progress(struct poll_set *poll_set, uint64_t now) {
     return needed ? now + pause : NEVER;
 }
 
-void shm_linger(struct poll_set *poll_set) {
-    struct shm_links *links = &poll_set->shm;
+void shm_linger(struct iface *iface) {
+    struct shm_links *links = shm_links_of(iface);
     for (uint64_t idle_since = clock_now();; linger_pause(idle_since)) {
         pthread_mutex_lock(&links->lock);
         if (advance_all(links, clock_now()))
@@ -155,10 +155,12 @@ void shm_linger(struct poll_set *poll_set) {
     }
 }
 
-bool shm_safe_at_exit(struct poll_set *poll_set) {
+bool shm_safe_at_exit(struct iface *iface, uint64_t waited) {
+    struct shm_links *links = shm_links_of(iface);
+    (void)waited;
     bool all = true;
-    poll_set->shm.doorbell->exiting = true;
-    LIST_EACH (node, &poll_set->shm.backlogged)
+    links->doorbell->exiting = true;
+    LIST_EACH (node, &links->backlogged)
         all &= has_lingered(CONTAINER_OF(node, struct shm_link, backlogged), clock_now());
     return all;
 }

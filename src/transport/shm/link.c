@@ -31,13 +31,9 @@ static uint64_t bit_of(uint64_t identity) {
     return (uint64_t)1 << identity % DOORBELL_BITS;
 }
 
-uint64_t shm_pair_size(void) {
-    return sizeof(struct pair);
-}
-
 /* ---- Sending ---- */
 
-/* The raise of `rung` and the look at `asleep` pair with their opposites in shm_arm(). Other
+/* The raise of `rung` and the look at `asleep` pair with their opposites in arm(). Other
  * writers are excused only once the byte has gone: the sleeper may have closed this link, or we may
  * die. */
 NOINLINE void shm_ring_doorbell(struct shm_link *shm) {
@@ -65,7 +61,7 @@ static ALWAYS_INLINE void publish(struct shm_link *shm, uint32_t size) {
 
 void shm_await_room(struct shm_link *shm) {
     if (list_empty(&shm->refused))
-        list_append(&shm->poll_set->shm.refused, &shm->refused);
+        list_append(&shm->links->refused, &shm->refused);
 }
 
 static NOINLINE bool find_room(struct shm_link *shm, uint32_t size) {
@@ -196,13 +192,13 @@ static ALWAYS_INLINE unsigned drain(struct shm_link *shm, uint32_t size) {
 }
 
 static void heat(struct shm_link *shm) {
-    struct shm_links *links = &shm->poll_set->shm;
+    struct shm_links *links = shm->links;
     shm->visits = shm->visits_since == shm->poll_set->arms ? shm->visits + 1 : 1;
     shm->visits_since = shm->poll_set->arms;
-    if (shm->visits < VISITS_TO_HEAT || links->hot_count == SHM_HOT_MAX)
+    if (shm->visits < VISITS_TO_HEAT || links->iface.hot_count == SHM_HOT_MAX)
         return;
     shm->hot = true;
-    links->hot[links->hot_count++] = shm;
+    links->hot[links->iface.hot_count++] = shm;
     atomic_store_explicit(&shm->in.ring->polled, 1, memory_order_relaxed);
 }
 
@@ -226,10 +222,10 @@ static NOINLINE unsigned answer_doorbell(struct shm_links *links) {
     return work;
 }
 
-unsigned shm_poll(struct poll_set *poll_set) {
-    struct shm_links *links = &poll_set->shm;
+static unsigned poll_links(struct poll_set *poll_set) {
+    struct shm_links *links = shm_links_of(poll_set_local(poll_set));
     unsigned work = 0;
-    for (unsigned i = 0; i < links->hot_count; i++) {
+    for (unsigned i = 0; i < links->iface.hot_count; i++) {
         uint32_t size;
         if (has_frame(links->hot[i], &size))
             work += drain(links->hot[i], size);
@@ -239,7 +235,7 @@ unsigned shm_poll(struct poll_set *poll_set) {
     return work;
 }
 
-void shm_link_gone(struct link *link) {
+static void peer_gone(struct link *link) {
     struct shm_link *shm = shm_of(link);
     bool goodbye = atomic_load(&shm->in.ring->goodbye);
     uint32_t size;
@@ -261,23 +257,23 @@ static void fence_peers(void) {
 /* Its ring gets one more look, which must come after fence_peers(). */
 static void cool(struct shm_links *links, unsigned index) {
     struct shm_link *shm = links->hot[index];
-    links->hot[index] = links->hot[--links->hot_count];
+    links->hot[index] = links->hot[--links->iface.hot_count];
     links->due |= bit_of(shm->link.identity);
     shm->hot = false;
     shm->visits = 0;
     atomic_store_explicit(&shm->in.ring->polled, 0, memory_order_relaxed);
 }
 
-void shm_sweep(struct poll_set *poll_set) {
-    struct shm_links *links = &poll_set->shm;
-    unsigned before = links->hot_count;
+static void sweep(struct iface *iface) {
+    struct shm_links *links = shm_links_of(iface);
+    unsigned before = links->iface.hot_count;
     for (unsigned i = before; before > HOT_UNSWEPT && i--;) {
         struct shm_link *shm = links->hot[i];
         if (shm->slots_at_sweep == shm->in.at.slots)
             cool(links, i);
         shm->slots_at_sweep = shm->in.at.slots;
     }
-    if (links->hot_count != before)
+    if (links->iface.hot_count != before)
         fence_peers();
 }
 
@@ -292,14 +288,16 @@ static bool any_frame_due(struct shm_links *links) {
     return false;
 }
 
-bool shm_arm(struct poll_set *poll_set) {
-    struct shm_links *links = &poll_set->shm;
-    bool needs_fence = links->hot_count || !list_empty(&links->refused);
-    while (links->hot_count)
+// NOLINTNEXTLINE(readability-non-const-parameter): struct transport sets the type
+static bool arm(struct iface *iface, uint64_t *deadline) {
+    struct shm_links *links = shm_links_of(iface);
+    (void)deadline;
+    bool needs_fence = links->iface.hot_count || !list_empty(&links->refused);
+    while (links->iface.hot_count)
         cool(links, 0);
     LIST_EACH (node, &links->refused)
         atomic_store(&CONTAINER_OF(node, struct shm_link, refused)->out.ring->wants_room, 1);
-    atomic_store(&links->doorbell->asleep, poll_set->arms);
+    atomic_store(&links->doorbell->asleep, iface->poll_set->arms);
     if (needs_fence)
         fence_peers();
     bool work = any_frame_due(links);
@@ -313,7 +311,8 @@ bool shm_arm(struct poll_set *poll_set) {
     return !work;
 }
 
-void shm_link_hush(struct source *source) {
+/* Takes the bytes that woke the worker. */
+static void clear_source(struct source *source) {
     struct shm_link *shm = CONTAINER_OF(source, struct shm_link, source);
     char bytes[64];
     ssize_t got = recv(shm->connection->socket, bytes, sizeof bytes, MSG_DONTWAIT);
@@ -371,9 +370,11 @@ void shm_hang_up(struct shm_link *shm) {
 static void close_link(struct link *link, bool goodbye) {
     struct shm_link *shm = shm_of(link);
     struct poll_set *poll_set = shm->poll_set;
-    for (unsigned i = 0; i < poll_set->shm.hot_count; i++)
-        if (poll_set->shm.hot[i] == shm)
-            cool(&poll_set->shm, i);
+    struct shm_links *links = shm->links;
+    links->iface.link_count--;
+    for (unsigned i = 0; i < links->iface.hot_count; i++)
+        if (links->hot[i] == shm)
+            cool(links, i);
     list_remove(&shm->by_bit);
     list_remove(&shm->refused);
     atomic_store(&shm->out.ring->goodbye, goodbye);
@@ -416,7 +417,9 @@ static weft_status attach(struct shm_link *shm, struct connection *connection) {
     return WEFT_OK;
 }
 
-weft_status shm_link_open(struct poll_set *poll_set, struct connection *connection) {
+static weft_status open_link(struct iface *iface, struct connection *connection) {
+    struct shm_links *links = shm_links_of(iface);
+    struct poll_set *poll_set = iface->poll_set;
     struct shm_link *shm = malloc(sizeof *shm);
     if (!shm)
         return error_no_memory("a link");
@@ -428,9 +431,10 @@ weft_status shm_link_open(struct poll_set *poll_set, struct connection *connecti
                                       .identity = connection ? connection->identity : ours,
                                       .where = "this worker"},
                              .poll_set = poll_set,
-                             .doorbell = connection ? NULL : poll_set->shm.doorbell,
+                             .doorbell = connection ? NULL : links->doorbell,
                              .our_bit = bit_of(ours),
-                             .source = {SOURCE_SHM},
+                             .links = links,
+                             .source = {iface},
                              .connection = connection,
                              .pair_size = sizeof(struct pair),
                              .doorbell_size = sizeof(struct doorbell)};
@@ -465,44 +469,74 @@ weft_status shm_link_open(struct poll_set *poll_set, struct connection *connecti
         shm->link.linger = linger_for(poll_set, connection);
     list_init(&shm->refused);
     list_init(&shm->backlogged);
-    list_append(&poll_set->shm.by_bit[shm->link.identity % DOORBELL_BITS], &shm->by_bit);
-    poll_set->shm.due |= bit_of(shm->link.identity);
+    list_append(&links->by_bit[shm->link.identity % DOORBELL_BITS], &shm->by_bit);
+    links->due |= bit_of(shm->link.identity);
+    iface->link_count++;
     poll_set_announce(poll_set, &shm->link, connection);
     return WEFT_OK;
 }
 
-void shm_init(struct poll_set *poll_set) {
-    struct shm_links *links = &poll_set->shm;
+static void init_links(struct shm_links *links) {
     for (int bit = 0; bit < DOORBELL_BITS; bit++)
         list_init(&links->by_bit[bit]);
     list_init(&links->refused);
     list_init(&links->backlogged);
     pthread_mutex_init(&links->lock, NULL);
+    links->iface.lock = &links->lock;
     links->doorbell_fd = -1;
 }
 
-weft_status shm_start(struct poll_set *poll_set) {
-    struct shm_links *links = &poll_set->shm;
+/* `doorbell_fd` stays -1 if there is no shared memory; then only "self" works. */
+static weft_status open_doorbell(struct shm_links *links, const struct settings *settings) {
     uint64_t size = sizeof(struct doorbell);
     weft_status status = WEFT_OK;
-    if ((poll_set->settings->transports & TRANSPORT_SHM) &&
+    if ((settings->transports & TRANSPORT_SHM) &&
         ((status = segment_create("weft-bell", size, &links->doorbell_fd)) != WEFT_OK ||
          (status = segment_map(links->doorbell_fd, (void **)&links->doorbell, &size)) != WEFT_OK)) {
         fd_close(&links->doorbell_fd);
-        if (poll_set->settings->transports_named)
+        if (settings->transports_named)
             return status;
         log_line(LOG_INFO, "local peers will be reached by TCP: %s", weft_last_error());
     }
     if (!links->doorbell && (status = map_private((void **)&links->doorbell, size)) != WEFT_OK)
         return status;
     links->doorbell->fences = fence_reaches_others();
-    if (poll_set->settings->cma)
+    if (settings->cma)
         links->doorbell->cookie = cma_cookie(&links->cookie);
     return WEFT_OK;
 }
 
-void shm_stop(struct poll_set *poll_set) {
-    segment_unmap(poll_set->shm.doorbell, sizeof(struct doorbell));
-    fd_close(&poll_set->shm.doorbell_fd);
-    pthread_mutex_destroy(&poll_set->shm.lock);
+static weft_status open_iface(struct iface *iface, const void *context,
+                              struct cm_worker_args *args) {
+    (void)context;
+    struct shm_links *links = shm_links_of(iface);
+    init_links(links);
+    weft_status status = open_doorbell(links, iface->poll_set->settings);
+    args->doorbell_fd = links->doorbell_fd;
+    args->pair_size = sizeof(struct pair);
+    return status;
 }
+
+static void close_iface(struct iface *iface) {
+    struct shm_links *links = shm_links_of(iface);
+    segment_unmap(links->doorbell, sizeof(struct doorbell));
+    fd_close(&links->doorbell_fd);
+    pthread_mutex_destroy(&links->lock);
+}
+
+const struct transport shm_transport = {
+    .capabilities = TRANSPORT_LOCAL | TRANSPORT_ENCRYPTS, /* nothing leaves the host */
+    .detail = "memfd segments",
+    .iface_size = sizeof(struct shm_links),
+    .open = open_iface,
+    .open_link = open_link,
+    .arm = arm,
+    .clear_source = clear_source,
+    .async_progress = shm_async_progress,
+    .linger = shm_linger,
+    .close = close_iface,
+    .safe_at_exit = shm_safe_at_exit,
+    .poll_local = poll_links,
+    .sweep = sweep,
+    .peer_gone = peer_gone,
+};

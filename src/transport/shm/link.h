@@ -1,8 +1,38 @@
-/* The inside of a link in memory, for link.c and backlog.c. */
+/* The shm transport: links to local peers, and "self", which is the same with one ring. */
 #pragma once
 
+#include "transport/poll_set_state.h"
+#include "transport/shm/cma.h"
 #include "transport/shm/ring.h"
-#include "transport/shm/shm.h"
+
+enum { DOORBELL_BITS = 64, SHM_HOT_MAX = 16 };
+
+/* A worker's page for its local peers. Each has a bit of `rung`, by its identity. */
+struct doorbell {
+    APART _Atomic uint64_t rung;
+    _Atomic uint64_t asleep; /* the number of this sleep, until a byte is on a pair's socket */
+    APART bool fences;       /* the worker's heavy fences reach other processes */
+    _Atomic bool exiting;    /* its process is, so it reads no more */
+    struct cookie cookie;
+};
+
+/* Hot links are looked at in each poll, and the others when their bit is rung. */
+struct shm_links {
+    struct iface iface;
+    struct doorbell *doorbell;
+    struct shm_link *hot[SHM_HOT_MAX];
+    uint64_t due; /* bits taken from the doorbell that still need a look */
+    struct list by_bit[DOORBELL_BITS];
+    struct list refused; /* links that were full */
+    uint64_t cookie;
+    int doorbell_fd;
+
+    /* The lock is shared with async progress. It guards these, and the sending side of those links.
+     */
+    pthread_mutex_t lock;
+    struct list backlogged; /* links with a backlog, open or closed */
+    uint64_t pause;         /* between rounds of async progress; 0 while there are none */
+};
 
 /* The side that dialled writes the first ring. */
 struct pair {
@@ -22,6 +52,7 @@ struct shm_link {
     uint64_t visits_since; /* the host's count of arms */
 
     struct poll_set *poll_set;
+    struct shm_links *links;
     struct doorbell *doorbell; /* the peer's */
     uint64_t our_bit;
     struct list by_bit, refused;
@@ -42,6 +73,10 @@ static inline struct shm_link *shm_of(struct link *link) {
     return CONTAINER_OF(link, struct shm_link, link);
 }
 
+static inline struct shm_links *shm_links_of(struct iface *iface) {
+    return CONTAINER_OF(iface, struct shm_links, iface);
+}
+
 /* ---- In link.c ---- */
 
 void shm_ring_doorbell(struct shm_link *shm);
@@ -58,3 +93,7 @@ uint64_t shm_flush(struct link *link);
 bool shm_resume(struct shm_link *shm);
 /* Hangs up, now or once the frames that the peer is owed have gone. */
 void shm_close_after_backlog(struct shm_link *shm);
+/* As in struct transport. */
+uint64_t shm_async_progress(struct iface *iface, uint64_t now);
+void shm_linger(struct iface *iface);
+bool shm_safe_at_exit(struct iface *iface, uint64_t waited);

@@ -21,11 +21,10 @@
 enum { DISCARD_MIN = 4096 };
 enum { CHECKS_PER_KEEPALIVE = 16, BUFFERS_SIZE = TCP_IN_SIZE + TCP_OUT_SIZE };
 
-void tcp_request_async(struct poll_set *poll_set) {
-    struct tcp_links *links = &poll_set->tcp;
+void tcp_request_async(struct tcp_links *links) {
     links->batched = true;
     if (!links->async_running || links->pause > ASYNC_PAUSE)
-        cm_worker_request_async(poll_set->transports.cm_worker);
+        cm_worker_request_async(links->iface.poll_set->transports.cm_worker);
     links->async_running = true;
     links->pause = ASYNC_PAUSE;
 }
@@ -59,13 +58,13 @@ static void end_silent(struct list *links, uint64_t now, uint64_t period) {
     }
 }
 
-static void check_silence(struct poll_set *poll_set, uint64_t now) {
-    uint64_t period = poll_set->settings->keepalive_ns / CHECKS_PER_KEEPALIVE;
-    if (now < poll_set->tcp.next_check)
+static void check_silence(struct tcp_links *links, uint64_t now) {
+    uint64_t period = links->iface.poll_set->settings->keepalive_ns / CHECKS_PER_KEEPALIVE;
+    if (now < links->next_check)
         return;
-    poll_set->tcp.next_check = now + period;
-    end_silent(&poll_set->tcp.open, now, period);
-    end_silent(&poll_set->tcp.closing, now, period);
+    links->next_check = now + period;
+    end_silent(&links->open, now, period);
+    end_silent(&links->closing, now, period);
 }
 
 /* ---- Closing ---- */
@@ -107,7 +106,7 @@ static void tcp_link_free(struct tcp_link *tcp) {
 static bool discard_input(struct tcp_link *tcp) {
     static char nowhere[TCP_IN_SIZE]; /* MSG_TRUNC writes nothing */
     ssize_t got = recv(tcp->socket, nowhere, sizeof nowhere, MSG_DONTWAIT | MSG_TRUNC);
-    tcp->poll_set->tcp.batched |= got > 0;
+    tcp->links->batched |= got > 0;
     if (got < 0 && errno != EAGAIN && errno != EINTR && !tcp->error)
         tcp->error = errno;
     return got != 0 || tcp->error;
@@ -130,38 +129,40 @@ static void linger(struct tcp_link *tcp, uint64_t now) {
 static void close_link(struct link *link, bool goodbye) {
     struct tcp_link *tcp = tcp_of(link);
     struct poll_set *poll_set = tcp->poll_set;
+    struct tcp_links *links = tcp->links;
     tcp_stop_reading(tcp);
     if (!tcp->connection->main)
         poll_set_forget(poll_set, tcp->connection);
-    poll_set->tcp.count--;
+    links->iface.link_count--;
     poll_set->transports.costly--;
-    pthread_mutex_lock(&poll_set->tcp.lock);
+    pthread_mutex_lock(&links->lock);
     tcp->goodbye_due = goodbye;
     tcp->refused = false;
     list_remove(&tcp->node);
-    list_append(&poll_set->tcp.closing, &tcp->node);
+    list_append(&links->closing, &tcp->node);
     linger(tcp, clock_now());
-    if (!list_empty(&poll_set->tcp.closing))
-        tcp_request_async(poll_set);
-    pthread_mutex_unlock(&poll_set->tcp.lock);
+    if (!list_empty(&links->closing))
+        tcp_request_async(links);
+    pthread_mutex_unlock(&links->lock);
 }
 
-void tcp_linger(struct poll_set *poll_set) {
+static void linger_all(struct iface *iface) {
+    struct tcp_links *links = tcp_links_of(iface);
     uint64_t start = clock_now();
-    for (uint64_t idle_since = start; !list_empty(&poll_set->bundles.busy);) {
-        poll_set->polls++;
-        if (tcp_poll(poll_set))
+    for (uint64_t idle_since = start; !list_empty(&links->bundles.busy);) {
+        iface->poll_set->polls++;
+        if (tcp_poll(iface))
             idle_since = clock_now();
         else
             linger_pause(idle_since);
     }
-    bundles_stop(&poll_set->bundles);
+    bundles_stop(&links->bundles);
     for (bool done = false; !done;) {
-        pthread_mutex_lock(&poll_set->tcp.lock);
-        LIST_EACH (node, &poll_set->tcp.closing)
+        pthread_mutex_lock(&links->lock);
+        LIST_EACH (node, &links->closing)
             linger(CONTAINER_OF(node, struct tcp_link, node), clock_now());
-        done = list_empty(&poll_set->tcp.closing);
-        pthread_mutex_unlock(&poll_set->tcp.lock);
+        done = list_empty(&links->closing);
+        pthread_mutex_unlock(&links->lock);
         if (!done)
             linger_pause(start);
     }
@@ -177,9 +178,10 @@ static void unblock_peer(struct tcp_link *tcp) {
         discard_input(tcp);
 }
 
-bool tcp_safe_at_exit(struct poll_set *poll_set, uint64_t waited) {
-    bool all = list_empty(&poll_set->tcp.closing);
-    LIST_EACH (node, &poll_set->tcp.open) {
+static bool safe_at_exit(struct iface *iface, uint64_t waited) {
+    struct tcp_links *links = tcp_links_of(iface);
+    bool all = list_empty(&links->closing);
+    LIST_EACH (node, &links->open) {
         struct tcp_link *tcp = CONTAINER_OF(node, struct tcp_link, node);
         if (waited >= DISCARD_AFTER)
             unblock_peer(tcp);
@@ -190,17 +192,17 @@ bool tcp_safe_at_exit(struct poll_set *poll_set, uint64_t waited) {
 
 /* ---- Async progress ---- */
 
-uint64_t tcp_async_progress(struct poll_set *poll_set, uint64_t now) {
-    struct tcp_links *links = &poll_set->tcp;
+static uint64_t async_progress(struct iface *iface, uint64_t now) {
+    struct tcp_links *links = tcp_links_of(iface);
     if (pthread_mutex_trylock(&links->lock) != 0)
         return now + ASYNC_PAUSE / 2;
     LIST_EACH (node, &links->unsent) {
         struct tcp_link *tcp = CONTAINER_OF(node, struct tcp_link, unsent);
         links->batched |= tcp_write(tcp);
         if (tcp->refused && !tcp->blocked)
-            poll_set_wake(poll_set);
+            poll_set_wake(iface->poll_set);
     }
-    check_silence(poll_set, now);
+    check_silence(links, now);
     LIST_EACH (node, &links->closing)
         linger(CONTAINER_OF(node, struct tcp_link, node), now);
     links->async_running =
@@ -232,13 +234,14 @@ static void announce(struct tcp_link *tcp) {
     if (!main)
         poll_set_announce(tcp->poll_set, &tcp->link, connection);
     else if (main->sink)
-        bundles_add_rail(&tcp->poll_set->bundles, main, &tcp->link, connection->interface,
+        bundles_add_rail(&tcp->links->bundles, main, &tcp->link, connection->interface,
                          free_identity);
     else
         close_link(&tcp->link, false);
 }
 
-weft_status tcp_link_open(struct poll_set *poll_set, struct connection *connection) {
+static weft_status open_link(struct iface *iface, struct connection *connection) {
+    struct tcp_links *links = tcp_links_of(iface);
     static const struct link_ops ops = {.name = "tcp",
                                         .reserve = tcp_reserve,
                                         .commit = tcp_commit,
@@ -248,6 +251,7 @@ weft_status tcp_link_open(struct poll_set *poll_set, struct connection *connecti
                                         .send = tcp_send,
                                         .send_body = tcp_send_body,
                                         .close = close_link};
+    struct poll_set *poll_set = iface->poll_set;
     struct tcp_link *tcp = malloc(sizeof *tcp);
     if (!tcp)
         return error_no_memory("a link");
@@ -263,7 +267,8 @@ weft_status tcp_link_open(struct poll_set *poll_set, struct connection *connecti
                              .socket = connection->socket,
                              .ciphers = connection->ciphers,
                              .in.bytes = buffers == MAP_FAILED ? NULL : buffers,
-                             .source = {SOURCE_TCP},
+                             .links = links,
+                             .source = {iface},
                              .quiet_since = clock_now()};
     if (!tcp->in.bytes || !tcp_watch(tcp, EPOLLIN)) {
         weft_status status = error_errno("cannot set up the link");
@@ -278,24 +283,46 @@ weft_status tcp_link_open(struct poll_set *poll_set, struct connection *connecti
     tcp->out.bytes = buffers + TCP_IN_SIZE;
     list_init(&tcp->reading);
     list_init(&tcp->unsent);
-    pthread_mutex_lock(&poll_set->tcp.lock);
-    list_append(&poll_set->tcp.open, &tcp->node);
-    pthread_mutex_unlock(&poll_set->tcp.lock);
-    if (!poll_set->tcp.count++)
+    pthread_mutex_lock(&links->lock);
+    list_append(&links->open, &tcp->node);
+    pthread_mutex_unlock(&links->lock);
+    if (!links->iface.link_count++)
         cm_worker_request_async(poll_set->transports.cm_worker);
     poll_set->transports.costly++;
-    poll_set->tcp.epoll_in = poll_set->remote_pause = 0;
+    links->epoll_in = poll_set->remote_pause = 0;
     announce(tcp);
     return WEFT_OK;
 }
 
-void tcp_start(struct poll_set *poll_set) {
-    struct tcp_links *links = &poll_set->tcp;
+static weft_status open_iface(struct iface *iface, const void *context,
+                              struct cm_worker_args *args) {
+    (void)context, (void)args;
+    struct tcp_links *links = tcp_links_of(iface);
     struct list *lists[] = {&links->reading, &links->open, &links->unsent, &links->closing};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
-    bundles_start(&poll_set->bundles);
+    bundles_start(&links->bundles);
     links->round = 1;
     links->pause = ASYNC_PAUSE;
     pthread_mutex_init(&links->lock, NULL);
+    iface->lock = &links->lock;
+    return WEFT_OK;
 }
+
+static void close_iface(struct iface *iface) {
+    pthread_mutex_destroy(iface->lock);
+}
+
+const struct transport tcp_transport = {
+    .capabilities = TRANSPORT_ENCRYPTS | TRANSPORT_KEYLESS | TRANSPORT_RAILS,
+    .iface_size = sizeof(struct tcp_links),
+    .open = open_iface,
+    .open_link = open_link,
+    .poll = tcp_poll,
+    .flush = tcp_flush,
+    .arm = tcp_arm,
+    .async_progress = async_progress,
+    .linger = linger_all,
+    .close = close_iface,
+    .safe_at_exit = safe_at_exit,
+};

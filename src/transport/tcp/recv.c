@@ -34,7 +34,7 @@ bool tcp_watch(struct tcp_link *tcp, uint32_t events) {
 }
 
 void tcp_stop_reading(struct tcp_link *tcp) {
-    tcp->poll_set->tcp.hot_count -= tcp->hot;
+    tcp->links->iface.hot_count -= tcp->hot;
     tcp->hot = false;
     list_remove(&tcp->reading);
     tcp_watch(tcp, 0);
@@ -48,9 +48,9 @@ static COLD void end(struct tcp_link *tcp, weft_status status, const char *why) 
 
 /* `error` is 0 at the end of the stream. A write may have taken the real one first. */
 static COLD void end_by_socket(struct tcp_link *tcp, int error) {
-    pthread_mutex_lock(&tcp->poll_set->tcp.lock);
+    pthread_mutex_lock(&tcp->links->lock);
     error = tcp->error ? tcp->error : error;
-    pthread_mutex_unlock(&tcp->poll_set->tcp.lock);
+    pthread_mutex_unlock(&tcp->links->lock);
     if (!error || error == ECONNRESET || error == EPIPE) {
         end(tcp, WEFT_ERR_PEER_LOST, "its process ended or hung up without a goodbye");
         return;
@@ -223,15 +223,16 @@ static unsigned visit(struct tcp_link *tcp) {
 /* A hot socket leaves the epoll set, where each packet would cost its sender a callback. */
 static void heat(struct tcp_link *tcp, uint32_t heard_before) {
     struct poll_set *poll_set = tcp->poll_set;
+    struct tcp_links *links = tcp->links;
     bool steady =
         tcp->visits_since == poll_set->arms && poll_set->polls - heard_before < POLLS_TO_COOL;
     tcp->visits = steady ? tcp->visits + 1 : 1;
     tcp->visits_since = poll_set->arms;
-    if (tcp->visits < VISITS_TO_HEAT || poll_set->tcp.hot_count >= HOT_MAX ||
-        (poll_set->tcp.count > HOT_MAX && poll_set->tcp.hot_count))
+    if (tcp->visits < VISITS_TO_HEAT || links->iface.hot_count >= HOT_MAX ||
+        (links->iface.link_count > HOT_MAX && links->iface.hot_count))
         return;
     tcp->hot = tcp_watch(tcp, 0);
-    poll_set->tcp.hot_count += tcp->hot;
+    links->iface.hot_count += tcp->hot;
 }
 
 static void cool(struct tcp_link *tcp) {
@@ -239,20 +240,23 @@ static void cool(struct tcp_link *tcp) {
         return;
     tcp->hot = false;
     tcp->visits = 0;
-    tcp->poll_set->tcp.hot_count--;
+    tcp->links->iface.hot_count--;
 }
 
 static void list_if_reading(struct tcp_link *tcp) {
     if (tcp->ended || !(tcp->hot || has_leftovers(tcp)))
         list_remove(&tcp->reading);
     else if (list_empty(&tcp->reading))
-        list_append(&tcp->poll_set->tcp.reading, &tcp->reading);
+        list_append(&tcp->links->reading, &tcp->reading);
+}
+
+static bool local_links_are_hot(const struct tcp_links *links) {
+    return poll_set_local(links->iface.poll_set)->hot_count;
 }
 
 /* Beside hot links, the longer the others have been quiet, the less often they are asked about. */
-static bool epoll_is_due(struct poll_set *poll_set) {
-    struct tcp_links *links = &poll_set->tcp;
-    if (!links->hot_count && !poll_set->shm.hot_count)
+static bool epoll_is_due(struct tcp_links *links) {
+    if (!links->iface.hot_count && !local_links_are_hot(links))
         return true;
     uint64_t now = clock_now();
     if (!links->quiet_since)
@@ -263,14 +267,15 @@ static bool epoll_is_due(struct poll_set *poll_set) {
     return true;
 }
 
-static unsigned ask_epoll(struct poll_set *poll_set) {
+static unsigned ask_epoll(struct tcp_links *links) {
     struct epoll_event events[EVENTS_MAX];
     unsigned work = 0;
-    int count =
-        epoll_is_due(poll_set) ? epoll_wait(poll_set->transports.fd, events, EVENTS_MAX, 0) : 0;
+    int count = epoll_is_due(links)
+                    ? epoll_wait(links->iface.poll_set->transports.fd, events, EVENTS_MAX, 0)
+                    : 0;
     for (int i = 0; i < count; i++) {
         struct source *source = events[i].data.ptr;
-        if (source->kind != SOURCE_TCP)
+        if (source->iface != &links->iface)
             continue; /* it is for a sleeper */
         struct tcp_link *tcp = CONTAINER_OF(source, struct tcp_link, source);
         uint32_t heard_before = tcp->heard_at;
@@ -283,25 +288,23 @@ static unsigned ask_epoll(struct poll_set *poll_set) {
         list_if_reading(tcp);
     }
     if (work)
-        poll_set->tcp.quiet_since = 0;
-    poll_set->tcp.epoll_in = work || count == EVENTS_MAX ? 0
-                             : poll_set->tcp.hot_count   ? POLLS_PER_EPOLL_BESIDE_TCP - 1
-                             : poll_set->shm.hot_count   ? POLLS_PER_EPOLL_BESIDE_SHM - 1
-                                                         : 0;
+        links->quiet_since = 0;
+    links->epoll_in = work || count == EVENTS_MAX  ? 0
+                      : links->iface.hot_count     ? POLLS_PER_EPOLL_BESIDE_TCP - 1
+                      : local_links_are_hot(links) ? POLLS_PER_EPOLL_BESIDE_SHM - 1
+                                                   : 0;
     /* If nothing else is to be polled either, those polls need not come here at all. */
-    if (list_empty(&poll_set->tcp.reading) && list_empty(&poll_set->bundles.busy) &&
-        !poll_set->nic.count) {
-        poll_set->remote_pause = poll_set->tcp.epoll_in;
-        poll_set->tcp.epoll_in = 0;
-    }
+    if (list_empty(&links->reading) && list_empty(&links->bundles.busy) &&
+        poll_set_pause_remote(&links->iface, links->epoll_in))
+        links->epoll_in = 0;
     return work;
 }
 
-static unsigned poll_sockets(struct poll_set *poll_set) {
-    struct tcp_links *links = &poll_set->tcp;
+static unsigned poll_sockets(struct tcp_links *links) {
+    struct poll_set *poll_set = links->iface.poll_set;
     unsigned work = 0;
     if (poll_set->transports.batching)
-        tcp_flush(poll_set);
+        tcp_flush(&links->iface);
     LIST_EACH (node, &links->reading) {
         struct tcp_link *tcp = CONTAINER_OF(node, struct tcp_link, reading);
         work += visit(tcp);
@@ -309,28 +312,31 @@ static unsigned poll_sockets(struct poll_set *poll_set) {
             cool(tcp);
         list_if_reading(tcp);
     }
-    if (links->hot_count == links->count)
+    if (links->iface.hot_count == links->iface.link_count)
         return work;
     /* While the links above have work, the others are asked about less often. */
     if (links->epoll_in)
         links->epoll_in--;
     else if (!work || poll_set->polls % POLLS_PER_EPOLL_BESIDE_SHM == 0)
-        work += ask_epoll(poll_set);
+        work += ask_epoll(links);
     return work;
 }
 
-unsigned tcp_poll(struct poll_set *poll_set) {
-    unsigned work = poll_sockets(poll_set);
-    if (UNLIKELY(!list_empty(&poll_set->bundles.busy)))
-        bundles_poll(&poll_set->bundles);
+unsigned tcp_poll(struct iface *iface) {
+    struct tcp_links *links = tcp_links_of(iface);
+    unsigned work = poll_sockets(links);
+    if (UNLIKELY(!list_empty(&links->bundles.busy)))
+        bundles_poll(&links->bundles);
     return work;
 }
 
-bool tcp_arm(struct poll_set *poll_set, uint64_t *deadline) {
-    struct tcp_links *links = &poll_set->tcp;
-    *deadline = min_u64(*deadline, bundles_arm(&poll_set->bundles));
+bool tcp_arm(struct iface *iface, uint64_t *deadline) {
+    struct tcp_links *links = tcp_links_of(iface);
+    if (!iface->link_count)
+        return true;
+    *deadline = min_u64(*deadline, bundles_arm(&links->bundles));
     links->epoll_in = 0;
-    tcp_flush(poll_set);
+    tcp_flush(&links->iface);
     LIST_EACH (node, &links->reading) {
         cool(CONTAINER_OF(node, struct tcp_link, reading));
         list_if_reading(CONTAINER_OF(node, struct tcp_link, reading));

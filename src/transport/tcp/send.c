@@ -47,7 +47,7 @@ static size_t transmit(struct tcp_link *tcp, struct iovec *parts, size_t count, 
     tcp->blocked = taken < total;
     tcp->room -= min_u64(tcp->room, kernel_cost(taken));
     if (ending == MORE_FOLLOWS && !tcp->blocked)
-        tcp_request_async(tcp->poll_set); /* which may have slowed down while the socket was full */
+        tcp_request_async(tcp->links); /* which may have slowed down while the socket was full */
     return taken;
 }
 
@@ -96,14 +96,14 @@ static bool write_buffer(struct tcp_link *tcp, enum ending ending) {
 
 /* After the owner's call: what is left goes with the next poll, or async progress. */
 static void leave_unsent(struct tcp_link *tcp) {
-    struct poll_set *poll_set = tcp->poll_set;
-    poll_set->transports.batching = true;
+    struct tcp_links *links = tcp->links;
+    tcp->poll_set->transports.batching = true;
     tcp->link.holding = waiting(tcp) || tcp->error;
     tcp->link.committed = tcp->written + waiting(tcp) + (tcp->error != 0);
     if ((!waiting(tcp) && !tcp->link.backlog.first) || !list_empty(&tcp->unsent))
         return;
-    list_append(&poll_set->tcp.unsent, &tcp->unsent);
-    tcp_request_async(poll_set);
+    list_append(&links->unsent, &tcp->unsent);
+    tcp_request_async(links);
 }
 
 /* Moves what waits to the start of the buffer, if any one record fits behind it then. */
@@ -145,8 +145,8 @@ static struct cursor begin_record(struct tcp_link *tcp, enum record_kind kind, s
 static enum ending ending_of_next(const struct tcp_link *tcp) {
     if (tcp->link.urgent)
         return ENDS_BURST;
-    bool in_burst = !list_empty(&tcp->unsent) || (tcp->wrote_in == tcp->poll_set->tcp.round &&
-                                                  clock_now() - tcp->wrote_at < BURST_GAP);
+    bool in_burst = !list_empty(&tcp->unsent) ||
+                    (tcp->wrote_in == tcp->links->round && clock_now() - tcp->wrote_at < BURST_GAP);
     return in_burst ? MORE_FOLLOWS : ENDS_BURST;
 }
 
@@ -155,7 +155,7 @@ static bool write_is_due(const struct tcp_link *tcp, enum ending ending) {
 }
 
 static void note_write(struct tcp_link *tcp) {
-    tcp->wrote_in = tcp->poll_set->tcp.round;
+    tcp->wrote_in = tcp->links->round;
     tcp->wrote_at = clock_now();
 }
 
@@ -218,17 +218,17 @@ bool tcp_write(struct tcp_link *tcp) {
 /* The lock is held from here to the commit. */
 void *tcp_reserve(struct link *link, size_t size) {
     struct tcp_link *tcp = tcp_of(link);
-    pthread_mutex_lock(&tcp->poll_set->tcp.lock);
+    pthread_mutex_lock(&tcp->links->lock);
     if (LIKELY(make_room(tcp)))
         return begin_record(tcp, RECORD_FRAME, size).at;
-    pthread_mutex_unlock(&tcp->poll_set->tcp.lock);
+    pthread_mutex_unlock(&tcp->links->lock);
     return NULL;
 }
 
 void tcp_commit(struct link *link, size_t size) {
     struct tcp_link *tcp = tcp_of(link);
     add_record(tcp, TCP_HEAD + size);
-    pthread_mutex_unlock(&tcp->poll_set->tcp.lock);
+    pthread_mutex_unlock(&tcp->links->lock);
 }
 
 /* Whether the kernel will take all of a write. A write that it took in part could not be undone. */
@@ -261,27 +261,27 @@ bool tcp_commit_now(struct link *link, size_t size) {
         tcp->blocked = tcp->refused = true;
     leave_unsent(tcp);
     bool gone = fits && !tcp->error;
-    pthread_mutex_unlock(&tcp->poll_set->tcp.lock);
+    pthread_mutex_unlock(&tcp->links->lock);
     return gone;
 }
 
 bool tcp_defer(struct link *link, const void *bytes, size_t size, bool owed) {
     struct tcp_link *tcp = tcp_of(link);
-    pthread_mutex_lock(&tcp->poll_set->tcp.lock);
+    pthread_mutex_lock(&tcp->links->lock);
     bool added = backlog_add(&link->backlog, bytes, size, owed);
     leave_unsent(tcp);
-    pthread_mutex_unlock(&tcp->poll_set->tcp.lock);
+    pthread_mutex_unlock(&tcp->links->lock);
     return added;
 }
 
 uint64_t tcp_flush_link(struct link *link) {
     struct tcp_link *tcp = tcp_of(link);
-    pthread_mutex_lock(&tcp->poll_set->tcp.lock);
+    pthread_mutex_lock(&tcp->links->lock);
     if (!tcp->blocked) /* or else each poll tries it */
         tcp_write(tcp);
     tcp->refused |= waiting(tcp) != 0;
     uint64_t written = tcp->written;
-    pthread_mutex_unlock(&tcp->poll_set->tcp.lock);
+    pthread_mutex_unlock(&tcp->links->lock);
     return written;
 }
 
@@ -318,11 +318,11 @@ bool tcp_send(struct link *link, uint64_t first, uint64_t second, const void *by
     struct tcp_link *tcp = tcp_of(link);
     if (size <= COPIED_MAX || tcp->ciphers)
         return link_send_plainly(link, first, second, bytes, size);
-    pthread_mutex_lock(&tcp->poll_set->tcp.lock);
+    pthread_mutex_lock(&tcp->links->lock);
     bool fits = make_room(tcp);
     if (fits)
         add_large(tcp, first, second, bytes, size);
-    pthread_mutex_unlock(&tcp->poll_set->tcp.lock);
+    pthread_mutex_unlock(&tcp->links->lock);
     return fits;
 }
 
@@ -373,7 +373,7 @@ size_t tcp_send_body(struct link *link, uint64_t id, uint64_t offset, const void
         tcp->sought_rails = true;
         cm_worker_seek_rails(tcp->poll_set->transports.cm_worker, tcp->connection);
     }
-    pthread_mutex_lock(&tcp->poll_set->tcp.lock);
+    pthread_mutex_lock(&tcp->links->lock);
     if (!make_room(tcp)) {
         size = 0;
     } else if (size > COPIED_MAX && !tcp->ciphers) {
@@ -389,16 +389,16 @@ size_t tcp_send_body(struct link *link, uint64_t id, uint64_t offset, const void
     }
     tcp->refused |= !size;
     leave_unsent(tcp);
-    pthread_mutex_unlock(&tcp->poll_set->tcp.lock);
+    pthread_mutex_unlock(&tcp->links->lock);
     return size;
 }
 
-void tcp_flush(struct poll_set *poll_set) {
-    struct tcp_links *links = &poll_set->tcp;
+void tcp_flush(struct iface *iface) {
+    struct tcp_links *links = tcp_links_of(iface);
     pthread_mutex_lock(&links->lock);
     LIST_EACH (node, &links->unsent)
         tcp_write(CONTAINER_OF(node, struct tcp_link, unsent));
-    poll_set->transports.batching = !list_empty(&links->unsent);
+    iface->poll_set->transports.batching = !list_empty(&links->unsent);
     links->round++;
     pthread_mutex_unlock(&links->lock);
 }

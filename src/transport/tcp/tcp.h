@@ -6,6 +6,7 @@
 #pragma once
 
 #include "transport/poll_set_state.h"
+#include "transport/tcp/stripe.h"
 
 enum record_kind { RECORD_FRAME = 1, RECORD_BODY, RECORD_GOODBYE, RECORD_PADDING };
 
@@ -29,9 +30,27 @@ struct tcp_buffer {
     size_t start, end;
 };
 
+/* A worker's TCP links. */
+struct tcp_links {
+    struct iface iface;
+    struct bundles bundles;
+    struct list reading;            /* hot links, and those with frames left in their buffer */
+    unsigned epoll_in;              /* polls until the others are asked about */
+    uint64_t quiet_since, asked_at; /* of those others; the first is 0 after news from them */
+    uint64_t round; /* counts flushes: a second write to a link in one round is a burst */
+
+    /* The lock is shared with async progress. It guards these, and the sending side of each link.
+     */
+    pthread_mutex_t lock;
+    struct list open, unsent, closing;
+    bool async_running, batched;
+    uint64_t pause, next_check;
+};
+
 struct tcp_link {
     struct link link;
     struct poll_set *poll_set;
+    struct tcp_links *links;
     struct connection *connection;
     int socket;
     struct noise_ciphers *ciphers; /* or NULL; `out` is under the lock */
@@ -73,17 +92,16 @@ static inline struct tcp_link *tcp_of(struct link *link) {
     return CONTAINER_OF(link, struct tcp_link, link);
 }
 
+static inline struct tcp_links *tcp_links_of(struct iface *iface) {
+    return CONTAINER_OF(iface, struct tcp_links, iface);
+}
+
+extern const struct transport tcp_transport;
+
 /* ---- In link.c: the life of links, and the async thread's part ---- */
 
-void tcp_start(struct poll_set *poll_set);
-/* Waits until closed links have lingered. */
-void tcp_linger(struct poll_set *poll_set);
-/* With the lock held, by an exit that has `waited`: whether it need not wait for these links. */
-bool tcp_safe_at_exit(struct poll_set *poll_set, uint64_t waited);
-weft_status tcp_link_open(struct poll_set *poll_set, struct connection *connection);
-uint64_t tcp_async_progress(struct poll_set *poll_set, uint64_t now);
 /* With the lock held: makes sure that a tick comes within a millisecond. */
-void tcp_request_async(struct poll_set *poll_set);
+void tcp_request_async(struct tcp_links *links);
 
 /* ---- In send.c ---- */
 
@@ -96,17 +114,17 @@ bool tcp_send(struct link *link, uint64_t first, uint64_t second, const void *by
 size_t tcp_send_body(struct link *link, uint64_t id, uint64_t offset, const void *bytes,
                      size_t size);
 /* Writes what every link has batched, and starts a new round. */
-void tcp_flush(struct poll_set *poll_set);
+void tcp_flush(struct iface *iface);
 /* With the lock held: writes the buffer, the backlog and a goodbye that is due. Returns whether any
  * byte went. */
 bool tcp_write(struct tcp_link *tcp);
 
 /* ---- In recv.c ---- */
 
-unsigned tcp_poll(struct poll_set *poll_set);
+unsigned tcp_poll(struct iface *iface);
 /* False if there is work. Otherwise the epoll set covers all that we wait for, and the
  * deadline may have moved up. */
-bool tcp_arm(struct poll_set *poll_set, uint64_t *deadline);
+bool tcp_arm(struct iface *iface, uint64_t *deadline);
 /* Puts the socket in the epoll set with these events, or with 0 takes it out. */
 bool tcp_watch(struct tcp_link *tcp, uint32_t events);
 void tcp_stop_reading(struct tcp_link *tcp);
