@@ -5,6 +5,7 @@
 #include <ctype.h>
 #include <ini.h>
 #include <limits.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -24,11 +25,29 @@
 
 enum { PREFIX_LENGTH = sizeof PREFIX - 1, NAME_ROOM = 48, STRAYS_MAX = 16 };
 
+/* Filled from the table of transports. The last four words are "self", an end, "all" and an end. */
+static struct word transports[TRANSPORT_BITS + 4];
+static char all_transports[TEXT_ROOM], encrypting_transports[TEXT_ROOM];
+static uint64_t encrypting_bits;
+
+static void list_transports(void) {
+    struct transport_names names = transport_table_names();
+    uint64_t all = 0;
+    for (size_t i = 0; i < names.count; i++) {
+        struct word word = {names.words[i].name, names.words[i].bit};
+        transports[i] = word;
+        all |= word.value;
+        text_append(all_transports, "%s%s", i ? "," : "", word.name);
+        if (word.value & names.encrypting)
+            text_append(encrypting_transports, "%s%s", *encrypting_transports ? " and " : "",
+                        word.name);
+    }
+    transports[names.count] = (struct word){"self", 0};
+    transports[names.count + 2] = (struct word){"all", all};
+    encrypting_bits = names.encrypting;
+}
+
 // clang-format off
-static const struct word transports[] = {
-    {"shm", TRANSPORT_SHM}, {"verbs", TRANSPORT_VERBS}, {"fabric", TRANSPORT_FABRIC},
-    {"tcp", TRANSPORT_TCP}, {"self", 0}, {0},
-    {"all", TRANSPORT_SHM | TRANSPORT_VERBS | TRANSPORT_FABRIC | TRANSPORT_TCP}, {0}};
 static const struct word levels[] = {
     {"off", LOG_OFF}, {"warn", LOG_WARN}, {"info", LOG_INFO}, {"debug", LOG_DEBUG}, {0},
     {"warning", LOG_WARN}, {0}};
@@ -48,7 +67,7 @@ static const struct word times[] = {
 #define FIELD(member) offsetof(struct settings, member)
 
 static const struct setting table[] = {
-    {"WEFT_TRANSPORTS", SET, FIELD(transports), "shm,verbs,fabric,tcp",
+    {"WEFT_TRANSPORTS", SET, FIELD(transports), all_transports,
      "The paths that data may take; self is always on", transports, 0},
     {"WEFT_INTERFACES", STRING, FIELD(interfaces), NULL,
      "The network interfaces to advertise, best first: names or patterns with commas", NULL, 0},
@@ -381,10 +400,12 @@ static weft_status apply(const struct loader *loader, struct settings *settings)
         if (text && holds_text(&table[i]) && !*(char **)field)
             return error_no_memory("the settings");
     }
-    uint64_t allowed = settings->encrypt ? TRANSPORT_SHM | TRANSPORT_TCP : UINT64_MAX;
+    uint64_t allowed = settings->encrypt ? encrypting_bits : UINT64_MAX;
     if (settings->transports_named && settings->transports & ~allowed)
-        return error_set(WEFT_ERR_INVALID, "WEFT_TRANSPORTS names a transport that cannot encrypt; "
-                                           "with WEFT_ENCRYPT=on, use only shm and tcp");
+        return error_set(WEFT_ERR_INVALID,
+                         "WEFT_TRANSPORTS names a transport that cannot encrypt; "
+                         "with WEFT_ENCRYPT=on, use only %s",
+                         encrypting_transports);
     if (settings->encrypt && settings->nccl)
         return error_set(WEFT_ERR_INVALID, "WEFT_NCCL hands data to NCCL, which cannot encrypt; "
                                            "with WEFT_ENCRYPT=on, leave it off");
@@ -405,6 +426,8 @@ static int launcher_rank(void) {
 }
 
 weft_status settings_load(struct settings *settings, const char *const *given, const char *file) {
+    static pthread_once_t listed = PTHREAD_ONCE_INIT;
+    pthread_once(&listed, list_transports);
     struct loader loader = {0};
     *settings = (struct settings){.rank = -1, .size = -1, .verbs_gid = -1, .verbs_pkey = -1};
     weft_status status = gather(&loader, given, file);

@@ -5,6 +5,7 @@
 
 #include "base/common.h"
 
+/* The bits of WEFT_TRANSPORTS that code outside transport/table.c has to name. */
 enum {
     TRANSPORT_SHM = 1 << 0,
     TRANSPORT_TCP = 1 << 1,
@@ -17,6 +18,18 @@ struct transport_name {
     const char *name;
     uint64_t bit;
 };
+
+enum { TRANSPORT_BITS = 16 };
+
+/* The names that WEFT_TRANSPORTS takes, best first. */
+struct transport_names {
+    struct transport_name words[TRANSPORT_BITS];
+    size_t count;
+    uint64_t encrypting; /* the bits of those that WEFT_ENCRYPT allows */
+};
+
+/* Defined by transport/table.c. */
+struct transport_names transport_table_names(void);
 
 enum shm_copy { SHM_COPY_AUTO, SHM_COPY_DIRECT, SHM_COPY_PIPELINE };
 enum zero_copy { ZERO_COPY_AUTO, ZERO_COPY_ON, ZERO_COPY_OFF };
@@ -40,7 +53,7 @@ struct settings {
     struct port_range port; /* WEFT_PORT: "7000" or "7000-7099" */
     char *advertise;        /* WEFT_ADVERTISE: "host" or "host:port" to put in addresses */
     char *key;              /* WEFT_KEY: 16 or more characters; a secret */
-    bool encrypt;           /* WEFT_ENCRYPT: then `transports` has only shm and tcp */
+    bool encrypt;           /* WEFT_ENCRYPT: then `transports` has only those that encrypt */
     int log;                /* WEFT_LOG: enum log_level, default warn */
     char *trace;            /* WEFT_TRACE: the file for a trace */
     uint64_t warn_ns;       /* WEFT_WARN_AFTER, default 60 s; 0 for never */

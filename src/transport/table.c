@@ -10,4 +10,16 @@ const struct transport_row transport_table[] = {
 };
 const size_t transport_count = COUNT_OF(transport_table);
 
-_Static_assert(COUNT_OF(transport_table) <= TRANSPORTS_MAX, "raise TRANSPORTS_MAX");
+_Static_assert(COUNT_OF(transport_table) <= TRANSPORTS_MAX, "each name needs a bit");
+
+struct transport_names transport_table_names(void) {
+    struct transport_names names = {0};
+    for (const struct transport_row *row = transport_table; row < transport_table + transport_count;
+         row++) {
+        for (size_t i = 0; i < TRANSPORT_NAMES_MAX && row->names[i].name; i++)
+            names.words[names.count++] = row->names[i];
+        if (row->transport->capabilities & TRANSPORT_ENCRYPTS)
+            names.encrypting |= transport_bits(row);
+    }
+    return names;
+}

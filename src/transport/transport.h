@@ -10,7 +10,7 @@
 
 struct poll_set;
 
-enum { TRANSPORTS_MAX = 8, TRANSPORT_NAMES_MAX = 2 };
+enum { TRANSPORT_NAMES_MAX = 2, TRANSPORTS_MAX = TRANSPORT_BITS / TRANSPORT_NAMES_MAX };
 
 #define NO_COMMON_TRANSPORT                                                                        \
     "the two workers have no transport in common; check WEFT_TRANSPORTS, and `weft info` on both " \
@@ -113,7 +113,8 @@ struct transport {
 
 struct transport_row {
     const struct transport *transport;
-    /* Its names in WEFT_TRANSPORTS, each with a bit of its own among the 16 that peers exchange. */
+    /* Its names in WEFT_TRANSPORTS, each with a bit of its own among the TRANSPORT_BITS
+     * that peers exchange. */
     struct transport_name names[TRANSPORT_NAMES_MAX];
 };
 

@@ -78,6 +78,8 @@ TEST(layer_check_lets_includes_point_only_down) {
     assert_int_not_equal(check_layers_of("src/mem/a.h", "\"core/op.h\"").status, 0);
     assert_int_not_equal(check_layers_of("src/mem/a.c", "\"../core/op.h\"").status, 0);
     assert_int_not_equal(check_layers_of("examples/a.c", "<base/list.h>").status, 0);
+    assert_int_equal(check_layers_of("src/transport/new/a.c", "\"transport/link.h\"").status, 0);
+    assert_int_not_equal(check_layers_of("src/transport/new/a.c", "\"core/op.h\"").status, 0);
     assert_int_not_equal(check_layers_of("src/unheard_of/a.c", "<stdio.h>").status, 0);
 }
 
