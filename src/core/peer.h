@@ -38,9 +38,9 @@ struct weft_peer {
     bool retires; /* its lending has run out, and the user may still have its address */
     bool dialled;
     bool torn_down;
-    bool keyless;    /* it was admitted without the key, so it can be no member of a team */
-    bool silent;     /* it ended without a sign of its death, so it may be alive */
-    struct rma *rma; /* NULL until the first one-sided access in either direction */
+    bool keyless;      /* it was admitted without the key, so it can be no member of a team */
+    bool may_be_alive; /* it ended without a sign of its death */
+    struct rma *rma;   /* NULL until the first one-sided access in either direction */
     struct outbox out[LANES];
     struct inbox in[LANES];
 

@@ -19,10 +19,12 @@ static bool on_linked(void *owner, struct link *link) {
     return true;
 }
 
-static void end_by_transport(weft_peer *peer, weft_status status, weft_status silence,
+/* `shown` takes the place of a status that users never see. */
+static void end_by_transport(weft_peer *peer, weft_status status, weft_status shown,
                              const char *why) {
-    peer->silent |= status == WEFT_ERR_TIMEOUT && peer->status >= WEFT_OK;
-    peer_end(peer, status == WEFT_ERR_TIMEOUT ? silence : status, why);
+    bool may_be_alive = link_peer_may_be_alive(status);
+    peer->may_be_alive |= may_be_alive && peer->status >= WEFT_OK;
+    peer_end(peer, may_be_alive ? shown : status, why);
 }
 
 static void on_unreachable(void *owner, uint64_t identity, weft_status status, const char *why) {

@@ -147,7 +147,18 @@ static inline bool link_send_plainly(struct link *link, uint64_t first, uint64_t
     return true;
 }
 
-/* In unreachable() and ended(), WEFT_ERR_TIMEOUT means silence: the peer may be alive. */
+/* Two statuses for unreachable() and ended() that users never see. After either the peer may be
+ * alive, whereas WEFT_ERR_PEER_LOST says that it is dead or has hung up. */
+/* Its host has not answered for WEFT_KEEPALIVE, or for WEFT_CONNECT_TIMEOUT while connecting. */
+#define LINK_SILENT ((weft_status)(-30))
+/* The link cannot go on, through no act of the peer: a NIC has failed, data was forged on the way,
+ * a buffer of ours is not accessible, or this process is exiting. */
+#define LINK_BROKEN ((weft_status)(-31))
+
+static inline bool link_peer_may_be_alive(weft_status status) {
+    return status == LINK_SILENT || status == LINK_BROKEN;
+}
+
 struct transport_sink {
     /* A link, dialled or accepted. There is at most one for each identity until it is closed.
      * Returning false refuses it, and the transport set closes it. */

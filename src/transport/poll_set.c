@@ -108,8 +108,7 @@ static COLD unsigned take_events(struct poll_set *poll_set) {
             open_link(poll_set, event->identity, event->connection);
         else if (event->kind == EVENT_UNREACHABLE)
             transports->sink->unreachable(transports->owner, event->identity,
-                                          event->silent ? WEFT_ERR_TIMEOUT : event->status,
-                                          event->why);
+                                          event->silent ? LINK_SILENT : event->status, event->why);
         else if (event->kind == EVENT_GONE)
             poll_set_local(poll_set)->transport->peer_gone(event->connection->link);
         else

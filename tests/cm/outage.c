@@ -69,7 +69,7 @@ static void cause(struct outage *outage) {
 static void expect_loss(const struct outage *outage, weft_peer *peer, int rank) {
     assert_contains(peer_ends(peer, WEFT_ERR_PEER_LOST), "WEFT_KEEPALIVE");
     double took = now_seconds() - outage->began;
-    assert_true(peer->silent);
+    assert_true(peer->may_be_alive);
     if (getenv("WEFT_LOG"))
         printf("rank %d noticed after %.2f s\n", rank, took);
     if (took > outage->keepalive + 0.5) /* the half second is for a loaded machine */

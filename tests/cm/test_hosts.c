@@ -165,7 +165,7 @@ static const char *fail_to_reach(int host, weft_address address, bool silent) {
     weft_peer *peer;
     assert_ok(weft_peer_open(side->worker, &address, sizeof address, &peer));
     const char *why = peer_ends(peer, WEFT_ERR_UNREACHABLE);
-    if (peer->silent != silent)
+    if (peer->may_be_alive != silent)
         test_fail("it is taken for %s: %s", silent ? "dead" : "silent", why);
     weft_peer_release(peer);
     side_close(side);

@@ -144,7 +144,7 @@ static void look_at_peer(struct shrink *shrink, int rank) {
         return;
     bool ended = peer->status == WEFT_ERR_PEER_CLOSED || peer->status == WEFT_ERR_PEER_LOST ||
                  peer->status == WEFT_ERR_UNREACHABLE;
-    if (ended && !peer->silent)
+    if (ended && !peer->may_be_alive)
         shrink->multishot[rank] = GONE;
     else if (shrink->multishot[rank] != ACCEPTED)
         shrink->multishot[rank] = SILENT;

@@ -86,7 +86,7 @@ void nic_end(struct nic_link *link, weft_status status, const char *why) {
 void nic_fail(struct nic_link *link, const char *cause) {
     if (link->status != WEFT_OK)
         return;
-    link->status = WEFT_ERR_TIMEOUT;
+    link->status = LINK_BROKEN;
     (void)snprintf(link->why, sizeof link->why, "%s: %.170s", link->pairs[link->pair]->name, cause);
     if (link->state != NIC_SETTING_UP)
         link->due = min_u64(link->due, clock_now() + SOCKET_WAIT);
@@ -110,7 +110,7 @@ static bool has_lingered(struct nic_link *link, uint64_t now) {
     if (link->confirmed == link->sent && !link->link.backlog.first)
         return true;
     struct link_linger *linger = &link->link.linger;
-    if (link->status == WEFT_ERR_TIMEOUT && now >= link->due && linger->since)
+    if (link_peer_may_be_alive(link->status) && now >= link->due && linger->since)
         linger_give_up(linger, "because the path to it has failed");
     return link->parting || link->hung_up || link->over || now >= link->due ||
            linger_expired(linger, now);
@@ -182,7 +182,7 @@ static void take_oob_message(struct nic_link *link) {
         link->parting = oob_message->kind == OOB_END;
         link->goodbye = !oob_message->failed;
     } else if (link->status == WEFT_OK) {
-        link->status = WEFT_ERR_TIMEOUT;
+        link->status = LINK_BROKEN;
         link->due = 0;
         (void)snprintf(link->why, sizeof link->why, "on its side, %.220s", oob_message->bytes);
     }
@@ -190,7 +190,7 @@ static void take_oob_message(struct nic_link *link) {
 
 static void hear_end(struct nic_link *link, int error) {
     bool silent = error && error != ECONNRESET && error != EPIPE;
-    weft_status status = silent ? WEFT_ERR_TIMEOUT : WEFT_ERR_PEER_LOST;
+    weft_status status = silent ? LINK_SILENT : WEFT_ERR_PEER_LOST;
     const char *why = silent          ? "its host has fallen silent; check the host and the network"
                       : link->parting ? "it closed before all its data had arrived; see WEFT_LINGER"
                                       : "its process ended or hung up without a goodbye";

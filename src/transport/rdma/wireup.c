@@ -118,7 +118,7 @@ void nic_setup_check(struct nic_link *link, uint64_t now) {
             nic_tell(link, OOB_VERDICT, 0, NULL, 0);
         }
     } else if (now >= link->due) {
-        nic_setup_abort(link, WEFT_ERR_TIMEOUT, "it did not answer within WEFT_CONNECT_TIMEOUT");
+        nic_setup_abort(link, LINK_SILENT, "it did not answer within WEFT_CONNECT_TIMEOUT");
         return;
     }
     if (!link->judged || !link->peer_judged)
@@ -147,7 +147,7 @@ void nic_setup_hear(struct nic_link *link) {
         return;
     }
     if (oob_message->failed && link->status == WEFT_OK) {
-        link->status = WEFT_ERR_TIMEOUT;
+        link->status = LINK_BROKEN;
         (void)snprintf(link->why, sizeof link->why, "on its side, %.220s", oob_message->bytes);
     }
     if (oob_message->kind == OOB_DEVICES) {

@@ -56,7 +56,7 @@ static COLD void end_by_socket(struct tcp_link *tcp, int error) {
         return;
     }
     if (error == EFAULT) {
-        end(tcp, WEFT_ERR_TIMEOUT,
+        end(tcp, LINK_BROKEN,
             "a buffer or region on this side is not accessible host memory; check its address");
         return;
     }
@@ -64,7 +64,7 @@ static COLD void end_by_socket(struct tcp_link *tcp, int error) {
     (void)snprintf(why, sizeof why,
                    "its host has fallen silent (%s); check the host and the network",
                    error == ETIMEDOUT ? "no answer within WEFT_KEEPALIVE" : strerror(error));
-    end(tcp, WEFT_ERR_TIMEOUT, why);
+    end(tcp, LINK_SILENT, why);
 }
 
 static void deliver_body(struct tcp_link *tcp, const void *bytes, size_t size) {
@@ -126,8 +126,7 @@ static NOINLINE bool take_sealed(struct tcp_link *tcp) {
             return false;
         if (!sound || !noise_unseal(&tcp->ciphers->in, in.at, size, tag)) {
             tcp->link.forged = true;
-            /* The peer itself may be alive and well. */
-            end(tcp, WEFT_ERR_TIMEOUT,
+            end(tcp, LINK_BROKEN,
                 "its data is not authentic: something on the network changed, repeated, dropped "
                 "or reordered it");
             return true;
@@ -199,7 +198,7 @@ static bool read_socket(struct tcp_link *tcp) {
     if (got < 0 && (errno == EAGAIN || errno == EINTR) && !discarding)
         return false;
     if (UNLIKELY(discarding))
-        end(tcp, WEFT_ERR_TIMEOUT, "this process is exiting");
+        end(tcp, LINK_BROKEN, "this process is exiting");
     else if (got <= 0)
         end_by_socket(tcp, got ? errno : 0);
     else if (!place)
