@@ -171,8 +171,13 @@ static bool wants_fault_tolerance(void) {
            user_has_set("OMPI_MCA_mpi_ft_enable");
 }
 
-static bool names_session_init(const char *path) {
-    static const char *const symbols[] = {"MPI_Session_init", "mpi_session_init_"};
+static bool calls_session_functions(const char *path) {
+    static const char *const symbols[] = {"MPI_Session_init",
+                                          "mpi_session_init_",
+                                          "MPI_Comm_create_from_group",
+                                          "mpi_comm_create_from_group_",
+                                          "MPI_Intercomm_create_from_groups",
+                                          "mpi_intercomm_create_from_groups_"};
     struct stat about;
     if (stat(path, &about) || !S_ISREG(about.st_mode) || access(path, X_OK))
         return false;
@@ -191,10 +196,23 @@ static bool names_session_init(const char *path) {
     return found;
 }
 
-/* Open MPI 5's pml/ucx cannot make a communicator from a session. */
+/* A launcher looks for a bare name in PATH. */
+static bool calls_them_from_path(const char *name) {
+    bool found = false;
+    for (const char *at = strchr(name, '/') ? NULL : getenv("PATH"); at && *at && !found;) {
+        size_t length = strcspn(at, ":");
+        char *path = text_of("%.*s/%s", (int)length, at, name);
+        found = calls_session_functions(path);
+        free(path);
+        at += length + (at[length] == ':');
+    }
+    return found;
+}
+
+/* Open MPI 5's pml/ucx cannot make a communicator from a session, or from groups alone. */
 static bool uses_sessions(void) {
     for (char **word = command; *word; word++)
-        if (names_session_init(*word))
+        if (calls_session_functions(*word) || calls_them_from_path(*word))
             return true;
     return false;
 }

@@ -39,6 +39,19 @@ TEST(nothing_is_set_that_takes_a_feature_away) {
                         "[]\n");
 }
 
+TEST(a_program_that_needs_open_mpis_own_messages_keeps_them) {
+    static const char *const calls[] = {"MPI_Session_init", "MPI_Comm_create_from_group",
+                                        "mpi_intercomm_create_from_groups_f08_", "MPI_Comm_create"};
+    need_a_plain_build();
+    for (size_t i = 0; i < COUNT_OF(calls); i++) {
+        setenv("CALL", calls[i], 1);
+        const char *out = command_ok("mkdir -p bin; echo $CALL >bin/app; chmod +x bin/app; for app "
+                                     "in bin/app app; do PATH=$PATH:$PWD/bin " WEFT
+                                     " exec sh -c 'echo \"[$OMPI_MCA_pml]\"' $app; done");
+        assert_string_equal(out, i + 1 < COUNT_OF(calls) ? "[]\n[]\n" : "[^]\n[^]\n");
+    }
+}
+
 TEST(the_users_file_of_mca_parameters_is_not_overridden) {
     need_a_plain_build();
     command_ok("mkdir .openmpi && printf '# osc = sm\\n  pml = ob1\\n' >.openmpi/mca-params.conf");
