@@ -150,7 +150,6 @@ static void play(int rank, void *argument) {
 static const char *const every_path[] = {"shm", "shm-direct", "shm-pipeline", "tcp"};
 
 TEST_EACH(peers_killed_at_random_points_end_each_op_once_and_leave_nothing, every_path) {
-    test_skip_if_peers_share_a_lock();
     struct stage *stage = test_alloc_shared(sizeof *stage);
     sem_init(&stage->ready, 1, 0);
     for (size_t i = 0; i < COUNT_OF(stage->cues); i++)
@@ -264,6 +263,5 @@ static void cancel_while_stopped(int rank, void *argument) {
 }
 
 TEST_EACH(cancelled_send_to_a_stopped_receiver_gives_the_old_bytes_or_an_error, body_paths) {
-    test_skip_if_peers_share_a_lock();
     ranks_run(2, cancel_while_stopped, test_alloc_shared(KIB));
 }

@@ -37,12 +37,6 @@ void test_skip_under_qemu_user(const char *shortcoming) {
         test_skip("qemu-user %s", shortcoming);
 }
 
-void test_skip_if_peers_share_a_lock(void) {
-    const char *provider = getenv("TEST_PROVIDER");
-    if (provider && !strcmp(provider, "shm"))
-        test_skip("libfabric's shm provider spins on a lock that a killed or stopped peer holds");
-}
-
 void test_skip(const char *reason, ...) {
     va_list args;
     va_start(args, reason);

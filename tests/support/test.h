@@ -66,8 +66,6 @@ void test_allow_seconds(unsigned seconds);
 bool test_under_qemu_user(void);
 /* Skips there and nowhere else. The reason reads "qemu-user `shortcoming`". */
 void test_skip_under_qemu_user(const char *shortcoming);
-/* For a test that kills or stops a peer in the middle of a transfer. */
-void test_skip_if_peers_share_a_lock(void);
 /* Both end the test, from any of its ranks. */
 _Noreturn void test_skip(const char *reason, ...) PRINTF_LIKE(1, 2);
 _Noreturn void test_fail_at(const char *file, int line, const char *format, ...) PRINTF_LIKE(3, 4);

@@ -43,9 +43,7 @@ struct fabric_nic {
     struct nic_work *failed; /* as it was posted, and yet to be reported */
     uint64_t nonce;
     uint64_t nap;
-    int timer_fd, file_fd;
-    bool is_shm;
-    struct fabric_nic *next_parked;
+    int timer_fd;
     bool waitable;  /* the completion queue has a descriptor */
     bool receives;  /* it carries packets, and not only reads and writes */
     bool refused;   /* a post found no room since the last sleep */
@@ -166,13 +164,15 @@ static void release(struct nic_memory *registered) {
 
 /* ---- Nics and paths ---- */
 
-static void nic_free(struct fabric_nic *own) {
+static void nic_close(struct nic *nic) {
+    struct fabric_nic *own = nic_of(nic);
+    fd_close(&own->timer_fd);
+    fd_close(&nic->fd);
     /* Each begins with its fid. */
     void *objects[] = {own->ep, own->av, own->cq, own->domain};
     for (size_t i = 0; i < COUNT_OF(objects); i++)
         if (objects[i])
             fi_close(objects[i]);
-    fd_close(&own->file_fd);
     for (size_t i = 0; i < own->entries.capacity; i++)
         free(own->entries.slots[i].value);
     map_free(&own->entries);
@@ -196,7 +196,7 @@ static bool drop_completions(struct fabric_nic *own) {
  * our goodbye. */
 static void halt(struct nic *nic) {
     struct fabric_nic *own = nic_of(nic);
-    if (own->is_shm || own->info->domain_attr->mr_mode & FI_MR_ENDPOINT)
+    if (own->info->domain_attr->mr_mode & FI_MR_ENDPOINT)
         return;
     bool fragile =
         own->receives && own->entries.count && strstr(own->info->fabric_attr->prov_name, "ofi_rxm");
@@ -211,27 +211,6 @@ static void halt(struct nic *nic) {
     fi_close(&own->ep->fid);
     own->ep = NULL;
     pthread_mutex_unlock(&own->lock);
-}
-
-/* On the provider shm, the endpoints of one process use each other's mappings, and crash once one
- * is unmapped. So those that close are only left alone, until the last does. Under the guard. */
-static unsigned shm_open_count;
-static struct fabric_nic *shm_parked;
-
-static void nic_close(struct nic *nic) {
-    struct fabric_nic *own = nic_of(nic);
-    fd_close(&own->timer_fd);
-    fd_close(&nic->fd);
-    if (!own->is_shm) {
-        nic_free(own);
-        return;
-    }
-    fabric_guard_begin();
-    own->next_parked = shm_parked;
-    shm_parked = own;
-    for (shm_open_count--; !shm_open_count && (own = shm_parked); nic_free(own))
-        shm_parked = own->next_parked;
-    fabric_guard_end();
 }
 
 static bool watch(struct fabric_nic *own, int fd) {
@@ -263,8 +242,7 @@ static int open_endpoint(struct fabric_nic *own, struct fabric_device *device) {
         (error = fi_ep_bind(own->ep, &own->av->fid, 0)) ||
         (error = fi_ep_bind(own->ep, &own->cq->fid, FI_TRANSMIT | FI_RECV)))
         return error;
-    return own->is_shm ? fabric_enable_with_file(own->ep, own->nonce, &own->file_fd)
-                       : fi_enable(own->ep);
+    return fi_enable(own->ep);
 }
 
 /* Nothing is injected: the failure of such a packet could not be traced to its path. */
@@ -275,7 +253,6 @@ static weft_status nic_open(struct nic_device *device, struct nic **opened) {
     own->info = fabric_device_of(device)->info;
     own->nic = (struct nic){.device = device,
                             .receive_max = (uint32_t)min_u64(own->info->rx_attr->size, UINT32_MAX)};
-    own->file_fd = -1;
     pthread_mutex_init(&own->lock, NULL);
     randombytes_buf(&own->nonce, sizeof own->nonce);
     fd_begin();
@@ -287,8 +264,6 @@ static weft_status nic_open(struct nic_device *device, struct nic **opened) {
         status = error_errno("cannot make an endpoint's descriptors");
     } else {
         fabric_guard_begin();
-        own->is_shm = !strcmp(own->info->fabric_attr->prov_name, "shm");
-        shm_open_count += own->is_shm;
         int error = open_endpoint(own, fabric_device_of(device));
         fabric_guard_end();
         status = error ? failure(own, "open an endpoint", error) : WEFT_OK;
@@ -321,8 +296,8 @@ static weft_status path_open(struct nic *nic, struct nic_path **opened) {
 }
 
 static int insert(struct fabric_nic *own, const char *name, struct entry *entry, uint64_t nonce) {
-    /* The manual asks for a list of pointers to strings, but shm takes the strings themselves. */
-    bool listed = own->info->addr_format == FI_ADDR_STR && strncmp(name, "fi_shm:", 7) != 0;
+    /* Addresses that are strings go in as a list of pointers. */
+    bool listed = own->info->addr_format == FI_ADDR_STR;
     if (entry->nonce)
         fi_av_remove(own->av, &entry->address, 1, 0);
     int count =

@@ -1,5 +1,5 @@
 /* What the parts of the driver on libfabric share: fabric_device.c loads the library and picks
- * providers, fabric.c has the endpoints, and fabric_file.c the files of the provider shm. */
+ * providers, and fabric.c has the endpoints. */
 #pragma once
 
 #include <signal.h>
@@ -37,6 +37,3 @@ void fabric_guard_end(void);
 weft_status fabric_devices_open(const struct settings *settings,
                                 struct nic_device *devices[NIC_DEVICES_MAX], unsigned *count);
 void fabric_device_close(struct nic_device *device);
-
-/* fi_enable() for the provider shm. The descriptor is closed after the endpoint. */
-int fabric_enable_with_file(struct fid_ep *ep, uint64_t nonce, int *lock_fd);

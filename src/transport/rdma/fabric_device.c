@@ -33,6 +33,8 @@ const struct nic_driver fabric_driver = {.name = "fabric", .bit = TRANSPORT_FABR
 #include "transport/rdma/fabric.h"
 
 #define SONAME "libfabric.so.1"
+/* They reach no other host, and a killed process leaves their files and locks behind. */
+#define LOCAL_PROVIDERS "shm,sm2"
 
 enum { PACKET_MAX = 32 << 10, ACCESS_MAX = 1 << 30 };
 
@@ -170,12 +172,13 @@ static bool is_suitable(const struct fi_info *offer, const struct settings *sett
     const char *provider = offer->fabric_attr->prov_name;
     const char *domain = offer->domain_attr->name;
     const struct sockaddr *source = offer->src_addr;
-    /* Unless it is named, a provider must reach other hosts, and do better than our own TCP. */
+    /* Unless it is named, a provider must do better than our own TCP. */
     const char *shunned = settings->fabric_provider ? "weft,weft;*"
                           : settings->transports_named
-                              ? "weft,weft;*,shm,sm2,sockets,*mrail*"
-                              : "weft,weft;*,shm,sm2,sockets,*mrail*,tcp*,udp*,net*";
-    if (pattern_position(shunned, provider) >= 0)
+                              ? "weft,weft;*,sockets,*mrail*"
+                              : "weft,weft;*,sockets,*mrail*,tcp*,udp*,net*";
+    if (pattern_position(shunned, provider) >= 0 ||
+        pattern_position(LOCAL_PROVIDERS, provider) >= 0)
         return false;
     if (offer->addr_format == FI_SOCKADDR_IN6 && source) {
         union ip ip = ip_from_socket(source);
@@ -204,11 +207,6 @@ static uint64_t network_of(const struct fi_info *info) {
     uint64_t network = hash_u64((uint64_t)info->addr_format << 32 | info->ep_attr->protocol);
     for (const char *at = info->fabric_attr->prov_name; *at; at++)
         network = hash_u64(network ^ (uint8_t)*at);
-    struct machine machine;
-    if (info->domain_attr->caps & FI_REMOTE_COMM || machine_survey(&machine, NULL) != WEFT_OK)
-        return network;
-    network ^= machine.boot;
-    machine_free(&machine);
     return network;
 }
 
@@ -270,7 +268,13 @@ static weft_status choose(const struct settings *settings, struct nic_device **d
 weft_status fabric_devices_open(const struct settings *settings,
                                 struct nic_device *devices[NIC_DEVICES_MAX], unsigned *count) {
     *count = 0;
-    if (!settings->transports_named && !settings->fabric_provider && !fabric_hardware_present() &&
+    const char *named = settings->fabric_provider;
+    if (named && pattern_position(LOCAL_PROVIDERS, named) >= 0)
+        return error_set(WEFT_ERR_INVALID,
+                         "WEFT_FABRIC_PROVIDER: Weft does not run on libfabric's provider %s; "
+                         "unset it, and have shm in WEFT_TRANSPORTS for peers on this host",
+                         named);
+    if (!settings->transports_named && !named && !fabric_hardware_present() &&
         !sysfs_has("class/infiniband/*/node_type", is_iwarp_adapter))
         return error_set(
             WEFT_ERR_UNSUPPORTED,

@@ -160,7 +160,6 @@ static void outlive_a_peer(int me, void *argument) {
 }
 
 TEST_EACH(a_killed_peer_fails_only_its_own_accesses, real_ways) {
-    test_skip_if_peers_share_a_lock();
     for (uint64_t kind = 0; kind < 5; kind++)
         ranks_run(3, outlive_a_peer, &kind);
 }

@@ -1,6 +1,5 @@
 /* The suites of links, protocols and collectives on each provider that needs no hardware, in a
  * network of the test's own. `make test-all` has built them. */
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -25,10 +24,7 @@ static void run_suites(const char *provider) {
     assert_contains(command_ok(SUITES, test_variant()), "/fabric\n");
 }
 
-/* The provider shm leaves a file for each endpoint that was killed. */
 static void enter_network(void) {
-    isolate(CLONE_NEWNS);
-    command_ok("mount -t tmpfs none /dev/shm");
     isolate_network();
     require_libfabric();
 }
@@ -48,11 +44,6 @@ TEST_EACH(rxm_on_tcp_with_zero_copy, message_suites) {
     enter_network();
     setenv("TEST_ZERO_COPY", "1", 1);
     run_suites("tcp;ofi_rxm");
-}
-
-TEST_EACH(shm, nic_suites) {
-    enter_network();
-    run_suites("shm");
 }
 
 /* Only datagrams are lost, and the rule counts them. */

@@ -2,18 +2,15 @@
 #include <dlfcn.h>
 #include <malloc.h>
 #include <poll.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "support/command.h"
-#include "support/isolate.h"
 #include "transport/rdma/nic.h"
 
-static const char *const providers[] = {"tcp;ofi_rxm", "udp;ofi_rxd", "shm"};
+static const char *const providers[] = {"tcp;ofi_rxm", "udp;ofi_rxd"};
 
 enum { SIZE = 1 << 20, PACKET = 16512 };
 
@@ -250,52 +247,6 @@ TEST(a_burst_to_many_peers_on_udp_arrives_whole) {
     close_all();
 }
 
-/* ---- The files of the provider shm ---- */
-
-static void enter_empty_dev_shm(void) {
-    isolate(CLONE_NEWNS);
-    command_ok("mount -t tmpfs none /dev/shm");
-}
-
-static void assert_files(const char *count) {
-    assert_string_equal(command_ok("ls /dev/shm | wc -l"), test_format("%s\n", count));
-}
-
-/* Left to itself, the provider would give the file this name. */
-TEST(a_file_of_an_earlier_process_with_this_id_is_no_obstacle) {
-    enter_empty_dev_shm();
-    command_ok("truncate -s 16M /dev/shm/%d:%u:0", getpid(), getuid());
-    assert_ok(open_devices("shm", true));
-    open_side(&sides[0]);
-    close_all();
-    assert_files("1");
-}
-
-static void die_with_an_endpoint(void) {
-    pid_t child = fork();
-    if (child == 0) {
-        assert_ok(open_devices("shm", true));
-        open_side(&sides[0]);
-        (void)raise(SIGKILL);
-    }
-    int status;
-    assert_int_equal(waitpid(child, &status, 0), child);
-    assert_true(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
-}
-
-TEST(the_files_of_the_killed_go_and_those_of_the_living_stay) {
-    enter_empty_dev_shm();
-    assert_ok(open_devices("shm", true));
-    open_side(&sides[0]);
-    die_with_an_endpoint();
-    die_with_an_endpoint();
-    assert_files("2");
-    open_side(&sides[1]);
-    assert_files("2");
-    close_all();
-    assert_files("0");
-}
-
 /* ---- Loading ---- */
 
 static void install_adapter(const char *name, const char *node_type) {
@@ -322,4 +273,17 @@ TEST(libfabric_is_not_loaded_unless_named) {
 TEST(a_provider_that_is_missing_is_named) {
     assert_status(open_devices("pigeon", true), WEFT_ERR_UNSUPPORTED);
     assert_contains(weft_last_error(), "provider pigeon");
+}
+
+TEST(a_provider_for_one_host_is_refused_with_advice) {
+    assert_status(open_devices("shm", false), WEFT_ERR_INVALID);
+    assert_contains(weft_last_error(), "does not run on libfabric's provider shm");
+    assert_contains(weft_last_error(), "shm in WEFT_TRANSPORTS");
+    assert_status(open_devices("sm2", true), WEFT_ERR_INVALID);
+}
+
+TEST(a_provider_for_one_host_is_not_picked_when_it_is_the_only_one) {
+    setenv("FI_PROVIDER", "shm", 1);
+    assert_status(open_devices(NULL, true), WEFT_ERR_UNSUPPORTED);
+    assert_contains(weft_last_error(), "FI_PROVIDER=shm");
 }

@@ -216,17 +216,18 @@ static void keep_fabric_fact(void *user, const weft_fact *fact) {
         *(bool *)user = fact->active;
 }
 
+#define RXM "WEFT_FABRIC_PROVIDER=tcp;ofi_rxm", "WEFT_INTERFACES=lo"
+
 TEST(a_named_provider_is_loaded_and_a_vendors_network_goes_before_verbs) {
     INSTALL({0});
     weft_context *context;
-    if (open_context(GIVEN("WEFT_TRANSPORTS=fabric", "WEFT_FABRIC_PROVIDER=shm"), &context))
+    if (open_context(GIVEN("WEFT_TRANSPORTS=fabric", RXM), &context))
         test_skip("%s", weft_last_error());
     weft_context_close(context);
     bool active = false;
-    assert_ok(weft_context_describe(side_open(GIVEN("WEFT_FABRIC_PROVIDER=shm"))->context,
-                                    keep_fabric_fact, &active));
+    assert_ok(weft_context_describe(side_open(GIVEN(RXM))->context, keep_fabric_fact, &active));
     assert_true(active);
-    const char *const *both = GIVEN("WEFT_TRANSPORTS=verbs,fabric", "WEFT_FABRIC_PROVIDER=shm");
+    const char *const *both = GIVEN("WEFT_TRANSPORTS=verbs,fabric", RXM);
     assert_string_equal(transport_between(side_open(both), side_open(both)), "verbs");
     command_ok("mkdir -p class/cxi/cxi0");
     assert_string_equal(transport_between(side_open(both), side_open(both)), "fabric");
