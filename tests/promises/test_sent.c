@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "promises/self.h"
@@ -278,9 +279,13 @@ static uint64_t overfill(weft_peer *to) {
     return count;
 }
 
-/* One message at a time, so that the credit grows and the socket's buffer does not. */
+/* Lets the credit grow past what a socket holds, whose size the kernel may then not raise. */
 static void widen_credit(weft_peer *peer) {
     static uint8_t bytes[PIECE];
+    assert_ok(weft_send(peer, NULL, 0, 0, NULL));
+    assert_ok(weft_recv(self.worker, peer, NULL, 0, 0, NULL));
+    for (int fd = 0; fd < 256; fd++)
+        (void)setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &(int){64 << 10}, sizeof(int));
     for (int i = 0; i < 700; i++) {
         assert_ok(weft_send(peer, bytes, PIECE, 0, NULL));
         assert_ok(weft_recv(self.worker, peer, bytes, PIECE, 0, NULL));

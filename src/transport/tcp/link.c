@@ -11,6 +11,8 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/error.h"
@@ -104,8 +106,9 @@ static void tcp_link_free(struct tcp_link *tcp) {
 /* Reads and drops input, so that two sides that leave do not wait for each other. Returns false
  * once the peer has hung up. */
 static bool discard_input(struct tcp_link *tcp) {
-    static char nowhere[TCP_IN_SIZE]; /* MSG_TRUNC writes nothing */
-    ssize_t got = recv(tcp->socket, nowhere, sizeof nowhere, MSG_DONTWAIT | MSG_TRUNC);
+    /* MSG_TRUNC needs no buffer. The sanitizers' recv() does not know that. */
+    long got = syscall(SYS_recvfrom, tcp->socket, NULL, (size_t)TCP_IN_SIZE,
+                       MSG_DONTWAIT | MSG_TRUNC, NULL, NULL);
     tcp->links->batched |= got > 0;
     if (got < 0 && errno != EAGAIN && errno != EINTR && !tcp->error)
         tcp->error = errno;
