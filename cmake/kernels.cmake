@@ -22,7 +22,7 @@ if(WEFT_NVCC)
     set(ptx ${PROJECT_BINARY_DIR}/kernels.ptx)
     add_custom_command(OUTPUT ${ptx} COMMAND ${nvcc} src/gpu/kernels.cu -o ${ptx}
                        WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
-                       DEPENDS src/gpu/kernels.cu src/gpu/kernel_code.h src/gpu/kernel_jobs.h
+                       DEPENDS src/gpu/kernels.cu src/gpu/kernel_code.h src/gpu/kernel_args.h
                                include/weft/data.h)
     set_source_files_properties(src/gpu/kernels.c PROPERTIES OBJECT_DEPENDS ${ptx}
                                 COMPILE_DEFINITIONS KERNEL_PTX="${ptx}")

@@ -63,7 +63,7 @@ struct extension {
     /* Its waits, and any other facts. May be NULL. */
     void (*describe)(struct extension *extension, struct report *report);
     /* The teams': asks who has entered the collectives in flight. True if answers are due. */
-    bool (*call_rolls)(struct extension *extension, bool however_large);
+    bool (*query_arrivals)(struct extension *extension, bool however_large);
     /* The teams': visits the peers that a collective in flight may be waiting for. */
     void (*each_awaited)(struct extension *extension, void (*visit)(weft_peer *peer));
 };

@@ -1,6 +1,8 @@
-/* The member that a collective waits for may only be waiting itself. So the team calls its roll:
- * each member that makes progress says whether it has entered the call. On the node, the desks
- * show that for members that make none. */
+/* What teams report: the algorithms that they chose, and who holds up a collective.
+ *
+ * The member that a collective waits for may only be waiting itself. So the team sends an arrival
+ * query, and each member that makes progress replies whether it has entered the call. In shared
+ * memory, the flags show that even for members that make none. */
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -9,27 +11,28 @@
 #include "coll/team/diagnostics.h"
 #include "core/report.h"
 
-/* Larger teams call the roll only when asked: each that warns would connect to all. */
-enum { ROLL_UNASKED_MAX = 64, RANKS_TEXT = 160, CALLS_LISTED = 4 };
+/* A larger team sends the query only for a user who asks: otherwise each member that warns would
+ * connect to all. */
+enum { UNPROMPTED_QUERY_MAX = 64, RANKS_TEXT = 160, CALLS_LISTED = 4 };
 
 enum presence { SILENT, ABSENT, ENTERED, AWAITED, PRESENCES };
 
-struct roll {
+struct arrival_query {
     uint64_t number; /* of the call */
     uint8_t presence[];
 };
 
 /* ---- Choices ---- */
 
-static const char *why_not_on_node(const struct call *call) {
+static const char *why_not_in_shm(const struct call *call) {
     if (!call->whole)
         return "it is on a subset";
     if (call->forced)
         return "the caller or WEFT_TUNING named the algorithm";
-    return call->element > NODE_LEAST ? "its elements are too large" : "the team has none";
+    return call->element > SHM_ELEMENT_MAX ? "its elements are too large" : "the team has none";
 }
 
-void survey_choice(struct call *call) {
+void team_report_choice(struct call *call) {
     weft_team *team = call->team;
     const struct plan_spec *spec = &call->spec;
     const char *kind = coll_kind_name(spec->call.kind);
@@ -42,14 +45,14 @@ void survey_choice(struct call *call) {
         notes_skip(&team->notes, "shared memory", "its members are on %d hosts",
                    team->placement.hosts.count);
     if (!call->shape.algorithm)
-        select_explain(team->hub->selection, spec, &team->notes);
+        select_explain(team->module->selection, spec, &team->notes);
     (void)snprintf(path, sizeof path, "%s for %s", algorithm_name(spec->choice.algorithm), kind);
     notes_use(&team->notes, path,
               "first for %" PRIu64 " bytes on %d ranks; not in shared memory, since %s",
-              spec->call.count * spec->call.size, spec->ranks.size, why_not_on_node(call));
+              spec->call.count * spec->call.size, spec->ranks.size, why_not_in_shm(call));
 }
 
-static void survey_team(struct report *report, void *subject) {
+static void describe_team(struct report *report, void *subject) {
     const weft_team *team = subject;
     report->subject = team->name;
     report->identity = team->identity;
@@ -58,53 +61,55 @@ static void survey_team(struct report *report, void *subject) {
 }
 
 void team_report_summary(weft_team *team) {
-    report_summarise(survey_team, team);
+    report_summarise(describe_team, team);
 }
 
-/* ---- The roll ---- */
+/* ---- The arrival query ---- */
 
 static struct call *oldest_call(weft_team *team) {
     LIST_EACH (node, &team->calls) {
         struct call *call = CONTAINER_OF(node, struct call, node);
-        if (call->whole && call->stage == CALL_RUNNING)
+        if (call->whole && call->state == CALL_RUNNING)
             return call;
     }
     return NULL;
 }
 
-bool survey_call_rolls(struct extension *extension, bool however_large) {
+bool team_report_query_arrivals(struct extension *extension, bool however_large) {
     bool called = false;
-    LIST_EACH (node, &CONTAINER_OF(extension, struct hub, extension)->teams) {
+    LIST_EACH (node, &CONTAINER_OF(extension, struct team_module, extension)->teams) {
         weft_team *team = CONTAINER_OF(node, weft_team, link);
         const struct call *call = oldest_call(team);
-        if (!call || node_shows_arrivals(call) || (team->size > ROLL_UNASKED_MAX && !however_large))
+        if (!call || shm_engine_shows_arrivals(call) ||
+            (team->size > UNPROMPTED_QUERY_MAX && !however_large))
             continue;
-        free(team->roll);
-        if (!(team->roll = calloc(1, sizeof *team->roll + (size_t)team->size)))
+        free(team->arrival_query);
+        if (!(team->arrival_query = calloc(1, sizeof *team->arrival_query + (size_t)team->size)))
             continue;
         called = true;
-        team->roll->number = call->number;
-        team->roll->presence[team->rank] = ENTERED;
+        team->arrival_query->number = call->number;
+        team->arrival_query->presence[team->rank] = ENTERED;
         for (int rank = 0; rank < team->size; rank++)
             if (rank != team->rank)
                 team_control_send(team, rank,
-                                  (struct team_control){CONTROL_ROLL, .number = call->number,
+                                  (struct team_control){CONTROL_ARRIVAL_QUERY,
+                                                        .number = call->number,
                                                         .value = (uint64_t)rank});
     }
     return called;
 }
 
-void survey_answer(const weft_team *team, weft_peer *from,
-                   const struct team_control *team_control) {
-    team_control_reply(
-        from, &(struct team_control){CONTROL_PRESENT, team_control->identity,
-                                     (int)(team_control->value & INT32_MAX), team_control->number,
-                                     .value = team && team_control->number < team->sequence});
+void team_report_answer_query(const weft_team *team, weft_peer *from,
+                              const struct team_control *control) {
+    team_control_reply(from,
+                       &(struct team_control){CONTROL_ARRIVAL_REPLY, control->identity,
+                                              (int)(control->value & INT32_MAX), control->number,
+                                              .value = team && control->number < team->sequence});
 }
 
-void survey_hear(weft_team *team, const struct team_control *team_control) {
-    if (team->roll && team->roll->number == team_control->number)
-        team->roll->presence[team_control->rank] = team_control->value ? ENTERED : ABSENT;
+void team_report_record_reply(weft_team *team, const struct team_control *control) {
+    if (team->arrival_query && team->arrival_query->number == control->number)
+        team->arrival_query->presence[control->rank] = control->value ? ENTERED : ABSENT;
 }
 
 /* ---- Waits ---- */
@@ -135,14 +140,14 @@ static void list_ranks(char *text, const uint8_t *presence, int size, enum prese
 
 static void find_presence(struct call *call, uint8_t *presence) {
     const weft_team *team = call->team;
-    int ranks[ROLL_UNASKED_MAX];
+    int ranks[UNPROMPTED_QUERY_MAX];
     memset(presence, ENTERED, (size_t)team->size);
-    if (node_shows_arrivals(call)) {
+    if (shm_engine_shows_arrivals(call)) {
         for (int rank = 0; rank < team->size; rank++)
-            if (!node_has_entered(team->node, rank))
+            if (!shm_engine_has_entered(team->shm, rank))
                 presence[rank] = ABSENT;
-    } else if (call->whole && team->roll && team->roll->number == call->number) {
-        memcpy(presence, team->roll->presence, (size_t)team->size);
+    } else if (call->whole && team->arrival_query && team->arrival_query->number == call->number) {
+        memcpy(presence, team->arrival_query->presence, (size_t)team->size);
     }
     for (int rank = 0; rank < team->size; rank++)
         if (presence[rank] != ENTERED)
@@ -151,7 +156,7 @@ static void find_presence(struct call *call, uint8_t *presence) {
         presence[ranks[count]] = AWAITED;
 }
 
-static void survey_call(struct report *report, struct call *call) {
+static void describe_call(struct report *report, struct call *call) {
     const weft_team *team = call->team;
     const char *kind = coll_kind_name(call->spec.call.kind);
     char who[PRESENCES * (RANKS_TEXT + 96)] = "";
@@ -173,13 +178,14 @@ static void survey_call(struct report *report, struct call *call) {
                 *who ? ": " : "", who);
 }
 
-void survey_describe(struct extension *extension, struct report *report) {
-    struct hub *hub = CONTAINER_OF(extension, struct hub, extension);
+void team_report_describe(struct extension *extension, struct report *report) {
+    struct team_module *module = CONTAINER_OF(extension, struct team_module, extension);
     report->subject = "a new team";
-    if (!list_empty(&hub->openings))
-        report_wait(report, "team", true, (uintptr_t)hub->openings.next + hub->registry.teams_made,
+    if (!list_empty(&module->openings))
+        report_wait(report, "team", true,
+                    (uintptr_t)module->openings.next + module->registry.teams_made,
                     "it waits for the caller's allgather");
-    LIST_EACH (node, &hub->teams) {
+    LIST_EACH (node, &module->teams) {
         weft_team *team = CONTAINER_OF(node, weft_team, link);
         const struct call *oldest = oldest_call(team);
         unsigned listed = 0;
@@ -188,10 +194,10 @@ void survey_describe(struct extension *extension, struct report *report) {
         LIST_EACH (link, &team->calls) {
             struct call *call = CONTAINER_OF(link, struct call, node);
             if (call == oldest ||
-                (!call->whole && call->stage == CALL_RUNNING && listed++ < CALLS_LISTED))
-                survey_call(report, call);
+                (!call->whole && call->state == CALL_RUNNING && listed++ < CALLS_LISTED))
+                describe_call(report, call);
         }
         if (!report->waits_only)
-            survey_team(report, team);
+            describe_team(report, team);
     }
 }

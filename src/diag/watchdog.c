@@ -109,7 +109,7 @@ void report_on_event(weft_worker *worker, struct event *event) {
     if (timer_running(&watchdog->timer) || !(watchdog->client_count || watchdog->warning_due))
         return;
     struct extension *teams = worker->extensions[EXTENSION_TEAMS];
-    if (teams && teams->call_rolls(teams, watchdog->client_count > 0))
+    if (teams && teams->query_arrivals(teams, watchdog->client_count > 0))
         worker_start_timer(worker, &watchdog->timer, QUERY_TIME, answer_and_warn);
     else
         answer_and_warn(&watchdog->timer);

@@ -42,19 +42,19 @@ static weft_status check(const char *function, CUresult result) {
 static _Thread_local struct {
     bool pushed;
     CUstreamCaptureMode mode;
-} visit;
+} saved;
 
 /* In the default mode, a wait of ours would ruin a graph that any thread is capturing. */
 static void enter(CUcontext context) {
-    visit.pushed = cu.cuCtxPushCurrent_v2(context) == CUDA_SUCCESS;
-    visit.mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-    cu.cuThreadExchangeStreamCaptureMode(&visit.mode);
+    saved.pushed = cu.cuCtxPushCurrent_v2(context) == CUDA_SUCCESS;
+    saved.mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    cu.cuThreadExchangeStreamCaptureMode(&saved.mode);
 }
 
 static CUresult leave(CUresult result) {
     CUcontext context;
-    cu.cuThreadExchangeStreamCaptureMode(&visit.mode);
-    if (visit.pushed)
+    cu.cuThreadExchangeStreamCaptureMode(&saved.mode);
+    if (saved.pushed)
         cu.cuCtxPopCurrent_v2(&context);
     return result;
 }
@@ -76,11 +76,12 @@ static bool locate(const void *address, struct whereabouts *where) {
     /* The width of the driver's booleans is not documented, so each gets a word of zeros. */
     uint64_t type = 0;
     uint64_t managed = 0;
-    uint64_t prompt = 0;
+    uint64_t synchronous = 0;
     uint64_t capable = 0;
     *where = (struct whereabouts){0};
-    void *values[] = {&type,      &managed, &where->ordinal, &where->base,           &where->size,
-                      &where->id, &prompt,  &capable,        (void *)&where->context};
+    void *values[] = {&type,        &managed,     &where->ordinal,
+                      &where->base, &where->size, &where->id,
+                      &synchronous, &capable,     (void *)&where->context};
     CUresult result = cu.cuPointerGetAttributes(COUNT_OF(names), names, values, (uintptr_t)address);
     if (result == CUDA_ERROR_NOT_INITIALIZED)
         return true;
@@ -93,11 +94,11 @@ static bool locate(const void *address, struct whereabouts *where) {
                                                   : PLACED_HOST;
     where->ordinal = where->ordinal < 0 ? 0 : where->ordinal;
     where->exportable = where->place == PLACED_DEVICE && capable && !result;
-    where->lags = where->exportable && !prompt;
+    where->copies_lag = where->exportable && !synchronous;
     return true;
 }
 
-static void keep_up(struct device *device, void *base) {
+static void make_copies_synchronous(struct device *device, void *base) {
     (void)CALL_ON(device, cuPointerSetAttribute, &(unsigned){1}, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
                   (uintptr_t)base);
 }
@@ -151,7 +152,7 @@ static weft_status open_device(struct device *device) {
                      attribute(gpu->handle, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >=
                          CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
     gpu->max_pitch = attribute(gpu->handle, CU_DEVICE_ATTRIBUTE_MAX_PITCH);
-    /* The highest priority, so as not to queue behind the callers' streams, which may be gated. */
+    /* The highest priority, so as not to queue behind the callers' streams, which may be held. */
     void **streams[] = {&device->stream, &device->copies};
     for (size_t i = 0; i < COUNT_OF(streams) && status == WEFT_OK; i++)
         if (!*streams[i])
@@ -204,7 +205,8 @@ static bool is_pitch(const struct device *device, int64_t stride, uint64_t size)
     return stride > 0 && (uint64_t)stride >= size && stride <= gpus[device->ordinal].max_pitch;
 }
 
-/* Inside a device the driver may refuse pitches that it did not choose, so rows are the way out. */
+/* Within a device the driver may refuse pitches that it did not choose. Then it copies row by
+ * row. */
 static weft_status copy(struct device *device, void *stream, void *to, int64_t to_stride,
                         const void *from, int64_t from_stride, uint64_t size, uint64_t count) {
     CUDA_MEMCPY2D rows = {.srcMemoryType = CU_MEMORYTYPE_UNIFIED,
@@ -264,7 +266,7 @@ static void warn_of_lazy_loading(void) {
 }
 
 /* Not a host function that blocks: the driver may run those of all streams on one thread. */
-static weft_status hold(struct device *device, void *stream, void *words, uint32_t value) {
+static weft_status queue_wait(struct device *device, void *stream, void *words, uint32_t value) {
     CUcontext context;
     warn_of_lazy_loading();
     weft_status status = context_of(stream, &context);
@@ -279,7 +281,7 @@ static weft_status hold(struct device *device, void *stream, void *words, uint32
 
 /* ---- Other processes, and NICs ---- */
 
-static weft_status share(struct device *device, void *base, uint8_t handle[64]) {
+static weft_status export_handle(struct device *device, void *base, uint8_t handle[64]) {
     return CALL_ON(device, cuIpcGetMemHandle, (CUipcMemHandle *)handle, (uintptr_t)base);
 }
 
@@ -322,7 +324,7 @@ static weft_status load(struct device *device, const void *image, void **module)
     return status;
 }
 
-/* Asking for an attribute ends a lazy load, which would otherwise stall the first launch. */
+/* Asking for an attribute ends a lazy load, which would otherwise block the first launch. */
 static weft_status find_kernel(struct device *device, void *module, const char *name,
                                void **kernel) {
     int registers;
@@ -342,10 +344,10 @@ const struct device_ops cuda_ops = {
     .memory = WEFT_MEMORY_CUDA,
     .name = "cuda",
     .library = CUDA_LIBRARY,
-    .node = "/dev/nvidiactl",
+    .device_file = "/dev/nvidiactl",
     .bind = bind,
     .locate = locate,
-    .keep_up = keep_up,
+    .make_copies_synchronous = make_copies_synchronous,
     .describe = describe,
     .open = open_device,
     .ordinal_of = ordinal_of,
@@ -357,8 +359,8 @@ const struct device_ops cuda_ops = {
     .test = test,
     .forget = forget,
     .finish = finish,
-    .hold = hold,
-    .share = share,
+    .queue_wait = queue_wait,
+    .export_handle = export_handle,
     .map = map,
     .unmap = unmap,
     .dmabuf = dmabuf,

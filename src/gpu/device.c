@@ -1,4 +1,5 @@
-/* The process's memory kinds and devices: noticing a driver, telling addresses apart, and gates.
+/* The process's memory kinds and devices: noticing a driver, telling addresses apart, and stream
+ * waits.
  *
  * No address is a device's until the program has loaded that driver. With no hooks, Weft learns of
  * that from the dynamic linker's list of libraries: `device_hint` points to the `next` of its last
@@ -20,13 +21,16 @@
 #include "base/settings.h"
 #include "gpu/kernels.h"
 
-enum { GATES = 8192, SLOTS = 2 * DEVICES_MAX };
+enum { STREAM_WAITS_MAX = 8192, SLOTS = 2 * DEVICES_MAX };
 
-/* In pinned memory. It is free while all three are equal. */
-struct gate_slot {
-    _Atomic uint32_t reached, opened; /* by the device, and by the host */
+/* Of one stream wait, in pinned memory. They are free while all three are equal. */
+struct wait_words {
+    _Atomic uint32_t reached, released; /* by the device, and by the host */
     _Atomic uint32_t issued;
 };
+
+/* One entry for each kind of memory. */
+static const struct device_ops *const all_ops[] = {&cuda_ops};
 
 static struct kind {
     const struct device_ops *ops;
@@ -34,16 +38,15 @@ static struct kind {
     char failure[256];                  /* of the last try to start it */
     struct device *_Atomic open[SLOTS]; /* by ordinal, and then again for other contexts */
     struct device devices[SLOTS];
-} kinds[1];
+} kinds[COUNT_OF(all_ops)];
 
-static const struct device_ops *const all_ops[COUNT_OF(kinds)] = {&cuda_ops};
 static const uintptr_t never = 0, always = 1;
 const volatile uintptr_t *_Atomic device_hint = &always;
 static _Atomic bool any_bound;
-static _Atomic unsigned gates_closed, waiters;
+static _Atomic unsigned waits_inserted, waiters;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for binding and opening */
-/* Stalls read, and the closing of a gate writes. */
-static pthread_rwlock_t gate_lock = PTHREAD_RWLOCK_INITIALIZER;
+/* SYNCHRONIZING calls hold it for reading, and the insertion of a stream wait for writing. */
+static pthread_rwlock_t sync_lock = PTHREAD_RWLOCK_INITIALIZER;
 
 /* ---- Noticing a driver ---- */
 
@@ -54,7 +57,7 @@ static bool bind_kind(struct kind *kind, int flags) {
     const struct device_ops *ops = all_ops[kind - kinds];
     void *library = dlopen(ops->library, RTLD_NOW | flags);
     if (!library)
-        return !dlerror() || !access(ops->node, F_OK);
+        return !dlerror() || !access(ops->device_file, F_OK);
     pthread_mutex_lock(&lock);
     if (!kind->bound && ops->bind(library)) {
         kind->ops = ops;
@@ -89,7 +92,7 @@ static bool bind_loaded(void) {
     return installed;
 }
 
-static COLD void look(void) {
+static COLD void detect_drivers(void) {
     const volatile uintptr_t *hint = &never;
     if (bind_loaded() && !any_bound) {
         hint = end_of_libraries();
@@ -109,13 +112,13 @@ static weft_status open_locked(struct kind *kind, int slot) {
     device->ordinal = slot % DEVICES_MAX;
     uint64_t buffers = (uint64_t)DEVICE_BUFFERS * DEVICE_BUFFER_SIZE;
     weft_status status = kind->ops->open(device);
-    if (status != WEFT_OK ||
-        (status = kind->ops->allocate(device, buffers + GATES * sizeof *device->gates, true,
-                                      (void **)&device->buffers)) != WEFT_OK)
+    if (status != WEFT_OK || (status = kind->ops->allocate(
+                                  device, buffers + STREAM_WAITS_MAX * sizeof *device->wait_words,
+                                  true, (void **)&device->buffers)) != WEFT_OK)
         return status;
-    device->gates = (struct gate_slot *)(device->buffers + buffers);
-    for (size_t i = 0; i < GATES; i++)
-        device->gates[i] = (struct gate_slot){0};
+    device->wait_words = (struct wait_words *)(device->buffers + buffers);
+    for (size_t i = 0; i < STREAM_WAITS_MAX; i++)
+        device->wait_words[i] = (struct wait_words){0};
     kind->ops->locate(device->buffers, &where);
     device->buffers_id = where.id;
     if (slot == device->ordinal)
@@ -172,7 +175,8 @@ static struct kind *kind_named(weft_memory memory) {
     return NULL;
 }
 
-/* The kernel reads the word and wakes nobody, and no sandbox forbids that. */
+/* Probes an address with a futex call, which reads the word and wakes nobody. No sandbox forbids
+ * it. */
 static bool host_can_read(const void *address) {
     return syscall(SYS_futex, (uintptr_t)address & ~(uintptr_t)3, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0,
                    &(uint32_t){0}, 0) == 0 ||
@@ -183,9 +187,10 @@ static bool host_can_read(const void *address) {
 static struct kind *locate(const void *address, struct whereabouts *where) {
     where->place = PLACED_HOST;
     if (!any_bound && device_suspected())
-        look();
+        detect_drivers();
     for (struct kind *kind = kinds; address && kind < kinds + COUNT_OF(kinds); kind++) {
-        /* Then the copy gives the driver's error, where the host's would fault. */
+        /* If the driver has failed, treat what the host cannot read as the device's. A copy then
+         * gives the driver's error instead of a fault. */
         if (kind->bound && !kind->ops->locate(address, where) && !host_can_read(address))
             where->place = PLACED_DEVICE;
         if (where->place != PLACED_HOST)
@@ -213,9 +218,9 @@ weft_status device_find_for(const void *address, weft_memory stated, const void 
     if (!kind || where.place == PLACED_PINNED)
         return WEFT_OK;
     weft_status status = open_device(kind, where.ordinal, where.context, device);
-    if (status == WEFT_OK && where.lags && !stream && device_stall_begin(false)) {
-        kind->ops->keep_up(*device, where.base);
-        device_stall_end();
+    if (status == WEFT_OK && where.copies_lag && !stream && device_sync_begin(false)) {
+        kind->ops->make_copies_synchronous(*device, where.base);
+        device_sync_end();
     }
     return status;
 }
@@ -242,7 +247,7 @@ weft_status device_of_stream(weft_memory memory, void *stream, struct device **d
     if (kind)
         bind_kind(kind, 0);
     else if (!any_bound)
-        look();
+        detect_drivers();
     for (size_t i = 0; !kind && i < COUNT_OF(kinds); i++)
         kind = kinds[i].bound ? &kinds[i] : NULL;
     if (!kind)
@@ -289,114 +294,118 @@ void devices_describe(void (*visit)(void *user, const weft_fact *fact), void *us
     }
 }
 
-/* ---- Stalls ---- */
+/* ---- SYNCHRONIZING calls ---- */
 
-static struct litter {
-    struct litter *next;
+static struct deferred_drop {
+    struct deferred_drop *next;
     struct device *device;
-    void *thing;
+    void *object;
     void (*drop)(struct device *, void *);
-} * _Atomic litter;
+} * _Atomic deferred_drops;
 
-bool device_stall_begin(bool despite_waiters) {
-    pthread_rwlock_rdlock(&gate_lock);
-    if (!gates_closed && (despite_waiters || !waiters))
+bool device_sync_begin(bool despite_waiters) {
+    pthread_rwlock_rdlock(&sync_lock);
+    if (!waits_inserted && (despite_waiters || !waiters))
         return true;
-    device_stall_end();
+    device_sync_end();
     return false;
 }
 
-void device_stall_end(void) {
-    pthread_rwlock_unlock(&gate_lock);
+void device_sync_end(void) {
+    pthread_rwlock_unlock(&sync_lock);
 }
 
-static void sweep(void) {
-    if (!litter || !device_stall_begin(false))
+static void run_deferred_drops(void) {
+    if (!deferred_drops || !device_sync_begin(false))
         return;
-    for (struct litter *each = atomic_exchange(&litter, NULL), *next; each; each = next) {
+    for (struct deferred_drop *each = atomic_exchange(&deferred_drops, NULL), *next; each;
+         each = next) {
         if (is_intact(each->device, false))
-            each->drop(each->device, each->thing);
+            each->drop(each->device, each->object);
         next = each->next;
         free(each);
     }
-    device_stall_end();
+    device_sync_end();
 }
 
-void device_discard(struct device *device, void *thing, void (*drop)(struct device *, void *)) {
-    struct litter *new = malloc(sizeof *new);
+void device_discard(struct device *device, void *object, void (*drop)(struct device *, void *)) {
+    struct deferred_drop *new = malloc(sizeof *new);
     if (!new)
         return;
-    *new = (struct litter){litter, device, thing, drop};
-    while (!atomic_compare_exchange_weak(&litter, &new->next, new))
+    *new = (struct deferred_drop){deferred_drops, device, object, drop};
+    while (!atomic_compare_exchange_weak(&deferred_drops, &new->next, new))
         continue;
-    sweep();
+    run_deferred_drops();
 }
 
 void device_count_waiters(int change) {
     waiters += (unsigned)change;
-    sweep();
+    run_deferred_drops();
 }
 
-/* ---- Gates ---- */
+/* ---- Stream waits ---- */
 
-static void open_gates(struct device *device) {
-    for (size_t i = 0; i < GATES; i++)
-        device->gates[i].opened = device->gates[i].issued;
+static void release_waits(struct device *device) {
+    for (size_t i = 0; i < STREAM_WAITS_MAX; i++)
+        device->wait_words[i].released = device->wait_words[i].issued;
 }
 
-/* The program's own handlers, and the CUDA runtime's, come after this one and may stall. */
-static void open_all_gates(void) {
-    if (gates_closed)
-        each_intact_device(open_gates);
+/* Runs at exit. The program's own handlers, and the CUDA runtime's, come after this one and may
+ * wait for the streams. */
+static void release_all_waits(void) {
+    if (waits_inserted)
+        each_intact_device(release_waits);
 }
 
-/* A slot whose gate was opened early stays taken until the device has written to it. */
-static bool take_slot(struct stream_wait *gate) {
-    struct device *device = gate->device;
-    for (size_t tries = 0; tries < GATES; tries++) {
-        gate->slot = &device->gates[device->next_gate++ % GATES];
-        if (gate->slot->reached == gate->slot->issued && gate->slot->opened == gate->slot->issued) {
-            gate->value = ++gate->slot->issued;
-            gates_closed++;
+/* The words of a wait that was released early stay taken until the device has written to them. */
+static bool take_words(struct stream_wait *wait) {
+    struct device *device = wait->device;
+    for (size_t tries = 0; tries < STREAM_WAITS_MAX; tries++) {
+        wait->words = &device->wait_words[device->next_wait++ % STREAM_WAITS_MAX];
+        if (wait->words->reached == wait->words->issued &&
+            wait->words->released == wait->words->issued) {
+            wait->value = ++wait->words->issued;
+            waits_inserted++;
             return true;
         }
     }
     return false;
 }
 
-weft_status stream_wait_insert(struct stream_wait *gate, struct device *device, void *stream) {
-    static bool minds_exit;
-    gate->device = device;
-    pthread_rwlock_wrlock(&gate_lock);
-    minds_exit = minds_exit || atexit(open_all_gates) == 0;
-    bool taken = take_slot(gate);
-    pthread_rwlock_unlock(&gate_lock);
+weft_status stream_wait_insert(struct stream_wait *wait, struct device *device, void *stream) {
+    static bool exit_handler_set;
+    wait->device = device;
+    pthread_rwlock_wrlock(&sync_lock);
+    exit_handler_set = exit_handler_set || atexit(release_all_waits) == 0;
+    bool taken = take_words(wait);
+    pthread_rwlock_unlock(&sync_lock);
     if (!taken) {
-        gate->device = NULL;
+        wait->device = NULL;
         return error_set(WEFT_ERR_NO_MEMORY,
-                         "%d operations wait on this device's streams; let some end first", GATES);
+                         "%d operations wait on this device's streams; let some end first",
+                         STREAM_WAITS_MAX);
     }
-    weft_status status = device->ops->hold(device, stream, gate->slot, gate->value);
+    weft_status status = device->ops->queue_wait(device, stream, wait->words, wait->value);
     if (status != WEFT_OK) {
-        gate->slot->reached = gate->value;
-        stream_wait_release(gate);
+        wait->words->reached = wait->value;
+        stream_wait_release(wait);
     }
     return status;
 }
 
-bool stream_wait_reached(const struct stream_wait *gate) {
-    return !gate->device || gate->slot->reached == gate->value;
+bool stream_wait_reached(const struct stream_wait *wait) {
+    return !wait->device || wait->words->reached == wait->value;
 }
 
-void stream_wait_release(struct stream_wait *gate) {
-    if (!gate->device)
+void stream_wait_release(struct stream_wait *wait) {
+    if (!wait->device)
         return;
-    gate->device = NULL;
-    gate->slot->opened = gate->value;
-    gates_closed--;
-    sweep();
+    wait->device = NULL;
+    wait->words->released = wait->value;
+    waits_inserted--;
+    run_deferred_drops();
 }
 
 bool stream_waits_exist(void) {
-    return gates_closed;
+    return waits_inserted;
 }

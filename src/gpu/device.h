@@ -1,11 +1,11 @@
 /* Memory kinds. A kind is one `struct device_ops`, over a driver that is loaded at run time.
  *
  * Any thread may make any of these calls: each makes the device's context current, and puts the
- * thread's own back. A failure sets the thread's sentence. A device lives as long as the process.
+ * thread's own back. A failure sets weft_last_error(). A device lives as long as the process.
  *
- * Calls marked STALLS may wait for all work on the device. That includes a stream behind a closed
- * gate, so the thread that is to open the gate must not make them. Nor may any other, since
- * the driver keeps all threads out meanwhile: see device_stall_begin(). */
+ * Calls marked SYNCHRONIZING may wait for all work on the device. That includes a stream that is
+ * held by a stream wait, so the thread that is to release the wait must not make them. Nor may any
+ * other, since the driver keeps all threads out meanwhile: see device_sync_begin(). */
 #pragma once
 
 #include <stdatomic.h>
@@ -25,15 +25,15 @@ struct device {
     void *context;
     int processors; /* multiprocessors */
     bool direct;    /* a NIC may use its memory, and work that starts later sees what that wrote */
-    void *stream;   /* Weft's own, which waits for no other and never has a gate */
+    void *stream;   /* Weft's own; it waits for no other, and has no stream waits */
     void *copies;   /* another such, for bounded copies that the host waits for */
     void *reduce_kernel, *copy_kernel; /* both or neither */
-    /* Pinned, and made at the start, since a later allocation could stall. */
-    struct gate_slot *gates;
+    /* Pinned, and allocated at the start, since allocating is SYNCHRONIZING. */
+    struct wait_words *wait_words;
     char *buffers;
-    uint64_t buffers_id; /* another, once the program has reset the device */
+    uint64_t buffers_id; /* their id; it changes if the program resets the device */
     _Atomic uint32_t buffers_taken;
-    unsigned next_gate;
+    unsigned next_wait;
 };
 
 _Static_assert(offsetof(struct device, mark) == 0, "mem/span.h casts between the two");
@@ -47,7 +47,7 @@ struct whereabouts {
     char *base;
     uint64_t size, id;
     bool exportable;
-    bool lags; /* the driver's blocking copies may return before they have landed here */
+    bool copies_lag; /* the driver's blocking copies may return before they have landed here */
 };
 
 /* An allocation, as another process of this host can map it. Plain bytes, to be sent as such. */
@@ -64,16 +64,17 @@ struct device_launch {
 
 struct device_ops {
     weft_memory memory;
-    const char *name;    /* as in `weft info` */
-    const char *library; /* while the process has not loaded it, no address is of this kind */
-    const char *node;    /* if this exists, a program may load the library from anywhere */
+    const char *name;        /* as in `weft info` */
+    const char *library;     /* while the process has not loaded it, no address is of this kind */
+    const char *device_file; /* if this exists, a program may load the library from anywhere */
     /* Binds the library, which starts nothing. False if it cannot even locate. */
     bool (*bind)(void *library);
-    /* Host memory, if the program has not started the driver. False if that has failed and cannot
-     * tell. */
+    /* Reports host memory if the program has not started the driver. False if the driver has failed
+     * and cannot tell. */
     bool (*locate)(const void *address, struct whereabouts *where);
-    /* Ends that lag, since neither Weft's streams nor a NIC would wait for them. */
-    void (*keep_up)(struct device *device, void *base);
+    /* Ends `copies_lag` for an allocation, since neither Weft's streams nor a NIC would wait for
+     * those copies. */
+    void (*make_copies_synchronous)(struct device *device, void *base);
     /* Names each device in `text`, if the driver has been started. */
     weft_status (*describe)(char *text, size_t size);
     /* Fills in all from `context` to `copies`. */
@@ -82,7 +83,8 @@ struct device_ops {
      * refuses a stream that cannot be held. */
     weft_status (*ordinal_of)(void *stream, int *ordinal);
 
-    /* STALLS, both. Pinned memory is host memory that all devices reach at the same address. */
+    /* SYNCHRONIZING, both. Pinned memory is host memory that all devices reach at the same address.
+     */
     weft_status (*allocate)(struct device *device, uint64_t size, bool pinned, void **base);
     void (*release)(struct device *device, void *base);
 
@@ -99,15 +101,16 @@ struct device_ops {
     /* Waits for all that the stream has. */
     weft_status (*finish)(struct device *device, void *stream);
     /* Queues a store of `value` to words[0], then a wait for words[1] to reach it. Both pinned. */
-    weft_status (*hold)(struct device *device, void *stream, void *words, uint32_t value);
+    weft_status (*queue_wait)(struct device *device, void *stream, void *words, uint32_t value);
 
-    weft_status (*share)(struct device *device, void *base, uint8_t handle[64]);
+    weft_status (*export_handle)(struct device *device, void *base, uint8_t handle[64]);
     weft_status (*map)(struct device *device, const uint8_t handle[64], void **base);
-    void (*unmap)(struct device *device, void *base); /* STALLS */
+    void (*unmap)(struct device *device, void *base); /* SYNCHRONIZING */
     /* A dma-buf of whole pages of one allocation, for a NIC. The caller closes it. */
     weft_status (*dmabuf)(struct device *device, void *base, uint64_t size, int *fd);
 
-    /* STALLS, both. `image` is PTX that ends with a 0. A kernel that was found is fully loaded. */
+    /* SYNCHRONIZING, both. `image` is PTX that ends with a 0. A kernel that was found is fully
+     * loaded. */
     weft_status (*load)(struct device *device, const void *image, void **module);
     weft_status (*kernel)(struct device *device, void *module, const char *name, void **kernel);
     weft_status (*launch)(struct device *device, void *stream, void *kernel,
@@ -118,7 +121,7 @@ extern const struct device_ops cuda_ops;
 
 /* ---- Finding devices ---- */
 
-/* Without a stream to order the data, it may stall at the first use of an allocation too. */
+/* With no stream to order the data, the first use of an allocation is SYNCHRONIZING too. */
 static inline weft_status device_find(const void *address, weft_memory stated,
                                       struct device **device) {
     return device_find_for(address, stated, NULL, device);
@@ -136,31 +139,34 @@ void devices_drain(void);
 /* One fact for each kind. It loads and starts nothing. */
 void devices_describe(void (*visit)(void *user, const weft_fact *fact), void *user);
 
-/* Calls `drop`, which is the kind's release, unmap or forget, as soon as that may stall. */
-void device_discard(struct device *device, void *thing, void (*drop)(struct device *, void *));
+/* Calls `drop`, which is the kind's release, unmap or forget, as soon as a SYNCHRONIZING call is
+ * safe. */
+void device_discard(struct device *device, void *object, void (*drop)(struct device *, void *));
 
-/* ---- Gates: a place in a caller's stream, where its later work waits for the host ---- */
+/* ---- Stream waits: places in a caller's stream where its later work waits for the host ---- */
 
 struct stream_wait {
     struct device *device; /* NULL unless it is inserted; it then counts as reached and released */
-    struct gate_slot *slot;
+    struct wait_words *words;
     uint32_t value;
 };
 
-/* Queues a closed gate. It blocks while the stream's queue is full, so hold no worker. */
-weft_status stream_wait_insert(struct stream_wait *gate, struct device *device, void *stream);
+/* It blocks while the stream's queue is full, so hold no worker. */
+weft_status stream_wait_insert(struct stream_wait *wait, struct device *device, void *stream);
 /* Whether the stream's earlier work is done. One load, with no call to the driver. */
-bool stream_wait_reached(const struct stream_wait *gate);
-/* Once for each gate, reached or not. Work on the device's own stream must have ended. */
-void stream_wait_release(struct stream_wait *gate);
+bool stream_wait_reached(const struct stream_wait *wait);
+/* Lets the stream go on, whether it has reached the wait or not. Work on the device's own stream
+ * must have ended. */
+void stream_wait_release(struct stream_wait *wait);
 /* Counts work on a device that waits for other processes, which may in turn wait for this one. */
 void device_count_waiters(int change);
-/* Whether any gate of this process is closed. */
+/* Whether any stream wait of this process is inserted and not yet released. */
 bool stream_waits_exist(void);
-/* For a call that STALLS. False while a gate is closed, or if there are waiters and the call is not
- * one to end them. Otherwise no thread can close a gate until device_stall_end(). */
-bool device_stall_begin(bool despite_waiters);
-void device_stall_end(void);
+/* Precedes a SYNCHRONIZING call. False while a stream wait exists, or if there are waiters and the
+ * call is not one to end them. Otherwise no thread can insert a stream wait until
+ * device_sync_end(). */
+bool device_sync_begin(bool despite_waiters);
+void device_sync_end(void);
 
 /* ---- Memory of other processes of this host ---- */
 
@@ -170,9 +176,9 @@ bool device_export(struct device *device, const void *address, struct device_sha
 struct device_import;
 
 /* Where `size` bytes at the owner's `address` are in this process, for use by `device`; or NULL,
- * with a sentence, and then the data has to travel some other way. Mappings are cached, and one of
- * an allocation that its owner has replaced is never given. It never stalls while a gate is closed.
- */
+ * with an error message, and then the data has to travel some other way. Mappings are cached, and
+ * one of an allocation that its owner has replaced is never given. It makes no SYNCHRONIZING call
+ * while a stream wait exists. */
 void *device_import(struct device *device, const struct device_share *share, uint64_t address,
                     uint64_t size, struct device_import **import);
 /* Closes the mappings of that process's memory, each once it is not in use, so that it is freed. */

@@ -44,7 +44,8 @@ bool device_export(struct device *device, const void *address, struct device_sha
     device->ops->locate(address, &where);
     *share = (struct device_share){
         .process = this_process(), .base = (uintptr_t)where.base, .size = where.size};
-    if (where.exportable && device->ops->share(device, where.base, share->handle) == WEFT_OK)
+    if (where.exportable &&
+        device->ops->export_handle(device, where.base, share->handle) == WEFT_OK)
         share->id = where.id + 1;
     return share->id;
 }
@@ -54,11 +55,11 @@ static struct device_import *import_of(struct list *node) {
 }
 
 static bool close_import(struct device_import *import) {
-    if (import->users || (import->base && !device_stall_begin(false)))
+    if (import->users || (import->base && !device_sync_begin(false)))
         return false;
     if (import->base) {
         import->device->ops->unmap(import->device, import->base);
-        device_stall_end();
+        device_sync_end();
     }
     list_remove(&import->node);
     free(import);
@@ -73,7 +74,7 @@ static void close_all_of(uint64_t process) {
 
 /* The driver refuses an allocation while one that was at its place is mapped. False if that stays.
  */
-static bool make_room(const struct device_share *share, uint64_t now) {
+static bool evict_for(const struct device_share *share, uint64_t now) {
     bool clear = true;
     size_t count = 0;
     LIST_EACH (node, &imports) {
@@ -114,7 +115,7 @@ static struct device_import *find(struct device *device, const struct device_sha
             return import;
         }
     }
-    struct device_import *import = make_room(share, now) ? malloc(sizeof *import) : NULL;
+    struct device_import *import = evict_for(share, now) ? malloc(sizeof *import) : NULL;
     if (!import) {
         error_write("the mapping of an earlier allocation at that place cannot be closed yet");
         return NULL;

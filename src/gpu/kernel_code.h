@@ -9,7 +9,7 @@
 #include <stdbool.h>
 #include <string.h>
 
-#include "gpu/kernel_jobs.h"
+#include "gpu/kernel_args.h"
 
 /* One load or store of a thread. Fewer bytes would not keep the memory busy. */
 struct __attribute__((aligned(KERNEL_VECTOR))) vector {
@@ -148,26 +148,26 @@ INLINE void lane_put(unsigned bits, uint32_t *words, unsigned lane, uint64_t x) 
 
 /* Each input is asked for before the one before it is used, so two loads are always on their way.
  * Partial results are packed into words, which keeps them in few registers. */
-INLINE void reduce_vector(const struct reduce_job *job, weft_type type, weft_reduction reduction,
+INLINE void reduce_vector(const struct reduce_args *args, weft_type type, weft_reduction reduction,
                           uint64_t at) {
     const unsigned bits = bits_of(type);
     const unsigned wide = type == WEFT_F16 || type == WEFT_BF16 ? 32 : bits;
     const unsigned lanes = 8 * KERNEL_VECTOR / bits;
     uint32_t sums[KERNEL_VECTOR / 2];
-    struct vector now = ((const struct vector *)job->from[0])[at];
-    struct vector next = ((const struct vector *)job->from[job->inputs > 1])[at];
+    struct vector now = ((const struct vector *)args->from[0])[at];
+    struct vector next = ((const struct vector *)args->from[args->inputs > 1])[at];
     UNROLL(16)
     for (unsigned lane = 0; lane < lanes; lane++)
         lane_put(wide, sums, lane, widen(type, reduction, lane_get(bits, now.words, lane)));
     UNROLL(1)
-    for (uint32_t input = 1; input < job->inputs; input++) {
+    for (uint32_t input = 1; input < args->inputs; input++) {
         uint32_t before[KERNEL_VECTOR / 2];
         UNROLL(8)
         for (unsigned word = 0; word < lanes * wide / 32; word++)
             before[word] = sums[word];
         now = next;
-        if (input + 1 < job->inputs)
-            next = ((const struct vector *)job->from[input + 1])[at];
+        if (input + 1 < args->inputs)
+            next = ((const struct vector *)args->from[input + 1])[at];
         UNROLL(16)
         for (unsigned lane = 0; lane < lanes; lane++)
             lane_put(wide, sums, lane,
@@ -177,23 +177,23 @@ INLINE void reduce_vector(const struct reduce_job *job, weft_type type, weft_red
     UNROLL(16)
     for (unsigned lane = 0; lane < lanes; lane++)
         lane_put(bits, now.words, lane,
-                 finish(type, reduction, lane_get(wide, sums, lane), job->inputs));
-    ((struct vector *)job->to)[at] = now;
-    if (job->also)
-        ((struct vector *)job->also)[at] = now;
+                 finish(type, reduction, lane_get(wide, sums, lane), args->inputs));
+    ((struct vector *)args->to)[at] = now;
+    if (args->also)
+        ((struct vector *)args->also)[at] = now;
 }
 
 /* Sums get code of their own. That for every operation would take the driver long to compile. */
-INLINE void reduce_vectors(const struct reduce_job *job, weft_type type, uint64_t vectors,
+INLINE void reduce_vectors(const struct reduce_args *args, weft_type type, uint64_t vectors,
                            uint64_t thread, uint64_t threads) {
     UNROLL(1)
-    for (uint64_t at = thread; job->type == type && at < vectors; at += threads) {
-        if (job->reduction == WEFT_SUM && type >= WEFT_U8)
-            reduce_vector(job, type, WEFT_SUM, at);
+    for (uint64_t at = thread; args->type == type && at < vectors; at += threads) {
+        if (args->reduction == WEFT_SUM && type >= WEFT_U8)
+            reduce_vector(args, type, WEFT_SUM, at);
         else /* integers come here as signed ones only to be ordered */
-            reduce_vector(job, type,
-                          type < WEFT_U8 && job->reduction != WEFT_MIN ? WEFT_MAX : job->reduction,
-                          at);
+            reduce_vector(
+                args, type,
+                type < WEFT_U8 && args->reduction != WEFT_MIN ? WEFT_MAX : args->reduction, at);
     }
 }
 
@@ -223,79 +223,79 @@ INLINE void store(char *to, unsigned bytes, uint64_t x) {
 }
 
 /* Of the value and index at `y` against those at `x`. Here the two zeros are equal. */
-INLINE bool location_wins(const struct reduce_job *job, const char *y, const char *x) {
-    weft_type type = job->type;
+INLINE bool location_wins(const struct reduce_args *args, const char *y, const char *x) {
+    weft_type type = args->type;
     uint64_t a = load(x, bits_of(type) / 8);
     uint64_t b = load(y, bits_of(type) / 8);
     if (is_nan(type, a) != is_nan(type, b))
         return is_nan(type, b);
     if (is_nan(type, a) || a == b || (type >= WEFT_F16 && !((a | b) & ~sign_of(type))))
-        return (int32_t)load(y + job->size / 2, 4) < (int32_t)load(x + job->size / 2, 4);
-    return (rank_of(type, b) < rank_of(type, a)) == (job->reduction == WEFT_MINLOC);
+        return (int32_t)load(y + args->size / 2, 4) < (int32_t)load(x + args->size / 2, 4);
+    return (rank_of(type, b) < rank_of(type, a)) == (args->reduction == WEFT_MINLOC);
 }
 
-INLINE uint64_t average_integers(const struct reduce_job *job, uint64_t offset) {
-    __int128 bias = job->type < WEFT_U8 ? sign_of(job->type) : 0;
+INLINE uint64_t average_integers(const struct reduce_args *args, uint64_t offset) {
+    __int128 bias = args->type < WEFT_U8 ? sign_of(args->type) : 0;
     __int128 sum = 0;
     UNROLL(1)
-    for (uint32_t input = 0; input < job->inputs; input++)
-        sum += rank_of(job->type, load(job->from[input] + offset, job->size)) - bias;
-    return (uint64_t)(sum / job->inputs);
+    for (uint32_t input = 0; input < args->inputs; input++)
+        sum += rank_of(args->type, load(args->from[input] + offset, args->size)) - bias;
+    return (uint64_t)(sum / args->inputs);
 }
 
-INLINE void reduce_element(const struct reduce_job *job, uint64_t offset) {
-    weft_type type = job->type;
-    weft_reduction reduction = job->reduction;
-    const char *best = job->from[0] + offset;
+INLINE void reduce_element(const struct reduce_args *args, uint64_t offset) {
+    weft_type type = args->type;
+    weft_reduction reduction = args->reduction;
+    const char *best = args->from[0] + offset;
     UNROLL(1)
-    for (uint32_t input = 1; reduction >= WEFT_MINLOC && input < job->inputs; input++)
-        if (location_wins(job, job->from[input] + offset, best))
-            best = job->from[input] + offset;
-    unsigned bytes = job->size < 8 ? job->size : 8;
+    for (uint32_t input = 1; reduction >= WEFT_MINLOC && input < args->inputs; input++)
+        if (location_wins(args, args->from[input] + offset, best))
+            best = args->from[input] + offset;
+    unsigned bytes = args->size < 8 ? args->size : 8;
     UNROLL(1)
-    for (unsigned part = 0; part < job->size; part += bytes) {
+    for (unsigned part = 0; part < args->size; part += bytes) {
         uint64_t x = load(best + part, bytes);
         if (reduction == WEFT_AVERAGE && type < WEFT_F16) {
-            x = average_integers(job, offset);
+            x = average_integers(args, offset);
         } else if (reduction < WEFT_MINLOC) {
             x = widen(type, reduction, x);
             UNROLL(1)
-            for (uint32_t input = 1; input < job->inputs; input++)
+            for (uint32_t input = 1; input < args->inputs; input++)
                 x = combine(type, reduction, x,
-                            widen(type, reduction, load(job->from[input] + offset, bytes)));
-            x = finish(type, reduction, x, job->inputs);
+                            widen(type, reduction, load(args->from[input] + offset, bytes)));
+            x = finish(type, reduction, x, args->inputs);
         }
-        store(job->to + offset + part, bytes, x);
-        if (job->also)
-            store(job->also + offset + part, bytes, x);
+        store(args->to + offset + part, bytes, x);
+        if (args->also)
+            store(args->also + offset + part, bytes, x);
     }
 }
 
-INLINE void reduce_thread(const struct reduce_job *job, uint64_t thread, uint64_t threads) {
-    uintptr_t addresses = (uintptr_t)job->to | (uintptr_t)job->also;
+INLINE void reduce_thread(const struct reduce_args *args, uint64_t thread, uint64_t threads) {
+    uintptr_t addresses = (uintptr_t)args->to | (uintptr_t)args->also;
     UNROLL(1)
-    for (uint32_t input = 0; input < job->inputs; input++)
-        addresses |= (uintptr_t)job->from[input];
-    bool rare = job->reduction >= WEFT_MINLOC || job->type > WEFT_F64 ||
-                (job->reduction == WEFT_AVERAGE && job->type < WEFT_F16);
-    uint64_t bytes = job->count * job->size;
+    for (uint32_t input = 0; input < args->inputs; input++)
+        addresses |= (uintptr_t)args->from[input];
+    bool rare = args->reduction >= WEFT_MINLOC || args->type > WEFT_F64 ||
+                (args->reduction == WEFT_AVERAGE && args->type < WEFT_F16);
+    uint64_t bytes = args->count * args->size;
     uint64_t vectors = rare || addresses % KERNEL_VECTOR ? 0 : bytes / KERNEL_VECTOR;
-    reduce_vectors(job, WEFT_F32, vectors, thread, threads);
-    reduce_vectors(job, WEFT_BF16, vectors, thread, threads);
-    reduce_vectors(job, WEFT_F16, vectors, thread, threads);
-    reduce_vectors(job, WEFT_F64, vectors, thread, threads);
-    reduce_vectors(job, WEFT_U8, vectors, thread, threads);
-    reduce_vectors(job, WEFT_U16, vectors, thread, threads);
-    reduce_vectors(job, WEFT_U32, vectors, thread, threads);
-    reduce_vectors(job, WEFT_U64, vectors, thread, threads);
-    reduce_vectors(job, WEFT_I8, vectors, thread, threads);
-    reduce_vectors(job, WEFT_I16, vectors, thread, threads);
-    reduce_vectors(job, WEFT_I32, vectors, thread, threads);
-    reduce_vectors(job, WEFT_I64, vectors, thread, threads);
+    reduce_vectors(args, WEFT_F32, vectors, thread, threads);
+    reduce_vectors(args, WEFT_BF16, vectors, thread, threads);
+    reduce_vectors(args, WEFT_F16, vectors, thread, threads);
+    reduce_vectors(args, WEFT_F64, vectors, thread, threads);
+    reduce_vectors(args, WEFT_U8, vectors, thread, threads);
+    reduce_vectors(args, WEFT_U16, vectors, thread, threads);
+    reduce_vectors(args, WEFT_U32, vectors, thread, threads);
+    reduce_vectors(args, WEFT_U64, vectors, thread, threads);
+    reduce_vectors(args, WEFT_I8, vectors, thread, threads);
+    reduce_vectors(args, WEFT_I16, vectors, thread, threads);
+    reduce_vectors(args, WEFT_I32, vectors, thread, threads);
+    reduce_vectors(args, WEFT_I64, vectors, thread, threads);
     UNROLL(1)
-    for (uint64_t offset = vectors * KERNEL_VECTOR + thread * job->size; offset < bytes;
-         offset += threads * job->size)
-        reduce_element(job, offset);
+    for (uint64_t offset = vectors * KERNEL_VECTOR + thread * args->size; offset < bytes;
+         offset += threads * args->size)
+        reduce_element(args, offset);
 }
 
 /* ---- Copying ---- */
@@ -323,9 +323,9 @@ INLINE void copy_thread(const struct copy_runs *runs, uint64_t thread, uint64_t 
     }
 }
 
-INLINE void copy_block_thread(const struct copy_job *job, uint32_t block, uint32_t blocks,
+INLINE void copy_block_thread(const struct copy_args *args, uint32_t block, uint32_t blocks,
                               uint32_t thread) {
-    copy_thread(&job->list[block % job->count],
-                (uint64_t)(block / job->count) * KERNEL_THREADS + thread,
-                (uint64_t)(blocks / job->count) * KERNEL_THREADS);
+    copy_thread(&args->list[block % args->count],
+                (uint64_t)(block / args->count) * KERNEL_THREADS + thread,
+                (uint64_t)(blocks / args->count) * KERNEL_THREADS);
 }

@@ -1,4 +1,4 @@
-/* Loads the kernels, once for each device, and cuts work into their jobs. */
+/* Loads the kernels, once for each device, and cuts work into launches. */
 #include "gpu/kernels.h"
 
 #include "base/log.h"
@@ -42,8 +42,8 @@ static uint64_t vectors_in(uint64_t bytes) {
 }
 
 static weft_status launch(struct device *device, void *stream, void *kernel, unsigned blocks,
-                          void *job) {
-    struct device_launch how = {blocks, KERNEL_THREADS, &job};
+                          void *args) {
+    struct device_launch how = {blocks, KERNEL_THREADS, &args};
     return blocks ? device->ops->launch(device, stream, kernel, &how) : WEFT_OK;
 }
 
@@ -51,16 +51,16 @@ weft_status kernels_copy(struct device *device, void *stream, const struct copy_
                          size_t count) {
     weft_status status = WEFT_OK;
     for (size_t at = 0; at < count && status == WEFT_OK;) {
-        struct copy_job job = {0};
+        struct copy_args args = {0};
         uint64_t most = 0;
-        for (; at < count && job.count < COPY_LIST; at++) {
+        for (; at < count && args.count < COPY_LIST; at++) {
             uint64_t vectors = vectors_in(list[at].size) * list[at].count;
             most = max_u64(most, vectors);
             if (vectors)
-                job.list[job.count++] = list[at];
+                args.list[args.count++] = list[at];
         }
-        status =
-            launch(device, stream, device->copy_kernel, job.count * blocks_for(device, most), &job);
+        status = launch(device, stream, device->copy_kernel, args.count * blocks_for(device, most),
+                        &args);
     }
     return status;
 }
@@ -71,18 +71,18 @@ bool kernels_can_reduce(weft_type type, weft_reduction reduction) {
            (type != WEFT_COMPLEX_F64 || reduction != WEFT_PRODUCT);
 }
 
-weft_status kernels_reduce(struct device *device, struct reduce_job job) {
-    bool needs_sign = job.reduction >= WEFT_MINLOC ||
-                      (job.reduction >= WEFT_MIN && job.reduction <= WEFT_AVERAGE);
-    if (job.type == WEFT_BOOL) {
-        job.type = WEFT_U8;
-    } else if (job.type < WEFT_U8 && !needs_sign) {
-        job.type += WEFT_U8 - WEFT_I8;
-    } else if (job.type >= WEFT_COMPLEX_F32 && job.reduction != WEFT_PRODUCT) {
-        job.type = job.type == WEFT_COMPLEX_F32 ? WEFT_F32 : WEFT_F64;
-        job.size /= 2;
-        job.count *= 2;
+weft_status kernels_reduce(struct device *device, struct reduce_args args) {
+    bool needs_sign = args.reduction >= WEFT_MINLOC ||
+                      (args.reduction >= WEFT_MIN && args.reduction <= WEFT_AVERAGE);
+    if (args.type == WEFT_BOOL) {
+        args.type = WEFT_U8;
+    } else if (args.type < WEFT_U8 && !needs_sign) {
+        args.type += WEFT_U8 - WEFT_I8;
+    } else if (args.type >= WEFT_COMPLEX_F32 && args.reduction != WEFT_PRODUCT) {
+        args.type = args.type == WEFT_COMPLEX_F32 ? WEFT_F32 : WEFT_F64;
+        args.size /= 2;
+        args.count *= 2;
     }
     return launch(device, device->stream, device->reduce_kernel,
-                  blocks_for(device, vectors_in(job.count * job.size)), &job);
+                  blocks_for(device, vectors_in(args.count * args.size)), &args);
 }

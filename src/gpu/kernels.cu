@@ -22,12 +22,12 @@ INLINE uint16_t half_round(uint32_t bits) {
 
 /* Four blocks on each multiprocessor, with two loads a thread, have 32 KiB on their way. */
 extern "C" __global__ void __launch_bounds__(KERNEL_THREADS, 4)
-    reduce_kernel(const __grid_constant__ reduce_job job) {
-    reduce_thread(&job, (uint64_t)blockIdx.x * KERNEL_THREADS + threadIdx.x,
+    reduce_kernel(const __grid_constant__ reduce_args args) {
+    reduce_thread(&args, (uint64_t)blockIdx.x * KERNEL_THREADS + threadIdx.x,
                   (uint64_t)gridDim.x * KERNEL_THREADS);
 }
 
 extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
-    copy_kernel(const __grid_constant__ copy_job job) {
-    copy_block_thread(&job, blockIdx.x, gridDim.x, threadIdx.x);
+    copy_kernel(const __grid_constant__ copy_args args) {
+    copy_block_thread(&args, blockIdx.x, gridDim.x, threadIdx.x);
 }

@@ -3,12 +3,12 @@
 #pragma once
 
 #include "gpu/device.h"
-#include "gpu/kernel_jobs.h"
+#include "gpu/kernel_args.h"
 
 /* PTX that ends with a 0. It is empty in a build without nvcc. */
 extern const char kernel_image[];
 
-/* STALLS. A failure is a warning. */
+/* SYNCHRONIZING. A failure is a warning. */
 void kernels_load(struct device *device);
 /* Without its kernels, a device's work goes through the host. */
 static inline bool kernels_ready(const struct device *device) {
@@ -27,4 +27,4 @@ weft_status kernels_copy(struct device *device, void *stream, const struct copy_
 /* Of a pair that reducer_init() accepts. */
 bool kernels_can_reduce(weft_type type, weft_reduction reduction);
 /* As reduce_many(). */
-weft_status kernels_reduce(struct device *device, struct reduce_job job);
+weft_status kernels_reduce(struct device *device, struct reduce_args args);

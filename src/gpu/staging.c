@@ -187,11 +187,11 @@ void *stage_place(struct span *span, uint64_t offset, uint64_t size) {
 void stage_write(struct span *span, uint64_t offset, const void *bytes, uint64_t size) {
     for (uint64_t done = 0, part; done < size; done += part) {
         part = min_u64(size - done, HALF);
-        char *room = stage_place(span, offset + done, part);
-        if (!room)
+        char *place = stage_place(span, offset + done, part);
+        if (!place)
             return;
-        if (room != bytes)
-            memcpy(room, (const char *)bytes + done, part);
+        if (place != bytes)
+            memcpy(place, (const char *)bytes + done, part);
         if ((span->stage->held += part) == HALF)
             flush(span);
     }

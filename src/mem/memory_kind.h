@@ -6,6 +6,8 @@
 
 #include "base/common.h"
 
+#define MEMORY_KIND_LAST WEFT_MEMORY_CUDA
+
 /* Its first member is the weft_layout that marks a span as lying on it. */
 struct device;
 struct span;
@@ -19,14 +21,14 @@ static ALWAYS_INLINE bool device_suspected(void) {
     return *atomic_load_explicit(&device_hint, memory_order_acquire) != 0;
 }
 
-/* Whether memory that is said to be of this kind needs no look. */
+/* Whether memory of this stated kind is sure to be the host's, without asking a driver. */
 static ALWAYS_INLINE bool memory_is_hosts(weft_memory stated) {
     return LIKELY(stated == WEFT_MEMORY_DETECT) ? !device_suspected() : stated == WEFT_MEMORY_HOST;
 }
 
-/* The device of device or managed memory, or NULL for host memory, pinned or not. `stated` is the
- * caller's word: WEFT_MEMORY_HOST is believed, and a device kind is checked. At the first use of a
- * device it STALLS, but no gate can be closed on that one then. */
+/* Finds the device of device or managed memory, or NULL for host memory, pinned or not. `stated` is
+ * the kind that the caller gave: WEFT_MEMORY_HOST is believed, and a device kind is checked. The
+ * first use of a device may wait for all work on it, but Weft holds none of its streams then. */
 weft_status device_find_for(const void *address, weft_memory stated, const void *stream,
                             struct device **device);
 

@@ -34,7 +34,7 @@ size_t type_size(weft_type type);
 const char *type_name(weft_type type);
 const char *reduction_name(weft_reduction reduction);
 
-/* WEFT_ERR_INVALID, with a sentence, for a pair that has no meaning. It costs a table look-up. For
+/* WEFT_ERR_INVALID, with a message, for a pair that has no meaning. It costs a table look-up. For
  * WEFT_MINLOC and WEFT_MAXLOC, `size` is that of the struct. */
 weft_status reducer_init(struct reducer *reducer, weft_type type, weft_reduction reduction);
 void reducer_init_user(struct reducer *reducer, uint32_t size, reduce_fn combine, void *user);

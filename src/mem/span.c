@@ -88,7 +88,7 @@ weft_status span_init(struct span *span, const char *call, const weft_buffer *bu
                       enum span_use use) {
     weft_memory memory = buffer->memory;
     *span = (struct span){.base = buffer->base, .length = buffer->length, .layout = buffer->layout};
-    if ((unsigned)memory > WEFT_MEMORY_CUDA)
+    if ((unsigned)memory > MEMORY_KIND_LAST)
         return error_set(WEFT_ERR_INVALID, "%s: unknown memory kind %d", call, (int)memory);
     weft_status status = check_layout(span, call, use);
     if (LIKELY(status != WEFT_OK || memory_is_hosts(memory)))

@@ -25,8 +25,8 @@ struct span {
     };
 };
 
-/* A span on a device has that device's mark as its layout, so whatever handles layouts keeps its
- * hands off the memory. NULL for host memory. */
+/* A span on a device has that device's `mark` as its layout, so code for contiguous spans never
+ * touches the memory. NULL for host memory. */
 static inline struct device *span_device(const struct span *span) {
     return span->layout && !span->layout->kind ? (struct device *)span->layout : NULL;
 }

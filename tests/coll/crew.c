@@ -6,13 +6,13 @@
 
 const char *const crew_transports[2] = {"shm", "tcp"};
 
-struct job {
+struct crew_args {
     uint64_t flags;
     void (*body)(weft_team *world);
 };
 
 static void member_main(int rank, void *arg) {
-    const struct job *job = arg;
+    const struct crew_args *crew = arg;
     const char *settings[] = {test_format("WEFT_TRANSPORTS=%s", test_variant()),
                               "WEFT_INTERFACES=lo", NULL};
     weft_context *context;
@@ -21,18 +21,19 @@ static void member_main(int rank, void *arg) {
     weft_address own;
     weft_address all[RANKS_MOST];
     assert_ok(weft_context_open(WEFT_ARGS(weft_context_args, .settings = settings), &context));
-    assert_ok(weft_worker_open(context, WEFT_ARGS(weft_worker_args, .flags = job->flags), &worker));
+    assert_ok(
+        weft_worker_open(context, WEFT_ARGS(weft_worker_args, .flags = crew->flags), &worker));
     assert_ok(weft_worker_address(worker, &own));
     ranks_share(&own, sizeof own, all);
     assert_ok(team_open_world(worker, rank, ranks_count(), all, NULL, &world));
-    job->body(world);
+    crew->body(world);
     weft_team_close(world);
     weft_worker_close(worker);
     weft_context_close(context);
 }
 
 void crew_run_with(int size, uint64_t flags, void (*body)(weft_team *world)) {
-    ranks_run(size, member_main, &(struct job){flags, body});
+    ranks_run(size, member_main, &(struct crew_args){flags, body});
 }
 
 void crew_run(int size, void (*body)(weft_team *world)) {

@@ -22,7 +22,7 @@ TEST_EACH(a_hung_job_says_who_has_not_entered, transports) {
         command_start("WEFT_LOG=warn WEFT_WARN_AFTER=100ms WEFT_TRANSPORTS=%s " WEFT
                       " run -n 4 " ACTOR " absent 2>&1",
                       test_variant());
-    /* Only the desks show where a member is that makes no progress. */
+    /* Only shared memory shows where a member is that makes no progress. */
     const char *who =
         strcmp(test_variant(), "shm") == 0
             ? "(collective 2): ranks 1, 3 have not entered it"

@@ -88,8 +88,8 @@ TEST(a_path_is_connected_once) {
 
 TEST(a_worker_keeps_the_causes_of_its_last_failed_teams_only) {
     connect_client();
-    struct hub *hub;
-    assert_ok(hub_of(server, &hub));
+    struct team_module *module;
+    assert_ok(team_module_of(server, &module));
     for (int i = 0; i < 3 * RECORDS_KEPT; i++) {
         weft_team *team;
         assert_ok(weft_team_open(
@@ -98,8 +98,8 @@ TEST(a_worker_keeps_the_causes_of_its_last_failed_teams_only) {
         weft_team_close(team);
     }
     size_t kept = 0;
-    for (size_t i = 0; i < hub->registry.records.capacity; i++) {
-        const struct record *record = hub->registry.records.slots[i].value;
+    for (size_t i = 0; i < module->registry.records.capacity; i++) {
+        const struct record *record = module->registry.records.slots[i].value;
         kept += record && record->cause;
     }
     assert_int_equal(kept, RECORDS_KEPT);
@@ -113,14 +113,14 @@ TEST(letters_from_a_client_without_the_key_cost_nothing) {
     assert_ok(weft_team_open(server, WEFT_ARGS(weft_team_args, .members = 1, .addresses = &address),
                              &team, NULL));
     for (uint8_t keyless = 0; keyless < 2; keyless++) {
-        size_t records = team->hub->registry.records.count, fetches = to_client->ops.count;
+        size_t records = team->module->registry.records.count, fetches = to_client->ops.count;
         uint8_t news[43] = {2, CONTROL_FAILED, [6] = keyless};
         uint64_t envelope[] = {1 + keyless, 10 * MIB, 0};
         to_client->keyless = keyless;
         send_frame(wire_head(FRAME_MESSAGE, LANE_TEAM, 0, 0), news, sizeof news);
         send_frame(wire_head(FRAME_MESSAGE, LANE_TEAM | WIRE_REMOTE, 0, 0), envelope,
                    sizeof envelope);
-        assert_int_equal(team->hub->registry.records.count, records + !keyless);
+        assert_int_equal(team->module->registry.records.count, records + !keyless);
         assert_int_equal(to_client->ops.count, fetches + !keyless);
     }
     weft_team_close(team);

@@ -10,7 +10,7 @@ enum { HUGE = 1600003 };
 
 extern const char *const gpu_paths[3];
 
-/* A and B, connected. Weft has opened the device, which may stall. */
+/* A and B, connected. Weft has opened the device, which may synchronize it. */
 void pair_open(void);
 /* What a peer's notes say of copies from device to device. */
 const struct note *device_copies(const weft_peer *peer);

@@ -1,4 +1,4 @@
-/* What takes the kernels seconds: compiling for devices, rounds of whole trays, and their speed. */
+/* What takes the kernels seconds: compiling for devices, whole scratch buffers, and their speed. */
 #include <jansson.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -52,7 +52,7 @@ static void large(weft_team *world) {
                      COUNT_OF(kinds));
 }
 
-TEST(calls_that_outgrow_a_tray_or_a_poll_take_several_turns) {
+TEST(calls_that_outgrow_a_scratch_buffer_or_a_poll_take_several_turns) {
     require_kernels();
     squad_run(3, large);
     setenv("WEFT_TRANSPORTS", "tcp", 1);
@@ -105,12 +105,12 @@ TEST(the_reduce_kernel_is_nearly_as_fast_as_the_memory) {
     struct device *device;
     double rates[2];
     assert_ok(device_find(all, WEFT_MEMORY_CUDA, &device));
-    struct reduce_job job = {
+    struct reduce_args args = {
         all, .from = {all + bytes, all + 2 * bytes}, bytes / 4, 2, 4, WEFT_F32, WEFT_SUM};
     for (int round = 0; round < 4; round++) {
         double start = now_seconds();
         for (int call = 0; call < CALLS; call++)
-            assert_ok(round % 2 ? kernels_reduce(device, job)
+            assert_ok(round % 2 ? kernels_reduce(device, args)
                                 : device->ops->copy(device, device->stream, all, 0, all + bytes, 0,
                                                     bytes, 1));
         assert_ok(device->ops->finish(device, device->stream));

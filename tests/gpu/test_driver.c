@@ -81,7 +81,7 @@ TEST(blocking_copies_are_made_to_land_before_they_return) {
     void *base = gpu_alloc(100);
     struct device *device = device_at(base);
     device->ops->locate(base, &where);
-    assert_false(where.lags);
+    assert_false(where.copies_lag);
 }
 
 TEST(the_threads_context_is_left_as_it_was) {
@@ -96,25 +96,25 @@ TEST(the_threads_context_is_left_as_it_was) {
     assert_null(context);
 }
 
-TEST(a_gate_holds_later_work_and_sees_earlier_work_end) {
+TEST(a_stream_wait_holds_later_work_and_sees_earlier_work_end) {
     gpu_start();
     char *memory = gpu_alloc(64);
     char *pinned = gpu_alloc_kind(ON_PINNED, 64);
     void *stream = gpu_stream();
     struct device *device = device_at(memory);
-    struct stream_wait gate;
+    struct stream_wait wait;
     unsigned block = gpu_block(stream);
-    assert_ok(stream_wait_insert(&gate, device, stream));
+    assert_ok(stream_wait_insert(&wait, device, stream));
     gpu_queue_copy(stream, pinned, memory, 64);
     sleep_ms(3);
-    assert_false(stream_wait_reached(&gate));
+    assert_false(stream_wait_reached(&wait));
     gpu_unblock(block);
-    while (!stream_wait_reached(&gate))
+    while (!stream_wait_reached(&wait))
         sleep_ms(1);
-    assert_false(device_stall_begin(true));
+    assert_false(device_sync_begin(true));
     gpu_fill(memory, 64, 5);
     assert_false(gpu_is_idle(stream));
-    stream_wait_release(&gate);
+    stream_wait_release(&wait);
     gpu_sync(stream);
     assert_pattern(pinned, 64, 5);
     assert_false(stream_waits_exist());
@@ -127,18 +127,18 @@ static void free_at_exit(void) {
 }
 
 /* Returns what it has written to stderr. */
-static const char *exit_with_closed_gates(const char *loading) {
+static const char *exit_with_stream_waits(const char *loading) {
     (void)fflush(NULL);
     pid_t child = fork();
     if (!child) {
-        struct stream_wait gate;
+        struct stream_wait wait;
         setenv("CUDA_MODULE_LOADING", loading, 1);
         assert_non_null(freopen("stderr", "w", stderr));
         gpu_start();
         struct device *device = device_at(freed_at_exit = gpu_alloc(8));
         assert_int_equal(atexit(free_at_exit), 0);
         for (int i = 0; i < 2; i++)
-            assert_ok(stream_wait_insert(&gate, device, gpu_stream()));
+            assert_ok(stream_wait_insert(&wait, device, gpu_stream()));
         exit(7);
     }
     int status;
@@ -149,8 +149,8 @@ static const char *exit_with_closed_gates(const char *loading) {
 
 TEST(an_exit_lets_streams_go_and_lazy_loading_is_warned_of_once) {
     gpu_offer_to_commands();
-    assert_string_equal(exit_with_closed_gates("EAGER"), "");
-    const char *text = exit_with_closed_gates("LAZY");
+    assert_string_equal(exit_with_stream_waits("EAGER"), "");
+    const char *text = exit_with_stream_waits("LAZY");
     assert_contains(text, "set CUDA_MODULE_LOADING=EAGER");
     assert_string_equal(strchr(text, '\n'), "\n");
 }

@@ -33,31 +33,31 @@ static void fill_awkwardly(uint8_t *bytes, size_t size, size_t word) {
 
 /* Inputs lie `room` apart, and behind them are the two results. */
 static void compare(struct device *device, const uint8_t *host, char *there, size_t room,
-                    struct reduce_job job, size_t shift) {
+                    struct reduce_args args, size_t shift) {
     struct reducer reducer;
     const void *from[REDUCE_INPUTS];
-    size_t bytes = room * (job.inputs + 2);
-    assert_ok(reducer_init(&reducer, job.type, job.reduction));
-    for (uint32_t input = 0; input < job.inputs; input++) {
+    size_t bytes = room * (args.inputs + 2);
+    assert_ok(reducer_init(&reducer, args.type, args.reduction));
+    for (uint32_t input = 0; input < args.inputs; input++) {
         from[input] = host + input * room + shift;
-        job.from[input] = there + input * room + shift;
+        args.from[input] = there + input * room + shift;
     }
-    size_t to = (job.inputs % 2 ? job.inputs - 1 : job.inputs) * room + shift;
-    size_t also = (job.inputs + 1) * room + shift;
-    job.size = reducer.size;
-    job.to = there + to;
-    job.also = there + also;
+    size_t to = (args.inputs % 2 ? args.inputs - 1 : args.inputs) * room + shift;
+    size_t also = (args.inputs + 1) * room + shift;
+    args.size = reducer.size;
+    args.to = there + to;
+    args.also = there + also;
     gpu_write(there, host, bytes);
-    assert_ok(kernels_reduce(device, job));
+    assert_ok(kernels_reduce(device, args));
     assert_ok(device->ops->finish(device, device->stream));
     uint8_t *expected = memcpy(test_alloc(bytes), host, bytes);
-    assert_ok(reduce_many(&reducer, expected + to, from, job.inputs, job.count));
-    memcpy(expected + also, expected + to, job.count * job.size);
+    assert_ok(reduce_many(&reducer, expected + to, from, args.inputs, args.count));
+    memcpy(expected + also, expected + to, args.count * args.size);
     const uint8_t *got = gpu_fetch(there, bytes);
     for (size_t at = 0; at < bytes; at++)
         if (got[at] != expected[at])
             test_fail("%s of %u %s, shifted by %zu: byte %zu is %#x, not %#x",
-                      reduction_name(job.reduction), job.inputs, type_name(job.type), shift,
+                      reduction_name(args.reduction), args.inputs, type_name(args.type), shift,
                       at % room, got[at], expected[at]);
 }
 
@@ -80,10 +80,10 @@ TEST(every_reduction_gives_the_hosts_bits) {
                 size_t shift = round < 4 ? 0 : round == 4 ? 1 : word;
                 fill_awkwardly(host + shift % word, ROOM * inputs[round], word);
                 compare(device, host, there, ROOM,
-                        (struct reduce_job){.count = COUNT,
-                                            .inputs = inputs[round],
-                                            .type = type,
-                                            .reduction = reduction},
+                        (struct reduce_args){.count = COUNT,
+                                             .inputs = inputs[round],
+                                             .type = type,
+                                             .reduction = reduction},
                         shift);
             }
         }
@@ -104,10 +104,10 @@ TEST(every_16_bit_float_is_widened_and_rounded_as_on_the_host) {
             host[1][at] = (uint16_t)(at % 2 ? random_u64() : at ^ random_below(4096));
         }
         compare(device, (uint8_t *)host, there, ROOM,
-                (struct reduce_job){.count = COUNT,
-                                    .inputs = 2,
-                                    .type = round % 2 ? WEFT_F16 : WEFT_BF16,
-                                    .reduction = reductions[round / 2]},
+                (struct reduce_args){.count = COUNT,
+                                     .inputs = 2,
+                                     .type = round % 2 ? WEFT_F16 : WEFT_BF16,
+                                     .reduction = reductions[round / 2]},
                 0);
     }
 }
@@ -122,7 +122,7 @@ TEST(a_grid_that_is_smaller_than_the_work_goes_round) {
     pattern_fill(host, 2 * ROOM, 1);
     for (size_t shift = 0; shift <= 8; shift += 8)
         compare(&small, host, there, ROOM,
-                (struct reduce_job){
+                (struct reduce_args){
                     .count = ROOM / 8 - 3, .inputs = 2, .type = WEFT_I64, .reduction = WEFT_SUM},
                 shift);
     struct copy_runs runs = {there + 2 * ROOM, there, 2 * ROOM - 5, .count = 1};

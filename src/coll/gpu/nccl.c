@@ -1,6 +1,6 @@
 /* GPU tasks on NCCL, if WEFT_NCCL asks for it. They go straight onto the caller's stream, with no
- * gate and no meeting, so whether a call suits NCCL follows only from what all members pass alike.
- */
+ * stream wait and no synchronization of the hosts. So whether a call suits NCCL must follow only
+ * from what all members pass alike. */
 #include <dlfcn.h>
 #include <pthread.h>
 #include <unistd.h>
@@ -13,7 +13,8 @@
 
 static struct nccl nccl;
 static bool bound;
-/* Aborts read. They keep others out of the driver, and a worker must not wait there. */
+/* Aborts hold this for reading. An abort keeps other threads out of the driver, so a worker first
+ * tries this lock for writing, and stays away if that fails. */
 static pthread_rwlock_t abort_lock = PTHREAD_RWLOCK_INITIALIZER;
 
 static void bind_library(void) {
@@ -39,11 +40,11 @@ static weft_status status_of(int result) {
                      nccl.GetErrorString(result));
 }
 
-bool nccl_suits(const struct gpu_task *gpu_task) {
-    const struct call *call = gpu_task->call;
+bool nccl_suits(const struct gpu_task *task) {
+    const struct call *call = task->call;
     const struct coll_call *coll = &call->spec.call;
-    if (!context_settings(call->team->worker->context)->nccl || !gpu_task->staged ||
-        !gpu_task->all_there || !call->whole || call->forced || call->team->size == 1 ||
+    if (!context_settings(call->team->worker->context)->nccl || !task->has_device_data ||
+        !task->all_on_device || !call->whole || call->forced || call->team->size == 1 ||
         call->shape.reducer.reduce)
         return false;
     if (!coll->reducer)
@@ -87,12 +88,12 @@ static weft_status check_ready(struct device *device) {
     return WEFT_OK;
 }
 
-void nccl_open(struct line *line, struct device *device, uint64_t timeout_ns) {
-    weft_team *team = line->team;
+void nccl_open(struct gpu_queue *queue, struct device *device, uint64_t timeout_ns) {
+    weft_team *team = queue->team;
     /* NCCL's start waits for the whole device. */
-    struct ballot ballot = {.later = !device_stall_begin(false)};
+    struct ballot ballot = {.later = !device_sync_begin(false)};
     if (!ballot.later)
-        device_stall_end();
+        device_sync_end();
     weft_status status = check_ready(device);
     if (status == WEFT_OK && team->rank == 0)
         status = status_of(nccl.GetUniqueId(&ballot.id));
@@ -101,66 +102,68 @@ void nccl_open(struct line *line, struct device *device, uint64_t timeout_ns) {
         log_line(LOG_WARN, "WEFT_NCCL has no effect on %s: %s", team->name, weft_last_error());
     if (vote(team, &ballot, timeout_ns)) {
         status =
-            status_of(nccl.CommInitRank(&line->communicator, team->size, ballot.id, team->rank));
+            status_of(nccl.CommInitRank(&queue->communicator, team->size, ballot.id, team->rank));
         ballot.never = status != WEFT_OK;
         if (ballot.never) {
-            line->communicator = NULL;
+            queue->communicator = NULL;
             log_line(LOG_WARN, "WEFT_NCCL has no effect on %s: %s", team->name, weft_last_error());
         }
-        line->nccl = vote(team, &ballot, timeout_ns) ? NCCL_READY : NCCL_OFF;
-        line->nccl_device = device;
+        queue->nccl = vote(team, &ballot, timeout_ns) ? NCCL_READY : NCCL_OFF;
+        queue->nccl_device = device;
     }
     if (ballot.never)
-        nccl_close(line);
+        nccl_close(queue);
 }
 
-/* An abort STALLS. It may wait for a kernel that only the abort of another team's ends. */
+/* An abort is SYNCHRONIZING, and may wait for a kernel that only the abort of another team ends. So
+ * each has a thread of its own. */
 static void *abort_soon(void *communicator) {
-    while (!device_stall_begin(true))
+    while (!device_sync_begin(true))
         usleep(1000);
     pthread_rwlock_rdlock(&abort_lock);
     (void)nccl.CommAbort(communicator);
     pthread_rwlock_unlock(&abort_lock);
-    device_stall_end();
+    device_sync_end();
     return NULL;
 }
 
-void nccl_close(struct line *line) {
+void nccl_close(struct gpu_queue *queue) {
     pthread_t thread;
-    if (line->communicator && !thread_start(&thread, "weft-abort", abort_soon, line->communicator))
+    if (queue->communicator &&
+        !thread_start(&thread, "weft-abort", abort_soon, queue->communicator))
         pthread_detach(thread);
-    else if (line->communicator)
-        (void)nccl.CommAbort(line->communicator);
-    line->communicator = NULL;
-    line->nccl = NCCL_OFF;
+    else if (queue->communicator)
+        (void)nccl.CommAbort(queue->communicator);
+    queue->communicator = NULL;
+    queue->nccl = NCCL_OFF;
 }
 
 /* ---- Calls ---- */
 
-static int exchange(const struct gpu_task *gpu_task, void *communicator, void *stream) {
-    const weft_team *team = gpu_task->call->team;
+static int exchange(const struct gpu_task *task, void *communicator, void *stream) {
+    const weft_team *team = task->call->team;
     int result = nccl.GroupStart();
     for (int rank = 0; rank < team->size && result == NCCL_SUCCESS; rank++) {
-        struct byte_range send = gpu_task->sends[rank];
-        struct byte_range take = gpu_task->takes[rank];
-        if (rank == team->rank && gpu_task->call->spec.call.in_place)
+        struct byte_range send = task->sends[rank];
+        struct byte_range receive = task->receives[rank];
+        if (rank == team->rank && task->call->spec.call.in_place)
             continue;
         if (send.bytes)
-            result = nccl.Send(gpu_task_source(gpu_task, rank), send.bytes, nccl_type(WEFT_U8),
-                               rank, communicator, stream);
-        if (take.bytes && result == NCCL_SUCCESS)
-            result = nccl.Recv(gpu_task_target(gpu_task, rank), take.bytes, nccl_type(WEFT_U8),
-                               rank, communicator, stream);
+            result = nccl.Send(gpu_task_source(task, rank), send.bytes, nccl_type(WEFT_U8), rank,
+                               communicator, stream);
+        if (receive.bytes && result == NCCL_SUCCESS)
+            result = nccl.Recv(gpu_task_target(task, rank), receive.bytes, nccl_type(WEFT_U8), rank,
+                               communicator, stream);
     }
     int ended = nccl.GroupEnd();
     return result == NCCL_SUCCESS ? ended : result;
 }
 
-static int enqueue(const struct gpu_task *gpu_task, void *communicator, void *stream) {
-    const struct call *call = gpu_task->call;
+static int enqueue(const struct gpu_task *task, void *communicator, void *stream) {
+    const struct call *call = task->call;
     const struct coll_call *coll = &call->spec.call;
-    const char *in = gpu_task_source(gpu_task, coll->root);
-    char *out = gpu_task_target(gpu_task, call->team->rank);
+    const char *in = gpu_task_source(task, coll->root);
+    char *out = gpu_task_target(task, call->team->rank);
     int type = nccl_type(coll->reducer ? call->shape.type : WEFT_U8);
     int reduction = nccl_reduction(call->shape.reduction);
     uint64_t count = coll->reducer ? coll->count : coll->count * coll->size;
@@ -176,42 +179,41 @@ static int enqueue(const struct gpu_task *gpu_task, void *communicator, void *st
     case COLL_REDUCE_SCATTER:
         return nccl.ReduceScatter(in, out, count, type, reduction, communicator, stream);
     default:
-        return exchange(gpu_task, communicator, stream);
+        return exchange(task, communicator, stream);
     }
 }
 
 /* Without a stream it takes the default one. On Weft's own, a kernel that waits for other members
  * would hold up the messages that they wait for. */
-weft_status nccl_start(struct gpu_task *gpu_task) {
-    struct call *call = gpu_task->call;
+weft_status nccl_start(struct gpu_task *task) {
+    struct call *call = task->call;
     weft_team *team = call->team;
     notes_use(&team->notes, "nccl", "as WEFT_NCCL asks");
     notes_count(&team->notes, "nccl", call->spec.call.count * call->element);
-    weft_status status = status_of(enqueue(gpu_task, team->line->communicator, call->stream));
+    weft_status status = status_of(enqueue(task, team->gpu_queue->communicator, call->stream));
     /* After a failure too, since a part may have been queued. */
-    weft_status recorded =
-        gpu_task->device->ops->record(gpu_task->device, call->stream, &gpu_task->event);
+    weft_status recorded = task->device->ops->record(task->device, call->stream, &task->event);
     return status == WEFT_OK ? recorded : status;
 }
 
-weft_status nccl_test_device(struct gpu_task *gpu_task) {
-    if (!gpu_task->event || pthread_rwlock_trywrlock(&abort_lock))
-        return gpu_task->event ? WEFT_PENDING : WEFT_OK;
-    weft_status status = gpu_task->device->ops->test(gpu_task->device, gpu_task->event);
+weft_status nccl_test_device(struct gpu_task *task) {
+    if (!task->event || pthread_rwlock_trywrlock(&abort_lock))
+        return task->event ? WEFT_PENDING : WEFT_OK;
+    weft_status status = task->device->ops->test(task->device, task->event);
     if (status != WEFT_PENDING) {
-        gpu_task->device->ops->forget(gpu_task->device, gpu_task->event);
-        gpu_task->event = NULL;
+        task->device->ops->forget(task->device, task->event);
+        task->event = NULL;
     }
     pthread_rwlock_unlock(&abort_lock);
     return status;
 }
 
 /* An abort lets every kernel end, so after one the event proves nothing. */
-weft_status nccl_test(struct gpu_task *gpu_task) {
-    void *communicator = gpu_task->call->team->line->communicator;
+weft_status nccl_test(struct gpu_task *task) {
+    void *communicator = task->call->team->gpu_queue->communicator;
     if (!communicator)
         return error_set(WEFT_ERR_CANCELLED, "NCCL was stopped, since a later call has failed");
-    weft_status status = nccl_test_device(gpu_task);
+    weft_status status = nccl_test_device(task);
     int later = NCCL_SUCCESS;
     int result = nccl.CommGetAsyncError(communicator, &later);
     return result == NCCL_SUCCESS && later == NCCL_SUCCESS ? status

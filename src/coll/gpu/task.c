@@ -1,149 +1,148 @@
-/* The driver of GPU tasks. A GPU task takes its call's number when it is posted, and then waits for
- * its stream. Calls of the sequence reach their own drivers in the order posted, so while a GPU
- * task has not, later calls become GPU tasks too and wait behind it. */
+/* The driver of GPU tasks. A task takes its call's number when it is posted, and then waits for its
+ * stream. The calls of a team's sequence must reach their own drivers in the order posted. So while
+ * a task has not, later calls become tasks too, and queue behind it. */
 #include <sched.h>
 #include <stdlib.h>
 
 #include "coll/gpu/state.h"
 #include "core/worker.h"
 
-/* In the signature's field for the algorithm, so that a member that does not use NCCL is told. */
+/* Flips a bit of the signature, so that a member that does not use NCCL sees a mismatch. */
 #define SIGNED_FOR_NCCL ((uint64_t)1 << 63)
 
-enum gpu_task_outcome gpu_task_fail(struct gpu_task *gpu_task, weft_status status) {
-    weft_team *team = gpu_task->call->team;
-    call_fail(gpu_task->call, status, "at %s: %s", team_name(team, team->rank).text,
-              weft_last_error());
+enum gpu_task_outcome gpu_task_fail(struct gpu_task *task, weft_status status) {
+    weft_team *team = task->call->team;
+    call_fail(task->call, status, "at %s: %s", team_name(team, team->rank).text, weft_last_error());
     return TASK_FAILED;
 }
 
 /* Lets the next call of the sequence go on. */
-static void leave_pending(struct gpu_task *gpu_task) {
-    weft_team *team = gpu_task->call->team;
-    list_remove(&gpu_task->node);
-    team->riding = !list_empty(&team->line->pending);
+static void leave_pending(struct gpu_task *task) {
+    weft_team *team = task->call->team;
+    list_remove(&task->node);
+    team->gpu_pending = !list_empty(&team->gpu_queue->pending);
 }
 
-static void enter_phase(struct gpu_task *gpu_task, enum gpu_task_phase phase) {
-    gpu_task->phase = phase;
-    gpu_task->member = 0;
-    gpu_task->copied = 0;
+static void enter_state(struct gpu_task *task, enum gpu_task_state state) {
+    task->state = state;
+    task->member = 0;
+    task->copied = 0;
 }
 
-static void set_waiting(struct gpu_task *gpu_task, bool waits) {
-    if (gpu_task->waits != waits)
+static void set_waiting(struct gpu_task *task, bool waits) {
+    if (task->waits != waits)
         device_count_waiters(waits ? 1 : -1);
-    gpu_task->waits = waits;
+    task->waits = waits;
 }
 
 /* ---- Ending ---- */
 
 bool gpu_task_end(struct call *call) {
-    struct gpu_task *gpu_task = call->gpu_task;
-    struct line *line = call->team->line;
-    if (call->stage == CALL_RUNNING && gpu_task->phase == TASK_DRIVEN && gpu_task->staged) {
-        enter_phase(gpu_task, TASK_STORING);
-        stream_watch_start(line->order, &gpu_task->watch);
+    struct gpu_task *task = call->gpu_task;
+    struct gpu_queue *queue = call->team->gpu_queue;
+    if (call->state == CALL_RUNNING && task->state == TASK_ON_HOST && task->has_device_data) {
+        enter_state(task, TASK_STORING);
+        stream_watch_start(queue->order, &task->watch);
         return false;
     }
-    leave_pending(gpu_task);
-    stream_watch_stop(line->order, &gpu_task->watch);
-    gpu_task_leave_room(gpu_task);
-    set_waiting(gpu_task, false);
-    stream_wait_release(&gpu_task->watch.wait);
-    if (gpu_task->event)
-        device_discard(gpu_task->device, gpu_task->event, gpu_task->device->ops->forget);
-    call->driver = gpu_task->driver;
-    call->signature.fields = gpu_task->signature;
+    leave_pending(task);
+    stream_watch_stop(queue->order, &task->watch);
+    gpu_task_release_host_copy(task);
+    set_waiting(task, false);
+    stream_wait_release(&task->watch.wait);
+    if (task->event)
+        device_discard(task->device, task->event, task->device->ops->forget);
+    call->driver = task->driver;
+    call->signature.fields = task->signature;
     call->gpu_task = NULL;
-    free(gpu_task);
+    free(task);
     return true;
 }
 
-/* Its worker may poll no more, so this waits, unless that would keep a gate closed. */
-void line_shut(struct line *line) {
-    weft_worker *worker = line->team->worker;
+/* The worker may never poll again, so this waits for aborted NCCL calls to leave the device. It
+ * does not while any stream wait is inserted, which this thread may have to release. */
+void gpu_queue_close(struct gpu_queue *queue) {
+    weft_worker *worker = queue->team->worker;
     uint64_t deadline = clock_after(clock_now(), context_settings(worker->context)->linger_ns);
-    LIST_EACH (node, &line->team->calls) {
-        struct gpu_task *gpu_task = CONTAINER_OF(node, struct call, node)->gpu_task;
-        if (!gpu_task || gpu_task->phase != TASK_LEAVING_NCCL)
+    LIST_EACH (node, &queue->team->calls) {
+        struct gpu_task *task = CONTAINER_OF(node, struct call, node)->gpu_task;
+        if (!task || task->state != TASK_LEAVING_NCCL)
             continue;
-        while (nccl_test_device(gpu_task) == WEFT_PENDING && !stream_waits_exist() &&
+        while (nccl_test_device(task) == WEFT_PENDING && !stream_waits_exist() &&
                clock_now() < deadline)
             sched_yield();
-        call_end(gpu_task->call);
+        call_end(task->call);
     }
 }
 
 static void stop(struct call *call) {
-    struct gpu_task *gpu_task = call->gpu_task;
-    if (gpu_task->phase == TASK_SHARING)
-        share_stop(gpu_task);
-    if (gpu_task->phase == TASK_DRIVEN) {
-        gpu_task->driver->stop(call);
-    } else if (gpu_task->phase == TASK_ON_NCCL) {
-        gpu_task->phase = TASK_LEAVING_NCCL;
-        nccl_close(call->team->line);
+    struct gpu_task *task = call->gpu_task;
+    if (task->state == TASK_ON_IPC)
+        ipc_stop(task);
+    if (task->state == TASK_ON_HOST) {
+        task->driver->stop(call);
+    } else if (task->state == TASK_ON_NCCL) {
+        task->state = TASK_LEAVING_NCCL;
+        nccl_close(call->team->gpu_queue);
     } else {
         call_end(call);
     }
 }
 
-static int awaited(struct call *call, int *ranks, int room) {
-    struct gpu_task *gpu_task = call->gpu_task;
-    if (gpu_task->phase == TASK_DRIVEN)
-        return gpu_task->driver->awaited(call, ranks, room);
-    return gpu_task->phase == TASK_SHARING ? share_awaited(gpu_task, ranks, room) : 0;
+static int awaited(struct call *call, int *ranks, int capacity) {
+    struct gpu_task *task = call->gpu_task;
+    if (task->state == TASK_ON_HOST)
+        return task->driver->awaited(call, ranks, capacity);
+    return task->state == TASK_ON_IPC ? ipc_awaited(task, ranks, capacity) : 0;
 }
 
 /* ---- Running ---- */
 
-static enum gpu_task_outcome outcome_of(struct gpu_task *gpu_task, weft_status status,
+static enum gpu_task_outcome outcome_of(struct gpu_task *task, weft_status status,
                                         enum gpu_task_outcome pending) {
     if (status < WEFT_OK)
-        return gpu_task_fail(gpu_task, status);
+        return gpu_task_fail(task, status);
     return status == WEFT_OK ? TASK_DONE : pending;
 }
 
-static enum gpu_task_outcome step(struct gpu_task *gpu_task) {
-    switch (gpu_task->phase) {
+static enum gpu_task_outcome step(struct gpu_task *task) {
+    switch (task->state) {
     case TASK_WAITING:
-        if (!stream_wait_reached(&gpu_task->watch.wait))
+        if (!stream_wait_reached(&task->watch.wait))
             return TASK_STUCK;
-        return share_suits(gpu_task) ? share_begin(gpu_task) : TASK_DECLINED;
-    case TASK_SHARING:
-        return share_advance(gpu_task);
+        return ipc_suits(task) ? ipc_begin(task) : TASK_DECLINED;
+    case TASK_ON_IPC:
+        return ipc_advance(task);
     case TASK_ON_NCCL:
-        return outcome_of(gpu_task, nccl_test(gpu_task), TASK_STUCK);
+        return outcome_of(task, nccl_test(task), TASK_STUCK);
     case TASK_LEAVING_NCCL:
-        return nccl_test_device(gpu_task) == WEFT_PENDING ? TASK_STUCK : TASK_DONE;
+        return nccl_test_device(task) == WEFT_PENDING ? TASK_STUCK : TASK_DONE;
     default:
-        return outcome_of(gpu_task, gpu_task_copy(gpu_task), TASK_MOVED);
+        return outcome_of(task, gpu_task_copy(task), TASK_MOVED);
     }
 }
 
 /* False if nothing happened. Otherwise any of the team's GPU tasks may be gone. */
 static bool advance(struct stream_watch *watch) {
-    struct gpu_task *gpu_task = CONTAINER_OF(watch, struct gpu_task, watch);
-    struct call *call = gpu_task->call;
-    struct line *line = call->team->line;
-    if (!list_empty(&gpu_task->node) && line->pending.next != &gpu_task->node)
+    struct gpu_task *task = CONTAINER_OF(watch, struct gpu_task, watch);
+    struct call *call = task->call;
+    struct gpu_queue *queue = call->team->gpu_queue;
+    if (!list_empty(&task->node) && queue->pending.next != &task->node)
         return false;
-    enum gpu_task_outcome outcome = step(gpu_task);
+    enum gpu_task_outcome outcome = step(task);
     if (outcome == TASK_STUCK || outcome == TASK_FAILED)
         return outcome == TASK_FAILED;
     call->moved = true;
-    if (outcome == TASK_DECLINED && gpu_task->staged) {
-        weft_status status = gpu_task_take_room(gpu_task);
-        enter_phase(gpu_task, TASK_LOADING);
+    if (outcome == TASK_DECLINED && task->has_device_data) {
+        weft_status status = gpu_task_map_host_copy(task);
+        enter_state(task, TASK_LOADING);
         if (status != WEFT_OK)
-            gpu_task_fail(gpu_task, status);
-    } else if (outcome == TASK_DECLINED ||
-               (outcome == TASK_DONE && gpu_task->phase == TASK_LOADING)) {
-        enter_phase(gpu_task, TASK_DRIVEN);
-        leave_pending(gpu_task);
-        stream_watch_stop(line->order, watch);
-        gpu_task->driver->start(call);
+            gpu_task_fail(task, status);
+    } else if (outcome == TASK_DECLINED || (outcome == TASK_DONE && task->state == TASK_LOADING)) {
+        enter_state(task, TASK_ON_HOST);
+        leave_pending(task);
+        stream_watch_stop(queue->order, watch);
+        task->driver->start(call);
     } else if (outcome == TASK_DONE) {
         call_end(call);
     }
@@ -157,118 +156,118 @@ static void device_failed(struct stream_watch *watch, weft_status status) {
 /* ---- Starting ---- */
 
 static void start(struct call *call) {
-    struct gpu_task *gpu_task = call->gpu_task;
-    struct line *line = call->team->line;
-    stream_watch_start(line->order, &gpu_task->watch);
-    if (call->whole && gpu_task->phase == TASK_WAITING) {
-        list_append(&line->pending, &gpu_task->node);
-        call->team->riding = true;
+    struct gpu_task *task = call->gpu_task;
+    struct gpu_queue *queue = call->team->gpu_queue;
+    stream_watch_start(queue->order, &task->watch);
+    if (call->whole && task->state == TASK_WAITING) {
+        list_append(&queue->pending, &task->node);
+        call->team->gpu_pending = true;
     }
-    set_waiting(gpu_task, gpu_task->phase == TASK_ON_NCCL);
-    weft_status status = gpu_task->phase == TASK_ON_NCCL ? nccl_start(gpu_task) : WEFT_OK;
+    set_waiting(task, task->state == TASK_ON_NCCL);
+    weft_status status = task->state == TASK_ON_NCCL ? nccl_start(task) : WEFT_OK;
     if (status != WEFT_OK)
-        gpu_task_fail(gpu_task, status);
+        gpu_task_fail(task, status);
 }
 
 static const struct driver gpu_task_driver = {.start = start, .stop = stop, .awaited = awaited};
 
-static struct line *line_new(weft_team *team) {
+static struct gpu_queue *gpu_queue_new(weft_team *team) {
     struct stream_order *order = stream_order_of(team->worker);
-    struct line *line = order ? malloc(sizeof *line) : NULL;
-    if (line) {
-        *line = (struct line){.team = team, .order = order};
-        list_init(&line->pending);
+    struct gpu_queue *queue = order ? malloc(sizeof *queue) : NULL;
+    if (queue) {
+        *queue = (struct gpu_queue){.team = team, .order = order};
+        list_init(&queue->pending);
     }
-    return line;
+    return queue;
 }
 
 static struct gpu_task *gpu_task_new(struct call *call) {
     weft_team *team = call->team;
-    if (!team->line)
-        team->line = line_new(team);
+    if (!team->gpu_queue)
+        team->gpu_queue = gpu_queue_new(team);
     size_t size = (size_t)call->spec.ranks.size;
-    struct gpu_task *gpu_task =
-        team->line ? calloc(1, sizeof *gpu_task + 2 * size * sizeof(struct byte_range)) : NULL;
-    if (!gpu_task)
+    struct gpu_task *task =
+        team->gpu_queue ? calloc(1, sizeof *task + 2 * size * sizeof(struct byte_range)) : NULL;
+    if (!task)
         return NULL;
-    gpu_task->watch = (struct stream_watch){.poll = advance, .fail = device_failed};
-    list_init(&gpu_task->watch.node);
-    list_init(&gpu_task->node);
-    gpu_task->call = call;
-    gpu_task->buffers[PLAN_IN] = call->in;
-    gpu_task->buffers[PLAN_OUT] = call->out;
-    gpu_task->takes = gpu_task->sends + size;
-    return gpu_task;
+    task->watch = (struct stream_watch){.poll = advance, .fail = device_failed};
+    list_init(&task->watch.node);
+    list_init(&task->node);
+    task->call = call;
+    task->buffers[PLAN_IN] = call->in;
+    task->buffers[PLAN_OUT] = call->out;
+    task->receives = task->sends + size;
+    return task;
 }
 
-static void wrap_driver(struct gpu_task *gpu_task) {
-    struct call *call = gpu_task->call;
-    gpu_task->driver = call->driver;
-    gpu_task->signature = call->signature.fields;
-    call->signature.fields ^= gpu_task->phase == TASK_ON_NCCL ? SIGNED_FOR_NCCL : 0;
+static void wrap_driver(struct gpu_task *task) {
+    struct call *call = task->call;
+    task->driver = call->driver;
+    task->signature = call->signature.fields;
+    call->signature.fields ^= task->state == TASK_ON_NCCL ? SIGNED_FOR_NCCL : 0;
     call->driver = &gpu_task_driver;
-    call->gpu_task = gpu_task;
+    call->gpu_task = task;
 }
 
-void gpu_task_behind(struct call *call) {
+void gpu_task_start_in_order(struct call *call) {
     if (!call->gpu_task && call->whole) {
-        struct gpu_task *gpu_task = gpu_task_new(call);
-        if (!gpu_task) {
-            call->stage = CALL_STOPPING;
+        struct gpu_task *task = gpu_task_new(call);
+        if (!task) {
+            call->state = CALL_STOPPING;
             call_fail(call, WEFT_ERR_NO_MEMORY, "%s ran out of memory",
                       team_name(call->team, call->team->rank).text);
             call_end(call);
             return;
         }
-        wrap_driver(gpu_task);
+        wrap_driver(task);
     }
     call->driver->start(call);
 }
 
-/* All that may wait for the device. Another thread may have to open a gate first, so the worker is
- * not held; and our own gate comes last. */
-static weft_status equip(struct gpu_task *gpu_task, uint64_t timeout_ns) {
-    struct call *call = gpu_task->call;
-    struct line *line = call->team->line;
+/* Does all that may wait for the device. Another thread may first have to release a stream wait, so
+ * the worker is not held meanwhile, and our own stream wait is inserted last. */
+static weft_status prepare(struct gpu_task *task, uint64_t timeout_ns) {
+    struct call *call = task->call;
+    struct gpu_queue *queue = call->team->gpu_queue;
     weft_worker *worker = call->team->worker;
-    bool for_nccl = nccl_suits(gpu_task);
-    if (for_nccl && line->nccl == NCCL_UNTRIED) {
+    bool for_nccl = nccl_suits(task);
+    if (for_nccl && queue->nccl == NCCL_UNTRIED) {
         worker_leave(worker);
-        nccl_open(line, gpu_task->device, timeout_ns);
+        nccl_open(queue, task->device, timeout_ns);
         worker_enter(worker);
     }
-    if (for_nccl && line->nccl == NCCL_READY && line->nccl_device == gpu_task->device) {
-        gpu_task->phase = TASK_ON_NCCL;
+    if (for_nccl && queue->nccl == NCCL_READY && queue->nccl_device == task->device) {
+        task->state = TASK_ON_NCCL;
         return WEFT_OK;
     }
-    bool wants_share = !line->share && share_suits(gpu_task);
+    bool wants_ipc = !queue->ipc && ipc_suits(task);
     worker_leave(worker);
-    struct share *share = wants_share ? share_take(gpu_task->device) : NULL;
+    struct ipc_state *ipc = wants_ipc ? ipc_acquire(task->device) : NULL;
     weft_status status =
-        call->stream ? stream_wait_insert(&gpu_task->watch.wait, gpu_task->streams, call->stream)
+        call->stream ? stream_wait_insert(&task->watch.wait, task->stream_device, call->stream)
                      : WEFT_OK;
     worker_enter(worker);
-    if (line->share)
-        share_give_back(share);
+    if (queue->ipc)
+        ipc_release(ipc);
     else
-        line->share = share;
+        queue->ipc = ipc;
     return status;
 }
 
 weft_status gpu_task_post(struct call *call, weft_op *op) {
     weft_team *team = call->team;
-    struct gpu_task *gpu_task = gpu_task_new(call);
-    weft_status status = gpu_task ? gpu_task_survey(gpu_task) : error_no_memory("a collective");
-    if (status == WEFT_OK && !gpu_task->device) {
-        free(gpu_task);
+    struct gpu_task *task = gpu_task_new(call);
+    weft_status status = task ? gpu_task_locate(task) : error_no_memory("a collective");
+    if (status == WEFT_OK && !task->device) {
+        free(task);
         return call_start(call, op, 0);
     }
     if (status == WEFT_OK)
-        status = equip(gpu_task, op->timeout_ns);
+        status = prepare(task, op->timeout_ns);
     if (status == WEFT_OK)
         status = team_check_open(team);
-    if (gpu_task)
-        wrap_driver(gpu_task);
+    if (task)
+        wrap_driver(task);
     if (status == WEFT_OK)
         return call_start(call, op, 0);
     return call_refuse(
@@ -276,14 +275,14 @@ weft_status gpu_task_post(struct call *call, weft_op *op) {
         error_set(status, "%s: %s", coll_kind_name(call->spec.call.kind), weft_last_error()));
 }
 
-void line_free(struct line *line) {
-    if (!line)
+void gpu_queue_free(struct gpu_queue *queue) {
+    if (!queue)
         return;
     /* A sound communicator stays: destroying it would wait for the other members, and aborting it
      * could fail a call that they have yet to finish. */
-    if (line->team->failed_from != TEAM_HEALTHY)
-        nccl_close(line);
-    share_give_back(line->share);
-    room_free(line->spare);
-    free(line);
+    if (queue->team->failed_from != TEAM_HEALTHY)
+        nccl_close(queue);
+    ipc_release(queue->ipc);
+    host_copy_free(queue->spare);
+    free(queue);
 }

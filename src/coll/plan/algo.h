@@ -26,7 +26,7 @@ struct plan_ref tree_reduce(struct builder *b, const struct tree *tree, struct p
 void tree_reduce_out(struct builder *b, const struct tree *tree, struct plan_ref wide,
                      struct plan_ref out, uint64_t count);
 void tree_broadcast(struct builder *b, const struct tree *tree, struct plan_ref at, uint64_t bytes);
-/* Moves the blocks of a packed layout, in which each rank has room for those of its subtree. */
+/* Moves the blocks of a packed layout, in which each rank has space for those of its subtree. */
 void tree_scatter(struct builder *b, const struct tree *tree, const struct layout *layout);
 void tree_gather(struct builder *b, const struct tree *tree, const struct layout *layout);
 
@@ -103,11 +103,11 @@ void alltoall_hybrid(struct builder *b);
 
 /* Whether the placement has a level that is neither all ranks together nor each alone. */
 bool leaders_fit(const struct plan_spec *spec);
-bool rails_fit(const struct plan_spec *spec);
+bool multi_leader_fits(const struct plan_spec *spec);
 
 void broadcast_leaders(struct builder *b);
 void reduce_leaders(struct builder *b);
 void allreduce_leaders(struct builder *b);
 void allgather_leaders(struct builder *b);
-void broadcast_rails(struct builder *b);
-void allreduce_rails(struct builder *b);
+void broadcast_multi_leader(struct builder *b);
+void allreduce_multi_leader(struct builder *b);

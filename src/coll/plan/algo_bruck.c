@@ -175,6 +175,6 @@ void alltoall_hybrid(struct builder *b) {
     struct layout out = layout_of_set(b, &b->map.receives);
     if (b->fragment == 0)
         route_small(b, &in, &out);
-    build_strand(b);
+    build_forget_receives(b);
     direct_alltoall(b, &in, &out, HYBRID_SMALL + 1);
 }

@@ -2,7 +2,7 @@
 #include "coll/plan/algo.h"
 
 /* The most scratch that an alltoall in place spends on blocks that are on their way out. */
-#define LEAVING_ROOM (2 * MIB)
+#define OUTGOING_SCRATCH (2 * MIB)
 
 /* ---- Linear ---- */
 
@@ -40,8 +40,8 @@ void scatter_linear(struct builder *b) {
 
 /* ---- Pairwise allgather and reduce-scatter ---- */
 
-static void share_own(struct builder *b, const struct ranks *group, const struct layout *layout,
-                      struct plan_ref own) {
+static void exchange_own(struct builder *b, const struct ranks *group, const struct layout *layout,
+                         struct plan_ref own) {
     for (int i = 1; i < group->size; i++)
         build_send(b, group, ranks_ahead(group, i), own, layout_bytes(layout, group->me));
     for (int i = 1; i < group->size; i++)
@@ -49,7 +49,7 @@ static void share_own(struct builder *b, const struct ranks *group, const struct
 }
 
 void direct_allgather(struct builder *b, const struct ranks *group, const struct layout *layout) {
-    share_own(b, group, layout, layout_at(layout, group->me));
+    exchange_own(b, group, layout, layout_at(layout, group->me));
 }
 
 /* The rank's own block is copied last, while the messages travel. */
@@ -58,7 +58,7 @@ void allgather_pairwise(struct builder *b) {
     struct plan_ref place = layout_at(&out, b->all->me);
     struct plan_ref own =
         b->call->in_place ? place : (struct plan_ref){b->window.first * b->size, PLAN_IN};
-    share_own(b, b->all, &out, own);
+    exchange_own(b, b->all, &out, own);
     build_copy(b, place, own, layout_bytes(&out, b->all->me));
 }
 
@@ -103,7 +103,7 @@ void reduce_scatter_pairwise(struct builder *b) {
     build_finish(b, out, direct_reduce_scatter(b, b->all, &wide, &partial), count);
 }
 
-/* ---- Linear reductions: in the order of the ranks, as those on a node are ---- */
+/* ---- Linear reductions: in the order of the ranks, as in the shared-memory engine ---- */
 
 /* Each rank reduces one slice of the vector, and finishes it at `own`. */
 static void reduce_slice(struct builder *b, const struct layout *slices, struct plan_ref own) {
@@ -153,8 +153,8 @@ void direct_alltoall(struct builder *b, const struct layout *in, const struct la
     uint64_t slot = 0;
     for (int i = 0; b->call->in_place && i < all->size; i++)
         slot = max_u64(slot, layout_bytes(in, i));
-    uint64_t slots = min_u64((uint64_t)all->size, max_u64(2, LEAVING_ROOM / max_u64(slot, 1)));
-    struct plan_ref room = build_scratch(b, slots * slot);
+    uint64_t slots = min_u64((uint64_t)all->size, max_u64(2, OUTGOING_SCRATCH / max_u64(slot, 1)));
+    struct plan_ref scratch = build_scratch(b, slots * slot);
 
     for (int first = 0; first < all->size; first += b->radix) {
         int end = first + b->radix < all->size ? first + b->radix : all->size;
@@ -164,7 +164,7 @@ void direct_alltoall(struct builder *b, const struct layout *in, const struct la
                 continue;
             struct plan_ref from = layout_at(in, peer);
             if (b->call->in_place) {
-                from = ref_at(room, (uint64_t)round % slots * slot);
+                from = ref_at(scratch, (uint64_t)round % slots * slot);
                 build_copy(b, from, layout_at(in, peer), layout_bytes(in, peer));
             }
             build_send(b, all, peer, from, layout_bytes(in, peer));

@@ -1,8 +1,9 @@
 /* Hierarchies, which compose the other algorithms over packages and hosts.
  *
- * With leaders, one rank of each package speaks for it on its host, and one of each host speaks for
- * that among the hosts. With split rails, the nth ranks of all hosts form a rail, and each rail
- * carries its own part of the vector, so that every rank's link to the network is used. */
+ * With leaders, one rank of each package acts for it on its host, and one of each host acts for
+ * that among the hosts. In the multi-leader algorithms ("rails" in tuning files), the nth ranks of
+ * all hosts form a group that carries its own part of the vector, so that every rank's link to the
+ * network is used. */
 #include "coll/plan/algo.h"
 
 /* From this many bytes through a host's port, the ranks at the top reduce a part each rather than
@@ -25,7 +26,7 @@ bool leaders_fit(const struct plan_spec *spec) {
            (divides(&spec->placement->hosts, spec->ranks.size) || uses_packages(spec));
 }
 
-bool rails_fit(const struct plan_spec *spec) {
+bool multi_leader_fits(const struct plan_spec *spec) {
     return spec->placement && divides(&spec->placement->hosts, spec->ranks.size) &&
            spec->placement->hosts.even;
 }
@@ -181,29 +182,30 @@ void allgather_leaders(struct builder *b) {
     layout_copy(b, &places, &staged, own + 1, size - own - 1);
 }
 
-/* ---- Split rails ---- */
+/* ---- Multi-leader ---- */
 
-static struct ranks rail_of(const struct builder *b, const struct ranks *host) {
+/* The ranks that have our index on their hosts. */
+static struct ranks counterparts_of(const struct builder *b, const struct ranks *host) {
     const struct grouping *hosts = &b->spec->placement->hosts;
     return (struct ranks){hosts->count, hosts->of[b->all->me], host->me, host->size,
                           hosts->members};
 }
 
-void allreduce_rails(struct builder *b) {
+void allreduce_multi_leader(struct builder *b) {
     struct ranks host = group_of(&b->spec->placement->hosts, b->all->me);
-    struct ranks rail = rail_of(b, &host);
+    struct ranks counterparts = counterparts_of(b, &host);
     struct layout out = layout_split(b, b->out, b->size, b->count, host.size);
     struct layout wide = layout_moved(&out, build_wide(b, b->in, b->count), b->wide_size);
     struct plan_ref sum = direct_reduce_scatter(b, &host, &wide, NULL);
-    allreduce_across(b, &rail, sum, layout_at(&out, host.me), out.blocks[host.me].count);
+    allreduce_across(b, &counterparts, sum, layout_at(&out, host.me), out.blocks[host.me].count);
     direct_allgather(b, &host, &out);
 }
 
-void broadcast_rails(struct builder *b) {
+void broadcast_multi_leader(struct builder *b) {
     const struct grouping *hosts = &b->spec->placement->hosts;
     int root = b->call->root;
     struct ranks host = group_of(hosts, b->all->me);
-    struct ranks rail = rail_of(b, &host);
+    struct ranks counterparts = counterparts_of(b, &host);
     struct layout parts = layout_split(b, b->out, b->size, b->count, host.size);
     int source = index_in(&host, root); /* -1 on the other hosts */
 
@@ -213,7 +215,7 @@ void broadcast_rails(struct builder *b) {
     if (source >= 0 && host.me != source)
         layout_receive(b, &host, source, &parts, host.me);
     struct tree tree;
-    tree_knomial(&tree, &rail, hosts->of[root], b->radix);
+    tree_knomial(&tree, &counterparts, hosts->of[root], b->radix);
     tree_broadcast(b, &tree, layout_at(&parts, host.me), layout_bytes(&parts, host.me));
     for (int i = 1; i < host.size; i++)
         if (ranks_ahead(&host, i) != source)

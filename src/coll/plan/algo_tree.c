@@ -45,10 +45,10 @@ struct plan_ref tree_reduce(struct builder *b, const struct tree *tree, struct p
     uint64_t bytes = count * b->wide_size;
     if (tree->child_count > 0) {
         uint64_t slots = max_u64(2, CHILDREN_ROOM / max_u64(bytes, 1));
-        struct plan_ref room = build_scratch(b, min_u64(slots, tree->child_count) * bytes);
+        struct plan_ref scratch = build_scratch(b, min_u64(slots, tree->child_count) * bytes);
         struct plan_ref sum = to ? *to : build_scratch(b, bytes);
         for (int i = 0; i < tree->child_count; i++) {
-            struct plan_ref slot = ref_at(room, (uint64_t)i % slots * bytes);
+            struct plan_ref slot = ref_at(scratch, (uint64_t)i % slots * bytes);
             bool before = tree->children[i].index < tree->group->me;
             build_receive(b, tree->group, tree->children[i].index, slot, bytes);
             build_reduce(b, sum, before ? slot : from, before ? from : slot, count);
@@ -126,7 +126,8 @@ void allreduce_knomial(struct builder *b) {
 }
 
 /* Where a rank keeps the blocks of its subtree. A leaf needs only its own, which is at `own`. */
-static struct layout subtree_room(struct builder *b, const struct tree *tree, struct plan_ref own) {
+static struct layout subtree_layout(struct builder *b, const struct tree *tree,
+                                    struct plan_ref own) {
     uint64_t bytes = b->count * b->size;
     if (tree->child_count > 0 || tree->parent < 0)
         own = build_scratch(b, (uint64_t)(tree->end - tree->first) * bytes);
@@ -139,32 +140,32 @@ void gather_knomial(struct builder *b) {
     tree_knomial(&tree, b->all, b->call->root, b->radix);
     if (tree.parent >= 0) {
         struct plan_ref own = {b->in.offset, PLAN_IN};
-        struct layout room = subtree_room(b, &tree, own);
-        build_copy(b, layout_at(&room, b->all->me), own, b->count * b->size);
-        tree_gather(b, &tree, &room);
+        struct layout scratch = subtree_layout(b, &tree, own);
+        build_copy(b, layout_at(&scratch, b->all->me), own, b->count * b->size);
+        tree_gather(b, &tree, &scratch);
         return;
     }
     struct layout out = allgather_begin(b);
-    struct layout room = out.packed ? out : subtree_room(b, &tree, b->in);
-    tree_gather(b, &tree, &room);
-    layout_copy(b, &out, &room, 0, b->all->me);
-    layout_copy(b, &out, &room, b->all->me + 1, b->all->size - b->all->me - 1);
+    struct layout scratch = out.packed ? out : subtree_layout(b, &tree, b->in);
+    tree_gather(b, &tree, &scratch);
+    layout_copy(b, &out, &scratch, 0, b->all->me);
+    layout_copy(b, &out, &scratch, b->all->me + 1, b->all->size - b->all->me - 1);
 }
 
 void scatter_knomial(struct builder *b) {
     struct tree tree;
     tree_knomial(&tree, b->all, b->call->root, b->radix);
-    struct layout room;
+    struct layout scratch;
     if (tree.parent >= 0) {
-        room = subtree_room(b, &tree, b->out);
+        scratch = subtree_layout(b, &tree, b->out);
     } else {
         struct layout in = layout_of_set(b, &b->map.sends);
-        room = in.packed ? in : subtree_room(b, &tree, b->out);
-        layout_copy(b, &room, &in, 0, b->all->size);
+        scratch = in.packed ? in : subtree_layout(b, &tree, b->out);
+        layout_copy(b, &scratch, &in, 0, b->all->size);
     }
-    tree_scatter(b, &tree, &room);
+    tree_scatter(b, &tree, &scratch);
     if (tree.parent >= 0 || !b->call->in_place)
-        build_copy(b, b->out, layout_at(&room, b->all->me), b->count * b->size);
+        build_copy(b, b->out, layout_at(&scratch, b->all->me), b->count * b->size);
 }
 
 /* ---- Scatter with allgather ---- */
@@ -237,7 +238,7 @@ static void tree_binary(struct tree *tree, const struct ranks *group, int root, 
             tree->children[tree->child_count++].index = node_index(group, root, shift, below[i]);
 }
 
-/* Several fragments take the trees in turn. Were each split between them, a lane would wait for
+/* Several fragments take the trees in turn. Were each split between them, a pipeline would wait for
  * the depth of one tree at a rank that is near the top of the other. */
 static void double_tree(struct builder *b, int root, bool up, bool down) {
     int parts = b->count < b->call->count ? 1 : 2;
@@ -247,7 +248,7 @@ static void double_tree(struct builder *b, int root, bool up, bool down) {
         struct tree tree;
         uint64_t count = out.blocks[half].count;
         tree_binary(&tree, b->all, root, (int)((b->fragment + half) % 2));
-        build_strand(b);
+        build_forget_receives(b);
         if (up)
             tree_reduce_out(b, &tree, build_wide(b, layout_at(&in, half), count),
                             layout_at(&out, half), count);

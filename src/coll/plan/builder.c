@@ -6,7 +6,7 @@
 #include "base/error.h"
 
 /* A send waits directly for this many receives at most. More are joined by one empty step. */
-enum { HEARD_MAX = 4 };
+enum { DIRECT_WAITS_MAX = 4 };
 
 bool builder_open(struct builder *b, const struct plan_spec *spec, int radix, uint64_t fragment,
                   uint64_t window) {
@@ -32,15 +32,15 @@ bool builder_open(struct builder *b, const struct plan_spec *spec, int radix, ui
 }
 
 weft_status builder_close(struct builder *b, struct plan *plan) {
-    bool built = !b->failed && plan_link(b);
+    bool built = !b->failed && plan_find_dependencies(b);
     free(b->arena);
-    free(b->heard);
+    free(b->receives);
     *plan = b->plan;
     if (!built) {
         plan_free(plan);
         return error_no_memory("the plan of a collective");
     }
-    if (plan->step_count > 0) { /* plans are kept, so the spare room goes back */
+    if (plan->step_count > 0) { /* plans are cached, so free the unused steps */
         struct plan_step *tight = realloc(plan->steps, plan->step_count * sizeof *tight);
         plan->steps = tight ? tight : plan->steps;
     }
@@ -49,34 +49,35 @@ weft_status builder_close(struct builder *b, struct plan *plan) {
 
 /* ---- Steps ---- */
 
-static bool make_room(struct builder *b) {
-    if (b->failed || b->plan.step_count < b->step_room)
+static bool reserve_step(struct builder *b) {
+    if (b->failed || b->plan.step_count < b->step_capacity)
         return !b->failed;
-    b->step_room = b->step_room ? 2 * b->step_room : 16;
-    struct plan_step *steps = realloc(b->plan.steps, b->step_room * sizeof *steps);
+    b->step_capacity = b->step_capacity ? 2 * b->step_capacity : 16;
+    struct plan_step *steps = realloc(b->plan.steps, b->step_capacity * sizeof *steps);
     b->plan.steps = steps ? steps : b->plan.steps;
-    uint32_t *heard = realloc(b->heard, b->step_room * sizeof *heard);
-    b->heard = heard ? heard : b->heard;
-    b->failed = !steps || !heard;
+    uint32_t *receives = realloc(b->receives, b->step_capacity * sizeof *receives);
+    b->receives = receives ? receives : b->receives;
+    b->failed = !steps || !receives;
     return !b->failed;
 }
 
-static void append(struct builder *b, struct plan_step step, bool listens, bool is_heard) {
-    if (!make_room(b))
+static void append(struct builder *b, struct plan_step step, bool waits_for_receives,
+                   bool is_receive) {
+    if (!reserve_step(b))
         return;
-    if (listens) {
-        step.next_first = b->heard_first;
-        step.next_count = b->heard_count - b->heard_first;
+    if (waits_for_receives) {
+        step.next_first = b->receives_first;
+        step.next_count = b->receives_count - b->receives_first;
     }
-    if (is_heard)
-        b->heard[b->heard_count++] = b->plan.step_count;
+    if (is_receive)
+        b->receives[b->receives_count++] = b->plan.step_count;
     b->plan.steps[b->plan.step_count++] = step;
 }
 
 void build_step(struct builder *b, struct plan_step step) {
-    if (step.kind == PLAN_SEND && b->heard_count - b->heard_first > HEARD_MAX) {
+    if (step.kind == PLAN_SEND && b->receives_count - b->receives_first > DIRECT_WAITS_MAX) {
         append(b, (struct plan_step){.kind = PLAN_COPY}, true, true);
-        b->heard_first = b->heard_count - 1;
+        b->receives_first = b->receives_count - 1;
     }
     append(b, step, step.kind == PLAN_SEND, step.kind == PLAN_RECEIVE || step.kind == PLAN_GET);
 }
@@ -95,8 +96,8 @@ void build_receive(struct builder *b, const struct ranks *group, int peer, struc
                    .kind = PLAN_RECEIVE, .peer = ranks_at(group, peer), .to = to, .length = bytes});
 }
 
-void build_strand(struct builder *b) {
-    b->heard_first = b->heard_count;
+void build_forget_receives(struct builder *b) {
+    b->receives_first = b->receives_count;
 }
 
 void build_copy(struct builder *b, struct plan_ref to, struct plan_ref from, uint64_t bytes) {

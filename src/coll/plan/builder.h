@@ -2,8 +2,8 @@
  * builder finds what may overlap:
  *
  *   - A step waits for the earlier ones that write what it touches, or read what it writes.
- *   - A send also waits for every earlier receive. That orders empty messages, and carries word of
- * a disagreement to everyone. So a round lists its sends first.
+ *   - A send also waits for every earlier receive. That orders empty messages, and lets a
+ *     disagreement reach everyone. So a round lists its sends first.
  *   - The nth send to a peer pairs with that peer's nth receive from this rank.
  *
  * No call fails: a lack of memory is remembered, and reported by builder_close(). */
@@ -34,10 +34,10 @@ struct builder {
     uint64_t count;
 
     struct plan plan;
-    uint32_t step_room;
-    /* Receives, and the steps that join them. A send waits for those from `heard_first` on. */
-    uint32_t *heard;
-    uint32_t heard_first, heard_count;
+    uint32_t step_capacity;
+    /* Receives, and the steps that join them. A send waits for those from `receives_first` on. */
+    uint32_t *receives;
+    uint32_t receives_first, receives_count;
     struct block *arena;
     size_t arena_used;
     bool failed;
@@ -48,8 +48,8 @@ bool builder_open(struct builder *b, const struct plan_spec *spec, int radix, ui
                   uint64_t window);
 weft_status builder_close(struct builder *b, struct plan *plan);
 /* Fills in the tags and the dependencies. On entry, a step's next_first and next_count name the
- * entries of `heard` that it waits for. False for lack of memory. */
-bool plan_link(struct builder *b);
+ * entries of `receives` that it waits for. False for lack of memory. */
+bool plan_find_dependencies(struct builder *b);
 
 static inline struct plan_ref ref_at(struct plan_ref ref, uint64_t bytes) {
     return (struct plan_ref){ref.offset + bytes, ref.space};
@@ -69,7 +69,7 @@ void build_send(struct builder *b, const struct ranks *group, int peer, struct p
 void build_receive(struct builder *b, const struct ranks *group, int peer, struct plan_ref to,
                    uint64_t bytes);
 /* The sends that follow do not wait for the receives so far, except for their data. */
-void build_strand(struct builder *b);
+void build_forget_receives(struct builder *b);
 void build_copy(struct builder *b, struct plan_ref to, struct plan_ref from, uint64_t bytes);
 void build_strided(struct builder *b, struct plan_ref to, int64_t to_stride, struct plan_ref from,
                    int64_t from_stride, uint64_t bytes, uint64_t repeats);
@@ -106,7 +106,7 @@ struct layout layout_of_set(struct builder *b, const struct block_set *set);
 /* A vector cut into parts that differ by one element at most. */
 struct layout layout_split(struct builder *b, struct plan_ref base, uint64_t size, uint64_t count,
                            int parts);
-/* Room in scratch for the same blocks, without gaps, starting with that of `first`. */
+/* Space in scratch for the same blocks, without gaps, starting with that of `first`. */
 struct layout layout_scratch(struct builder *b, const struct layout *like, int parts, int first,
                              uint64_t size);
 /* Copies `count` blocks from `first` on, in as few steps as it can. */

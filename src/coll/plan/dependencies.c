@@ -8,7 +8,7 @@
 
 #define NONE UINT32_MAX
 
-/* Between two points of one line on which all three buffers lie. */
+/* A range of one address space, in which the three buffers lie far apart. */
 struct access {
     uint64_t from, to;
     uint32_t step;
@@ -25,7 +25,7 @@ struct pair {
 
 struct pairs {
     struct pair *at;
-    uint32_t count, room;
+    uint32_t count, capacity;
 };
 
 struct linker {
@@ -48,15 +48,15 @@ static int compare_u64(const void *left, const void *right) {
 }
 
 static uint32_t push(struct linker *linker, struct pairs *pairs, uint32_t first, uint32_t second) {
-    if (pairs->count == pairs->room) {
-        uint32_t room = pairs->room ? 2 * pairs->room : 64;
-        struct pair *at = realloc(pairs->at, room * sizeof *at);
+    if (pairs->count == pairs->capacity) {
+        uint32_t capacity = pairs->capacity ? 2 * pairs->capacity : 64;
+        struct pair *at = realloc(pairs->at, capacity * sizeof *at);
         if (!at) {
             linker->failed = true;
             return NONE;
         }
         pairs->at = at;
-        pairs->room = room;
+        pairs->capacity = capacity;
     }
     pairs->at[pairs->count] = (struct pair){first, second};
     return pairs->count++;
@@ -64,7 +64,7 @@ static uint32_t push(struct linker *linker, struct pairs *pairs, uint32_t first,
 
 /* ---- Tags ---- */
 
-static void number_messages(struct plan *plan, uint64_t *keys, uint32_t lane) {
+static void number_messages(struct plan *plan, uint64_t *keys, uint32_t pipeline) {
     size_t count = 0;
     for (uint32_t i = 0; i < plan->step_count; i++) {
         const struct plan_step *step = &plan->steps[i];
@@ -75,7 +75,7 @@ static void number_messages(struct plan *plan, uint64_t *keys, uint32_t lane) {
     uint32_t nth = 0;
     for (size_t i = 0; i < count; i++) {
         nth = i > 0 && keys[i] >> 32 == keys[i - 1] >> 32 ? nth + 1 : 0;
-        plan->steps[(uint32_t)keys[i]].tag = nth * PLAN_LANES + lane;
+        plan->steps[(uint32_t)keys[i]].tag = nth * PLAN_PIPELINES + pipeline;
     }
 }
 
@@ -183,12 +183,12 @@ static void order_access(struct linker *linker, const struct access *access) {
     }
 }
 
-static void find_edges(struct linker *linker, const uint32_t *heard) {
+static void find_edges(struct linker *linker, const uint32_t *receives) {
     size_t access = 0;
     for (uint32_t i = 0; i < linker->plan->step_count; i++) {
         struct plan_step *step = &linker->plan->steps[i];
         for (uint32_t j = 0; j < step->next_count; j++)
-            wait_for(linker, i, heard[step->next_first + j]);
+            wait_for(linker, i, receives[step->next_first + j]);
         step->next_count = 0;
         // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): plan_link() frees all of the linker
         for (; access < linker->access_count && linker->accesses[access].step == i; access++)
@@ -216,7 +216,7 @@ static bool store_edges(struct plan *plan, const struct pairs *edges) {
     return true;
 }
 
-bool plan_link(struct builder *b) {
+bool plan_find_dependencies(struct builder *b) {
     struct plan *plan = &b->plan;
     size_t most = 3 * (size_t)plan->step_count + 1;
     struct linker linker = {
@@ -228,11 +228,11 @@ bool plan_link(struct builder *b) {
     };
     bool linked = linker.accesses && linker.points && linker.cells && linker.last_waiter;
     if (linked) {
-        number_messages(plan, linker.points, b->fragment % PLAN_LANES);
+        number_messages(plan, linker.points, b->fragment % PLAN_PIPELINES);
         for (uint32_t i = 0; i < plan->step_count; i++)
             list_accesses(&linker, i, b->size, b->wide_size);
         cut_cells(&linker);
-        find_edges(&linker, b->heard);
+        find_edges(&linker, b->receives);
         linked = !linker.failed && store_edges(plan, &linker.edges);
     }
     free(linker.accesses);

@@ -75,7 +75,7 @@ static const struct method methods[COLL_KINDS][ALGO_COUNT] = {
         [ALGO_DOUBLE_TREE]       = {broadcast_double_tree,       CUT_WHOLE,   2, 256 * KIB},
         [ALGO_SCATTER_ALLGATHER] = {broadcast_scatter_allgather, CUT_PARTS,   2, 512 * KIB},
         [ALGO_LEADERS]           = {broadcast_leaders,           CUT_WHOLE,   4, 256 * KIB},
-        [ALGO_RAILS]             = {broadcast_rails,             CUT_WHOLE,   2, MIB},
+        [ALGO_MULTI_LEADER]             = {broadcast_multi_leader,             CUT_WHOLE,   2, MIB},
     },
     [COLL_REDUCE] = {
         [ALGO_LINEAR]            = {reduce_linear,               CUT_WHOLE,   2, MIB},
@@ -92,7 +92,7 @@ static const struct method methods[COLL_KINDS][ALGO_COUNT] = {
         [ALGO_RING]              = {allreduce_ring,              CUT_PARTS,   2, 256 * KIB},
         [ALGO_DOUBLE_TREE]       = {allreduce_double_tree,       CUT_WHOLE,   2, 256 * KIB},
         [ALGO_LEADERS]           = {allreduce_leaders,           CUT_WHOLE,   4, 256 * KIB},
-        [ALGO_RAILS]             = {allreduce_rails,             CUT_WHOLE,   2, MIB},
+        [ALGO_MULTI_LEADER]             = {allreduce_multi_leader,             CUT_WHOLE,   2, MIB},
     },
     [COLL_GATHER] = {
         [ALGO_LINEAR]            = {gather_linear,               CUT_NEVER,   2, 0},
@@ -168,9 +168,10 @@ const char *algorithm_objection(const struct plan_spec *spec) {
         return leaders_fit(spec)
                    ? of_order
                    : "it needs several hosts or packages, one of them with several members";
-    case ALGO_RAILS:
-        return rails_fit(spec) ? of_order
-                               : "it needs several hosts with equally many members, at least 2";
+    case ALGO_MULTI_LEADER:
+        return multi_leader_fits(spec)
+                   ? of_order
+                   : "it needs several hosts with equally many members, at least 2";
     default:
         return NULL;
     }

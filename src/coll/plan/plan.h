@@ -2,14 +2,15 @@
  * placement and the call. Nothing here touches a worker or a clock.
  *
  * A call is cut into fragments, each with a plan of its own, so that neither a plan nor its scratch
- * grows with the count. Fragments share no bytes. Fragment f runs in lane f % PLAN_LANES; a lane
- * runs its fragments one after another, and the lanes run side by side, each with its own scratch.
+ * grows with the count. Fragments share no bytes. Fragment f runs in pipeline f % PLAN_PIPELINES. A
+ * pipeline runs its fragments one after another, and the pipelines run side by side, each with its
+ * own scratch.
  *
  * A step may start when the steps that it waits for have ended. A send pairs with the peer's
- * receive of the same tag, which includes the lane. A later fragment of the lane uses the same tags
- * again, and relies on messages matching in the order sent. Plans do not deadlock even if a send
- * ends only when it is matched. Empty calls exchange their (empty) messages too, and in the kinds
- * without a root, scan aside, no rank ends before it has heard, through others, from all. */
+ * receive of the same tag, which includes the pipeline. A later fragment of the pipeline uses the
+ * same tags again, and relies on messages matching in the order sent. Plans do not deadlock even if
+ * a send ends only when it is matched. Empty calls exchange their (empty) messages too, and in the
+ * kinds without a root, scan aside, no rank ends before it has heard, through others, from all. */
 #pragma once
 
 #include <sched.h>
@@ -123,7 +124,7 @@ enum algorithm {
     ALGO_ONE_SIDED,
     ALGO_HYBRID,
     ALGO_LEADERS,
-    ALGO_RAILS,
+    ALGO_MULTI_LEADER, /* its public name is "rails" */
     ALGO_COUNT
 };
 
@@ -143,7 +144,7 @@ struct plan_spec {
 
 /* ---- Plans ---- */
 
-enum { PLAN_LANES = 4, PLAN_RADIX_MAX = 64, PLAN_TAG_BITS = 24, PLAN_SCRATCH_ALIGN = 64 };
+enum { PLAN_PIPELINES = 4, PLAN_RADIX_MAX = 64, PLAN_TAG_BITS = 24, PLAN_SCRATCH_ALIGN = 64 };
 
 #define PLAN_TAG_UNUSED ((1U << PLAN_TAG_BITS) - 1) /* no step has this tag */
 

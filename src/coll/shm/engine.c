@@ -1,4 +1,4 @@
-/* The driver of on-node collectives: which calls it takes, and their queue. A team's calls run one
+/* The shared-memory engine's driver: which calls it takes, and their queue. A team's calls run one
  * after another, in the order posted, which is the same at every member. */
 #include <stdlib.h>
 
@@ -9,208 +9,212 @@
 
 enum { RECENT_CALLS = 8 };
 
-static struct job *job_of(const struct call *call) {
+static struct shm_task *task_of(const struct call *call) {
     return call->driver_state;
 }
 
 /* ---- Running ---- */
 
-static void keep_polling(struct node *node);
+static void keep_polling(struct shm_engine *engine);
 
-static void leave_queue(struct node *node, struct job *job) {
-    if (node->call == job->call) {
-        node->call = NULL;
-        node->stage = NULL;
+static void leave_queue(struct shm_engine *engine, struct shm_task *task) {
+    if (engine->call == task->call) {
+        engine->call = NULL;
+        engine->phase = NULL;
     }
-    list_remove(&job->link);
-    if (list_empty(&node->jobs))
-        list_remove(&node->poller.node);
+    list_remove(&task->link);
+    if (list_empty(&engine->tasks))
+        list_remove(&engine->poller.node);
 }
 
 static void messages_ended(struct call *call) {
-    struct node *node = call->team->node;
-    struct job *job = job_of(call);
-    job->by_plan = false;
-    autotune_end(node, job);
-    leave_queue(node, job);
-    if (!list_empty(&node->jobs))
-        keep_polling(node);
+    struct shm_engine *engine = call->team->shm;
+    struct shm_task *task = task_of(call);
+    task->by_plan = false;
+    autotune_end(engine, task);
+    leave_queue(engine, task);
+    if (!list_empty(&engine->tasks))
+        keep_polling(engine);
     call_end(call);
 }
 
-/* False if it goes as messages. It may then have ended, and until it has, the others wait. */
-static bool begin_job(struct node *node) {
-    struct job *job = node_first_job(node);
-    struct call *call = node->call = job->call;
-    if (UNLIKELY(!job->stage_count)) {
-        job_stage(node, job);
-        autotune_enter(node, job);
+/* Returns false if the task goes as messages. It may then have ended already; until it has, the
+ * later tasks wait. */
+static bool begin_task(struct shm_engine *engine) {
+    struct shm_task *task = first_task(engine);
+    struct call *call = engine->call = task->call;
+    if (UNLIKELY(!task->phase_count)) {
+        shm_task_schedule(engine, task);
+        autotune_enter(engine, task);
     }
-    enum node_way way = UNLIKELY(job->autotune) ? autotune_begin(node, job) : WAY_DESKS;
-    if (LIKELY(way != WAY_MESSAGES)) {
-        rounds_begin(node, job->stages + (way == WAY_VOTE));
+    enum autotune_choice choice =
+        UNLIKELY(task->autotune) ? autotune_begin(engine, task) : AUTOTUNE_SLOTS;
+    if (LIKELY(choice != AUTOTUNE_MESSAGES)) {
+        steps_begin(engine, task->phases + (choice == AUTOTUNE_VOTE));
         return true;
     }
-    list_remove(&node->poller.node);
-    node->own->bypassed = call->number + 1;
-    job->by_plan = call->run.direct = true;
+    list_remove(&engine->poller.node);
+    engine->own->bypassed = call->number + 1;
+    task->by_plan = call->run.direct = true;
     run_start(call, &call->spec, call->in, call->out, messages_ended);
     return false;
 }
 
-/* Works on the first job. Once that has ended, the team may be gone too. */
-static enum round_outcome advance(struct node *node) {
-    if (!node->stage && !begin_job(node))
-        return ROUNDS_BYPASSED;
-    struct job *job = job_of(node->call);
-    enum round_outcome outcome = rounds_advance(node);
-    if (UNLIKELY(job->stage_count > 1) && outcome == ROUNDS_DONE && node->stage == job->stages) {
-        if (job->tallies && !job_check_tallies(node, job))
-            return ROUNDS_FAILED;
-        rounds_begin(node, node->stage + 1);
-        outcome = rounds_advance(node);
-        outcome = outcome == ROUNDS_STUCK ? ROUNDS_MOVED : outcome;
+/* Works on the first task. Once that has ended, the team may be gone too. */
+static enum steps_outcome advance(struct shm_engine *engine) {
+    if (!engine->phase && !begin_task(engine))
+        return STEPS_BYPASSED;
+    struct shm_task *task = task_of(engine->call);
+    enum steps_outcome outcome = steps_advance(engine);
+    if (UNLIKELY(task->phase_count > 1) && outcome == STEPS_DONE && engine->phase == task->phases) {
+        if (task->counts && !shm_task_check_counts(engine, task))
+            return STEPS_FAILED;
+        steps_begin(engine, engine->phase + 1);
+        outcome = steps_advance(engine);
+        outcome = outcome == STEPS_STUCK ? STEPS_MOVED : outcome;
     }
-    if (UNLIKELY(job->autotune) && outcome == ROUNDS_DONE && !autotune_end(node, job)) {
-        node->stage = NULL;
-        outcome = ROUNDS_MOVED;
+    if (UNLIKELY(task->autotune) && outcome == STEPS_DONE && !autotune_end(engine, task)) {
+        engine->phase = NULL;
+        outcome = STEPS_MOVED;
     }
-    if (outcome == ROUNDS_MOVED)
-        job->call->moved = true;
-    if (outcome == ROUNDS_DONE) {
-        leave_queue(node, job);
-        call_end(job->call);
+    if (outcome == STEPS_MOVED)
+        task->call->moved = true;
+    if (outcome == STEPS_DONE) {
+        leave_queue(engine, task);
+        call_end(task->call);
     }
     return outcome;
 }
 
-static unsigned poll_node(struct poller *poller) {
-    return advance(CONTAINER_OF(poller, struct node, poller)) != ROUNDS_STUCK;
+static unsigned poll_engine(struct poller *poller) {
+    return advance(CONTAINER_OF(poller, struct shm_engine, poller)) != STEPS_STUCK;
 }
 
-static bool arm_node(struct poller *poller) {
-    struct node *node = CONTAINER_OF(poller, struct node, poller);
-    return node->stage && rounds_arm(node);
+static bool arm_engine(struct poller *poller) {
+    struct shm_engine *engine = CONTAINER_OF(poller, struct shm_engine, poller);
+    return engine->phase && steps_arm(engine);
 }
 
-static void keep_polling(struct node *node) {
-    node->poller.poll = poll_node;
-    node->poller.arm = arm_node;
-    worker_add_poller(node->team->worker, &node->poller);
+static void keep_polling(struct shm_engine *engine) {
+    engine->poller.poll = poll_engine;
+    engine->poller.arm = arm_engine;
+    worker_add_poller(engine->team->worker, &engine->poller);
 }
 
-static void start_by_plan(struct job *job) {
-    job->by_plan = true;
-    survey_choice(job->call);
-    plan_driver.start(job->call);
+static void start_by_plan(struct shm_task *task) {
+    task->by_plan = true;
+    team_report_choice(task->call);
+    plan_driver.start(task->call);
 }
 
-void node_opened(struct node *node) {
-    struct job *first = node_first_job(node);
-    if (first->call->stage != CALL_RUNNING) {
-        leave_queue(node, first);
+void shm_engine_opened(struct shm_engine *engine) {
+    struct shm_task *first = first_task(engine);
+    if (first->call->state != CALL_RUNNING) {
+        leave_queue(engine, first);
         call_end(first->call);
-    } else if (node->state == NODE_READY) {
-        keep_polling(node);
+    } else if (engine->state == ENGINE_READY) {
+        keep_polling(engine);
     } else {
-        weft_team *team = node->team;
+        weft_team *team = engine->team;
         team_retain(team);
-        for (struct list *link; (link = list_pop(&node->jobs));)
-            start_by_plan(CONTAINER_OF(link, struct job, link));
+        for (struct list *link; (link = list_pop(&engine->tasks));)
+            start_by_plan(CONTAINER_OF(link, struct shm_task, link));
         team_release(team);
     }
 }
 
-/* A call that ends inside its post reads no messages, and these may tell of a disagreement. */
+/* A call that ends while it is being posted reads no messages. Signatures of calls on subsets may
+ * be waiting among them, and may show a disagreement. */
 static bool awaits_messages(const weft_team *team) {
     return UNLIKELY(team->subsets.overdue_count);
 }
 
 static void start(struct call *call) {
-    struct node *node = call->team->node;
-    struct job *job = job_of(call);
-    if (UNLIKELY(node->state == NODE_OFF)) {
-        start_by_plan(job);
+    struct shm_engine *engine = call->team->shm;
+    struct shm_task *task = task_of(call);
+    if (UNLIKELY(engine->state == ENGINE_OFF)) {
+        start_by_plan(task);
         return;
     }
-    bool first = list_empty(&node->jobs);
-    list_append(&node->jobs, &job->link);
+    bool first = list_empty(&engine->tasks);
+    list_append(&engine->tasks, &task->link);
     if (UNLIKELY(!first))
         return;
-    if (UNLIKELY(node->state == NODE_NEW))
-        node_open(node);
-    else if (awaits_messages(call->team) || advance(node) < ROUNDS_DONE)
-        keep_polling(node);
+    if (UNLIKELY(engine->state == ENGINE_NEW))
+        shm_engine_open(engine);
+    else if (awaits_messages(call->team) || advance(engine) < STEPS_DONE)
+        keep_polling(engine);
 }
 
-static bool opens_node(const struct node *node, const struct job *job) {
-    return node->state < NODE_READY && job == node_first_job(node);
+static bool opens_engine(const struct shm_engine *engine, const struct shm_task *task) {
+    return engine->state < ENGINE_READY && task == first_task(engine);
 }
 
-/* No other member ever touches a call's buffers, so it can end at once. The desk is left as it is:
+/* No other member ever touches a call's buffers, so it can end at once. The slot is left as it is:
  * all later calls are stopped too, and others may still finish this one from what is there. */
 static void stop(struct call *call) {
-    struct node *node = call->team->node;
-    struct job *job = job_of(call);
-    if (job->by_plan) {
+    struct shm_engine *engine = call->team->shm;
+    struct shm_task *task = task_of(call);
+    if (task->by_plan) {
         plan_driver.stop(call);
-    } else if (opens_node(node, job)) {
-        node_open_stop(node);
+    } else if (opens_engine(engine, task)) {
+        shm_engine_open_stop(engine);
     } else {
-        leave_queue(node, job);
+        leave_queue(engine, task);
         call_end(call);
     }
 }
 
-static int awaited(struct call *call, int *ranks, int room) {
-    struct node *node = call->team->node;
-    struct job *job = job_of(call);
-    if (!job->by_plan && node_first_job(node)->by_plan)
-        job = node_first_job(node);
-    if (job->by_plan)
-        return plan_driver.awaited(job->call, ranks, room);
-    if (opens_node(node, job))
-        return node_open_awaited(node, ranks, room);
-    return node->stage ? rounds_awaited(node, ranks, room) : 0;
+static int awaited(struct call *call, int *ranks, int capacity) {
+    struct shm_engine *engine = call->team->shm;
+    struct shm_task *task = task_of(call);
+    if (!task->by_plan && first_task(engine)->by_plan)
+        task = first_task(engine);
+    if (task->by_plan)
+        return plan_driver.awaited(task->call, ranks, capacity);
+    if (opens_engine(engine, task))
+        return shm_engine_open_awaited(engine, ranks, capacity);
+    return engine->phase ? steps_awaited(engine, ranks, capacity) : 0;
 }
 
 static void forget(struct call *call) {
     free(call->driver_state);
 }
 
-static const struct driver node_driver = {start, stop, awaited, forget};
+static const struct driver shm_driver = {start, stop, awaited, forget};
 
 /* ---- What other layers may ask ---- */
 
-bool node_drives(const struct driver *driver) {
-    return driver == &node_driver;
+bool shm_engine_drives(const struct driver *driver) {
+    return driver == &shm_driver;
 }
 
-bool node_is_idle(const struct node *node) {
-    return list_empty(&node->jobs);
+bool shm_engine_is_idle(const struct shm_engine *engine) {
+    return list_empty(&engine->tasks);
 }
 
-bool node_is_ready(const struct node *node) {
-    return node->state == NODE_READY;
+bool shm_engine_is_ready(const struct shm_engine *engine) {
+    return engine->state == ENGINE_READY;
 }
 
-struct gpu_mailbox *node_gpu_mailbox(const struct node *node, int member) {
-    return &node_desk(node, member)->gpu;
+struct gpu_mailbox *shm_engine_mailbox(const struct shm_engine *engine, int member) {
+    return &slot_of(engine, member)->gpu;
 }
 
-bool node_has_begun(const struct node *node, int member, uint64_t number) {
-    struct desk *desk = node_desk(node, member);
-    return desk->posts[node->written % NODE_POSTS].stamp > node->written || desk->bypassed > number;
+bool shm_engine_has_begun(const struct shm_engine *engine, int member, uint64_t number) {
+    struct member_slot *slot = slot_of(engine, member);
+    return slot->flags[engine->written % SLOT_FLAGS].sequence > engine->written ||
+           slot->bypassed > number;
 }
 
-bool node_shows_arrivals(const struct call *call) {
-    const struct node *node = call->team->node;
-    return node && node->call == call && node->stage && !node->stage->number &&
-           node->read == node->begin && node->written > node->begin;
+bool shm_engine_shows_arrivals(const struct call *call) {
+    const struct shm_engine *engine = call->team->shm;
+    return engine && engine->call == call && engine->phase && !engine->phase->number &&
+           engine->read == engine->begin && engine->written > engine->begin;
 }
 
-bool node_has_entered(const struct node *node, int member) {
-    return node_desk(node, member)->posts[node->begin % NODE_POSTS].stamp > node->begin;
+bool shm_engine_has_entered(const struct shm_engine *engine, int member) {
+    return slot_of(engine, member)->flags[engine->begin % SLOT_FLAGS].sequence > engine->begin;
 }
 
 /* ---- Repeating: an op and the call's bookkeeping would take longer than a small exchange ---- */
@@ -220,15 +224,15 @@ static struct call *find_recent(weft_team *team, uint64_t key, uint64_t count, c
     struct list *link = team->idle.next;
     for (int left = RECENT_CALLS; left && link != &team->idle; left--, link = link->next) {
         struct call *call = CONTAINER_OF(link, struct call, node);
-        if (call->driver == &node_driver && job_of(call)->key == key &&
+        if (call->driver == &shm_driver && task_of(call)->key == key &&
             call->shape.count == count && call_buffers_fit(call, (uintptr_t)in, (uintptr_t)out))
             return call;
     }
     return NULL;
 }
 
-/* start() finds the stage begun. */
-static NOINLINE weft_status go_on_as_usual(struct call *call, weft_op *op) {
+/* The step did not end at once, so the call is posted after all. start() finds its phase begun. */
+static NOINLINE weft_status continue_with_op(struct call *call, weft_op *op) {
     weft_op own;
     weft_worker *worker = call->team->worker;
     call_take_idle(call);
@@ -238,13 +242,13 @@ static NOINLINE weft_status go_on_as_usual(struct call *call, weft_op *op) {
     return op_await(status, op, &own);
 }
 
-weft_status node_repeat(weft_team *team, uint64_t key, uint64_t count, const void *in, void *out,
-                        weft_op *op) {
+weft_status shm_engine_repeat(weft_team *team, uint64_t key, uint64_t count, const void *in,
+                              void *out, weft_op *op) {
     worker_enter(team->worker);
-    struct node *node = team->node;
+    struct shm_engine *engine = team->shm;
     struct call *call = find_recent(team, key, count, in, out);
-    if (!call || team->closed || team->failed_from != TEAM_HEALTHY || team->riding ||
-        awaits_messages(team) || !list_empty(&node->jobs)) {
+    if (!call || team->closed || team->failed_from != TEAM_HEALTHY || team->gpu_pending ||
+        awaits_messages(team) || !list_empty(&engine->tasks)) {
         worker_leave(team->worker);
         return WEFT_AGAIN;
     }
@@ -252,11 +256,11 @@ weft_status node_repeat(weft_team *team, uint64_t key, uint64_t count, const voi
     call->out = out;
     call->number = team->sequence;
     call_sign(call, team->chain);
-    node->call = call;
-    if (!rounds_at_once(node, job_of(call)->stages))
-        return go_on_as_usual(call, op);
-    node->call = NULL;
-    node->stage = NULL;
+    engine->call = call;
+    if (!steps_at_once(engine, task_of(call)->phases))
+        return continue_with_op(call, op);
+    engine->call = NULL;
+    engine->phase = NULL;
     call_take_number(call);
     worker_leave(team->worker);
     if (op)
@@ -266,29 +270,29 @@ weft_status node_repeat(weft_team *team, uint64_t key, uint64_t count, const voi
 
 /* ---- Choosing ---- */
 
-/* The plan that reduces in the order of the ranks, as the node does. */
+/* The algorithm that reduces in the order of the ranks, as this engine does. */
 static enum algorithm rank_order(enum coll_kind kind) {
     if (kind == COLL_SCAN)
         return ALGO_RING;
     return kind == COLL_REDUCE || kind == COLL_ALLREDUCE ? ALGO_LINEAR : ALGO_PAIRWISE;
 }
 
-weft_status node_adopt(struct call *call) {
+weft_status shm_engine_adopt(struct call *call) {
     weft_team *team = call->team;
     const struct reducer *reducer = call->spec.call.reducer;
     bool simulated = !address_transports(team_address(team, 0));
     if (!call->whole || call->forced || team->size == 1 || team->placement.hosts.count > 1 ||
-        simulated || call->element > NODE_LEAST)
+        simulated || call->element > SHM_ELEMENT_MAX)
         return WEFT_OK;
     if (reducer && !reducer->exact && (team->size > 2 || call->spec.choice.algorithm == ALGO_RING))
         call->spec.choice = (struct plan_choice){.algorithm = rank_order(call->spec.call.kind)};
-    if (!team->node && !(team->node = node_new(team)))
+    if (!team->shm && !(team->shm = shm_engine_new(team)))
         return error_no_memory("a collective");
-    if (team->node->state == NODE_OFF)
+    if (team->shm->state == ENGINE_OFF)
         return WEFT_OK;
-    call->driver_state = node_job_new(call);
+    call->driver_state = shm_task_new(call);
     if (!call->driver_state)
         return error_no_memory("a collective");
-    call->driver = &node_driver;
+    call->driver = &shm_driver;
     return WEFT_OK;
 }

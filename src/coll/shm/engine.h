@@ -7,14 +7,14 @@
 #include "coll/team/engines.h"
 
 /* The largest element that the engine takes. Every step has this many bytes for each member. */
-enum { NODE_LEAST = 1024 };
+enum { SHM_ELEMENT_MAX = 1024 };
 
-/* Whether a call with this driver is the engine's. Then `team->node` exists. */
-bool node_drives(const struct driver *driver);
+/* Whether a call with this driver is the engine's. Then `team->shm` exists. */
+bool shm_engine_drives(const struct driver *driver);
 /* Whether no call is queued or running. */
-bool node_is_idle(const struct node *node);
+bool shm_engine_is_idle(const struct shm_engine *engine);
 /* Whether all members have mapped the segment. */
-bool node_is_ready(const struct node *node);
+bool shm_engine_is_ready(const struct shm_engine *engine);
 
 /* ---- For coll/gpu/ipc.c, once the engine is ready ---- */
 
@@ -24,13 +24,14 @@ struct gpu_mailbox {
     char offer[320];
 };
 
-struct gpu_mailbox *node_gpu_mailbox(const struct node *node, int member);
+struct gpu_mailbox *shm_engine_mailbox(const struct shm_engine *engine, int member);
 /* While the engine is idle here: whether `member` has begun call `number`, or a later one. */
-bool node_has_begun(const struct node *node, int member, uint64_t number);
+bool shm_engine_has_begun(const struct shm_engine *engine, int member, uint64_t number);
 
 /* ---- For stall reports ---- */
 
 /* Whether the engine is in the first step of this call. Each member sets its flag for that step as
- * it enters the call, so node_has_entered() can tell even of members that make no progress. */
-bool node_shows_arrivals(const struct call *call);
-bool node_has_entered(const struct node *node, int member);
+ * it enters the call, so shm_engine_has_entered() can tell even of members that make no progress.
+ */
+bool shm_engine_shows_arrivals(const struct call *call);
+bool shm_engine_has_entered(const struct shm_engine *engine, int member);

@@ -1,5 +1,5 @@
-/* From a call to its stages: who sends what, who reads whom, and in pieces of what size. Sizes and
- * shapes follow only from what all members know alike. None of them changes a reduction's order. */
+/* Turns a call's block map into phases and steps. Their number and sizes follow only from what all
+ * members know alike. None of them changes a reduction's order. */
 #include <stdlib.h>
 
 #include "base/lines.h"
@@ -7,75 +7,76 @@
 #include "core/worker.h"
 
 #define PIPELINED_PIECE (32 * KIB)
-#define ONE_SHOT (16 * KIB) /* the most that a member reads to reduce a whole vector */
-#define OVERSUBSCRIBED_ONE_SHOT                                                                    \
-    (64 * KIB)                  /* there, a second round costs a turn of every member              \
-                                 */
-#define CACHED_OUTPUT (8 * MIB) /* of all members together */
+/* The most that a member reads to reduce a whole vector alone. It is more on an oversubscribed
+ * host, where a second step has to wait until every member has had a core again. */
+#define ONE_SHOT (16 * KIB)
+#define OVERSUBSCRIBED_ONE_SHOT (64 * KIB)
+/* From this much output, of all members together, stores bypass the cache. */
+#define CACHED_OUTPUT (8 * MIB)
 
 enum {
     FLAT = 16, /* up to so many members all read each other */
     GROUP = 8  /* beyond that, one in so many reads all, and the rest read that one */
 };
 
-struct job *node_job_new(struct call *call) {
+struct shm_task *shm_task_new(struct call *call) {
     enum coll_kind kind = call->spec.call.kind;
     size_t size = (size_t)call->spec.ranks.size;
-    size_t ranges = 2 * size * NODE_STAGES;
-    size_t tallies =
+    size_t ranges = 2 * size * SHM_PHASES;
+    size_t counts =
         kind == COLL_GATHERV || kind == COLL_SCATTERV || kind == COLL_ALLTOALLV ? 2 * size : 0;
-    struct job *job = calloc(1, sizeof *job + ranges * sizeof(struct byte_range) +
-                                    tallies * sizeof(struct tally));
-    if (!job)
+    struct shm_task *task = calloc(1, sizeof *task + ranges * sizeof(struct byte_range) +
+                                          counts * sizeof(struct count_notice));
+    if (!task)
         return NULL;
-    job->call = call;
-    job->key = JOB_NO_KEY;
-    job->scratch = job->tallies = tallies ? (struct tally *)(job->ranges + ranges) : NULL;
-    list_init(&job->link);
-    return job;
+    task->call = call;
+    task->key = NO_REPEAT_KEY;
+    task->scratch = task->counts = counts ? (struct count_notice *)(task->ranges + ranges) : NULL;
+    list_init(&task->link);
+    return task;
 }
 
-/* ---- Parts of stages ---- */
+/* ---- Parts of phases ---- */
 
-/* A stage that moves the blocks of a map as they are. */
-static struct stage *add_stage(const struct node *node, struct job *job,
-                               const struct block_map *map, const struct reducer *reducer) {
+/* A phase that moves the blocks of a map as they are. */
+static struct shm_phase *add_phase(const struct shm_engine *engine, struct shm_task *task,
+                                   const struct block_map *map, const struct reducer *reducer) {
     const struct block_set *sends = &map->sends;
-    struct byte_range *ranges = job->ranges + 2 * (size_t)node->size * (size_t)job->stage_count;
-    struct stage *stage = &job->stages[job->stage_count++];
-    *stage = (struct stage){.number = (uint32_t)(stage - job->stages),
-                            .addressed = sends->per_member,
-                            .first = map->receives.first,
-                            .end = map->receives.end,
-                            .keeps_own = sends->space == map->receives.space,
-                            .from = sends->space,
-                            .to = map->receives.space,
-                            .reducer = reducer,
-                            .longest = block_map_longest(map) * sends->size,
-                            .sends = ranges,
-                            .takes = ranges + node->size};
-    block_set_ranges(sends, stage->sends);
-    block_set_ranges(&map->receives, stage->takes);
-    bool only_to_self = sends->first == node->me && sends->end == node->me + 1;
+    struct byte_range *ranges = task->ranges + 2 * (size_t)engine->size * (size_t)task->phase_count;
+    struct shm_phase *phase = &task->phases[task->phase_count++];
+    *phase = (struct shm_phase){.number = (uint32_t)(phase - task->phases),
+                                .per_member = sends->per_member,
+                                .first = map->receives.first,
+                                .end = map->receives.end,
+                                .keeps_own = sends->space == map->receives.space,
+                                .from = sends->space,
+                                .to = map->receives.space,
+                                .reducer = reducer,
+                                .longest = block_map_longest(map) * sends->size,
+                                .sends = ranges,
+                                .receives = ranges + engine->size};
+    block_set_ranges(sends, phase->sends);
+    block_set_ranges(&map->receives, phase->receives);
+    bool only_to_self = sends->first == engine->me && sends->end == engine->me + 1;
     if (!sends->end || only_to_self) {
-        stage->sends_what = SENDS_NOTHING;
+        phase->sends_what = SENDS_NOTHING;
     } else if (sends->per_member) {
-        stage->sends_what = SENDS_EACH;
+        phase->sends_what = SENDS_EACH;
     } else {
-        stage->sends_what = SENDS_ONE;
-        stage->sends[node->me] = stage->sends[sends->first];
+        phase->sends_what = SENDS_ONE;
+        phase->sends[engine->me] = phase->sends[sends->first];
     }
-    return stage;
+    return phase;
 }
 
-/* A stage that is a small collective of the engine's own, of `bytes` for each block. */
-static struct stage *add_internal_stage(const struct node *node, struct job *job,
-                                        enum coll_kind kind, int root, uint64_t bytes) {
+/* A phase that is a small collective of the engine's own, of `bytes` for each block. */
+static struct shm_phase *add_internal_phase(const struct shm_engine *engine, struct shm_task *task,
+                                            enum coll_kind kind, int root, uint64_t bytes) {
     struct block_map map;
     block_map_init(
         &map, &(struct plan_spec){.call = {.kind = kind, .root = root, .size = 1, .count = bytes},
-                                  .ranks = job->call->spec.ranks});
-    return add_stage(node, job, &map, NULL);
+                                  .ranks = task->call->spec.ranks});
+    return add_phase(engine, task, &map, NULL);
 }
 
 static uint64_t divide_up(uint64_t bytes, uint64_t parts) {
@@ -83,121 +84,124 @@ static uint64_t divide_up(uint64_t bytes, uint64_t parts) {
 }
 
 /* Whole elements, and whole cache lines where that can be. */
-static uint64_t grain_of(const struct stage *stage) {
-    uint64_t element = stage->reducer ? stage->reducer->size : 1;
+static uint64_t grain_of(const struct shm_phase *phase) {
+    uint64_t element = phase->reducer ? phase->reducer->size : 1;
     return 64 % element ? element : 64;
 }
 
-/* In bytes, or nearly so. */
-static uint64_t output_of(const struct node *node, const struct stage *stage) {
-    if (stage->lag)
-        return stage->gathers ? stage->longest * (uint64_t)node->size : 0;
-    uint64_t sources = (uint64_t)(stage->end - stage->first);
-    return stage->longest * (stage->reducer ? min_u64(sources, 1) : sources);
+/* Roughly how many bytes the phase writes to the output. */
+static uint64_t output_of(const struct shm_engine *engine, const struct shm_phase *phase) {
+    if (phase->lag)
+        return phase->gathers ? phase->longest * (uint64_t)engine->size : 0;
+    uint64_t sources = (uint64_t)(phase->end - phase->first);
+    return phase->longest * (phase->reducer ? min_u64(sources, 1) : sources);
 }
 
 /* Where one member writes while the others read, pieces are small, so that they start early.
  * Where all do both, or take turns on a core, nobody is idle, and large pieces copy faster. */
-static void cut(const struct node *node, const struct coll_call *call, struct stage *stage) {
-    uint64_t pieces = stage->addressed ? (uint64_t)node->size : 1;
-    uint64_t most = node->round_size / pieces;
-    uint64_t grain = grain_of(stage);
-    if (!node->oversubscribed && coll_is_rooted(call->kind))
+static void divide_into_steps(const struct shm_engine *engine, const struct coll_call *call,
+                              struct shm_phase *phase) {
+    uint64_t pieces = phase->per_member ? (uint64_t)engine->size : 1;
+    uint64_t most = engine->step_size / pieces;
+    uint64_t grain = grain_of(phase);
+    if (!engine->oversubscribed && coll_is_rooted(call->kind))
         most = min_u64(most, PIPELINED_PIECE);
-    stage->stride = min_u64(stage->longest, most / grain * grain);
-    stage->rounds = stage->longest ? divide_up(stage->longest, stage->stride) : 1;
-    /* The user's elements may need more alignment than a post gives. */
-    stage->inlined = stage->stride * pieces <= POST_INLINE &&
-                     !(stage->reducer && stage->reducer->size % 64 == 0);
-    stage->claims = lines_want_claims() && !stage->inlined &&
-                    (node->size == 2 || (stage->addressed && stage->stride >= 64));
-    stage->streams =
-        !call->in_place && output_of(node, stage) >= CACHED_OUTPUT / (uint64_t)node->size;
-    stage->lag = min_u64(stage->lag, stage->rounds);
-    stage->rounds += stage->lag;
+    phase->stride = min_u64(phase->longest, most / grain * grain);
+    phase->steps = phase->longest ? divide_up(phase->longest, phase->stride) : 1;
+    /* The user's elements may need more alignment than a flag gives. */
+    phase->inlined = phase->stride * pieces <= FLAG_INLINE &&
+                     !(phase->reducer && phase->reducer->size % 64 == 0);
+    phase->claims = lines_want_claims() && !phase->inlined &&
+                    (engine->size == 2 || (phase->per_member && phase->stride >= 64));
+    phase->nontemporal =
+        !call->in_place && output_of(engine, phase) >= CACHED_OUTPUT / (uint64_t)engine->size;
+    phase->lag = min_u64(phase->lag, phase->steps);
+    phase->steps += phase->lag;
 }
 
 /* ---- Reductions to one result, and barriers ---- */
 
 /* Each member reduces one slice of the vector and publishes that. */
-static void stage_slices(const struct node *node, struct stage *stage) {
-    uint64_t total = stage->longest;
-    uint64_t grain = grain_of(stage);
-    uint64_t slice = divide_up(divide_up(total, (uint64_t)node->size), grain) * grain;
-    for (int member = 0; member < node->size; member++) {
+static void slice_reduction(const struct shm_engine *engine, struct shm_phase *phase) {
+    uint64_t total = phase->longest;
+    uint64_t grain = grain_of(phase);
+    uint64_t slice = divide_up(divide_up(total, (uint64_t)engine->size), grain) * grain;
+    for (int member = 0; member < engine->size; member++) {
         uint64_t offset = min_u64((uint64_t)member * slice, total);
-        stage->sends[member] = (struct byte_range){offset, min_u64(slice, total - offset)};
+        phase->sends[member] = (struct byte_range){offset, min_u64(slice, total - offset)};
     }
-    stage->takes = stage->sends;
-    stage->sends_what = SENDS_EACH;
-    stage->addressed = true;
-    stage->gathers = stage->end > 0;
-    stage->end = node->size;
-    stage->longest = slice;
-    stage->lag = NODE_LAG;
+    phase->receives = phase->sends;
+    phase->sends_what = SENDS_EACH;
+    phase->per_member = true;
+    phase->gathers = phase->end > 0;
+    phase->end = engine->size;
+    phase->longest = slice;
+    phase->lag = SLICE_LAG;
 }
 
 /* In a small call every member that wants the result reads all the inputs. That does not scale, so
  * a large vector is sliced, and in a large team only leaders read all and the rest read them. */
-static void spread_reduction(const struct node *node, struct job *job, struct stage *stage) {
-    uint64_t one_shot = node->oversubscribed ? OVERSUBSCRIBED_ONE_SHOT : ONE_SHOT;
-    if (node->size > 2 && stage->longest > one_shot / (uint64_t)node->size) {
-        stage_slices(node, stage);
-    } else if (node->size > FLAT && job->call->spec.call.kind != COLL_REDUCE) {
-        int leader = node->me - node->me % GROUP;
-        if (node->me != leader)
-            stage->end = 0;
-        add_internal_stage(node, job, COLL_BROADCAST, leader, stage->longest);
+static void spread_reduction(const struct shm_engine *engine, struct shm_task *task,
+                             struct shm_phase *phase) {
+    uint64_t one_shot = engine->oversubscribed ? OVERSUBSCRIBED_ONE_SHOT : ONE_SHOT;
+    if (engine->size > 2 && phase->longest > one_shot / (uint64_t)engine->size) {
+        slice_reduction(engine, phase);
+    } else if (engine->size > FLAT && task->call->spec.call.kind != COLL_REDUCE) {
+        int leader = engine->me - engine->me % GROUP;
+        if (engine->me != leader)
+            phase->end = 0;
+        add_internal_phase(engine, task, COLL_BROADCAST, leader, phase->longest);
     }
 }
 
 /* ---- Counts that only pairs of members know ---- */
 
-static void stage_tallies(const struct node *node, struct job *job) {
-    struct stage *stage = add_internal_stage(node, job, COLL_ALLTOALL, 0, sizeof(struct tally));
-    stage->from = stage->to = PLAN_SCRATCH;
-    for (int member = 0; member < node->size; member++)
-        stage->takes[member].offset += (uint64_t)node->size * sizeof(struct tally);
+static void add_count_exchange(const struct shm_engine *engine, struct shm_task *task) {
+    struct shm_phase *phase =
+        add_internal_phase(engine, task, COLL_ALLTOALL, 0, sizeof(struct count_notice));
+    phase->from = phase->to = PLAN_SCRATCH;
+    for (int member = 0; member < engine->size; member++)
+        phase->receives[member].offset += (uint64_t)engine->size * sizeof(struct count_notice);
 }
 
-bool job_check_tallies(const struct node *node, struct job *job) {
-    struct stage *stage = &job->stages[1];
-    const struct tally *theirs = job->tallies + node->size;
-    stage->longest = 0;
-    for (int member = 0; member < node->size; member++) {
-        uint64_t expected = stage->takes[member].bytes;
-        if (member != node->me && theirs[member].bytes != expected) {
-            call_miscounted(job->call, member, theirs[member].bytes, expected);
+bool shm_task_check_counts(const struct shm_engine *engine, struct shm_task *task) {
+    struct shm_phase *phase = &task->phases[1];
+    const struct count_notice *theirs = task->counts + engine->size;
+    phase->longest = 0;
+    for (int member = 0; member < engine->size; member++) {
+        uint64_t expected = phase->receives[member].bytes;
+        if (member != engine->me && theirs[member].bytes != expected) {
+            call_miscounted(task->call, member, theirs[member].bytes, expected);
             return false;
         }
-        stage->longest = max_u64(stage->longest, theirs[member].longest);
+        phase->longest = max_u64(phase->longest, theirs[member].longest);
     }
-    cut(node, &job->call->spec.call, stage);
+    divide_into_steps(engine, &task->call->spec.call, phase);
     return true;
 }
 
-void job_stage_vote(const struct node *node, struct job *job, const struct reducer *reducer,
-                    uint64_t bytes) {
-    struct stage *stage = add_internal_stage(node, job, COLL_ALLREDUCE, 0, bytes);
-    job->stage_count--;
-    stage->from = stage->to = PLAN_SCRATCH;
-    stage->reducer = reducer;
-    cut(node, &job->call->spec.call, stage);
+void shm_task_schedule_vote(const struct shm_engine *engine, struct shm_task *task,
+                            const struct reducer *reducer, uint64_t bytes) {
+    struct shm_phase *phase = add_internal_phase(engine, task, COLL_ALLREDUCE, 0, bytes);
+    task->phase_count--;
+    phase->from = phase->to = PLAN_SCRATCH;
+    phase->reducer = reducer;
+    divide_into_steps(engine, &task->call->spec.call, phase);
 }
 
-void job_stage(const struct node *node, struct job *job) {
-    const struct coll_call *call = &job->call->spec.call;
-    if (job->tallies)
-        stage_tallies(node, job);
-    struct stage *stage = add_stage(node, job, &job->call->map, call->reducer);
+void shm_task_schedule(const struct shm_engine *engine, struct shm_task *task) {
+    const struct coll_call *call = &task->call->spec.call;
+    if (task->counts)
+        add_count_exchange(engine, task);
+    struct shm_phase *phase = add_phase(engine, task, &task->call->map, call->reducer);
     if (call->kind == COLL_BARRIER || call->kind == COLL_REDUCE || call->kind == COLL_ALLREDUCE)
-        spread_reduction(node, job, stage);
-    for (int member = 0; job->tallies && member < node->size; member++)
-        job->tallies[member] = (struct tally){stage->sends[member].bytes, stage->longest};
-    for (int index = 0; index < job->stage_count; index++)
-        cut(node, call, &job->stages[index]);
-    const weft_collective_args *shape = &job->call->shape;
-    if (job->stage_count == 1 && stage->rounds == 1 && !shape->flags && !shape->reducer.reduce &&
-        !job->call->lists && !node->team->worker->tracer)
-        job->key = node_key(shape->kind, shape->type, shape->reduction, shape->root);
+        spread_reduction(engine, task, phase);
+    for (int member = 0; task->counts && member < engine->size; member++)
+        task->counts[member] = (struct count_notice){phase->sends[member].bytes, phase->longest};
+    for (int index = 0; index < task->phase_count; index++)
+        divide_into_steps(engine, call, &task->phases[index]);
+    const weft_collective_args *shape = &task->call->shape;
+    if (task->phase_count == 1 && phase->steps == 1 && !shape->flags && !shape->reducer.reduce &&
+        !task->call->lists && !engine->team->worker->tracer)
+        task->key = shm_repeat_key(shape->kind, shape->type, shape->reduction, shape->root);
 }

@@ -65,7 +65,7 @@ weft_status call_get(weft_team *team, const weft_collective_args *args, struct c
 static void call_retire(struct call *call) {
     weft_team *team = call->team;
     list_remove(&call->node);
-    call->stage = CALL_IDLE;
+    call->state = CALL_IDLE;
     if (UNLIKELY(!call->whole))
         subset_leave(call);
     if (!call->persistent)
@@ -83,20 +83,20 @@ void call_report(struct call *call) {
 void call_end(struct call *call) {
     if (UNLIKELY(call->gpu_task) && !gpu_task_end(call))
         return;
-    if (LIKELY(call->stage == CALL_RUNNING)) {
+    if (LIKELY(call->state == CALL_RUNNING)) {
         op_finish(call->op);
         call_retire(call);
         return;
     }
-    call->stage = CALL_STOPPED;
+    call->state = CALL_STOPPED;
     if (!failure_spreading(call->team))
         call_report(call);
 }
 
 void call_stop(struct call *call) {
-    if (call->stage != CALL_RUNNING)
+    if (call->state != CALL_RUNNING)
         return;
-    call->stage = CALL_STOPPING;
+    call->state = CALL_STOPPING;
     call->driver->stop(call);
 }
 
@@ -120,7 +120,7 @@ static bool call_number(struct call *call) {
     return subset_enter(call);
 }
 
-static bool call_doomed(const struct call *call) {
+static bool is_after_failure(const struct call *call) {
     uint64_t from = call->team->failed_from;
     return call->whole ? call->number >= from : from != TEAM_HEALTHY;
 }
@@ -157,22 +157,22 @@ weft_status call_start(struct call *call, weft_op *op, unsigned bits) {
         trace_call(call, begun);
     call->op = begun;
     /* Not yet in the team's list, where a failure would stop it before its start. */
-    if (UNLIKELY(!call->whole) && !call_doomed(call))
+    if (UNLIKELY(!call->whole) && !is_after_failure(call))
         subset_compare(call);
-    call->stage = CALL_RUNNING;
+    call->state = CALL_RUNNING;
     call->withdrawn = WEFT_OK;
     call->moved = true;
     call->finished_rank = -1;
     team_retain(team);
     list_append(&team->calls, &call->node);
-    if (LIKELY(!call_doomed(call))) {
-        (UNLIKELY(team->riding) ? gpu_task_behind : call->driver->start)(call);
+    if (LIKELY(!is_after_failure(call))) {
+        (UNLIKELY(team->gpu_pending) ? gpu_task_start_in_order : call->driver->start)(call);
     } else {
-        call->stage = CALL_STOPPING;
+        call->state = CALL_STOPPING;
         call_end(call);
     }
-    if (UNLIKELY(!timer_running(&team->tick)) && !list_empty(&team->calls))
-        failure_start_watch(team);
+    if (UNLIKELY(!timer_running(&team->stall_timer)) && !list_empty(&team->calls))
+        failure_start_stall_checks(team);
     worker_flush(team->worker);
     return op_posted(begun);
 }

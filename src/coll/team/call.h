@@ -14,10 +14,10 @@ struct driver {
     void (*start)(struct call *call);
     /* The call has failed: end it as soon as no peer can touch its buffers. It may end no other. */
     void (*stop)(struct call *call);
-    /* Lists up to `room` ranks that the call waits for at this very moment, and returns how many.
-     * While a call stalls, the team asks these members for their signatures, and fails if one has
-     * died, left or closed the team. So a driver needs no watch and no timer of its own. */
-    int (*awaited)(struct call *call, int *ranks, int room);
+    /* Lists up to `capacity` ranks that the call waits for at this very moment, and returns how
+     * many. While a call stalls, the team asks these members for their signatures, and fails if one
+     * has died, left or closed the team. So a driver needs no watch and no timer of its own. */
+    int (*awaited)(struct call *call, int *ranks, int capacity);
     /* Frees `driver_state` when the call is freed. May be NULL. */
     void (*forget)(struct call *call);
 };
@@ -26,7 +26,7 @@ struct driver {
  * by calling this start(), and must then pass stop() and awaited() on. */
 extern const struct driver plan_driver;
 
-enum call_stage { CALL_IDLE, CALL_RUNNING, CALL_STOPPING, CALL_STOPPED };
+enum call_state { CALL_IDLE, CALL_RUNNING, CALL_STOPPING, CALL_STOPPED };
 
 /* A call's part of subset.c. */
 struct subset_call {
@@ -61,10 +61,10 @@ struct call {
     struct op *op;
     uint64_t number; /* in the team's sequence; on a subset, where the sequence stood */
     uint64_t tag;    /* of its messages, without the step's bits */
-    enum call_stage stage;
+    enum call_state state;
     weft_status withdrawn; /* WEFT_OK, or why its own op ends early */
-    bool moved;            /* since the last tick; a driver sets it to put off being asked */
-    unsigned stalled;      /* for how many ticks */
+    bool moved;            /* since the last stall check; drivers set it */
+    unsigned stalled;      /* for how many stall checks */
     int finished_rank;     /* a member that says that it is through with this call, or -1 */
     weft_status finished_how;
 
@@ -87,8 +87,7 @@ struct call {
 weft_status call_post(weft_team *team, const weft_collective_args *args, weft_op *op,
                       unsigned bits);
 
-/* The driver is through: the call has succeeded, unless stop() was called. Do not touch it again.
- */
+/* The driver has finished. The call has succeeded unless stop() was called, and may be freed. */
 void call_end(struct call *call);
 
 /* Each of these fails the team from this call on and tells the members. They call stop() for this
@@ -99,9 +98,9 @@ COLD PRINTF_LIKE(3, 4) void call_fail(struct call *call, weft_status status, con
 COLD void call_disagrees(struct call *call, int rank, uint64_t signature);
 /* The signatures agree, but `rank` has another count for a block: it sent `theirs` bytes. */
 COLD void call_miscounted(struct call *call, int rank, uint64_t theirs, uint64_t ours);
-/* Traffic with `rank` ended with this error. stop() follows a little later, once that member's
- * last words have been read. */
-COLD void call_lost(struct call *call, int rank, weft_status status, const char *sentence);
+/* Traffic with `rank` ended with this error. stop() follows a little later, so that a notice from
+ * that member can still give the first cause. */
+COLD void call_lost(struct call *call, int rank, weft_status status, const char *message);
 
 /* ---- Between the files that make, keep and fail calls ---- */
 
@@ -117,7 +116,7 @@ weft_status call_get(weft_team *team, const weft_collective_args *args, struct c
 void call_keep_idle(struct call *call);
 void call_take_idle(struct call *call);
 weft_status call_start(struct call *call, weft_op *op, unsigned bits);
-/* For a call that will not start after all. Returns `status`, with its sentence in the op. */
+/* For a call that will not start after all. Returns `status`, with its message in the op. */
 COLD weft_status call_refuse(struct call *call, weft_op *op, weft_status status);
 /* Ends the op of a call that has no number. A lack of memory or a broken device fails the team,
  * since the caller cannot mend those and try again. */
@@ -132,7 +131,8 @@ static inline bool overlap_possible(const struct call *call, uintptr_t in, uintp
     return in - out - call->overlap.least < call->overlap.count;
 }
 
-/* Only the plain cases of what call_fits() and call_bind() accept. */
+/* Whether a call can run again on these buffers. It accepts only the plain cases of what
+ * call_fits() and call_bind() do. */
 static inline bool call_buffers_fit(const struct call *call, uintptr_t in, uintptr_t out) {
     if (UNLIKELY((call->needs_in && !in) || (call->needs_out && !out)))
         return false;

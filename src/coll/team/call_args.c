@@ -161,9 +161,9 @@ static uint64_t offset_unit(const struct call *call) {
     return call->shape.flags & WEFT_BYTE_OFFSETS ? 1 : count_unit(call);
 }
 
-/* `room` has two words for each member. */
+/* `storage` has two words for each member. */
 static weft_status read_list(struct call *call, const char *which, const weft_blocks *given,
-                             uint64_t *room, struct coll_blocks *list) {
+                             uint64_t *storage, struct coll_blocks *list) {
     int size = call->spec.ranks.size;
     if (!given->counts)
         return error_set(WEFT_ERR_INVALID, "%s: %s.counts is NULL; give a count for each member",
@@ -171,16 +171,16 @@ static weft_status read_list(struct call *call, const char *which, const weft_bl
     if (given->offsets && traits_of(call)->reduces)
         return error_set(WEFT_ERR_INVALID, "%s: its blocks follow each other; give no offsets",
                          name_of(call));
-    *list = (struct coll_blocks){room, given->offsets ? room + size : NULL};
+    *list = (struct coll_blocks){storage, given->offsets ? storage + size : NULL};
     uint64_t bytes = 0;
     for (int index = 0; index < size; index++) {
         // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a kind with lists has elements
         if (given->counts[index] > (MOST_BYTES - bytes) / call->element)
             return error_set(WEFT_ERR_INVALID, "%s: %s.counts[%d] is more than memory holds",
                              name_of(call), which, index);
-        room[index] = given->counts[index] * count_unit(call);
+        storage[index] = given->counts[index] * count_unit(call);
         if (given->offsets)
-            room[size + index] = (uint64_t)given->offsets[index] * offset_unit(call);
+            storage[size + index] = (uint64_t)given->offsets[index] * offset_unit(call);
         bytes += given->counts[index] * call->element;
     }
     return WEFT_OK;
@@ -339,7 +339,7 @@ static weft_status call_read(struct call *call, const weft_collective_args *args
         return status;
     if (args->algorithm)
         return force_algorithm(call, args->algorithm);
-    call->forced = select_plan(call->team->hub->selection, &call->spec);
+    call->forced = select_plan(call->team->module->selection, &call->spec);
     return WEFT_OK;
 }
 
@@ -356,14 +356,14 @@ weft_status call_make(weft_team *team, const weft_collective_args *args, struct 
     call->driver = &plan_driver;
     weft_status status = call_read(call, args);
     if (status == WEFT_OK)
-        status = node_adopt(call);
+        status = shm_engine_adopt(call);
     if (status != WEFT_OK) {
         call_free(call);
         return status;
     }
     signature_make(call);
     if (call->driver == &plan_driver || !call->whole)
-        survey_choice(call);
+        team_report_choice(call);
     *made = call;
     return WEFT_OK;
 }

@@ -6,7 +6,8 @@
 #include "coll/team/failure.h"
 #include "core/worker.h"
 
-/* The caller may compute or exit next, so this sees the notices off, as a call that fails does. */
+/* The caller may compute or exit next, so wait until the notices of failure are sent. A barrier on
+ * the failed team does just that. */
 static COLD void await_notices(weft_team *team) {
     weft_op op = {0};
     worker_enter(team->worker);
@@ -53,7 +54,7 @@ static COLD bool lies_on_host(const void *buffer) {
     return device_find(buffer, WEFT_MEMORY_DETECT, &device) == WEFT_OK && !device;
 }
 
-/* A program that has a device keeps the short cut for its host memory. */
+/* Host memory takes the fast path even in a program that has a device. */
 static ALWAYS_INLINE bool is_on_host(weft_memory memory, const void *in, const void *out) {
     return LIKELY(memory_is_hosts(memory)) ||
            (memory == WEFT_MEMORY_DETECT && lies_on_host(in) && (in == out || lies_on_host(out)));
@@ -65,8 +66,8 @@ static ALWAYS_INLINE weft_status post_plain(weft_collective_kind kind, weft_team
                                             weft_type type, weft_reduction reduction, int root,
                                             weft_op *op) {
     if (!op && team && is_on_host(WEFT_MEMORY_DETECT, in, out)) {
-        weft_status status =
-            node_repeat(team, node_key(kind, type, reduction, root), count, in, out, NULL);
+        weft_status status = shm_engine_repeat(team, shm_repeat_key(kind, type, reduction, root),
+                                               count, in, out, NULL);
         if (LIKELY(status != WEFT_AGAIN))
             return status;
     }
@@ -131,7 +132,7 @@ static weft_status read_args(const char *name, weft_collective_args *ours,
     else
         status = args_read(name, ours, sizeof *ours, given, flags);
     ours->flags &= ~(uint64_t)WEFT_AWAITED;
-    if (status == WEFT_OK && (unsigned)ours->memory > WEFT_MEMORY_CUDA)
+    if (status == WEFT_OK && (unsigned)ours->memory > MEMORY_KIND_LAST)
         return error_set(WEFT_ERR_INVALID, "%s: unknown memory kind %d", name, (int)ours->memory);
     /* A prepared call says at once that there is no driver. */
     struct device *none;
@@ -156,8 +157,8 @@ static bool is_short(const weft_collective_args *args, const weft_op *op) {
 
 weft_status weft_collective_with(weft_team *team, const weft_collective_args *args, weft_op *op) {
     if (team && args && is_short(args, op)) {
-        uint64_t key = node_key(args->kind, args->type, args->reduction, args->root);
-        weft_status status = node_repeat(team, key, args->count, args->in, args->out, op);
+        uint64_t key = shm_repeat_key(args->kind, args->type, args->reduction, args->root);
+        weft_status status = shm_engine_repeat(team, key, args->count, args->in, args->out, op);
         if (LIKELY(status != WEFT_AGAIN))
             return status;
     }
@@ -209,13 +210,13 @@ weft_status weft_collective_start(weft_collective *collective, weft_op *op) {
     op = op_or(op, &own);
     worker_enter(worker);
     weft_status status = team_check_open(call->team);
-    if (status == WEFT_OK && call->stage != CALL_IDLE)
+    if (status == WEFT_OK && call->state != CALL_IDLE)
         status = error_set(WEFT_ERR_INVALID, "weft_collective_start: its last start has not ended; "
                                              "wait for that, or prepare a second one");
     if (status == WEFT_OK)
         status =
             UNLIKELY(gpu_task_possible(call)) ? gpu_task_post(call, op) : call_start(call, op, 0);
-    else if (call->stage == CALL_IDLE || (struct op *)op != call->op)
+    else if (call->state == CALL_IDLE || (struct op *)op != call->op)
         status = op_settle(op, status);
     worker_leave(worker);
     return op_await(status, op, &own);
@@ -231,7 +232,7 @@ void weft_collective_free(weft_collective *collective) {
         return;
     worker_enter(worker);
     call->persistent = false;
-    if (call->stage == CALL_IDLE)
+    if (call->state == CALL_IDLE)
         call_keep_idle(call);
     team_release(team);
     worker_leave(worker);

@@ -1,6 +1,5 @@
-/* Writes and reads control messages, and hands each to the code that it concerns. Control messages
- * from one sender are read in the order sent, and after the messages of calls that it sent before.
- */
+/* Writes and reads control messages, and hands each to the code that it concerns. Those of one
+ * sender are read in the order sent, and after the messages of calls that it sent before. */
 #include "coll/team/control.h"
 
 #include <stdlib.h>
@@ -15,30 +14,30 @@
 enum { CONTROL_VERSION = 2, CONTROL_HEAD = 43, ORIGIN_SIZE = 25, CONTROL_MAX = 1 << 24 };
 
 /* A control message on its way out or in. */
-struct parcel {
+struct control_buffer {
     weft_op op;
-    struct hub *hub;
-    weft_team *telling; /* held, for a notice of failure */
-    weft_peer *from;    /* held */
+    struct team_module *module;
+    weft_team *failed_team; /* held, for a notice of failure */
+    weft_peer *from;        /* held */
     size_t size;
     uint8_t bytes[];
 };
 
-static struct parcel *parcel_new(size_t size, weft_callback callback) {
-    struct parcel *parcel = calloc(1, sizeof *parcel + size);
-    if (parcel) {
-        parcel->op.callback = callback;
-        parcel->size = size;
+static struct control_buffer *control_buffer_new(size_t size, weft_callback callback) {
+    struct control_buffer *packed = calloc(1, sizeof *packed + size);
+    if (packed) {
+        packed->op.callback = callback;
+        packed->size = size;
     }
-    return parcel;
+    return packed;
 }
 
-static void parcel_sent(weft_op *op) {
-    struct parcel *parcel = CONTAINER_OF(op, struct parcel, op);
-    weft_team *team = parcel->telling;
-    free(parcel);
+static void control_sent(weft_op *op) {
+    struct control_buffer *packed = CONTAINER_OF(op, struct control_buffer, op);
+    weft_team *team = packed->failed_team;
+    free(packed);
     if (team) {
-        failure_told(team);
+        failure_notice_sent(team);
         team_release(team);
     }
 }
@@ -65,64 +64,63 @@ static void read_lineage(struct cursor *in, struct lineage *lineage) {
     }
 }
 
-static void parcel_send(weft_peer *to, const struct team_control *team_control,
-                        weft_team *telling) {
-    struct parcel *parcel = parcel_new(
-        CONTROL_HEAD + (size_t)team_control->lineage.count * ORIGIN_SIZE + team_control->size,
-        parcel_sent);
-    if (!parcel)
+static void send_control(weft_peer *to, const struct team_control *control,
+                         weft_team *failed_team) {
+    struct control_buffer *packed = control_buffer_new(
+        CONTROL_HEAD + (size_t)control->lineage.count * ORIGIN_SIZE + control->size, control_sent);
+    if (!packed)
         return;
-    struct cursor out = cursor_over(parcel->bytes, parcel->size);
+    struct cursor out = cursor_over(packed->bytes, packed->size);
     cursor_put(&out, CONTROL_VERSION, 1);
-    cursor_put(&out, team_control->kind, 1);
-    cursor_put(&out, (uint64_t)team_control->rank, 4);
-    cursor_put(&out, team_control->identity, 8);
-    cursor_put(&out, team_control->number, 8);
-    cursor_put(&out, team_control->tag, 8);
-    cursor_put(&out, team_control->value, 8);
-    cursor_put(&out, (uint64_t)team_control->to, 4);
-    write_lineage(&out, &team_control->lineage);
-    cursor_write(&out, team_control->bytes, team_control->size);
+    cursor_put(&out, control->kind, 1);
+    cursor_put(&out, (uint64_t)control->rank, 4);
+    cursor_put(&out, control->identity, 8);
+    cursor_put(&out, control->number, 8);
+    cursor_put(&out, control->tag, 8);
+    cursor_put(&out, control->value, 8);
+    cursor_put(&out, (uint64_t)control->to, 4);
+    write_lineage(&out, &control->lineage);
+    cursor_write(&out, control->bytes, control->size);
     const weft_send_args *args =
-        WEFT_ARGS(weft_send_args, .buffer = {.base = parcel->bytes, .length = parcel->size});
-    if (team_lane_send(to, args, &parcel->op) != WEFT_PENDING) {
-        free(parcel);
-    } else if (telling) {
-        parcel->telling = telling;
-        telling->telling++;
-        team_retain(telling);
+        WEFT_ARGS(weft_send_args, .buffer = {.base = packed->bytes, .length = packed->size});
+    if (team_lane_send(to, args, &packed->op) != WEFT_PENDING) {
+        free(packed);
+    } else if (failed_team) {
+        packed->failed_team = failed_team;
+        failed_team->unsent_notices++;
+        team_retain(failed_team);
     }
 }
 
-void team_control_send(weft_team *team, int to, struct team_control team_control) {
+void team_control_send(weft_team *team, int to, struct team_control control) {
     weft_peer *peer = team_peer(team, to);
-    team_control.identity = team->identity;
-    team_control.lineage = team->lineage;
-    team_control.rank = team->rank;
-    team_control.to = to;
+    control.identity = team->identity;
+    control.lineage = team->lineage;
+    control.rank = team->rank;
+    control.to = to;
     if (peer && peer->status >= WEFT_OK)
-        parcel_send(peer, &team_control, team_control.kind == CONTROL_FAILED ? team : NULL);
+        send_control(peer, &control, control.kind == CONTROL_FAILED ? team : NULL);
 }
 
-void team_control_reply(weft_peer *to, const struct team_control *team_control) {
-    parcel_send(to, team_control, NULL);
+void team_control_reply(weft_peer *to, const struct team_control *control) {
+    send_control(to, control, NULL);
 }
 
 /* For a team that is not open here. */
-static void answer_from_record(struct hub *hub, weft_peer *from,
-                               const struct team_control *team_control) {
-    const struct registry *registry = &hub->registry;
-    const struct record *record = map_get(&registry->records, team_control->identity);
-    if (!registry_is_past(registry, team_control->identity, &team_control->lineage)) {
-        if (team_control->kind == CONTROL_FAILED)
-            failure_keep(hub, team_control);
+static void answer_from_record(struct team_module *module, weft_peer *from,
+                               const struct team_control *control) {
+    const struct registry *registry = &module->registry;
+    const struct record *record = map_get(&registry->records, control->identity);
+    if (!registry_is_past(registry, control->identity, &control->lineage)) {
+        if (control->kind == CONTROL_FAILED)
+            failure_keep(module, control);
         return;
     }
-    team_drop_messages(hub->worker, team_control->identity);
-    struct team_control answer = {.identity = team_control->identity, .rank = team_control->to};
-    bool shrinking = team_control->kind == CONTROL_INVITE || team_control->kind == CONTROL_JOIN ||
-                     team_control->kind == CONTROL_PROPOSE;
-    if (!shrinking && team_control->kind != CONTROL_ASK)
+    team_drop_messages(module->worker, control->identity);
+    struct team_control answer = {.identity = control->identity, .rank = control->to};
+    bool shrinking = control->kind == CONTROL_INVITE || control->kind == CONTROL_JOIN ||
+                     control->kind == CONTROL_PROPOSE;
+    if (!shrinking && control->kind != CONTROL_ASK)
         return;
     if (shrinking && record && record->survivors) {
         shrink_write_decision(&answer, record);
@@ -135,97 +133,98 @@ static void answer_from_record(struct hub *hub, weft_peer *from,
     }
     team_control_reply(from,
                        &(struct team_control){.kind = CONTROL_CLOSED,
-                                              .identity = team_control->identity,
-                                              .rank = team_control->to,
-                                              .tag = team_control->tag,
+                                              .identity = control->identity,
+                                              .rank = control->to,
+                                              .tag = control->tag,
                                               .value = !record && registry->forgot_survivors});
 }
 
-static void team_control_read(struct hub *hub, weft_peer *from, const void *bytes, size_t size) {
+static void team_control_read(struct team_module *module, weft_peer *from, const void *bytes,
+                              size_t size) {
     struct cursor in = cursor_over(bytes, size);
     uint64_t version = cursor_get(&in, 1);
-    struct team_control team_control = {.kind = (enum team_control_kind)cursor_get(&in, 1)};
-    team_control.rank = (int)(cursor_get(&in, 4) & INT32_MAX);
-    team_control.identity = cursor_get(&in, 8);
-    team_control.number = cursor_get(&in, 8);
-    team_control.tag = cursor_get(&in, 8);
-    team_control.value = cursor_get(&in, 8);
-    team_control.to = (int)(cursor_get(&in, 4) & INT32_MAX);
-    read_lineage(&in, &team_control.lineage);
-    team_control.bytes = in.at;
-    team_control.size = in.left;
+    struct team_control control = {.kind = (enum team_control_kind)cursor_get(&in, 1)};
+    control.rank = (int)(cursor_get(&in, 4) & INT32_MAX);
+    control.identity = cursor_get(&in, 8);
+    control.number = cursor_get(&in, 8);
+    control.tag = cursor_get(&in, 8);
+    control.value = cursor_get(&in, 8);
+    control.to = (int)(cursor_get(&in, 4) & INT32_MAX);
+    read_lineage(&in, &control.lineage);
+    control.bytes = in.at;
+    control.size = in.left;
     if (in.bad || version != CONTROL_VERSION) {
         log_line(LOG_WARN,
                  "%s sent a team's notice that is not of version %d; use one Weft in a job",
                  from->name, CONTROL_VERSION);
         return;
     }
-    const struct record *record = map_get(&hub->registry.records, team_control.identity);
+    const struct record *record = map_get(&module->registry.records, control.identity);
     weft_team *team = record ? record->team : NULL;
-    if (team_control.kind == CONTROL_ROLL) {
-        survey_answer(team, from, &team_control);
+    if (control.kind == CONTROL_ARRIVAL_QUERY) {
+        team_report_answer_query(team, from, &control);
         return;
     }
     if (!team) {
-        answer_from_record(hub, from, &team_control);
+        answer_from_record(module, from, &control);
         return;
     }
-    weft_peer *member = team_control.rank < team->size && team_control.rank != team->rank
-                            ? team_peer(team, team_control.rank)
+    weft_peer *member = control.rank < team->size && control.rank != team->rank
+                            ? team_peer(team, control.rank)
                             : NULL;
     if (member != from) {
-        if (member && member->identity == from->identity && team_control.kind == CONTROL_ASK)
-            failure_turn_away(team, from, &team_control);
+        if (member && member->identity == from->identity && control.kind == CONTROL_ASK)
+            failure_reject_reconnect(team, from, &control);
         return;
     }
-    team->members[team_control.rank].heard = true;
-    if (team_control.kind == CONTROL_PRESENT)
-        survey_hear(team, &team_control);
-    if (team_control.kind <= CONTROL_FAILED)
-        failure_read(team, &team_control);
-    if (team_control.kind >= CONTROL_INVITE || team_control.kind == CONTROL_CLOSED)
-        shrink_read(team, &team_control);
+    team->members[control.rank].heard = true;
+    if (control.kind == CONTROL_ARRIVAL_REPLY)
+        team_report_record_reply(team, &control);
+    if (control.kind <= CONTROL_FAILED)
+        failure_read(team, &control);
+    if (control.kind >= CONTROL_INVITE || control.kind == CONTROL_CLOSED)
+        shrink_read(team, &control);
 }
 
-static void parcel_fetched(weft_op *op) {
-    struct parcel *parcel = CONTAINER_OF(op, struct parcel, op);
-    if (op->status == WEFT_OK && !parcel->hub->closed)
-        team_control_read(parcel->hub, parcel->from, parcel->bytes, parcel->size);
-    peer_release(parcel->from);
-    free(parcel);
+static void control_fetched(weft_op *op) {
+    struct control_buffer *packed = CONTAINER_OF(op, struct control_buffer, op);
+    if (op->status == WEFT_OK && !packed->module->closed)
+        team_control_read(packed->module, packed->from, packed->bytes, packed->size);
+    peer_release(packed->from);
+    free(packed);
 }
 
 static void team_control_arrived(void *user, weft_message *message, const weft_envelope *envelope) {
-    struct hub *hub = user;
-    struct parcel *parcel = NULL;
-    if (hub->closed || envelope->source->keyless || envelope->length > CONTROL_MAX) {
+    struct team_module *module = user;
+    struct control_buffer *packed = NULL;
+    if (module->closed || envelope->source->keyless || envelope->length > CONTROL_MAX) {
         message_release(message);
         return;
     }
     if (envelope->body)
-        team_control_read(hub, envelope->source, envelope->body, envelope->length);
+        team_control_read(module, envelope->source, envelope->body, envelope->length);
     else
-        parcel = parcel_new(envelope->length, parcel_fetched);
-    if (!parcel) {
+        packed = control_buffer_new(envelope->length, control_fetched);
+    if (!packed) {
         message_release(message);
         return;
     }
-    parcel->hub = hub;
-    parcel->from = envelope->source;
-    peer_retain(parcel->from);
-    weft_buffer buffer = {.base = parcel->bytes, .length = parcel->size};
-    if (message_recv(message, &buffer, &parcel->op) != WEFT_PENDING)
-        parcel_fetched(&parcel->op);
+    packed->module = module;
+    packed->from = envelope->source;
+    peer_retain(packed->from);
+    weft_buffer buffer = {.base = packed->bytes, .length = packed->size};
+    if (message_recv(message, &buffer, &packed->op) != WEFT_PENDING)
+        control_fetched(&packed->op);
 }
 
-weft_status team_control_open(struct hub *hub) {
-    hub->control_receive.user = hub;
+weft_status team_control_open(struct team_module *module) {
+    module->control_receive.user = module;
     weft_status status =
-        team_lane_recv(hub->worker, WEFT_ARGS(weft_recv_args, .handler = team_control_arrived),
-                       &hub->control_receive);
+        team_lane_recv(module->worker, WEFT_ARGS(weft_recv_args, .handler = team_control_arrived),
+                       &module->control_receive);
     return status == WEFT_PENDING ? WEFT_OK : status;
 }
 
-void team_control_close(struct hub *hub) {
-    op_cancel(&hub->control_receive);
+void team_control_close(struct team_module *module) {
+    op_cancel(&module->control_receive);
 }

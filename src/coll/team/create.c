@@ -16,67 +16,70 @@
 /* ---- From addresses ---- */
 
 /* Checks every address, and finds this worker's rank. */
-static weft_status roster_check(weft_worker *worker, const struct roster *roster, int size,
-                                int *own_rank) {
+static weft_status address_table_check(weft_worker *worker, const struct address_table *table,
+                                       int size, int *own_rank) {
     struct map seen = {0};
     weft_status status = WEFT_OK;
     for (int rank = 0; rank < size && status == WEFT_OK; rank++) {
-        const struct contact *contact = &roster->contacts[rank];
-        uint64_t identity = address_identity(&contact->address);
-        const struct contact *twin = map_get(&seen, identity);
-        status = address_check(&contact->address, sizeof contact->address);
+        const struct address_entry *entry = &table->entries[rank];
+        uint64_t identity = address_identity(&entry->address);
+        const struct address_entry *twin = map_get(&seen, identity);
+        status = address_check(&entry->address, sizeof entry->address);
         if (status != WEFT_OK)
             error_write("the address of rank %d is wrong: %s", rank, weft_last_error());
         else if (twin)
             status = error_set(WEFT_ERR_INVALID,
                                "rank %d and rank %d are one worker; give each member its own",
-                               (int)(twin - roster->contacts), rank);
-        else if (!map_put(&seen, identity, (void *)contact))
+                               (int)(twin - table->entries), rank);
+        else if (!map_put(&seen, identity, (void *)entry))
             status = error_no_memory("a team");
     }
-    const struct contact *own = map_get(&seen, address_identity(&worker->transports->address));
+    const struct address_entry *own =
+        map_get(&seen, address_identity(&worker->transports->address));
     map_free(&seen);
     if (status != WEFT_OK)
         return status;
     if (!own)
         return error_set(WEFT_ERR_INVALID, "this worker's address is not among the team's; only "
                                            "members make a team");
-    *own_rank = (int)(own - roster->contacts);
+    *own_rank = (int)(own - table->entries);
     return WEFT_OK;
 }
 
-/* Gives up the hold on the roster. `rank` is the one that we must have, or -1. */
-static weft_status open_roster(weft_worker *worker, struct roster *roster, int size, int rank,
-                               enum origin_kind kind, uint64_t id, weft_team **team) {
-    struct hub *hub = NULL;
+/* Gives up the hold on the table. `rank` is the one that we must have, or -1. */
+static weft_status open_from_table(weft_worker *worker, struct address_table *table, int size,
+                                   int rank, enum origin_kind kind, uint64_t id, weft_team **team) {
+    struct team_module *module = NULL;
     int found = -1;
-    weft_status status = roster ? hub_of(worker, &hub) : error_no_memory("a team");
+    weft_status status = table ? team_module_of(worker, &module) : error_no_memory("a team");
     if (status == WEFT_OK)
-        status = roster_check(worker, roster, size, &found);
+        status = address_table_check(worker, table, size, &found);
     if (status == WEFT_OK && rank >= 0 && rank != found)
         status = error_set(WEFT_ERR_INVALID,
                            "this member is said to be rank %d, but its address is that of rank %d",
                            rank, found);
     if (status == WEFT_OK)
-        status = team_make(hub, roster, size, found, kind, id, team);
-    roster_release(roster);
+        status = team_make(module, table, size, found, kind, id, team);
+    address_table_release(table);
     return status;
 }
 
-static struct roster *roster_of(const weft_address *addresses, const int32_t *packages, int size) {
-    struct roster *roster = roster_new(size);
-    for (int rank = 0; roster && rank < size; rank++)
-        roster->contacts[rank] = (struct contact){addresses[rank], packages ? packages[rank] : -1};
-    return roster;
+static struct address_table *address_table_of(const weft_address *addresses,
+                                              const int32_t *packages, int size) {
+    struct address_table *table = address_table_new(size);
+    for (int rank = 0; table && rank < size; rank++)
+        table->entries[rank] =
+            (struct address_entry){addresses[rank], packages ? packages[rank] : -1};
+    return table;
 }
 
 weft_status team_open_world(weft_worker *worker, int rank, int size, const weft_address *addresses,
                             const int32_t *packages, weft_team **world) {
-    struct roster *roster = roster_of(addresses, packages, size);
-    if (roster)
-        roster->world = true;
+    struct address_table *table = address_table_of(addresses, packages, size);
+    if (table)
+        table->world = true;
     worker_enter(worker);
-    weft_status status = open_roster(worker, roster, size, rank, ORIGIN_NAMED, 0, world);
+    weft_status status = open_from_table(worker, table, size, rank, ORIGIN_NAMED, 0, world);
     worker_leave(worker);
     return status;
 }
@@ -94,8 +97,8 @@ struct opening {
     weft_op turn;
     struct timer timer;
     uint64_t serial;  /* that of rank 0 stands for the id, which then need not be remembered */
-    struct list node; /* in hub->openings */
-    struct hub *hub;
+    struct list node; /* in module->openings */
+    struct team_module *module;
     struct op *op;
     weft_team_args args;
     weft_team **team;
@@ -109,22 +112,23 @@ static void write_modex_entry(struct opening *opening) {
     cursor_put(&out, MODEX_VERSION, 4);
     cursor_put(&out, (uint32_t)topology_own_package(), 4);
     cursor_put(&out, opening->args.id, 8);
-    cursor_put(&out, selection_hash(opening->hub->selection), 8);
-    cursor_put(&out, ++opening->hub->openings_made, 8);
-    cursor_write(&out, &opening->hub->worker->transports->address, sizeof(weft_address));
+    cursor_put(&out, selection_hash(opening->module->selection), 8);
+    cursor_put(&out, ++opening->module->openings_made, 8);
+    cursor_write(&out, &opening->module->worker->transports->address, sizeof(weft_address));
 }
 
-static weft_status read_modex_entry(struct opening *opening, int rank, struct contact *contact) {
+static weft_status read_modex_entry(struct opening *opening, int rank,
+                                    struct address_entry *entry) {
     struct cursor in =
         cursor_over(opening->modex_entries + (size_t)(rank + 1) * MODEX_SIZE, MODEX_SIZE);
     unsigned version = (unsigned)cursor_get(&in, 4);
-    contact->package = (int32_t)cursor_get(&in, 4);
+    entry->package = (int32_t)cursor_get(&in, 4);
     bool same_id = cursor_get(&in, 8) == opening->args.id;
-    bool same_table = cursor_get(&in, 8) == selection_hash(opening->hub->selection);
+    bool same_table = cursor_get(&in, 8) == selection_hash(opening->module->selection);
     uint64_t serial = cursor_get(&in, 8);
     if (rank == 0)
         opening->serial = serial;
-    cursor_read(&in, &contact->address, sizeof contact->address);
+    cursor_read(&in, &entry->address, sizeof entry->address);
     if (version != MODEX_VERSION)
         return error_set(WEFT_ERR_VERSION,
                          "weft_team_open: what the allgather gave for rank %d is of version %u, "
@@ -141,16 +145,16 @@ static weft_status read_modex_entry(struct opening *opening, int rank, struct co
 
 static weft_status open_modex(struct opening *opening) {
     const weft_team_args *args = &opening->args;
-    struct roster *roster = roster_new(args->members);
-    for (int rank = 0; roster && rank < args->members; rank++) {
-        weft_status status = read_modex_entry(opening, rank, &roster->contacts[rank]);
+    struct address_table *table = address_table_new(args->members);
+    for (int rank = 0; table && rank < args->members; rank++) {
+        weft_status status = read_modex_entry(opening, rank, &table->entries[rank]);
         if (status != WEFT_OK) {
-            roster_release(roster);
+            address_table_release(table);
             return status;
         }
     }
-    return open_roster(opening->hub->worker, roster, args->members, args->rank, ORIGIN_UNIQUE,
-                       hash_u64(hash_u64(~args->id) + opening->serial), opening->team);
+    return open_from_table(opening->module->worker, table, args->members, args->rank, ORIGIN_UNIQUE,
+                           hash_u64(hash_u64(~args->id) + opening->serial), opening->team);
 }
 
 static void opening_end(struct opening *opening, weft_status gathered) {
@@ -165,7 +169,7 @@ static void opening_end(struct opening *opening, weft_status gathered) {
     else
         op_conclude(opening->op, open_modex(opening));
     list_remove(&opening->node);
-    worker_release(opening->hub->worker);
+    worker_release(opening->module->worker);
     free(opening);
 }
 
@@ -177,7 +181,7 @@ static void withdraw_nothing(struct op *op, weft_status status) {
 static void give_turn(struct timer *timer) {
     static const struct op_class class = {.withdraw = withdraw_nothing};
     struct opening *opening = CONTAINER_OF(timer, struct opening, timer);
-    struct op *turn = op_begin(&opening->turn, opening->hub->worker, &class, 0);
+    struct op *turn = op_begin(&opening->turn, opening->module->worker, &class, 0);
     (void)op_posted(turn);
     op_finish(turn);
 }
@@ -194,14 +198,14 @@ static void opening_go_on(struct opening *opening, weft_status gathered) {
     } else if (opening->withdrawn != WEFT_OK) {
         give_turn(&opening->timer);
     } else {
-        worker_start_timer(opening->hub->worker, &opening->timer, opening->pause, give_turn);
+        worker_start_timer(opening->module->worker, &opening->timer, opening->pause, give_turn);
         opening->pause = min_u64(opening->pause + opening->pause / 16, LONGEST_PAUSE);
     }
 }
 
 static void take_turn(weft_op *turn) {
     struct opening *opening = CONTAINER_OF(turn, struct opening, turn);
-    weft_worker *worker = opening->hub->worker;
+    weft_worker *worker = opening->module->worker;
     worker_enter(worker);
     weft_status status = opening->withdrawn;
     worker_leave(worker);
@@ -218,13 +222,13 @@ static void opening_withdraw(struct opening *opening, weft_status status) {
     if (opening->withdrawn == WEFT_OK)
         opening->withdrawn = status;
     if (timer_running(&opening->timer)) {
-        worker_stop_timer(opening->hub->worker, &opening->timer);
+        worker_stop_timer(opening->module->worker, &opening->timer);
         give_turn(&opening->timer);
     }
 }
 
-void openings_close(struct hub *hub) {
-    LIST_EACH (node, &hub->openings) {
+void openings_close(struct team_module *module) {
+    LIST_EACH (node, &module->openings) {
         opening_withdraw(CONTAINER_OF(node, struct opening, node), WEFT_ERR_CLOSED);
     }
 }
@@ -238,8 +242,8 @@ static void withdraw_opening(struct op *op, weft_status status) {
 static weft_status open_by_allgather(weft_worker *worker, const weft_team_args *args,
                                      weft_team **team, weft_op *op) {
     static const struct op_class class = {.withdraw = withdraw_opening};
-    struct hub *hub;
-    weft_status status = hub_of(worker, &hub);
+    struct team_module *module;
+    weft_status status = team_module_of(worker, &module);
     if (status != WEFT_OK)
         return op_settle(op, status);
     struct opening *opening = calloc(1, sizeof *opening + ((size_t)args->members + 1) * MODEX_SIZE);
@@ -247,12 +251,12 @@ static weft_status open_by_allgather(weft_worker *worker, const weft_team_args *
         return op_settle(op, error_no_memory("a team"));
     struct op *begun = op_begin_for(opening, op, worker, &class, 0);
     opening->turn.callback = take_turn;
-    opening->hub = hub;
+    opening->module = module;
     opening->op = begun;
     opening->args = *args;
     opening->team = team;
     opening->pause = FIRST_PAUSE;
-    list_append(&hub->openings, &opening->node);
+    list_append(&module->openings, &opening->node);
     worker_retain(worker);
     write_modex_entry(opening);
     worker_leave(worker);
@@ -295,8 +299,9 @@ weft_status weft_team_open(weft_worker *worker, const weft_team_args *args, weft
     if (ours.allgather)
         status = open_by_allgather(worker, &ours, team, op);
     else
-        status = op_settle(op, open_roster(worker, roster_of(ours.addresses, NULL, ours.members),
-                                           ours.members, -1, kind, ours.id, team));
+        status = op_settle(op, open_from_table(worker,
+                                               address_table_of(ours.addresses, NULL, ours.members),
+                                               ours.members, -1, kind, ours.id, team));
     worker_leave(worker);
     return op_await(status, op, &own);
 }
@@ -357,7 +362,7 @@ weft_status weft_team_duplicate(weft_team *parent, weft_team **team) {
 
 /* ---- Splitting ---- */
 
-struct wish {
+struct split_entry {
     int32_t colour, key, rank;
 };
 
@@ -367,12 +372,12 @@ struct split {
     weft_team *parent; /* held */
     weft_team **team;
     uint64_t number; /* of its call */
-    struct wish wishes[];
+    struct split_entry entries[];
 };
 
-static int compare_wishes(const void *left, const void *right) {
-    const struct wish *a = left;
-    const struct wish *b = right;
+static int compare_entries(const void *left, const void *right) {
+    const struct split_entry *a = left;
+    const struct split_entry *b = right;
     if (a->key != b->key)
         return a->key < b->key ? -1 : 1;
     return (a->rank > b->rank) - (a->rank < b->rank);
@@ -380,7 +385,7 @@ static int compare_wishes(const void *left, const void *right) {
 
 static weft_status split_derive(struct split *split) {
     weft_team *parent = split->parent;
-    int32_t colour = split->wishes[parent->rank].colour;
+    int32_t colour = split->entries[parent->rank].colour;
     weft_status status = team_check_open(parent);
     if (status != WEFT_OK || colour < 0)
         return status;
@@ -389,11 +394,11 @@ static weft_status split_derive(struct split *split) {
         return error_no_memory("a team");
     int count = 0;
     for (int rank = 0; rank < parent->size; rank++)
-        if (split->wishes[rank].colour == colour)
-            split->wishes[count++] = (struct wish){colour, split->wishes[rank].key, rank};
-    qsort(split->wishes, (size_t)count, sizeof(struct wish), compare_wishes);
+        if (split->entries[rank].colour == colour)
+            split->entries[count++] = (struct split_entry){colour, split->entries[rank].key, rank};
+    qsort(split->entries, (size_t)count, sizeof(struct split_entry), compare_entries);
     for (int at = 0; at < count; at++)
-        ranks[at] = split->wishes[at].rank;
+        ranks[at] = split->entries[at].rank;
     status = team_derive(parent, ranks, count, ORIGIN_SPLIT, split->number, split->team);
     free(ranks);
     return status;
@@ -420,7 +425,8 @@ static void withdraw_split(struct op *op, weft_status status) {
 static weft_status split_post(weft_team *parent, int colour, int key, weft_team **team,
                               weft_op *op) {
     static const struct op_class class = {.withdraw = withdraw_split};
-    struct split *split = calloc(1, sizeof *split + (size_t)parent->size * sizeof(struct wish));
+    struct split *split =
+        calloc(1, sizeof *split + (size_t)parent->size * sizeof(struct split_entry));
     if (!split)
         return call_never_began(parent, op, error_no_memory("a team"));
     struct op *begun = op_begin_for(split, op, parent->worker, &class, 0);
@@ -431,11 +437,11 @@ static weft_status split_post(weft_team *parent, int colour, int key, weft_team 
     split->team = team;
     split->number = parent->sequence;
     parent->splitting++;
-    split->wishes[parent->rank] = (struct wish){.colour = colour, .key = key};
+    split->entries[parent->rank] = (struct split_entry){.colour = colour, .key = key};
     team_retain(parent);
     const weft_collective_args *args = WEFT_ARGS(
-        weft_collective_args, .flags = WEFT_IN_PLACE, .kind = WEFT_ALLGATHER, .out = split->wishes,
-        .count = sizeof(struct wish) / sizeof(int32_t), .type = WEFT_I32);
+        weft_collective_args, .flags = WEFT_IN_PLACE, .kind = WEFT_ALLGATHER, .out = split->entries,
+        .count = sizeof(struct split_entry) / sizeof(int32_t), .type = WEFT_I32);
     if (call_post(parent, args, &split->gather, OP_INTERNAL) != WEFT_PENDING)
         split_gathered(&split->gather);
     return op_posted(begun);

@@ -1,7 +1,7 @@
-/* What the hub needs of the ways to make a team. */
+/* What the team module needs of the ways to make a team. */
 #pragma once
 
 #include "coll/team/members.h"
 
 /* Ends the ops that wait for the caller's allgather. */
-void openings_close(struct hub *hub);
+void openings_close(struct team_module *module);

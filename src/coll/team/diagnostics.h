@@ -6,15 +6,16 @@
 #include "coll/team/control.h"
 
 /* Notes the algorithm of a call that goes by messages, and why it does, once for each algorithm. */
-void survey_choice(struct call *call);
+void team_report_choice(struct call *call);
 /* Logs the counters of a team that closes. */
 void team_report_summary(weft_team *team);
 
 /* The entries of the same names in struct extension. */
-void survey_describe(struct extension *extension, struct report *report);
-bool survey_call_rolls(struct extension *extension, bool however_large);
+void team_report_describe(struct extension *extension, struct report *report);
+bool team_report_query_arrivals(struct extension *extension, bool however_large);
 
-/* Answers a CONTROL_ROLL. `team` is NULL if it is not open here. */
-void survey_answer(const weft_team *team, weft_peer *from, const struct team_control *team_control);
-/* Records a CONTROL_PRESENT. */
-void survey_hear(weft_team *team, const struct team_control *team_control);
+/* Answers a CONTROL_ARRIVAL_QUERY. `team` is NULL if it is not open here. */
+void team_report_answer_query(const weft_team *team, weft_peer *from,
+                              const struct team_control *control);
+/* Records a CONTROL_ARRIVAL_REPLY. */
+void team_report_record_reply(weft_team *team, const struct team_control *control);

@@ -10,13 +10,13 @@
 
 /* Takes over a call that is planned and not yet signed, if it can run in shared memory. It may
  * change the call's algorithm to one that gives the same bits. Fails only for lack of memory. */
-weft_status node_adopt(struct call *call);
+weft_status shm_engine_adopt(struct call *call);
 /* Called as the team is freed. Takes NULL. */
-void node_free(struct node *node);
+void shm_engine_free(struct shm_engine *engine);
 
 /* Packs the arguments of a short form, except its count and buffers. 0 if they are out of range. */
-static inline uint64_t node_key(weft_collective_kind kind, weft_type type, weft_reduction reduction,
-                                int root) {
+static inline uint64_t shm_repeat_key(weft_collective_kind kind, weft_type type,
+                                      weft_reduction reduction, int root) {
     if (((unsigned)kind | (unsigned)type | (unsigned)reduction) > UINT8_MAX)
         return 0;
     return (uint64_t)(uint32_t)root << 32 | (unsigned)reduction << 16 | (unsigned)type << 8 | kind;
@@ -25,8 +25,8 @@ static inline uint64_t node_key(weft_collective_kind kind, weft_type type, weft_
 /* The fast path of a blocking call; the worker must not be held. If a recent call of a single step
  * had these arguments, this runs it again and returns what posting it would. Otherwise it returns
  * WEFT_AGAIN and leaves the op, which may be NULL, untouched. */
-weft_status node_repeat(weft_team *team, uint64_t key, uint64_t count, const void *in, void *out,
-                        weft_op *op);
+weft_status shm_engine_repeat(weft_team *team, uint64_t key, uint64_t count, const void *in,
+                              void *out, weft_op *op);
 
 /* ---- The GPU engine, for calls on device memory or on a stream ----
  *
@@ -40,12 +40,13 @@ static inline bool gpu_task_possible(const struct call *call) {
 
 /* Replaces call_start() where gpu_task_possible() holds. It releases the worker for a while. */
 weft_status gpu_task_post(struct call *call, weft_op *op);
-/* Replaces the driver's start() while `team->riding`, so that calls start in the order posted. */
-void gpu_task_behind(struct call *call);
+/* Replaces the driver's start() while `team->gpu_pending`, so that calls start in the order posted.
+ */
+void gpu_task_start_in_order(struct call *call);
 /* Called by call_end() if `call->gpu_task` is set. False if the task has more to do, and will call
  * call_end() again. */
 bool gpu_task_end(struct call *call);
 /* Called as the team closes, once its calls have been stopped. */
-void line_shut(struct line *line);
+void gpu_queue_close(struct gpu_queue *queue);
 /* Called as the team is freed. Takes NULL. */
-void line_free(struct line *line);
+void gpu_queue_free(struct gpu_queue *queue);

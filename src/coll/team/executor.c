@@ -14,14 +14,14 @@
 enum { READY_SEND, READY_RECEIVE, READY_LOCAL, READY_KINDS };
 enum { SPARE_REQUESTS = 256 };
 /* A plan grows with the members, so this bounds the plans that a run keeps to a few MiB. */
-enum { SLOTS_TIMES_MEMBERS = 4096 };
+enum { PLANS_TIMES_MEMBERS = 4096 };
 
 /* A step that waits for a peer. */
 struct step_request {
     weft_op op;
-    struct list node; /* in run->errands or hub->spare_requests */
+    struct list node; /* in run->requests or module->spare_requests */
     struct run *run;
-    struct run_lane *lane;
+    struct run_pipeline *pipeline;
     const struct plan_step *step;
 };
 
@@ -29,27 +29,27 @@ static struct step_request *step_request_at(struct list *node) {
     return CONTAINER_OF(node, struct step_request, node);
 }
 
-static void step_request_give_back(struct hub *hub, struct step_request *step_request) {
-    if (hub->spare_count == SPARE_REQUESTS) {
-        free(step_request);
+static void step_request_give_back(struct team_module *module, struct step_request *request) {
+    if (module->spare_count == SPARE_REQUESTS) {
+        free(request);
         return;
     }
-    hub->spare_count++;
-    list_append(hub->spare_requests.next, &step_request->node);
+    module->spare_count++;
+    list_append(module->spare_requests.next, &request->node);
 }
 
-static struct step_request *step_request_take(struct hub *hub) {
-    struct list *node = list_pop(&hub->spare_requests);
+static struct step_request *step_request_take(struct team_module *module) {
+    struct list *node = list_pop(&module->spare_requests);
     if (UNLIKELY(!node))
         return malloc(sizeof(struct step_request));
-    hub->spare_count--;
+    module->spare_count--;
     return step_request_at(node);
 }
 
-void run_free_spares(struct hub *hub) {
-    for (struct list *node; (node = list_pop(&hub->spare_requests));)
+void run_free_spares(struct team_module *module) {
+    for (struct list *node; (node = list_pop(&module->spare_requests));)
         free(step_request_at(node));
-    hub->spare_count = 0;
+    module->spare_count = 0;
 }
 
 /* Functions here that return false have failed the call, which may be gone. */
@@ -61,36 +61,36 @@ static COLD bool out_of_memory(struct run *run) {
     return false;
 }
 
-static void make_ready(struct run_lane *lane, uint32_t index) {
-    enum plan_step_kind kind = lane->plan.steps[index].kind;
-    struct step_queue *queue = &lane->ready[kind == PLAN_SEND      ? READY_SEND
-                                            : kind == PLAN_RECEIVE ? READY_RECEIVE
-                                                                   : READY_LOCAL];
-    lane->waits[index] = NO_STEP;
+static void make_ready(struct run_pipeline *pipeline, uint32_t index) {
+    enum plan_step_kind kind = pipeline->plan.steps[index].kind;
+    struct step_queue *queue = &pipeline->ready[kind == PLAN_SEND      ? READY_SEND
+                                                : kind == PLAN_RECEIVE ? READY_RECEIVE
+                                                                       : READY_LOCAL];
+    pipeline->waits[index] = NO_STEP;
     if (queue->first == NO_STEP)
         queue->first = index;
     else
-        lane->waits[queue->last] = index;
+        pipeline->waits[queue->last] = index;
     queue->last = index;
 }
 
-static const struct plan_step *next_ready(struct run_lane *lane) {
+static const struct plan_step *next_ready(struct run_pipeline *pipeline) {
     for (int kind = 0; kind < READY_KINDS; kind++) {
-        uint32_t index = lane->ready[kind].first;
+        uint32_t index = pipeline->ready[kind].first;
         if (index != NO_STEP) {
-            lane->ready[kind].first = lane->waits[index];
-            return &lane->plan.steps[index];
+            pipeline->ready[kind].first = pipeline->waits[index];
+            return &pipeline->plan.steps[index];
         }
     }
     return NULL;
 }
 
-static void step_done(struct run_lane *lane, const struct plan_step *step) {
-    const uint32_t *next = lane->plan.next;
+static void step_done(struct run_pipeline *pipeline, const struct plan_step *step) {
+    const uint32_t *next = pipeline->plan.next;
     for (uint32_t at = step->next_first; at < step->next_first + step->next_count; at++)
-        if (--lane->waits[next[at]] == 0)
-            make_ready(lane, next[at]);
-    lane->left--;
+        if (--pipeline->waits[next[at]] == 0)
+            make_ready(pipeline, next[at]);
+    pipeline->left--;
 }
 
 static COLD void step_request_failed(struct run *run, const struct plan_step *step,
@@ -105,109 +105,113 @@ static COLD void step_request_failed(struct run *run, const struct plan_step *st
         call_miscounted(call, step->peer, op->length, step->length);
 }
 
-/* Takes an errand that has ended and is in no list. */
-static bool step_request_check(struct step_request *step_request) {
-    struct run *run = step_request->run;
-    const struct plan_step *step = step_request->step;
-    const weft_op *op = &step_request->op;
+/* Takes a request that has ended and is in no list. */
+static bool step_request_check(struct step_request *request) {
+    struct run *run = request->run;
+    const struct plan_step *step = request->step;
+    const weft_op *op = &request->op;
     weft_team *team = run->call->team;
-    struct hub *hub = team->hub;
+    struct team_module *module = team->module;
     bool good = op->status == WEFT_OK;
     if (step->kind == PLAN_RECEIVE && good) {
         good = op->data == run->call->signature.sent && op->length == step->length;
         team->members[step->peer].heard = true;
     }
     if (LIKELY(good))
-        step_done(step_request->lane, step);
+        step_done(request->pipeline, step);
     else
         step_request_failed(run, step, op);
-    step_request_give_back(hub, step_request);
+    step_request_give_back(module, request);
     return good;
 }
 
 static void step_request_ended(weft_op *op);
 
-static weft_status step_request_post(struct step_request *step_request, weft_peer *peer) {
-    const struct call *call = step_request->run->call;
-    const struct plan_step *step = step_request->step;
-    void *const *bases = step_request->lane->bases;
+static weft_status step_request_post(struct step_request *request, weft_peer *peer) {
+    const struct call *call = request->run->call;
+    const struct plan_step *step = request->step;
+    void *const *bases = request->pipeline->bases;
     uint32_t space = team_space(call->team->identity);
-    step_request->op.callback = step_request_ended;
-    step_request->op.timeout_ns = 0;
+    request->op.callback = step_request_ended;
+    request->op.timeout_ns = 0;
     if (step->kind == PLAN_SEND)
         return team_lane_send(
             peer,
             WEFT_ARGS(weft_send_args, .flags = WEFT_HAS_DATA,
                       .buffer = {.base = plan_address(bases, step->a), .length = step->length},
                       .tag = call->tag | step->tag, .data = call->signature.sent, .space = space),
-            &step_request->op);
+            &request->op);
     if (UNLIKELY(step->kind == PLAN_GET)) {
         uint64_t key;
         memcpy(&key, plan_address(bases, step->a), sizeof key);
         return rma_get(peer, plan_address(bases, step->to), step->length, key, step->value,
-                       &step_request->op);
+                       &request->op);
     }
     /* Only a receive that has a deadline can be withdrawn once it is matched. */
     if (UNLIKELY(call->op->timeout_ns))
-        step_request->op.timeout_ns = WEFT_FOREVER;
+        request->op.timeout_ns = WEFT_FOREVER;
     return team_lane_recv(
         call->team->worker,
-        WEFT_ARGS(weft_recv_args, .flags = step_request->run->direct ? TEAM_LANE_DIRECT : 0,
+        WEFT_ARGS(weft_recv_args, .flags = request->run->direct ? TEAM_LANE_DIRECT : 0,
                   .buffer = {.base = plan_address(bases, step->to), .length = step->length},
                   .source = peer, .tag = call->tag | step->tag, .space = space),
-        &step_request->op);
+        &request->op);
 }
 
-static bool step_request_start(struct run *run, struct run_lane *lane,
+static bool step_request_start(struct run *run, struct run_pipeline *pipeline,
                                const struct plan_step *step) {
     weft_team *team = run->call->team;
     weft_peer *peer = team_peer(team, step->peer);
-    struct step_request *step_request = peer ? step_request_take(team->hub) : NULL;
-    if (UNLIKELY(!step_request))
+    struct step_request *request = peer ? step_request_take(team->module) : NULL;
+    if (UNLIKELY(!request))
         return out_of_memory(run);
     team->members[step->peer].sent_to |= step->kind == PLAN_SEND;
-    step_request->run = run;
-    step_request->lane = lane;
-    step_request->step = step;
-    if (step_request_post(step_request, peer) != WEFT_PENDING)
-        return step_request_check(step_request);
-    list_append(&run->step_requests, &step_request->node);
+    request->run = run;
+    request->pipeline = pipeline;
+    request->step = step;
+    if (step_request_post(request, peer) != WEFT_PENDING)
+        return step_request_check(request);
+    list_append(&run->requests, &request->node);
     return true;
 }
 
-static NOINLINE bool expose(struct run *run, struct run_lane *lane, const struct plan_step *step) {
+static NOINLINE bool expose(struct run *run, struct run_pipeline *pipeline,
+                            const struct plan_step *step) {
     if (weft_region_open(run->call->team->worker->context,
                          WEFT_ARGS(weft_region_args, .flags = WEFT_DENY_WRITE,
-                                   .base = plan_address(lane->bases, step->a),
+                                   .base = plan_address(pipeline->bases, step->a),
                                    .length = step->length),
                          &run->exposed) != WEFT_OK)
         return out_of_memory(run);
     uint64_t key = weft_region_key(run->exposed);
-    memcpy(plan_address(lane->bases, step->to), &key, sizeof key);
-    step_done(lane, step);
+    memcpy(plan_address(pipeline->bases, step->to), &key, sizeof key);
+    step_done(pipeline, step);
     return true;
 }
 
-static COLD bool run_traced(struct run *run, struct run_lane *lane, const struct plan_step *step) {
+static COLD bool run_traced(struct run *run, struct run_pipeline *pipeline,
+                            const struct plan_step *step) {
     bool copies = step->kind < PLAN_REDUCE || step->kind > PLAN_FINISH;
     uint64_t start = clock_now();
-    bool good = plan_step_run(step, lane->bases, run->spec->call.reducer);
+    bool good = plan_step_run(step, pipeline->bases, run->spec->call.reducer);
     tracer_work(copies ? "step: copy" : "step: reduce", run->call->team->name,
                 step->length * (copies ? 1 : run->spec->call.size), start);
     return good;
 }
 
-static bool step_start(struct run *run, struct run_lane *lane, const struct plan_step *step) {
+static bool step_start(struct run *run, struct run_pipeline *pipeline,
+                       const struct plan_step *step) {
     if (step->kind < PLAN_COPY)
-        return step->kind == PLAN_EXPOSE ? expose(run, lane, step)
-                                         : step_request_start(run, lane, step);
-    if (LIKELY(UNLIKELY(run->traced) ? run_traced(run, lane, step)
-                                     : plan_step_run(step, lane->bases, run->spec->call.reducer))) {
-        step_done(lane, step);
+        return step->kind == PLAN_EXPOSE ? expose(run, pipeline, step)
+                                         : step_request_start(run, pipeline, step);
+    if (LIKELY(UNLIKELY(run->traced)
+                   ? run_traced(run, pipeline, step)
+                   : plan_step_run(step, pipeline->bases, run->spec->call.reducer))) {
+        step_done(pipeline, step);
         return true;
     }
     uint64_t theirs;
-    memcpy(&theirs, plan_address(lane->bases, step->a), sizeof theirs);
+    memcpy(&theirs, plan_address(pipeline->bases, step->a), sizeof theirs);
     run->broken = true;
     call_miscounted(run->call, step->peer, theirs, step->value);
     return false;
@@ -217,54 +221,56 @@ static uint64_t plan_bytes(const struct plan *plan) {
     return plan->step_count * sizeof *plan->steps + plan->next_count * sizeof *plan->next;
 }
 
-static bool lane_make_room(struct run *run, struct run_lane *lane, const struct plan *plan) {
-    if (plan->step_count > lane->waits_room) {
-        uint32_t *waits = realloc(lane->waits, plan->step_count * sizeof *waits);
+static bool pipeline_reserve(struct run *run, struct run_pipeline *pipeline,
+                             const struct plan *plan) {
+    if (plan->step_count > pipeline->waits_capacity) {
+        uint32_t *waits = realloc(pipeline->waits, plan->step_count * sizeof *waits);
         if (!waits)
             return false;
-        lane->waits = waits;
-        lane->waits_room = plan->step_count;
+        pipeline->waits = waits;
+        pipeline->waits_capacity = plan->step_count;
     }
-    if (plan->scratch > lane->scratch_size) {
+    if (plan->scratch > pipeline->scratch_size) {
         uint64_t size = round_up(plan->scratch, PLAN_SCRATCH_ALIGN);
         void *scratch = aligned_alloc(PLAN_SCRATCH_ALIGN, size);
         if (!scratch)
             return false;
-        free(lane->bases[PLAN_SCRATCH]);
-        run->bytes += size - lane->scratch_size;
-        lane->bases[PLAN_SCRATCH] = scratch;
-        lane->scratch_size = size;
+        free(pipeline->bases[PLAN_SCRATCH]);
+        run->bytes += size - pipeline->scratch_size;
+        pipeline->bases[PLAN_SCRATCH] = scratch;
+        pipeline->scratch_size = size;
     }
     return true;
 }
 
-static NOINLINE bool slot_build(struct run *run, struct run_lane *lane, struct run_slot *slot) {
-    run->bytes -= plan_bytes(&slot->plan);
-    plan_free(&slot->plan);
-    slot->built_for = 0;
-    if (plan_build(&slot->plan, run->spec, lane->fragment) != WEFT_OK)
+static NOINLINE bool build_cached_plan(struct run *run, struct run_pipeline *pipeline,
+                                       struct cached_plan *cached) {
+    run->bytes -= plan_bytes(&cached->plan);
+    plan_free(&cached->plan);
+    cached->built_for = 0;
+    if (plan_build(&cached->plan, run->spec, pipeline->fragment) != WEFT_OK)
         return false;
-    run->bytes += plan_bytes(&slot->plan);
-    if (!lane_make_room(run, lane, &slot->plan))
+    run->bytes += plan_bytes(&cached->plan);
+    if (!pipeline_reserve(run, pipeline, &cached->plan))
         return false;
-    slot->built_for = lane->fragment + 1;
+    cached->built_for = pipeline->fragment + 1;
     return true;
 }
 
-static bool lane_begin(struct run *run, struct run_lane *lane, uint64_t fragment) {
-    struct run_slot *slot =
-        &run->slots[LIKELY(fragment < run->slot_count) ? fragment : fragment % run->slot_count];
-    lane->fragment = fragment;
-    if (UNLIKELY(slot->built_for != fragment + 1) && !slot_build(run, lane, slot))
+static bool pipeline_begin(struct run *run, struct run_pipeline *pipeline, uint64_t fragment) {
+    struct cached_plan *cached =
+        &run->cache[LIKELY(fragment < run->cache_size) ? fragment : fragment % run->cache_size];
+    pipeline->fragment = fragment;
+    if (UNLIKELY(cached->built_for != fragment + 1) && !build_cached_plan(run, pipeline, cached))
         return out_of_memory(run);
-    lane->plan = slot->plan;
+    pipeline->plan = cached->plan;
     for (int kind = 0; kind < READY_KINDS; kind++)
-        lane->ready[kind].first = NO_STEP;
-    lane->left = lane->plan.step_count;
-    for (uint32_t index = 0; index < lane->plan.step_count; index++) {
-        lane->waits[index] = lane->plan.steps[index].waits;
-        if (!lane->waits[index])
-            make_ready(lane, index);
+        pipeline->ready[kind].first = NO_STEP;
+    pipeline->left = pipeline->plan.step_count;
+    for (uint32_t index = 0; index < pipeline->plan.step_count; index++) {
+        pipeline->waits[index] = pipeline->plan.steps[index].waits;
+        if (!pipeline->waits[index])
+            make_ready(pipeline, index);
     }
     return true;
 }
@@ -274,53 +280,54 @@ static void run_finish(struct run *run) {
         rma_close_region(run->call->team->worker, run->exposed);
         run->exposed = NULL;
     }
-    run->busy_lanes = 0;
+    run->busy_pipelines = 0;
     run->done(run->call);
 }
 
 /* Goes as far as it can. False also when the run is done. */
-static bool lane_advance(struct run *run, struct run_lane *lane) {
+static bool pipeline_advance(struct run *run, struct run_pipeline *pipeline) {
     for (;;) {
-        for (const struct plan_step *step; (step = next_ready(lane));)
-            if (!step_start(run, lane, step))
+        for (const struct plan_step *step; (step = next_ready(pipeline));)
+            if (!step_start(run, pipeline, step))
                 return false;
-        if (lane->left)
+        if (pipeline->left)
             return true;
-        if (lane->fragment + PLAN_LANES >= run->fragments)
+        if (pipeline->fragment + PLAN_PIPELINES >= run->fragments)
             break;
-        if (!lane_begin(run, lane, lane->fragment + PLAN_LANES))
+        if (!pipeline_begin(run, pipeline, pipeline->fragment + PLAN_PIPELINES))
             return false;
     }
-    if (--run->busy_lanes)
+    if (--run->busy_pipelines)
         return true;
     run_finish(run);
     return false;
 }
 
 static void step_request_ended(weft_op *op) {
-    struct step_request *step_request = CONTAINER_OF(op, struct step_request, op);
-    struct run *run = step_request->run;
-    struct run_lane *lane = step_request->lane;
-    list_remove(&step_request->node);
+    struct step_request *request = CONTAINER_OF(op, struct step_request, op);
+    struct run *run = request->run;
+    struct run_pipeline *pipeline = request->pipeline;
+    list_remove(&request->node);
     run->call->moved = true;
     if (LIKELY(!run->broken)) {
-        if (step_request_check(step_request))
-            lane_advance(run, lane);
+        if (step_request_check(request))
+            pipeline_advance(run, pipeline);
         return;
     }
-    step_request_give_back(run->call->team->hub, step_request);
-    if (run->stopping && list_empty(&run->step_requests))
+    step_request_give_back(run->call->team->module, request);
+    if (run->stopping && list_empty(&run->requests))
         run_finish(run);
 }
 
 static NOINLINE bool run_prepare(struct run *run) {
     uint64_t fragments = plan_fragments(run->spec);
-    uint64_t most = round_up(1 + SLOTS_TIMES_MEMBERS / (uint64_t)run->spec->ranks.size, PLAN_LANES);
+    uint64_t most =
+        round_up(1 + PLANS_TIMES_MEMBERS / (uint64_t)run->spec->ranks.size, PLAN_PIPELINES);
     unsigned count = (unsigned)min_u64(fragments, most);
-    run->slots = calloc(count, sizeof *run->slots);
-    if (!run->slots)
+    run->cache = calloc(count, sizeof *run->cache);
+    if (!run->cache)
         return out_of_memory(run);
-    run->slot_count = count;
+    run->cache_size = count;
     run->fragments = fragments;
     return true;
 }
@@ -332,15 +339,15 @@ void run_start(struct call *call, const struct plan_spec *spec, void *in, void *
     run->spec = spec;
     run->done = done;
     run->broken = run->stopping = false;
-    list_init(&run->step_requests);
+    list_init(&run->requests);
     if (UNLIKELY(!run->fragments) && !run_prepare(run))
         return;
-    unsigned lanes = run->busy_lanes = (unsigned)min_u64(run->fragments, PLAN_LANES);
-    for (unsigned index = 0; index < lanes; index++) {
-        struct run_lane *lane = &run->lanes[index];
-        lane->bases[PLAN_IN] = in;
-        lane->bases[PLAN_OUT] = out;
-        if (!lane_begin(run, lane, index) || !lane_advance(run, lane))
+    unsigned pipelines = run->busy_pipelines = (unsigned)min_u64(run->fragments, PLAN_PIPELINES);
+    for (unsigned index = 0; index < pipelines; index++) {
+        struct run_pipeline *pipeline = &run->pipelines[index];
+        pipeline->bases[PLAN_IN] = in;
+        pipeline->bases[PLAN_OUT] = out;
+        if (!pipeline_begin(run, pipeline, index) || !pipeline_advance(run, pipeline))
             return;
     }
 }
@@ -348,35 +355,35 @@ void run_start(struct call *call, const struct plan_spec *spec, void *in, void *
 void run_stop(struct call *call) {
     struct run *run = &call->run;
     run->broken = run->stopping = true;
-    LIST_EACH (node, &run->step_requests) {
+    LIST_EACH (node, &run->requests) {
         op_cancel(&step_request_at(node)->op);
     }
-    if (list_empty(&run->step_requests))
+    if (list_empty(&run->requests))
         run_finish(run);
 }
 
-int run_awaited(struct call *call, int *ranks, int room) {
+int run_awaited(struct call *call, int *ranks, int capacity) {
     int count = 0;
-    LIST_EACH (node, &call->run.step_requests) {
-        const struct step_request *step_request = step_request_at(node);
+    LIST_EACH (node, &call->run.requests) {
+        const struct step_request *request = step_request_at(node);
         bool listed = false;
         for (int at = 0; at < count; at++)
-            listed |= ranks[at] == step_request->step->peer;
-        if (!listed && count < room && !op_has_ended(&step_request->op))
-            ranks[count++] = step_request->step->peer;
+            listed |= ranks[at] == request->step->peer;
+        if (!listed && count < capacity && !op_has_ended(&request->op))
+            ranks[count++] = request->step->peer;
     }
     return count;
 }
 
 void run_free(struct run *run) {
-    for (int index = 0; index < PLAN_LANES; index++) {
-        struct run_lane *lane = &run->lanes[index];
-        free(lane->waits);
-        free(lane->bases[PLAN_SCRATCH]);
+    for (int index = 0; index < PLAN_PIPELINES; index++) {
+        struct run_pipeline *pipeline = &run->pipelines[index];
+        free(pipeline->waits);
+        free(pipeline->bases[PLAN_SCRATCH]);
     }
-    for (unsigned index = 0; index < run->slot_count; index++)
-        plan_free(&run->slots[index].plan);
-    free(run->slots);
+    for (unsigned index = 0; index < run->cache_size; index++)
+        plan_free(&run->cache[index].plan);
+    free(run->cache);
     memset(run, 0, sizeof *run);
 }
 

@@ -8,19 +8,19 @@
 #include "coll/plan/plan.h"
 
 struct call;
-struct hub;
+struct team_module;
 
-/* Fragment f has its plan in slot f % slot_count, so each slot serves one lane. */
-struct run_slot {
+/* Fragment f has its plan in entry f % cache_size, so each entry serves one pipeline. */
+struct cached_plan {
     struct plan plan;
     uint64_t built_for; /* the fragment, plus 1 */
 };
 
-struct run_lane {
-    struct plan plan; /* a slot's */
+struct run_pipeline {
+    struct plan plan; /* a copy of a cached one */
     uint64_t fragment;
     uint32_t left; /* steps */
-    uint32_t waits_room;
+    uint32_t waits_capacity;
     /* By step: how many it still waits for, and once it is ready, the next in its queue. */
     uint32_t *waits;
     struct step_queue {
@@ -35,27 +35,27 @@ struct run {
     const struct plan_spec *spec;
     void (*done)(struct call *call);
     uint64_t fragments; /* 0 until first started */
-    struct run_slot *slots;
-    unsigned slot_count;
+    struct cached_plan *cache;
+    unsigned cache_size;
     uint64_t bytes; /* the memory that it keeps between starts */
-    unsigned busy_lanes;
+    unsigned busy_pipelines;
     bool broken, stopping;
     bool traced;
-    bool direct;          /* its owner's wish that local messages be read directly */
+    bool direct;          /* ask for local messages to be read by CMA */
     weft_region *exposed; /* by a call of one fragment, until it ends */
-    struct list step_requests;
-    struct run_lane lanes[PLAN_LANES];
+    struct list requests;
+    struct run_pipeline pipelines[PLAN_PIPELINES];
 };
 
 /* Runs `spec` on `call->run`, with the call's tag and signature. The spec need not be the call's
- * own: it may be a stage among some of the members. It must stay in place and be the same at each
- * start, unless run_free() came between. `done` follows once, perhaps at once, and after a failure
- * only when run_stop() has been called. */
+ * own: it may be a part of it, among some of the members. It must stay in place and be the same at
+ * each start, unless run_free() came between. `done` follows once, perhaps at once, and after a
+ * failure only when run_stop() has been called. */
 void run_start(struct call *call, const struct plan_spec *spec, void *in, void *out,
                void (*done)(struct call *call));
 /* These two are as in struct driver, for a run that was started and is not done. */
 void run_stop(struct call *call);
-int run_awaited(struct call *call, int *ranks, int room);
+int run_awaited(struct call *call, int *ranks, int capacity);
 
 void run_free(struct run *run);
-void run_free_spares(struct hub *hub);
+void run_free_spares(struct team_module *module);

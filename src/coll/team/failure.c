@@ -1,6 +1,7 @@
-/* Whoever notices a failure tells its neighbours, who tell theirs. A call that stalls asks the
- * members that it waits for, which finds disagreements that never lead to a matching message, and
- * members that have closed the team. Healthy calls pay only for a timer that is already running. */
+/* A member that notices a failure sends a notice to its neighbours, who pass it on. A call that
+ * stalls asks the members that it waits for. That finds disagreements that never lead to a matching
+ * message, and members that have closed the team. Healthy calls pay only for a timer that is
+ * already running. */
 #include "coll/team/failure.h"
 
 #include <inttypes.h>
@@ -13,11 +14,11 @@
 #include "core/peer.h"
 #include "core/worker.h"
 
-#define TICK (50 * MILLISECOND)
-#define LAST_WORDS (10 * MILLISECOND) /* a member that ended may have left a first cause behind */
-#define SPREADING (200 * MILLISECOND) /* the longest that ops wait for notices to leave */
+#define STALL_CHECK_PERIOD (50 * MILLISECOND)
+#define LOSS_GRACE (10 * MILLISECOND)      /* for a lost member's own notice to arrive */
+#define NOTICE_TIMEOUT (200 * MILLISECOND) /* the longest that ops wait for notices to leave */
 
-enum { ASK_EVERY = 32 /* ticks, at the slowest */, ASKED_RANKS = 64, ASKING_SUBSETS = 16 };
+enum { ASK_EVERY = 32 /* checks, at the most */, ASKED_RANKS = 64, ASKING_SUBSETS = 16 };
 
 void cause_write(char text[CAUSE_MAX], const char *format, ...) {
     va_list args;
@@ -30,34 +31,33 @@ static struct call *call_at(struct list *node) {
     return CONTAINER_OF(node, struct call, node);
 }
 
-/* ---- Spreading the news ---- */
+/* ---- Notices of failure ---- */
 
-void failure_write(struct team_control *team_control, const struct cause *cause) {
-    team_control->kind = CONTROL_FAILED;
-    team_control->number = cause->from;
-    team_control->value =
+void failure_write(struct team_control *control, const struct cause *cause) {
+    control->kind = CONTROL_FAILED;
+    control->number = cause->from;
+    control->value =
         (uint64_t) - (cause->status == WEFT_ERR_CLOSED ? WEFT_ERR_PEER_CLOSED : cause->status);
-    team_control->bytes = cause->text;
-    team_control->size = strlen(cause->text);
+    control->bytes = cause->text;
+    control->size = strlen(cause->text);
 }
 
-static struct cause cause_from(const struct team_control *team_control) {
-    bool known =
-        team_control->value >= -WEFT_ERR_INVALID && team_control->value <= -WEFT_ERR_MISMATCH;
+static struct cause cause_from(const struct team_control *control) {
+    bool known = control->value >= -WEFT_ERR_INVALID && control->value <= -WEFT_ERR_MISMATCH;
     struct cause cause = {.status =
-                              known ? (weft_status) - (int)team_control->value : WEFT_ERR_PEER_LOST,
-                          .from = min_u64(team_control->number, TEAM_HEALTHY - 1)};
-    const char *text = team_control->bytes;
-    for (size_t at = 0; at < min_u64(team_control->size, CAUSE_MAX - 1); at++)
+                              known ? (weft_status) - (int)control->value : WEFT_ERR_PEER_LOST,
+                          .from = min_u64(control->number, TEAM_HEALTHY - 1)};
+    const char *text = control->bytes;
+    for (size_t at = 0; at < min_u64(control->size, CAUSE_MAX - 1); at++)
         cause.text[at] = (char)(text[at] >= ' ' && text[at] <= '~' ? text[at] : '?');
     return cause;
 }
 
-void failure_keep(struct hub *hub, const struct team_control *team_control) {
-    struct record *record = registry_expect(&hub->registry, team_control->identity);
+void failure_keep(struct team_module *module, const struct team_control *control) {
+    struct record *record = registry_expect(&module->registry, control->identity);
     if (!record)
         return;
-    struct cause cause = cause_from(team_control);
+    struct cause cause = cause_from(control);
     if (record->cause) {
         record->cause->from = min_u64(record->cause->from, cause.from);
         return;
@@ -67,18 +67,18 @@ void failure_keep(struct hub *hub, const struct team_control *team_control) {
         *record->cause = cause;
 }
 
-static void tell(weft_team *team, int rank) {
-    struct team_control team_control = {0};
-    failure_write(&team_control, &team->cause);
-    team_control_send(team, rank, team_control);
+static void send_notice(weft_team *team, int rank) {
+    struct team_control control = {0};
+    failure_write(&control, &team->cause);
+    team_control_send(team, rank, control);
 }
 
 static bool power_of_two(int number) {
     return (number & (number - 1)) == 0;
 }
 
-/* Those that we talk to anyway, and enough others that the news gets around any few that are dead
- * or busy, in a logarithmic number of hops. */
+/* The members that we are connected to anyway, and those at a power of two from us. So a notice
+ * gets around a few dead or busy members, in a logarithmic number of hops. */
 static bool is_neighbour(const weft_team *team, int rank) {
     int ahead = rank > team->rank ? rank - team->rank : team->size - (team->rank - rank);
     return team->size <= SMALL_TEAM || team->members[rank].peer || power_of_two(ahead) ||
@@ -86,10 +86,10 @@ static bool is_neighbour(const weft_team *team, int rank) {
 }
 
 static void report_stopped(struct timer *timer) {
-    weft_team *team = CONTAINER_OF(timer, weft_team, quiet);
+    weft_team *team = CONTAINER_OF(timer, weft_team, notice_timer);
     team_retain(team);
     LIST_EACH (node, &team->calls) {
-        if (call_at(node)->stage == CALL_STOPPED)
+        if (call_at(node)->state == CALL_STOPPED)
             call_report(call_at(node));
     }
     team_release(team);
@@ -98,12 +98,12 @@ static void report_stopped(struct timer *timer) {
 static void stop_spreading(weft_team *team) {
     if (!failure_spreading(team))
         return;
-    worker_stop_timer(team->worker, &team->quiet);
-    report_stopped(&team->quiet);
+    worker_stop_timer(team->worker, &team->notice_timer);
+    report_stopped(&team->notice_timer);
 }
 
-void failure_told(weft_team *team) {
-    if (--team->telling == 0)
+void failure_notice_sent(weft_team *team) {
+    if (--team->unsent_notices == 0)
         stop_spreading(team);
 }
 
@@ -115,9 +115,9 @@ void team_fail(weft_team *team, const struct cause *cause) {
     team->failed_from = team->cause.from = cause->from;
     for (int rank = 0; rank < team->size; rank++)
         if (rank != team->rank && is_neighbour(team, rank))
-            tell(team, rank);
-    if (team->telling && !team->closed && !failure_spreading(team))
-        worker_start_timer(team->worker, &team->quiet, SPREADING, report_stopped);
+            send_notice(team, rank);
+    if (team->unsent_notices && !team->closed && !failure_spreading(team))
+        worker_start_timer(team->worker, &team->notice_timer, NOTICE_TIMEOUT, report_stopped);
     team_retain(team);
     LIST_EACH (node, &team->calls) {
         struct call *call = call_at(node);
@@ -130,12 +130,12 @@ void team_fail(weft_team *team, const struct cause *cause) {
 /* ---- Noticing ---- */
 
 /* A call on a subset has no place in the sequence, and must not stop those that were posted. */
-static uint64_t first_spoilt(const struct call *call) {
+static uint64_t first_affected(const struct call *call) {
     return call->whole ? call->number : call->team->sequence;
 }
 
 void call_fail(struct call *call, weft_status status, const char *format, ...) {
-    struct cause cause = {.status = status, .from = first_spoilt(call)};
+    struct cause cause = {.status = status, .from = first_affected(call)};
     va_list args;
     va_start(args, format);
     (void)vsnprintf(cause.text, sizeof cause.text, format, args);
@@ -143,14 +143,15 @@ void call_fail(struct call *call, weft_status status, const char *format, ...) {
     team_fail(call->team, &cause);
 }
 
-/* The team's status is never WEFT_ERR_INVALID, which says that a team is as it was. */
-void team_fail_for_refusal(weft_team *team, weft_status refusal, const char *sentence) {
+/* The team's status is never WEFT_ERR_INVALID, since that tells a caller that the team is
+ * unharmed. */
+void team_fail_for_refusal(weft_team *team, weft_status refusal, const char *message) {
     bool mistake = refusal != WEFT_ERR_NO_MEMORY && refusal != WEFT_ERR_SYSTEM;
     struct cause cause = {.status = mistake ? WEFT_ERR_MISMATCH : refusal, .from = team->sequence};
     cause_write(cause.text,
                 refusal == WEFT_ERR_NO_MEMORY ? "%s ran out of memory: %s"
                                               : "%s could not begin a call: %s",
-                team_name(team, team->rank).text, sentence);
+                team_name(team, team->rank).text, message);
     if (team->closed)
         return;
     team_fail(team, &cause);
@@ -165,7 +166,7 @@ void team_disagrees(weft_team *team, uint64_t from, struct signature ours, int r
 }
 
 void call_disagrees(struct call *call, int rank, uint64_t signature) {
-    team_disagrees(call->team, first_spoilt(call), call->signature, rank, signature);
+    team_disagrees(call->team, first_affected(call), call->signature, rank, signature);
 }
 
 void call_miscounted(struct call *call, int rank, uint64_t theirs, uint64_t ours) {
@@ -176,12 +177,12 @@ void call_miscounted(struct call *call, int rank, uint64_t theirs, uint64_t ours
               team_name(team, rank).text, team_name(team, team->rank).text, theirs, ours);
 }
 
-static int call_awaited(struct call *call, int *ranks, int room) {
-    return call->stage == CALL_RUNNING ? call->driver->awaited(call, ranks, room) : 0;
+static int call_awaited(struct call *call, int *ranks, int capacity) {
+    return call->state == CALL_RUNNING ? call->driver->awaited(call, ranks, capacity) : 0;
 }
 
 void call_withdraw(struct call *call, weft_status status) {
-    if (call->stage != CALL_RUNNING)
+    if (call->state != CALL_RUNNING)
         return;
     weft_team *team = call->team;
     struct member_name us = team_name(team, team->rank);
@@ -216,46 +217,47 @@ static bool found_stray(struct call *call) {
     return rank >= 0;
 }
 
-static void give_verdict(struct timer *timer) {
-    weft_team *team = CONTAINER_OF(timer, weft_team, verdict);
-    struct cause cause = team->suspicion;
-    team->suspicion.status = WEFT_OK;
+static void confirm_loss(struct timer *timer) {
+    weft_team *team = CONTAINER_OF(timer, weft_team, loss_timer);
+    struct cause cause = team->pending_loss;
+    team->pending_loss.status = WEFT_OK;
     team_fail(team, &cause);
 }
 
-void call_lost(struct call *call, int rank, weft_status status, const char *sentence) {
+void call_lost(struct call *call, int rank, weft_status status, const char *message) {
     if (found_stray(call))
         return;
     weft_team *team = call->team;
-    struct cause *cause = &team->suspicion;
+    struct cause *cause = &team->pending_loss;
     struct member_name name = team_name(team, rank);
     const weft_peer *peer = team->members[rank].peer;
     bool first = cause->status == WEFT_OK;
     if (first)
-        worker_start_timer(team->worker, &team->verdict, LAST_WORDS, give_verdict);
-    cause->from = first ? first_spoilt(call) : min_u64(cause->from, first_spoilt(call));
+        worker_start_timer(team->worker, &team->loss_timer, LOSS_GRACE, confirm_loss);
+    cause->from = first ? first_affected(call) : min_u64(cause->from, first_affected(call));
     /* Among several, a death is the likeliest first cause. */
     if (!first && (cause->status == WEFT_ERR_PEER_LOST || status != WEFT_ERR_PEER_LOST))
         return;
     cause->status = status == WEFT_ERR_UNREACHABLE ? WEFT_ERR_PEER_LOST : status;
     if (peer && peer->status < WEFT_OK)
-        sentence = peer->why ? peer->why : weft_status_name(peer->status);
+        message = peer->why ? peer->why : weft_status_name(peer->status);
     if (cause->status == WEFT_ERR_PEER_LOST)
         cause_write(cause->text, "%s is lost (%.160s); the others can go on by weft_team_shrink",
-                    name.text, sentence);
+                    name.text, message);
     else if (status == WEFT_ERR_PEER_CLOSED)
         cause_write(cause->text,
                     "%s left without its part in the %s (peer closed); all members must "
                     "call the same collectives before they leave",
                     name.text, coll_kind_name(call->spec.call.kind));
     else
-        cause_write(cause->text, "traffic with %s failed: %s", name.text, sentence);
+        cause_write(cause->text, "traffic with %s failed: %s", name.text, message);
 }
 
 /* ---- Calls that stall ---- */
 
-/* In a small team everyone gets to know everyone, so that a death is seen even while the dead
- * member's partners compute. Without a connection it could not be told from a goodbye. */
+/* In a small team every member connects to all the others, so that a death is seen even while the
+ * dead member's partners compute. Without a connection, a death could not be told from an orderly
+ * exit. */
 static void greet(weft_team *team) {
     if (team->greeted || team->size > SMALL_TEAM)
         return;
@@ -277,7 +279,8 @@ static bool found_death(struct call *call) {
     return false;
 }
 
-/* A member said a tick ago that it is through with the call, and all that it sent came before. */
+/* A member said, a whole check ago, that it has ended the call. All that it sent came before that,
+ * so what we wait for will never come. */
 static void blame_finished(struct call *call, int rank) {
     weft_team *team = call->team;
     const char *kind = coll_kind_name(call->spec.call.kind);
@@ -328,18 +331,18 @@ static bool examine(struct call *call) {
 }
 
 /* Of the sequence, only the oldest call asks: the others may just be waiting for the same member.
- * Calls on subsets take turns, a few in each tick. */
-static void tick(struct timer *timer) {
-    weft_team *team = CONTAINER_OF(timer, weft_team, tick);
+ * Calls on subsets take turns, a few in each check. */
+static void check_stalls(struct timer *timer) {
+    weft_team *team = CONTAINER_OF(timer, weft_team, stall_timer);
     greet(team);
     if (list_empty(&team->calls))
         return;
-    failure_start_watch(team);
+    failure_start_stall_checks(team);
     bool oldest = true;
     unsigned subsets = 0;
     LIST_EACH (node, &team->calls) {
         struct call *call = call_at(node);
-        if (call->stage != CALL_RUNNING ||
+        if (call->state != CALL_RUNNING ||
             (call->whole ? !oldest : subsets++ / ASKING_SUBSETS != team->subset_turn))
             continue;
         oldest = oldest && !call->whole;
@@ -350,13 +353,13 @@ static void tick(struct timer *timer) {
         team->subset_turn = 0;
 }
 
-void failure_start_watch(weft_team *team) {
-    worker_start_timer(team->worker, &team->tick, TICK, tick);
+void failure_start_stall_checks(weft_team *team) {
+    worker_start_timer(team->worker, &team->stall_timer, STALL_CHECK_PERIOD, check_stalls);
 }
 
-void failure_stop_watch(weft_team *team) {
-    worker_stop_timer(team->worker, &team->tick);
-    worker_stop_timer(team->worker, &team->verdict);
+void failure_stop_stall_checks(weft_team *team) {
+    worker_stop_timer(team->worker, &team->stall_timer);
+    worker_stop_timer(team->worker, &team->loss_timer);
     stop_spreading(team);
 }
 
@@ -380,7 +383,7 @@ static const struct signature *find_signature(weft_team *team, const struct team
  * their signatures unasked. */
 static void answer(weft_team *team, const struct team_control *ask) {
     if (team->failed_from != TEAM_HEALTHY)
-        tell(team, ask->rank);
+        send_notice(team, ask->rank);
     if ((ask->tag & TAG_SUBSET) || ask->number >= team->sequence) {
         if (team->sealed && !find_call(team, ask->tag))
             team_control_send(team, ask->rank,
@@ -397,40 +400,41 @@ static void answer(weft_team *team, const struct team_control *ask) {
                                                 .value = signature != NULL});
 }
 
-void failure_turn_away(weft_team *team, weft_peer *from, const struct team_control *ask) {
+void failure_reject_reconnect(weft_team *team, weft_peer *from, const struct team_control *ask) {
     struct cause cause = {.status = WEFT_ERR_PEER_LOST,
                           .from = ask->tag & TAG_SUBSET ? team->sequence : ask->number};
     cause_write(cause.text, "the connection between %s and %s has ended once; make the team anew",
                 team_name(team, team->rank).text, team_name(team, ask->rank).text);
     team_fail(team, &cause);
-    struct team_control team_control = {.identity = team->identity, .rank = team->rank};
-    failure_write(&team_control, &team->cause);
-    team_control_reply(from, &team_control);
+    struct team_control control = {.identity = team->identity, .rank = team->rank};
+    failure_write(&control, &team->cause);
+    team_control_reply(from, &control);
 }
 
-/* Plans that agree always meet. On the node, an earlier disagreement may have put the rounds out of
- * step. */
-static void note_finished(weft_team *team, const struct team_control *team_control) {
-    struct call *call = find_call(team, team_control->tag);
-    if (!call || (team_control->kind == CONTROL_FINISHED && team_control->value &&
-                  call->driver == &plan_driver))
+/* Notes that a member has ended a call that we are still in. With plans and equal signatures, its
+ * messages are sure to come. In shared memory, an earlier disagreement may have put the members'
+ * steps out of line. */
+static void note_finished(weft_team *team, const struct team_control *control) {
+    struct call *call = find_call(team, control->tag);
+    if (!call ||
+        (control->kind == CONTROL_FINISHED && control->value && call->driver == &plan_driver))
         return;
-    call->finished_rank = team_control->rank;
+    call->finished_rank = control->rank;
     call->finished_how =
-        team_control->kind == CONTROL_FINISHED ? WEFT_ERR_MISMATCH : WEFT_ERR_PEER_CLOSED;
+        control->kind == CONTROL_FINISHED ? WEFT_ERR_MISMATCH : WEFT_ERR_PEER_CLOSED;
     call->moved = true;
 }
 
-void failure_read(weft_team *team, const struct team_control *team_control) {
-    if (team_control->kind == CONTROL_HELLO) {
+void failure_read(weft_team *team, const struct team_control *control) {
+    if (control->kind == CONTROL_HELLO) {
         greet(team);
-    } else if (team_control->kind == CONTROL_ASK) {
-        answer(team, team_control);
-    } else if (team_control->kind == CONTROL_FINISHED || team_control->kind == CONTROL_CLOSED ||
-               team_control->kind == CONTROL_SEALED) {
-        note_finished(team, team_control);
-    } else if (team_control->kind == CONTROL_FAILED) {
-        struct cause cause = cause_from(team_control);
+    } else if (control->kind == CONTROL_ASK) {
+        answer(team, control);
+    } else if (control->kind == CONTROL_FINISHED || control->kind == CONTROL_CLOSED ||
+               control->kind == CONTROL_SEALED) {
+        note_finished(team, control);
+    } else if (control->kind == CONTROL_FAILED) {
+        struct cause cause = cause_from(control);
         team_fail(team, &cause);
     }
 }

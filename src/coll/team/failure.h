@@ -1,40 +1,41 @@
-/* How a team fails: who notices, how the news spreads, and which calls it ends. */
+/* How a team fails: who notices, how the others learn of it, and which calls it ends. */
 #pragma once
 
 #include "coll/team/call.h"
 #include "coll/team/control.h"
 
-/* Cuts what is too long. */
+/* Formats a cause's text, and truncates it if need be. */
 PRINTF_LIKE(2, 3) void cause_write(char text[CAUSE_MAX], const char *format, ...);
 
 /* Stops the calls from `cause->from` on, and those on subsets, and tells the members. The first
- * status and sentence stay; a later cause can only stop earlier calls too. */
+ * status and message stay; a later cause can only stop earlier calls too. */
 COLD void team_fail(weft_team *team, const struct cause *cause);
 /* This member will not make a call that the others do, and they would take its next one for it. */
-COLD void team_fail_for_refusal(weft_team *team, weft_status refusal, const char *sentence);
+COLD void team_fail_for_refusal(weft_team *team, weft_status refusal, const char *message);
 /* `rank` sent `theirs` for a call that we signed with `ours`. */
 COLD void team_disagrees(weft_team *team, uint64_t from, struct signature ours, int rank,
                          uint64_t theirs);
 /* The call's own op is cancelled, has expired, or its team is closing. */
 COLD void call_withdraw(struct call *call, weft_status status);
 
-/* Keeps an eye on the calls in flight, until there are none. */
-void failure_start_watch(weft_team *team);
-void failure_stop_watch(weft_team *team);
+/* Starts the timer that examines the calls in flight. It runs until there are none. */
+void failure_start_stall_checks(weft_team *team);
+void failure_stop_stall_checks(weft_team *team);
 
-/* While this holds, stopped calls keep their ops pending: a process may exit when it sees one
- * fail, and the others would then blame it instead of the first cause. */
+/* Whether notices of the failure are still being sent. Meanwhile stopped calls keep their ops
+ * pending: a process may exit when it sees one fail, and the others would then blame it instead of
+ * the first cause. */
 static inline bool failure_spreading(const weft_team *team) {
-    return timer_running(&team->quiet);
+    return timer_running(&team->notice_timer);
 }
 
-void failure_read(weft_team *team, const struct team_control *team_control);
+void failure_read(weft_team *team, const struct team_control *control);
 /* For a CONTROL_ASK over a new connection, from a member whose first one has ended. Only this side
  * may know that, and the member would wait for ever. */
-void failure_turn_away(weft_team *team, weft_peer *from, const struct team_control *ask);
+void failure_reject_reconnect(weft_team *team, weft_peer *from, const struct team_control *ask);
 /* Makes a CONTROL_FAILED, which points into the cause. */
-void failure_write(struct team_control *team_control, const struct cause *cause);
+void failure_write(struct team_control *control, const struct cause *cause);
 /* Keeps a CONTROL_FAILED for a team that is yet to be made. */
-void failure_keep(struct hub *hub, const struct team_control *team_control);
-/* One notice that counted in `team->telling` is on its way. */
-void failure_told(weft_team *team);
+void failure_keep(struct team_module *module, const struct team_control *control);
+/* One notice that counted in `team->unsent_notices` is on its way. */
+void failure_notice_sent(weft_team *team);

@@ -9,7 +9,7 @@
 /* ---- Ids ----
  *
  * An id may come again at any time, and must then give the next team at every member. So it cannot
- * be forgotten; but ids from a counter take no more room than the first of them. */
+ * be forgotten; but ids from a counter take no more space than the first of them. */
 
 enum { RUNS = 4, LONGEST_STEP = 1 << 16 };
 
@@ -74,7 +74,7 @@ static bool id_start_run(struct registry *registry, uint64_t members, uint64_t i
     return true;
 }
 
-/* With no room for another run, the id takes the place of the shortest, if that has one or two. */
+/* With no space for another run, the id takes the place of the shortest, if that has one or two. */
 static bool id_add_to_runs(struct registry *registry, uint64_t members, uint64_t id) {
     struct id_runs *known = map_get(&registry->id_runs, members);
     for (size_t at = 0; known && at < known->count; at++)
@@ -131,7 +131,8 @@ static struct record *record_new(struct registry *registry, uint64_t identity) {
     return NULL;
 }
 
-/* Frees the oldest in turn. A member that has died sends no CONTROL_LEFT after its messages. */
+/* Lists a record whose team is not open, and frees the oldest such. Its messages are dropped again,
+ * since a member that has died sends no CONTROL_LEFT after them. */
 static void keep_for_now(struct registry *registry, struct recent *recent, uint64_t identity) {
     uint64_t *slot = &recent->identities[recent->count++ % RECORDS_KEPT];
     uint64_t oldest = *slot;
@@ -140,7 +141,7 @@ static void keep_for_now(struct registry *registry, struct recent *recent, uint6
     if (!record || record->team || oldest == identity)
         return;
     if (record->closed)
-        team_drop_messages(CONTAINER_OF(registry, struct hub, registry)->worker, oldest);
+        team_drop_messages(CONTAINER_OF(registry, struct team_module, registry)->worker, oldest);
     registry->forgot_survivors |= record->survivors != NULL;
     record_free(map_remove(&registry->records, oldest));
 }
@@ -152,7 +153,8 @@ struct record *registry_expect(struct registry *registry, uint64_t identity) {
     return record;
 }
 
-/* The entry that early news made must not count against the record's second stay. */
+/* A notice that came before its team put the identity in this list. Take it out, or that old entry
+ * would free the record too soon after the team closes. */
 static void unlist(struct recent *recent, uint64_t identity) {
     for (int at = 0; at < RECORDS_KEPT; at++)
         if (recent->identities[at] == identity)
@@ -160,7 +162,7 @@ static void unlist(struct recent *recent, uint64_t identity) {
 }
 
 void registry_retire(weft_team *team) {
-    struct registry *registry = &team->hub->registry;
+    struct registry *registry = &team->module->registry;
     struct record *record = team->record;
     bool failed = team->cause.status != WEFT_OK;
     team->record = NULL;
@@ -181,7 +183,7 @@ static uint64_t hash_members(const weft_team *team) {
 }
 
 weft_status registry_admit(weft_team *team, weft_team *parent, enum origin_kind kind, uint64_t id) {
-    struct registry *registry = &team->hub->registry;
+    struct registry *registry = &team->module->registry;
     uint64_t members = hash_members(team);
     struct origin origin = {kind, parent ? parent->identity : members, .id = id};
     uint64_t *counter = NULL;

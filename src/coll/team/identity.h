@@ -28,7 +28,7 @@ struct lineage {
 
 struct record {
     weft_team *team;     /* while it is open */
-    bool closed;         /* with neither, news of a failure has come before the team */
+    bool closed;         /* with neither, a notice of failure came before the team */
     struct cause *cause; /* of a team that is not open */
     uint8_t *survivors;  /* what a shrink decided: a bit for each member */
     size_t survivors_size;
@@ -42,7 +42,7 @@ struct recent {
     uint64_t identities[RECORDS_KEPT];
 };
 
-/* A part of the hub. All zeros is an empty one. */
+/* A part of the team module. All zeros is an empty one. */
 struct registry {
     struct map records;           /* by identity */
     struct recent failed, closed; /* apart, so that healthy teams push out no cause */
@@ -58,7 +58,7 @@ void registry_free(struct registry *registry);
 weft_status registry_admit(weft_team *team, weft_team *parent, enum origin_kind kind, uint64_t id);
 /* As the team closes. */
 void registry_retire(weft_team *team);
-/* The record for news that comes before its team. NULL if out of memory. */
+/* The record for a notice that comes before its team. NULL if out of memory. */
 struct record *registry_expect(struct registry *registry, uint64_t identity);
 /* For a team that is not open here: true if it never will be, false if it may yet be made. */
 bool registry_is_past(const struct registry *registry, uint64_t identity,

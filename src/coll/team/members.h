@@ -12,9 +12,9 @@
 #include "core/internal.h"
 
 enum {
-    CAUSE_MAX = 300,   /* with a few words before it, this fits an op's sentence */
+    CAUSE_MAX = 300,   /* with a few words before it, this fits an op's error message */
     TEAM_HISTORY = 64, /* how many calls' signatures are kept for members that ask */
-    SMALL_TEAM = 16    /* up to this size, members keep an eye on all the others */
+    SMALL_TEAM = 16    /* up to this size, every member connects to all the others */
 };
 
 #define TEAM_HEALTHY UINT64_MAX
@@ -34,8 +34,8 @@ struct signature {
 
 /* A team's part of subset.c. */
 struct subsets {
-    struct map channels; /* by message tag: the last of the calls in flight that have it */
-    struct list ready;   /* calls whose turn has come */
+    struct map last_by_tag; /* by message tag: the last of the calls in flight that have it */
+    struct list ready;      /* calls whose turn has come */
     struct poller poller;
     struct list overdue; /* comparisons whose calls have ended */
     uint64_t overdue_count, window;
@@ -43,8 +43,8 @@ struct subsets {
     struct timer patience;
 };
 
-/* One for each worker that has made a team. */
-struct hub {
+/* A worker's state for all its teams, made with the first one. */
+struct team_module {
     struct extension extension;
     weft_worker *worker;
     struct selection *selection;
@@ -58,28 +58,28 @@ struct hub {
     bool closed;
 };
 
-struct contact {
+struct address_entry {
     weft_address address;
     int32_t package; /* see topology_own_package() */
 };
 
-/* Shared by a team and all that are made from it. */
-struct roster {
+/* The members' addresses, shared by a team and all that are made from it. */
+struct address_table {
     size_t holds;
     bool world; /* an index is a rank of the job */
-    struct contact contacts[];
+    struct address_entry entries[];
 };
 
 struct member {
     weft_peer *peer; /* NULL until first used */
-    int32_t contact; /* an index in the roster */
-    bool heard;      /* it knows us as a peer, so it would not leave without a goodbye */
+    int32_t entry;   /* an index in the team's address table */
+    bool heard;      /* it has sent to us, so it would tell us before it left */
     bool sent_to;    /* it may hold messages of our calls */
 };
 
 struct weft_team {
     weft_worker *worker;
-    struct hub *hub;
+    struct team_module *module;
     int rank, size;
     uint64_t identity;    /* the same at every member */
     uint64_t sequence;    /* the number of the next call */
@@ -90,9 +90,9 @@ struct weft_team {
     bool sealed;
     bool greeted;
     struct member *members;
-    struct node *node; /* the on-node collectives' own */
-    struct line *line; /* the GPU tasks' own */
-    bool riding;       /* later calls have to wait behind a GPU task */
+    struct shm_engine *shm;      /* NULL until a call might use it */
+    struct gpu_queue *gpu_queue; /* NULL until the first GPU task */
+    bool gpu_pending;            /* later calls have to wait behind a GPU task */
 
     struct list calls; /* in flight, in the order posted */
     struct list idle;  /* kept for the next call like them, the last used first */
@@ -105,43 +105,47 @@ struct weft_team {
         struct signature signature;
     } history[TEAM_HISTORY]; /* by number */
 
-    struct timer tick, verdict, quiet;
-    struct cause cause, suspicion;
-    unsigned telling;     /* notices of the failure that are not yet on their way */
-    unsigned subset_turn; /* which of the calls on subsets the next tick examines */
+    /* For failure.c. */
+    struct cause cause;
+    struct cause pending_loss; /* of a member; it becomes the cause unless another arrives first */
+    struct timer stall_timer;  /* examines the calls in flight */
+    struct timer loss_timer;   /* ends the wait of `pending_loss` */
+    struct timer notice_timer; /* limits the wait for `unsent_notices` */
+    unsigned unsent_notices;   /* notices of the failure whose sends have not ended */
+    unsigned subset_turn;      /* which calls on subsets the next stall check examines */
     struct shrink *shrink;
 
-    struct list link;      /* in hub->teams */
+    struct list link;      /* in module->teams */
     struct record *record; /* NULL once it is closed */
     struct lineage lineage;
     uint64_t duplicates, shrinks; /* how many such teams were made from this one */
     unsigned splitting;           /* how many splits are in flight */
-    struct roster *roster;
+    struct address_table *table;
     struct placement placement;
     void *owner;
     char name[40]; /* "the world" or "team 3fa9c2d1", the same at every member */
     struct notes notes;
-    uint32_t explained[COLL_KINDS]; /* a bit for each algorithm that has its note */
-    struct roll *roll;              /* the latest: see diag/team_report.c */
+    uint32_t explained[COLL_KINDS];      /* a bit for each algorithm that has its note */
+    struct arrival_query *arrival_query; /* the latest: see diag/team_report.c */
 };
 
 /* Makes it if need be. Fails on a closed worker, or for a table of collectives that is wrong. */
-weft_status hub_of(weft_worker *worker, struct hub **hub);
+weft_status team_module_of(weft_worker *worker, struct team_module **module);
 
-/* With one hold, which the caller gives up by roster_release(). NULL if out of memory. */
-struct roster *roster_new(int size);
-void roster_release(struct roster *roster);
+/* With one hold, which the caller gives up by address_table_release(). NULL if out of memory. */
+struct address_table *address_table_new(int size);
+void address_table_release(struct address_table *table);
 
-/* The team of a whole roster, and that of some ranks of a parent (NULL for all), ours among them.
- * The `id` of a split is the number of its call. */
-weft_status team_make(struct hub *hub, struct roster *roster, int size, int rank,
+/* Make the team of a whole address table, and that of some ranks of a parent (NULL for all), ours
+ * among them. The `id` of a split is the number of its call. */
+weft_status team_make(struct team_module *module, struct address_table *table, int size, int rank,
                       enum origin_kind kind, uint64_t id, weft_team **made);
 weft_status team_derive(weft_team *parent, const int *ranks, int size, enum origin_kind kind,
                         uint64_t id, weft_team **made);
 /* Frees the unmatched messages of a team that is closed. */
 void team_drop_messages(weft_worker *worker, uint64_t identity);
 
-/* A worker closes its teams. */
+/* Closing a worker closes its teams too. */
 static inline weft_status team_check_open(const weft_team *team) {
     if (UNLIKELY(team->closed))
         return error_set(WEFT_ERR_CLOSED, "the team or its worker is closed");
@@ -160,7 +164,7 @@ static inline void team_release(weft_team *team) {
 }
 
 static inline const weft_address *team_address(const weft_team *team, int rank) {
-    return &team->roster->contacts[team->members[rank].contact].address;
+    return &team->table->entries[team->members[rank].entry].address;
 }
 
 /* The space of the team's messages on the team lane. Space 0 is for control messages. */
@@ -170,7 +174,7 @@ static inline uint32_t team_space(uint64_t identity) {
 
 COLD weft_peer *team_open_peer(weft_team *team, int rank);
 
-/* NULL, with a sentence, if out of memory or if the worker is closed. */
+/* NULL, with an error message, if out of memory or if the worker is closed. */
 static inline weft_peer *team_peer(weft_team *team, int rank) {
     weft_peer *peer = team->members[rank].peer;
     return LIKELY(peer) ? peer : team_open_peer(team, rank);

@@ -1,5 +1,5 @@
-/* Two runs of bytes are compared at each call. Only where those overlap, as the addresses over a
- * NULL buffer may, are the blocks sorted and compared one by one. */
+/* Each start compares only the hulls of the two buffers. Where those overlap, as they may when
+ * offsets are addresses, the blocks are sorted and compared one by one. */
 #include "coll/team/overlap.h"
 
 #include <stdlib.h>

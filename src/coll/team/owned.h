@@ -18,7 +18,7 @@ static inline void *op_owner(const struct op *op) {
     return owner;
 }
 
-/* Ends it well, or with the sentence of weft_last_error(). */
+/* Ends the op with `status`. An error takes its message from weft_last_error(). */
 static inline void op_conclude(struct op *op, weft_status status) {
     if (status == WEFT_OK)
         op_finish(op);

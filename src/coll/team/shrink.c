@@ -21,7 +21,7 @@
 
 enum { HEARTBEATS = 4 /* of the leader, in the time that members wait for it */ };
 
-enum multishot { UNHEARD, JOINED, ACCEPTED, SILENT, GONE, STANDINGS };
+enum member_status { UNHEARD, JOINED, ACCEPTED, SILENT, GONE, MEMBER_STATUSES };
 
 /* It outlives an op that ends early, because promises must be kept when the member tries again. */
 struct shrink {
@@ -31,11 +31,11 @@ struct shrink {
     struct timer timer;
     int leader;
     bool proposing;
-    uint64_t since;     /* the leader's last word, or for the leader the start of this phase */
+    uint64_t since;     /* when we last heard the leader; at the leader, the start of this phase */
     uint64_t last_beat; /* the leader's */
     uint64_t proposer;  /* the leader of `proposal`, plus 1; 0 if there is none */
     uint8_t *proposal;  /* a bit for each member */
-    uint8_t multishot[];
+    uint8_t statuses[];
 };
 
 static size_t set_size(const weft_team *team) {
@@ -75,7 +75,7 @@ static weft_status make_team(weft_team *team, weft_team **made) {
     return status;
 }
 
-/* An error's sentence is weft_last_error(). */
+/* Ends the op. An error takes its message from weft_last_error(). */
 static void shrink_end(struct shrink *shrink, weft_status status) {
     worker_stop_timer(shrink->team->worker, &shrink->timer);
     op_conclude(shrink->op, status);
@@ -95,16 +95,16 @@ void shrink_close(weft_team *team) {
     team->shrink = NULL;
 }
 
-void shrink_write_decision(struct team_control *team_control, const struct record *record) {
-    team_control->kind = CONTROL_DECIDE;
-    team_control->bytes = record->survivors;
-    team_control->size = record->survivors_size;
+void shrink_write_decision(struct team_control *control, const struct record *record) {
+    control->kind = CONTROL_DECIDE;
+    control->bytes = record->survivors;
+    control->size = record->survivors_size;
 }
 
 static void send_decision(weft_team *team, int rank) {
-    struct team_control team_control = {0};
-    shrink_write_decision(&team_control, team->record);
-    team_control_send(team, rank, team_control);
+    struct team_control control = {0};
+    shrink_write_decision(&control, team->record);
+    team_control_send(team, rank, control);
 }
 
 static void decide(weft_team *team, const uint8_t *survivors) {
@@ -117,7 +117,7 @@ static void decide(weft_team *team, const uint8_t *survivors) {
     if (!shrink || !shrink->op)
         return;
     for (int rank = 0; record->survivors && leading(shrink) && rank < team->size; rank++)
-        if (rank != team->rank && shrink->multishot[rank] != GONE)
+        if (rank != team->rank && shrink->statuses[rank] != GONE)
             send_decision(team, rank);
     shrink_end(shrink,
                record->survivors ? make_team(team, shrink->made) : error_no_memory("a team"));
@@ -126,7 +126,7 @@ static void decide(weft_team *team, const uint8_t *survivors) {
 static void refuse(struct shrink *shrink, uint64_t silent_rank) {
     weft_team *team = shrink->team;
     for (int rank = 0; leading(shrink) && rank < team->size; rank++)
-        if (rank != team->rank && shrink->multishot[rank] < SILENT)
+        if (rank != team->rank && shrink->statuses[rank] < SILENT)
             team_control_send(team, rank,
                               (struct team_control){.kind = CONTROL_REFUSE, .number = silent_rank});
     shrink_end(shrink,
@@ -140,25 +140,25 @@ static void refuse(struct shrink *shrink, uint64_t silent_rank) {
 
 static void look_at_peer(struct shrink *shrink, int rank) {
     const weft_peer *peer = shrink->team->members[rank].peer;
-    if (!peer || peer->status >= WEFT_OK || shrink->multishot[rank] == GONE)
+    if (!peer || peer->status >= WEFT_OK || shrink->statuses[rank] == GONE)
         return;
     bool ended = peer->status == WEFT_ERR_PEER_CLOSED || peer->status == WEFT_ERR_PEER_LOST ||
                  peer->status == WEFT_ERR_UNREACHABLE;
     if (ended && !peer->may_be_alive)
-        shrink->multishot[rank] = GONE;
-    else if (shrink->multishot[rank] != ACCEPTED)
-        shrink->multishot[rank] = SILENT;
+        shrink->statuses[rank] = GONE;
+    else if (shrink->statuses[rank] != ACCEPTED)
+        shrink->statuses[rank] = SILENT;
 }
 
-/* Counts members by their standing. False if it has refused, since no quorum can be had. */
-static bool take_census(struct shrink *shrink, int counts[STANDINGS]) {
+/* Counts members by their status. False if no quorum can be had; it has then ended the op. */
+static bool count_statuses(struct shrink *shrink, int counts[MEMBER_STATUSES]) {
     const weft_team *team = shrink->team;
     int silent_rank = -1;
-    memset(counts, 0, STANDINGS * sizeof *counts);
+    memset(counts, 0, MEMBER_STATUSES * sizeof *counts);
     for (int rank = team->size - 1; rank >= 0; rank--) {
         look_at_peer(shrink, rank);
-        counts[shrink->multishot[rank]]++;
-        if (shrink->multishot[rank] == SILENT)
+        counts[shrink->statuses[rank]]++;
+        if (shrink->statuses[rank] == SILENT)
             silent_rank = rank;
     }
     if (silent_rank < 0 || team->size - counts[SILENT] - counts[GONE] > team->size / 2)
@@ -169,9 +169,9 @@ static bool take_census(struct shrink *shrink, int counts[STANDINGS]) {
 
 /* ---- The leader ---- */
 
-static void speak_to(struct shrink *shrink, int rank) {
+static void send_request(struct shrink *shrink, int rank) {
     weft_team *team = shrink->team;
-    if (shrink->proposing && shrink->multishot[rank] == JOINED)
+    if (shrink->proposing && shrink->statuses[rank] == JOINED)
         team_control_send(team, rank,
                           (struct team_control){.kind = CONTROL_PROPOSE,
                                                 .bytes = shrink->proposal,
@@ -180,35 +180,35 @@ static void speak_to(struct shrink *shrink, int rank) {
         team_control_send(team, rank, (struct team_control){.kind = CONTROL_INVITE});
 }
 
-static void speak(struct shrink *shrink) {
+static void send_requests(struct shrink *shrink) {
     const weft_team *team = shrink->team;
     shrink->last_beat = worker_now(team->worker);
     for (int rank = 0; rank < team->size; rank++)
-        if (rank != team->rank && shrink->multishot[rank] < SILENT)
-            speak_to(shrink, rank);
+        if (rank != team->rank && shrink->statuses[rank] < SILENT)
+            send_request(shrink, rank);
 }
 
 static void propose(struct shrink *shrink) {
     const weft_team *team = shrink->team;
     for (int rank = 0; !shrink->proposer && rank < team->size; rank++)
-        if (shrink->multishot[rank] == JOINED)
+        if (shrink->statuses[rank] == JOINED)
             shrink->proposal[rank / 8] |= (uint8_t)(1 << (rank % 8));
     shrink->proposer = (uint64_t)team->rank + 1;
     shrink->proposing = true;
-    shrink->multishot[team->rank] = ACCEPTED;
+    shrink->statuses[team->rank] = ACCEPTED;
     shrink->since = worker_now(team->worker);
-    speak(shrink);
+    send_requests(shrink);
 }
 
 static void lead(struct shrink *shrink) {
     weft_team *team = shrink->team;
     uint64_t now = worker_now(team->worker);
-    enum multishot late = shrink->proposing ? JOINED : UNHEARD;
+    enum member_status late = shrink->proposing ? JOINED : UNHEARD;
     for (int rank = 0; now - shrink->since > patience(team) && rank < team->size; rank++)
-        if (shrink->multishot[rank] == late)
-            shrink->multishot[rank] = SILENT;
-    int counts[STANDINGS];
-    if (!take_census(shrink, counts))
+        if (shrink->statuses[rank] == late)
+            shrink->statuses[rank] = SILENT;
+    int counts[MEMBER_STATUSES];
+    if (!count_statuses(shrink, counts))
         return;
     if (!shrink->proposing && !counts[UNHEARD]) {
         propose(shrink);
@@ -217,27 +217,26 @@ static void lead(struct shrink *shrink) {
     if (shrink->proposing && !counts[JOINED])
         decide(team, shrink->proposal);
     else if (now > shrink->last_beat + patience(team) / HEARTBEATS)
-        speak(shrink);
+        send_requests(shrink);
 }
 
-static void adopt(struct shrink *shrink, uint64_t proposer,
-                  const struct team_control *team_control) {
-    if (proposer > shrink->proposer && team_control->size == set_size(shrink->team)) {
+static void adopt(struct shrink *shrink, uint64_t proposer, const struct team_control *control) {
+    if (proposer > shrink->proposer && control->size == set_size(shrink->team)) {
         shrink->proposer = proposer;
-        memcpy(shrink->proposal, team_control->bytes, team_control->size);
+        memcpy(shrink->proposal, control->bytes, control->size);
     }
 }
 
-static void read_as_leader(struct shrink *shrink, const struct team_control *team_control) {
-    uint8_t *multishot = &shrink->multishot[team_control->rank];
-    if (team_control->kind == CONTROL_JOIN && *multishot < ACCEPTED) {
-        *multishot = JOINED;
+static void read_as_leader(struct shrink *shrink, const struct team_control *control) {
+    uint8_t *status = &shrink->statuses[control->rank];
+    if (control->kind == CONTROL_JOIN && *status < ACCEPTED) {
+        *status = JOINED;
         if (shrink->proposing)
-            speak_to(shrink, team_control->rank);
+            send_request(shrink, control->rank);
         else
-            adopt(shrink, team_control->number, team_control);
-    } else if (team_control->kind == CONTROL_ACCEPT && *multishot == JOINED && shrink->proposing) {
-        *multishot = ACCEPTED;
+            adopt(shrink, control->number, control);
+    } else if (control->kind == CONTROL_ACCEPT && *status == JOINED && shrink->proposing) {
+        *status = ACCEPTED;
     }
     lead(shrink);
 }
@@ -259,59 +258,58 @@ static void begin_round(struct shrink *shrink) {
         join(shrink);
         return;
     }
-    shrink->multishot[shrink->leader] = JOINED;
-    speak(shrink);
+    shrink->statuses[shrink->leader] = JOINED;
+    send_requests(shrink);
     lead(shrink);
 }
 
 static void follow(struct shrink *shrink) {
     const weft_team *team = shrink->team;
-    uint8_t *multishot = shrink->multishot;
-    if (multishot[shrink->leader] == UNHEARD &&
+    uint8_t *statuses = shrink->statuses;
+    if (statuses[shrink->leader] == UNHEARD &&
         worker_now(team->worker) - shrink->since > patience(team))
-        multishot[shrink->leader] = SILENT;
-    int counts[STANDINGS];
-    if (!take_census(shrink, counts) || multishot[shrink->leader] == UNHEARD)
+        statuses[shrink->leader] = SILENT;
+    int counts[MEMBER_STATUSES];
+    if (!count_statuses(shrink, counts) || statuses[shrink->leader] == UNHEARD)
         return;
-    while (!leading(shrink) && multishot[shrink->leader] != UNHEARD)
+    while (!leading(shrink) && statuses[shrink->leader] != UNHEARD)
         shrink->leader++;
     begin_round(shrink);
 }
 
-static void read_from_leader(struct shrink *shrink, const struct team_control *team_control) {
+static void read_from_leader(struct shrink *shrink, const struct team_control *control) {
     weft_team *team = shrink->team;
     shrink->since = worker_now(team->worker);
-    if (team_control->kind == CONTROL_INVITE) {
+    if (control->kind == CONTROL_INVITE) {
         join(shrink);
-    } else if (team_control->kind == CONTROL_PROPOSE && team_control->size == set_size(team)) {
-        adopt(shrink, (uint64_t)team_control->rank + 1, team_control);
-        team_control_send(team, team_control->rank, (struct team_control){.kind = CONTROL_ACCEPT});
-    } else if (team_control->kind == CONTROL_REFUSE &&
-               team_control->number < (uint64_t)team->size) {
-        refuse(shrink, team_control->number);
+    } else if (control->kind == CONTROL_PROPOSE && control->size == set_size(team)) {
+        adopt(shrink, (uint64_t)control->rank + 1, control);
+        team_control_send(team, control->rank, (struct team_control){.kind = CONTROL_ACCEPT});
+    } else if (control->kind == CONTROL_REFUSE && control->number < (uint64_t)team->size) {
+        refuse(shrink, control->number);
     }
 }
 
 /* ---- Both ---- */
 
-/* Control messages that come before our own call need not be kept: that call starts by speaking up.
- */
-void shrink_read(weft_team *team, const struct team_control *team_control) {
+/* A message that comes before our own call need not be kept. That call begins with a JOIN or an
+ * INVITE, which has the other side send it again. */
+void shrink_read(weft_team *team, const struct team_control *control) {
     struct shrink *shrink = team->shrink;
     if (team->record->survivors) {
-        if (team_control->kind >= CONTROL_INVITE && team_control->kind <= CONTROL_PROPOSE)
-            send_decision(team, team_control->rank);
-    } else if (team_control->kind == CONTROL_DECIDE) {
-        if (team_control->size == set_size(team))
-            decide(team, team_control->bytes);
+        if (control->kind >= CONTROL_INVITE && control->kind <= CONTROL_PROPOSE)
+            send_decision(team, control->rank);
+    } else if (control->kind == CONTROL_DECIDE) {
+        if (control->size == set_size(team))
+            decide(team, control->bytes);
     } else if (!shrink || !shrink->op) {
         return;
-    } else if (team_control->kind == CONTROL_CLOSED) {
-        shrink->multishot[team_control->rank] = team_control->value ? SILENT : GONE;
+    } else if (control->kind == CONTROL_CLOSED) {
+        shrink->statuses[control->rank] = control->value ? SILENT : GONE;
     } else if (leading(shrink)) {
-        read_as_leader(shrink, team_control);
-    } else if (team_control->rank == shrink->leader) {
-        read_from_leader(shrink, team_control);
+        read_as_leader(shrink, control);
+    } else if (control->rank == shrink->leader) {
+        read_from_leader(shrink, control);
     }
 }
 
@@ -335,8 +333,8 @@ static weft_status shrink_prepare(weft_team *team) {
     if (!team->shrink)
         return error_no_memory("a team");
     team->shrink->team = team;
-    team->shrink->proposal = team->shrink->multishot + team->size;
-    memset(team->shrink->multishot, UNHEARD, (size_t)team->size);
+    team->shrink->proposal = team->shrink->statuses + team->size;
+    memset(team->shrink->statuses, UNHEARD, (size_t)team->size);
     return WEFT_OK;
 }
 
@@ -348,7 +346,7 @@ static weft_status shrink_post(weft_team *team, weft_team **made, weft_op *op) {
     struct cause cause = {.status = WEFT_ERR_CANCELLED, .from = team->sequence};
     cause_write(cause.text, "%s called weft_team_shrink; all survivors must call it too",
                 team_name(team, team->rank).text);
-    team_fail(team, team->suspicion.status != WEFT_OK ? &team->suspicion : &cause);
+    team_fail(team, team->pending_loss.status != WEFT_OK ? &team->pending_loss : &cause);
     if (team->record->survivors)
         return op_settle(op, make_team(team, made));
     struct shrink *shrink = team->shrink;

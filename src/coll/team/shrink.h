@@ -3,8 +3,8 @@
 
 #include "coll/team/control.h"
 
-void shrink_read(weft_team *team, const struct team_control *team_control);
+void shrink_read(weft_team *team, const struct team_control *control);
 /* Makes a CONTROL_DECIDE, which points into the record. */
-void shrink_write_decision(struct team_control *team_control, const struct record *record);
+void shrink_write_decision(struct team_control *control, const struct record *record);
 /* Ends a pending shrink, and frees `team->shrink`. */
 void shrink_close(weft_team *team);

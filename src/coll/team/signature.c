@@ -91,7 +91,7 @@ void signature_make(struct call *call) {
     const weft_collective_args *shape = &call->shape;
     uint64_t type = type_of(shape);
     uint64_t count = shared_count(call);
-    uint64_t table = selection_hash(call->team->hub->selection);
+    uint64_t table = selection_hash(call->team->module->selection);
     uint64_t exact = (uint64_t)choice->radix << 5 | choice->algorithm << 1 | call->forced;
     const uint64_t parts[] = {shape->algorithm ? 0 : choice->fragment, (uint64_t)shape->root, count,
                               call->element};
@@ -132,7 +132,7 @@ static struct word field_word(enum field field, uint64_t signature) {
 }
 
 /* With another chain or other options, their fields come out as noise. This tells that from a
- * difference in the call itself, for the sake of the sentence alone. */
+ * difference in the call itself, for the sake of the message alone. */
 static bool is_noise(const weft_team *team, enum field first_wrong, uint64_t ours,
                      uint64_t theirs) {
     uint64_t root = field_get(ROOT, theirs);

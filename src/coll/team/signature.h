@@ -8,7 +8,7 @@
 
 /* Sets the signature's fields, the digest and the options. */
 void signature_make(struct call *call);
-/* The sentence for our signature and another that `rank` sent. It names the first field that
+/* The message for our signature and another that `rank` sent. It names the first field that
  * differs. */
 void signature_explain(char text[CAUSE_MAX], const weft_team *team, struct signature signature,
                        int rank, uint64_t sent);

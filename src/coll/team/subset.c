@@ -18,7 +18,7 @@
 enum {
     WINDOW = 256,
     ALL_PAIRS = 8, /* in a larger subset, a member compares only with the one before it */
-    CHANNELS_KEPT = 256
+    TAGS_KEPT = 256
 };
 
 /* A send or a receive of one signature. */
@@ -41,7 +41,7 @@ static struct call *queued_at(struct list *node) {
 
 /* ---- Comparing ---- */
 
-/* A member that has ended is the business of the calls that need it. */
+/* An error is ignored here: the calls that need that member will see it. */
 static void comparison_ended(weft_op *op) {
     struct comparison *comparison = CONTAINER_OF(op, struct comparison, op);
     weft_team *team = comparison->team;
@@ -107,9 +107,9 @@ void subset_compare(struct call *call) {
 /* ---- Taking turns ---- */
 
 bool subset_enter(struct call *call) {
-    struct map *channels = &call->team->subsets.channels;
-    struct call *last = map_get(channels, call->tag);
-    if (!map_put(channels, call->tag, call))
+    struct map *last_by_tag = &call->team->subsets.last_by_tag;
+    struct call *last = map_get(last_by_tag, call->tag);
+    if (!map_put(last_by_tag, call->tag, call))
         return false;
     call->subset.state = SUBSET_POSTED;
     call->subset.before = last;
@@ -143,11 +143,12 @@ void subset_leave(struct call *call) {
     if (before)
         before->subset.after = after;
     if (!after) {
-        map_remove(&subsets->channels, call->tag);
+        map_remove(&subsets->last_by_tag, call->tag);
         if (before)
-            (void)!map_put(&subsets->channels, call->tag, before); /* into the room just freed */
-        else if (!subsets->channels.count && subsets->channels.capacity > CHANNELS_KEPT)
-            map_free(&subsets->channels);
+            (void)!map_put(&subsets->last_by_tag, call->tag,
+                           before); /* into the space just freed */
+        else if (!subsets->last_by_tag.count && subsets->last_by_tag.capacity > TAGS_KEPT)
+            map_free(&subsets->last_by_tag);
         return;
     }
     after->subset.before = before;
@@ -182,7 +183,7 @@ static void widen_window(struct timer *timer) {
 static void plans_ended(struct call *call) {
     struct subsets *subsets = &call->team->subsets;
     call->subset.state = SUBSET_POSTED;
-    if (call->stage != CALL_RUNNING || subsets->overdue_count < subsets->window ||
+    if (call->state != CALL_RUNNING || subsets->overdue_count < subsets->window ||
         list_empty(&call->subset.comparisons)) {
         call_end(call);
         return;
@@ -199,8 +200,8 @@ static void start(struct call *call) {
         run_start(call, &call->spec, call->in, call->out, plans_ended);
 }
 
-static int awaited(struct call *call, int *ranks, int room) {
-    return call->subset.state == SUBSET_RUNNING ? run_awaited(call, ranks, room) : 0;
+static int awaited(struct call *call, int *ranks, int capacity) {
+    return call->subset.state == SUBSET_RUNNING ? run_awaited(call, ranks, capacity) : 0;
 }
 
 const struct driver subset_driver = {.start = start, .stop = stop, .awaited = awaited};

@@ -1,4 +1,4 @@
-/* Teams and their worker's hub: making, asking and closing. */
+/* Teams and their worker's team module: making, asking and closing. */
 #include "coll/team/team.h"
 
 #include <stdio.h>
@@ -16,119 +16,121 @@
 #include "core/peer.h"
 #include "core/worker.h"
 
-/* ---- The hub ---- */
+/* ---- The team module ---- */
 
-static void team_shut(weft_team *team);
+static void team_close_held(weft_team *team);
 
-static void hub_close(struct extension *extension) {
-    struct hub *hub = CONTAINER_OF(extension, struct hub, extension);
-    while (!list_empty(&hub->teams))
-        team_shut(CONTAINER_OF(hub->teams.next, weft_team, link));
-    hub->closed = true;
-    openings_close(hub);
-    team_control_close(hub);
+static void module_close(struct extension *extension) {
+    struct team_module *module = CONTAINER_OF(extension, struct team_module, extension);
+    while (!list_empty(&module->teams))
+        team_close_held(CONTAINER_OF(module->teams.next, weft_team, link));
+    module->closed = true;
+    openings_close(module);
+    team_control_close(module);
 }
 
-static void hub_free(struct extension *extension) {
-    struct hub *hub = CONTAINER_OF(extension, struct hub, extension);
-    registry_free(&hub->registry);
-    run_free_spares(hub);
-    selection_free(hub->selection);
-    free(hub);
+static void module_free(struct extension *extension) {
+    struct team_module *module = CONTAINER_OF(extension, struct team_module, extension);
+    registry_free(&module->registry);
+    run_free_spares(module);
+    selection_free(module->selection);
+    free(module);
 }
 
 static void hub_each_awaited(struct extension *extension, void (*visit)(weft_peer *peer)) {
-    struct hub *hub = CONTAINER_OF(extension, struct hub, extension);
-    LIST_EACH (node, &hub->teams) {
+    struct team_module *module = CONTAINER_OF(extension, struct team_module, extension);
+    LIST_EACH (node, &module->teams) {
         const weft_team *team = CONTAINER_OF(node, weft_team, link);
         for (int rank = 0; !list_empty(&team->calls) && rank < team->size; rank++) {
             weft_peer *peer =
-                map_get(&hub->worker->peers, address_identity(team_address(team, rank)));
+                map_get(&module->worker->peers, address_identity(team_address(team, rank)));
             if (peer)
                 visit(peer);
         }
     }
 }
 
-static weft_status hub_open(weft_worker *worker) {
-    struct hub *hub = calloc(1, sizeof *hub);
-    if (!hub)
+static weft_status module_open(weft_worker *worker) {
+    struct team_module *module = calloc(1, sizeof *module);
+    if (!module)
         return error_no_memory("a team");
-    hub->extension = (struct extension){.close = hub_close,
-                                        .free = hub_free,
-                                        .describe = survey_describe,
-                                        .call_rolls = survey_call_rolls,
-                                        .each_awaited = hub_each_awaited};
-    hub->worker = worker;
-    list_init(&hub->teams);
-    list_init(&hub->openings);
-    list_init(&hub->spare_requests);
-    weft_status status = selection_load(context_settings(worker->context)->tuning, &hub->selection);
+    module->extension = (struct extension){.close = module_close,
+                                           .free = module_free,
+                                           .describe = team_report_describe,
+                                           .query_arrivals = team_report_query_arrivals,
+                                           .each_awaited = hub_each_awaited};
+    module->worker = worker;
+    list_init(&module->teams);
+    list_init(&module->openings);
+    list_init(&module->spare_requests);
+    weft_status status =
+        selection_load(context_settings(worker->context)->tuning, &module->selection);
     if (status == WEFT_OK)
-        status = team_control_open(hub);
+        status = team_control_open(module);
     if (status == WEFT_OK)
-        worker->extensions[EXTENSION_TEAMS] = &hub->extension;
+        worker->extensions[EXTENSION_TEAMS] = &module->extension;
     else
-        hub_free(&hub->extension);
+        module_free(&module->extension);
     return status;
 }
 
-weft_status hub_of(weft_worker *worker, struct hub **hub) {
+weft_status team_module_of(weft_worker *worker, struct team_module **module) {
     if (worker->closed)
         return error_set(WEFT_ERR_CLOSED, "the worker is closed; make teams on an open one");
-    weft_status status = worker->extensions[EXTENSION_TEAMS] ? WEFT_OK : hub_open(worker);
+    weft_status status = worker->extensions[EXTENSION_TEAMS] ? WEFT_OK : module_open(worker);
     if (status == WEFT_OK)
-        *hub = CONTAINER_OF(worker->extensions[EXTENSION_TEAMS], struct hub, extension);
+        *module = CONTAINER_OF(worker->extensions[EXTENSION_TEAMS], struct team_module, extension);
     return status;
 }
 
 /* ---- Making ---- */
 
-struct roster *roster_new(int size) {
-    struct roster *roster = calloc(1, sizeof *roster + (size_t)size * sizeof(struct contact));
-    if (roster)
-        roster->holds = 1;
-    return roster;
+struct address_table *address_table_new(int size) {
+    struct address_table *table =
+        calloc(1, sizeof *table + (size_t)size * sizeof(struct address_entry));
+    if (table)
+        table->holds = 1;
+    return table;
 }
 
-void roster_release(struct roster *roster) {
-    if (roster && --roster->holds == 0)
-        free(roster);
+void address_table_release(struct address_table *table) {
+    if (table && --table->holds == 0)
+        free(table);
 }
 
 /* Its members' contacts are still to be filled in. */
-static weft_team *team_new(struct hub *hub, struct roster *roster, int size) {
+static weft_team *team_new(struct team_module *module, struct address_table *table, int size) {
     weft_team *team = calloc(1, sizeof *team + (size_t)size * sizeof(struct member));
     if (!team)
         return NULL;
-    team->worker = hub->worker;
-    team->hub = hub;
+    team->worker = module->worker;
+    team->module = module;
     team->size = size;
     team->failed_from = TEAM_HEALTHY;
     team->holds = 1;
     team->members = (struct member *)(team + 1);
-    team->roster = roster;
-    roster->holds++;
+    team->table = table;
+    table->holds++;
     list_init(&team->calls);
     list_init(&team->idle);
     list_init(&team->link);
     subsets_init(&team->subsets);
-    worker_retain(hub->worker);
+    worker_retain(module->worker);
     return team;
 }
 
 void team_free(weft_team *team) {
     call_drop_idle(team);
-    line_free(team->line);
-    node_free(team->node);
+    gpu_queue_free(team->gpu_queue);
+    shm_engine_free(team->shm);
     for (int rank = 0; rank < team->size; rank++)
         if (team->members[rank].peer)
             peer_release(team->members[rank].peer);
-    map_free(&team->subsets.channels);
+    map_free(&team->subsets.last_by_tag);
     notes_free(&team->notes);
-    free(team->roll);
+    free(team->arrival_query);
     placement_free(&team->placement);
-    roster_release(team->roster);
+    address_table_release(team->table);
     worker_release(team->worker);
     free(team);
 }
@@ -140,7 +142,7 @@ static weft_status team_place(weft_team *team) {
     int32_t *packages = (int32_t *)(hosts + team->size);
     for (int rank = 0; rank < team->size; rank++) {
         hosts[rank] = address_host(team_address(team, rank));
-        packages[rank] = team->roster->contacts[team->members[rank].contact].package;
+        packages[rank] = team->table->entries[team->members[rank].entry].package;
     }
     weft_status status = placement_init(&team->placement, team->size, hosts, packages);
     free(hosts);
@@ -160,12 +162,12 @@ static weft_status team_admit(weft_team *team, weft_team *parent, enum origin_ki
         return status;
     }
     struct record *record = team->record;
-    if (team->roster->world && team->hub->registry.teams_made == 1)
+    if (team->table->world && team->module->registry.teams_made == 1)
         (void)snprintf(team->name, sizeof team->name, "the world");
     else
         (void)snprintf(team->name, sizeof team->name, "team %08x", (uint32_t)team->identity);
     team->notes.subject = team->name;
-    list_append(&team->hub->teams, &team->link);
+    list_append(&team->module->teams, &team->link);
     if (record->cause) {
         team_fail(team, record->cause);
         free(record->cause);
@@ -175,23 +177,23 @@ static weft_status team_admit(weft_team *team, weft_team *parent, enum origin_ki
     return WEFT_OK;
 }
 
-weft_status team_make(struct hub *hub, struct roster *roster, int size, int rank,
+weft_status team_make(struct team_module *module, struct address_table *table, int size, int rank,
                       enum origin_kind kind, uint64_t id, weft_team **made) {
-    weft_team *team = team_new(hub, roster, size);
+    weft_team *team = team_new(module, table, size);
     if (team) {
         team->rank = rank;
         for (int at = 0; at < size; at++)
-            team->members[at].contact = at;
+            team->members[at].entry = at;
     }
     return team_admit(team, NULL, kind, id, made);
 }
 
 weft_status team_derive(weft_team *parent, const int *ranks, int size, enum origin_kind kind,
                         uint64_t id, weft_team **made) {
-    weft_team *team = team_new(parent->hub, parent->roster, size);
+    weft_team *team = team_new(parent->module, parent->table, size);
     for (int at = 0; team && at < size; at++) {
         int old_rank = ranks ? ranks[at] : at;
-        team->members[at].contact = parent->members[old_rank].contact;
+        team->members[at].entry = parent->members[old_rank].entry;
         if (old_rank == parent->rank)
             team->rank = at;
     }
@@ -204,8 +206,8 @@ weft_peer *team_open_peer(weft_team *team, int rank) {
     struct member *member = &team->members[rank];
     if (peer_open(team->worker, team_address(team, rank), &member->peer) != WEFT_OK)
         return NULL;
-    if (team->roster->world)
-        peer_set_rank(member->peer, member->contact);
+    if (team->table->world)
+        peer_set_rank(member->peer, member->entry);
     return member->peer;
 }
 
@@ -218,8 +220,8 @@ int team_rank_of(const weft_team *team, const weft_peer *peer) {
 
 struct member_name team_name(const weft_team *team, int rank) {
     struct member_name name;
-    int in_job = team->members[rank].contact;
-    if (team->roster->world && in_job != rank)
+    int in_job = team->members[rank].entry;
+    if (team->table->world && in_job != rank)
         (void)snprintf(name.text, sizeof name.text, "rank %d (rank %d of the job)", rank, in_job);
     else
         (void)snprintf(name.text, sizeof name.text, "rank %d", rank);
@@ -282,13 +284,14 @@ void team_drop_messages(weft_worker *worker, uint64_t identity) {
 static struct call *first_running(weft_team *team) {
     LIST_EACH (node, &team->calls) {
         struct call *call = CONTAINER_OF(node, struct call, node);
-        if (call->stage == CALL_RUNNING)
+        if (call->state == CALL_RUNNING)
             return call;
     }
     return NULL;
 }
 
-/* Those that have closed the team already would keep our last messages for good. */
+/* Tells the members that we sent to. One that has closed the team already would otherwise keep our
+ * last messages for ever. */
 static void say_left(weft_team *team) {
     for (int rank = 0; rank < team->size; rank++)
         if (team->members[rank].sent_to)
@@ -297,22 +300,22 @@ static void say_left(weft_team *team) {
 }
 
 /* Everything but giving up the caller's handle, which outlives a worker that closes first. */
-static void team_shut(weft_team *team) {
+static void team_close_held(weft_team *team) {
     team->closed = true;
     team_report_summary(team);
     shrink_close(team);
-    if (team->suspicion.status != WEFT_OK)
-        team_fail(team, &team->suspicion);
+    if (team->pending_loss.status != WEFT_OK)
+        team_fail(team, &team->pending_loss);
     LIST_EACH (node, &team->calls) {
         struct call *call = CONTAINER_OF(node, struct call, node);
-        if (call->stage == CALL_RUNNING)
+        if (call->state == CALL_RUNNING)
             call->withdrawn = WEFT_ERR_CLOSED;
     }
     for (struct call *call; (call = first_running(team));)
         call_withdraw(call, WEFT_ERR_CLOSED);
-    if (team->line)
-        line_shut(team->line);
-    failure_stop_watch(team);
+    if (team->gpu_queue)
+        gpu_queue_close(team->gpu_queue);
+    failure_stop_stall_checks(team);
     subsets_close(team);
     say_left(team);
     team_drop_messages(team->worker, team->identity);
@@ -334,7 +337,7 @@ void weft_team_close(weft_team *team) {
     weft_worker *worker = team->worker;
     worker_enter(worker);
     if (!team->closed)
-        team_shut(team);
+        team_close_held(team);
     team_release(team);
     worker_leave(worker);
 }

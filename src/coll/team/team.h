@@ -3,9 +3,9 @@
 
 #include <weft/team.h>
 
-/* The team of a whole job. It sends nothing, copies the addresses, and makes sentences call its
- * members "rank N". `packages` is NULL, or holds each rank's topology_own_package(). Close it with
- * weft_team_close(). */
+/* The team of a whole job. It sends nothing, copies the addresses, and makes error messages call
+ * its members "rank N". `packages` is NULL, or holds each rank's topology_own_package(). Close it
+ * with weft_team_close(). */
 weft_status team_open_world(weft_worker *worker, int rank, int size, const weft_address *addresses,
                             const int32_t *packages, weft_team **world);
 

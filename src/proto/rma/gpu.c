@@ -1,7 +1,7 @@
 /* Regions that may lie on a device. An origin on the same host copies from its own device to such
  * a region directly, and waits for that, as it does for mapped host memory. All else goes as
  * frames, which the target stages. So only the target carries out atomics. */
-#include "gpu/kernel_jobs.h"
+#include "gpu/kernels.h"
 #include "proto/rma/state.h"
 
 /* ---- The target ---- */

@@ -226,7 +226,7 @@ static weft_status enlist(weft_region *region, bool chosen) {
 /* ---- The public calls ---- */
 
 static weft_status check_args(const char *call, const weft_region_args *args) {
-    if ((unsigned)args->memory > WEFT_MEMORY_CUDA)
+    if ((unsigned)args->memory > MEMORY_KIND_LAST)
         return error_set(WEFT_ERR_INVALID, "%s: unknown memory kind %d", call, (int)args->memory);
     if ((args->flags & WEFT_ALLOCATE) && args->base && args->memory > WEFT_MEMORY_HOST)
         return error_set(WEFT_ERR_INVALID, "%s: device memory cannot be put at a given base", call);

@@ -18,7 +18,7 @@ static void use_variant(void) {
         setenv("WEFT_TRANSPORTS", "tcp", 1);
 }
 
-/* A team's first call opens its desks, and so goes through the host. */
+/* A team's first call opens its shared memory, and so goes through the host. */
 static void warm_up(weft_team *team) {
     assert_ok(weft_barrier(team, NULL));
 }

@@ -121,15 +121,15 @@ TEST(a_stream_that_captures_is_refused) {
     run_on_nccl(2, captured);
 }
 
-static const char *const companies[] = {"second-team", "gate", "close"};
+static const char *const companies[] = {"second-team", "stream-wait", "close"};
 
 static void abandoned(weft_team *world) {
     void *value = gpu_alloc(4);
     weft_team *teams[2];
     weft_op ops[2] = {0};
     struct device *device;
-    struct stream_wait gate;
-    bool gated = strcmp(test_variant(), "gate") == 0;
+    struct stream_wait wait;
+    bool holds_stream = strcmp(test_variant(), "stream-wait") == 0;
     load_nccl();
     for (int at = 0; at < 2; at++) {
         assert_ok(weft_team_duplicate(world, &teams[at]));
@@ -147,17 +147,17 @@ static void abandoned(weft_team *world) {
         args.stream = streams[at];
         assert_status(weft_collective_with(teams[at], &args, &ops[at]), WEFT_PENDING);
     }
-    assert_false(device_stall_begin(false));
+    assert_false(device_sync_begin(false));
     assert_ok(device_find(value, WEFT_MEMORY_CUDA, &device));
-    if (gated)
-        assert_ok(stream_wait_insert(&gate, device, gpu_stream()));
+    if (holds_stream)
+        assert_ok(stream_wait_insert(&wait, device, gpu_stream()));
     bool closes = strcmp(test_variant(), "close") == 0;
     if (!closes)
         ranks_kill(1);
-    if (gated) {
+    if (holds_stream) {
         assert_status(weft_wait_at_most(&ops[0], 200 * MILLISECOND), WEFT_PENDING);
         gpu_fill(value, 4, 1); /* nothing keeps this thread out of the driver */
-        stream_wait_release(&gate);
+        stream_wait_release(&wait);
     }
     for (int at = 0; at < 2; at++) {
         if (!closes)

@@ -1,4 +1,4 @@
-/* Runs all members' plans together, one lane at a time. A send and its receive end at the same
+/* Runs all members' plans together, one pipeline at a time. A send and its receive end at the same
  * moment, which is the least that a transport allows. */
 #include "coll/plan/checker.h"
 
@@ -91,7 +91,7 @@ static void begin(struct proof *proof, int member, uint64_t fragment) {
     struct runner *runner = &proof->runners[member];
     runner->exposed = NULL;
     while (fragment < runner->fragments && !runner->plans[fragment].step_count)
-        fragment += PLAN_LANES;
+        fragment += PLAN_PIPELINES;
     runner->fragment = fragment;
     if (fragment >= runner->fragments)
         return;
@@ -116,7 +116,7 @@ static void end(struct proof *proof, task task) {
             push(&proof->ready, member, plan->next[at]);
     }
     if (--runner->left == 0)
-        begin(proof, member, runner->fragment + PLAN_LANES);
+        begin(proof, member, runner->fragment + PLAN_PIPELINES);
 }
 
 static bool meet(struct proof *proof, task own) {
@@ -186,10 +186,10 @@ static bool start(struct proof *proof, task task) {
     return true;
 }
 
-static bool run_lane(struct proof *proof, unsigned lane) {
+static bool run_pipeline(struct proof *proof, unsigned pipeline) {
     int size = proof->model.trial->size;
     for (int member = 0; member < size; member++)
-        begin(proof, member, lane);
+        begin(proof, member, pipeline);
     while (proof->ready.count || proof->gets.count)
         if (proof->ready.count ? !start(proof, proof->ready.at[--proof->ready.count])
                                : !get(proof, proof->gets.at[--proof->gets.count]))
@@ -288,8 +288,8 @@ static enum verdict prove(struct proof *proof, uint64_t most_bytes) {
         if (!member_is_sound(proof, member))
             return REFUTED;
     }
-    for (unsigned lane = 0; lane < PLAN_LANES; lane++)
-        if (!run_lane(proof, lane))
+    for (unsigned pipeline = 0; pipeline < PLAN_PIPELINES; pipeline++)
+        if (!run_pipeline(proof, pipeline))
             return REFUTED;
     return all_have_heard(proof) && model_holds(&proof->model) ? PROVED : REFUTED;
 }
@@ -332,7 +332,7 @@ enum verdict trial_prove(const struct trial *trial, uint64_t most_bytes) {
 
 struct trial trial_draw(enum coll_kind kind, enum algorithm algorithm, int size, uint64_t count) {
     static const int radices[] = {0, 0, 2, 3, 4, 5, 8, PLAN_RADIX_MAX};
-    bool levels = algorithm == ALGO_LEADERS || algorithm == ALGO_RAILS;
+    bool levels = algorithm == ALGO_LEADERS || algorithm == ALGO_MULTI_LEADER;
     struct trial trial = {.kind = kind, .choice.algorithm = algorithm, .size = size};
     trial.count = kind < COLL_BROADCAST ? 0 : count;
     trial.choice.radix = radices[random_below(COUNT_OF(radices))];
@@ -341,24 +341,24 @@ struct trial trial_draw(enum coll_kind kind, enum algorithm algorithm, int size,
     trial.flavour = (enum flavour)random_below(FLAVOURS);
     trial.spread = (enum spread)(levels + random_below(SPREADS - levels));
     trial.per_host = 2 + (int)random_below(7);
-    while (algorithm == ALGO_RAILS && size % trial.per_host && trial.per_host < size)
+    while (algorithm == ALGO_MULTI_LEADER && size % trial.per_host && trial.per_host < size)
         trial.per_host++;
     trial.seed = random_u64();
     return trial;
 }
 
-/* Gives up on an algorithm that no draw suits, as rails on a prime number of members. */
+/* Gives up on an algorithm that no draw suits, as multi-leader on a prime number of members. */
 static void prove_count(enum coll_kind kind, enum algorithm algorithm, int size, uint64_t count,
                         bool cut) {
     bool reduces = kind == COLL_REDUCE || kind == COLL_ALLREDUCE || kind >= COLL_REDUCE_SCATTER;
     for (int draws = 0; draws < 20; draws++) {
         struct trial trial = trial_draw(kind, algorithm, size, count);
-        if (cut) /* into more fragments than there are lanes */
+        if (cut) /* into more fragments than there are pipelines */
             trial.choice.fragment = (count / 7 + 1) * (reduces ? 32 : MODEL_GRAIN);
         if (trial_prove(&trial, UINT64_MAX) == PROVED)
             return;
     }
-    assert_true(algorithm == ALGO_RAILS || (algorithm == ALGO_NEIGHBOUR && size % 2) ||
+    assert_true(algorithm == ALGO_MULTI_LEADER || (algorithm == ALGO_NEIGHBOUR && size % 2) ||
                 (algorithm == ALGO_LEADERS && size < 5));
 }
 

@@ -1,8 +1,8 @@
 /* The checker of plans. It builds the plan of every member, and shows that together they are:
  *
- *   free of races     steps that touch the same bytes are ordered, and lanes share no written byte
- *   free of deadlock  all steps end, even if a send ends only when it is matched
- *   complete          every output holds exactly the inputs that it should, each once
+ *   free of races     steps that touch the same bytes are ordered, and pipelines share no written
+ * byte free of deadlock  all steps end, even if a send ends only when it is matched complete every
+ * output holds exactly the inputs that it should, each once
  *
  * Without races, every order of the steps gives the same result, so one run covers them all. */
 #pragma once

@@ -33,5 +33,5 @@ int model_member_of(const struct model *model, int rank);
 /* Checks every member's buffers once the plans have run. */
 bool model_holds(const struct model *model);
 
-/* Keeps the first sentence for trial_flaw(). Returns false. */
+/* Keeps the first message for trial_flaw(). Returns false. */
 PRINTF_LIKE(1, 2) bool flaw(const char *format, ...);

@@ -57,18 +57,19 @@ static bool overlap(const struct touch *x, const struct touch *y) {
            touch_first(y) < touch_end(x);
 }
 
-/* ---- Bounds and lanes ---- */
+/* ---- Bounds and pipelines ---- */
 
-/* A grain's low bits are the lanes that read it, and its high bits those that write it. */
-static bool mark_output(uint8_t *grains, const struct touch *touch, unsigned lane, bool writes) {
-    unsigned others = ((1U << PLAN_LANES) - 1) & ~(1U << lane);
-    unsigned clashing = others << PLAN_LANES | (writes ? others : 0);
+/* A grain's low bits are the pipelines that read it, and its high bits those that write it. */
+static bool mark_output(uint8_t *grains, const struct touch *touch, unsigned pipeline,
+                        bool writes) {
+    unsigned others = ((1U << PLAN_PIPELINES) - 1) & ~(1U << pipeline);
+    unsigned clashing = others << PLAN_PIPELINES | (writes ? others : 0);
     for (uint64_t run = 0; run < touch->repeats; run++) {
         uint64_t first = (touch->at.offset + run * (uint64_t)touch->stride) / MODEL_GRAIN;
         for (uint64_t at = first; at < first + touch->bytes / MODEL_GRAIN; at++) {
             if (grains[at] & clashing)
                 return false;
-            grains[at] |= (uint8_t)(1U << (lane + writes * PLAN_LANES));
+            grains[at] |= (uint8_t)(1U << (pipeline + writes * PLAN_PIPELINES));
         }
     }
     return true;
@@ -88,14 +89,14 @@ static bool clashes_with_itself(const struct plan_step *step, const struct touch
 }
 
 static const char *step_flaw(const struct model_member *member, const struct plan *plan,
-                             uint32_t index, unsigned lane, uint8_t *grains) {
+                             uint32_t index, unsigned pipeline, uint8_t *grains) {
     const struct plan_step *step = &plan->steps[index];
     struct touches touches = touches_of(&member->spec.call, step);
     for (uint32_t at = step->next_first; at < step->next_first + step->next_count; at++)
         if (plan->next[at] <= index || plan->next[at] >= plan->step_count)
             return "is waited for by no later step";
     if (step->kind <= PLAN_RECEIVE &&
-        (step->tag % PLAN_LANES != lane || step->tag >= PLAN_TAG_UNUSED))
+        (step->tag % PLAN_PIPELINES != pipeline || step->tag >= PLAN_TAG_UNUSED))
         return "has a tag outside its lane";
     if (clashes_with_itself(step, &touches))
         return "overwrites what it reads";
@@ -109,7 +110,7 @@ static const char *step_flaw(const struct model_member *member, const struct pla
             return "leaves its buffer";
         if (space == PLAN_IN && which == WRITTEN)
             return "writes to the input";
-        if (space == PLAN_OUT && !mark_output(grains, touch, lane, which == WRITTEN))
+        if (space == PLAN_OUT && !mark_output(grains, touch, pipeline, which == WRITTEN))
             return "races with another lane";
     }
     return NULL;
@@ -121,7 +122,8 @@ bool plans_are_sound(const struct model_member *member, const struct plan *plans
     const char *what = NULL;
     for (uint64_t fragment = 0; fragment < count && !what; fragment++)
         for (uint32_t index = 0; index < plans[fragment].step_count && !what; index++)
-            if ((what = step_flaw(member, &plans[fragment], index, fragment % PLAN_LANES, grains)))
+            if ((what =
+                     step_flaw(member, &plans[fragment], index, fragment % PLAN_PIPELINES, grains)))
                 flaw("step %u of member %d %s", index, member->spec.ranks.me, what);
     free(grains);
     return !what;

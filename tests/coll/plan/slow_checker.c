@@ -23,7 +23,7 @@ static enum verdict prove_sample(enum coll_kind kind, enum algorithm algorithm, 
     trial.in_place = trial.in_place && algorithm != ALGO_ONE_SIDED;
     if (algorithm == ALGO_RING || algorithm == ALGO_DOUBLE_TREE || algorithm >= ALGO_LEADERS)
         trial.flavour = trial.flavour == FLAVOUR_ORDERED ? FLAVOUR_WIDE : trial.flavour;
-    trial.spread = algorithm == ALGO_RAILS ? SPREAD_BLOCKS : trial.spread;
+    trial.spread = algorithm == ALGO_MULTI_LEADER ? SPREAD_BLOCKS : trial.spread;
     enum verdict verdict = trial_prove(&trial, MEMORY);
     if (verdict != TOO_LARGE)
         return verdict;

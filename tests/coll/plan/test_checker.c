@@ -30,7 +30,7 @@ static void receive_after_sending(struct plan *plan, int member) {
 }
 
 static void change_tag(struct plan *plan, int member) {
-    first_step(plan, PLAN_SEND)->tag += member == 1 ? 100 * PLAN_LANES : 0;
+    first_step(plan, PLAN_SEND)->tag += member == 1 ? 100 * PLAN_PIPELINES : 0;
 }
 
 static void shorten_message(struct plan *plan, int member) {

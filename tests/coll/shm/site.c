@@ -30,8 +30,8 @@ void site_run(int size, void (*body)(weft_team *world)) {
     ranks_run(size, member_main, &(struct site){body});
 }
 
-void assert_on_node(const weft_team *team) {
-    assert_non_null(team->node);
-    assert_int_equal(team->node->state, NODE_READY);
-    assert_true(team->node->read > 0);
+void assert_in_shared_memory(const weft_team *team) {
+    assert_non_null(team->shm);
+    assert_int_equal(team->shm->state, ENGINE_READY);
+    assert_true(team->shm->read > 0);
 }

@@ -1,5 +1,5 @@
-/* On-node collectives whose members disagree, die, give up or sleep. Each team has run a call
- * before, so these faults meet the desks and not the messages that open them. */
+/* Shared-memory collectives whose members disagree, die, give up or sleep. Each team has run a call
+ * before, so these faults meet the slots and not the messages that open them. */
 #include <poll.h>
 #include <signal.h>
 #include <string.h>
@@ -14,7 +14,7 @@ static bool variant_is(const char *name) {
 
 static void warm_up(weft_team *world) {
     assert_ok(weft_barrier(world, NULL));
-    assert_on_node(world);
+    assert_in_shared_memory(world);
     ranks_meet();
 }
 
@@ -73,15 +73,15 @@ TEST(members_that_only_sent_find_out_in_the_next_call) {
     site_run(2, two_roots);
 }
 
-/* Rank 3 falls one round behind, so its second stage meets the others' first. */
+/* Rank 3 falls one step behind, so its second phase meets the others' first. */
 static void one_round_behind(weft_team *world) {
     char *data = test_alloc(LARGE);
     int32_t one = 1;
     int32_t sum = 0;
     warm_up(world);
-    uint64_t two_rounds = world->node->oversubscribed ? 200000 : 60000;
+    uint64_t two_steps = world->shm->oversubscribed ? 200000 : 60000;
     assert_ok(weft_rank(world) == 3 ? weft_gather(world, data, NULL, 1, WEFT_U8, 0, NULL)
-                                    : weft_broadcast(world, data, two_rounds, WEFT_U8, 0, NULL));
+                                    : weft_broadcast(world, data, two_steps, WEFT_U8, 0, NULL));
     assert_status(weft_allreduce(world, &one, &sum, 1, WEFT_I32, WEFT_SUM, NULL),
                   WEFT_ERR_MISMATCH);
     assert_contains(weft_last_error(), "of an earlier call");
@@ -95,7 +95,7 @@ static void make_progress(void *worker) {
     assert_true(weft_progress(worker) >= 0);
 }
 
-/* Rank 1 gets ahead, and then waits for a round that rank 0 never writes. */
+/* Rank 1 gets ahead, and then waits for a step that rank 0 never writes. */
 static void rounds_ahead(weft_team *world) {
     char *data = test_alloc(LARGE);
     int me = weft_rank(world);
@@ -124,7 +124,7 @@ static void expect_right_or_mismatch(weft_team *team, struct recipe recipe) {
     sample_free(&sample);
 }
 
-/* One member differs in one call, perhaps by leaving the node for a plan, and then all agree. */
+/* One member differs in one call, perhaps by leaving the engine for a plan, and then all agree. */
 static void quarrelling(weft_team *world) {
     int size = weft_size(world);
     for (uint64_t seed = test_seed() * 1000; seed < test_seed() * 1000 + 16; seed++) {
@@ -209,7 +209,7 @@ TEST_EACH(giving_up_ends_the_calls_behind_it_and_tells_the_others, ways) {
     site_run(2, giving_up);
 }
 
-/* Rank 1 stops short of the first call of a contest that goes as messages. */
+/* Rank 1 stops short of the first call that autotuning sends as messages. */
 static void absent_from_messages(weft_team *world) {
     enum { BYTES = 100000 };
     char *data = test_alloc(BYTES);
@@ -217,7 +217,7 @@ static void absent_from_messages(weft_team *world) {
     if (variant_is("death"))
         ranks_expect_kill(1);
     warm_up(world);
-    world->node->oversubscribed = false;
+    world->shm->oversubscribed = false;
     for (int turn = 0; turn < AUTOTUNE_RUNS; turn++)
         assert_ok(weft_allreduce(world, data, data, BYTES, WEFT_U8, WEFT_SUM, NULL));
     if (weft_rank(world) == 1) {
@@ -228,7 +228,7 @@ static void absent_from_messages(weft_team *world) {
     }
     assert_status(weft_allreduce(world, data, data, BYTES, WEFT_U8, WEFT_SUM, &ops[0]),
                   WEFT_PENDING);
-    assert_true(node_first_job(world->node)->by_plan);
+    assert_true(first_task(world->shm)->by_plan);
     assert_status(weft_barrier(world, &ops[1]), WEFT_PENDING);
     if (variant_is("cancel"))
         weft_cancel(&ops[0]);
@@ -249,24 +249,24 @@ TEST_EACH(a_call_that_went_as_messages_ends_with_those_behind_it, endings) {
 
 /* ---- Sleeping ---- */
 
-/* Rank 0 waits, for a post or for room, and rank 1 then lets it go on. The team's timer would also
+/* Rank 0 waits, for a flag or for space, and rank 1 then lets it go on. The team's timer would also
  * end the sleep, so it is stopped. */
 static void sleeping(weft_team *world) {
     weft_worker *worker = weft_team_worker(world);
-    bool for_room = variant_is("room");
+    bool for_space = variant_is("room");
     char byte = 0;
     weft_op op = {0};
     warm_up(world);
     if (weft_rank(world) == 1) {
         ranks_meet();
-        for (int turn = 0; turn < (for_room ? NODE_POSTS : 1); turn++)
-            assert_ok(weft_broadcast(world, &byte, 1, WEFT_U8, !for_room, NULL));
+        for (int turn = 0; turn < (for_space ? SLOT_FLAGS : 1); turn++)
+            assert_ok(weft_broadcast(world, &byte, 1, WEFT_U8, !for_space, NULL));
         ranks_meet();
         return;
     }
-    while (weft_broadcast(world, &byte, 1, WEFT_U8, !for_room, &op) == WEFT_OK)
+    while (weft_broadcast(world, &byte, 1, WEFT_U8, !for_space, &op) == WEFT_OK)
         continue;
-    worker_stop_timer(worker, &world->tick);
+    worker_stop_timer(worker, &world->stall_timer);
     struct pollfd sign = {.fd = weft_worker_fd(worker), .events = POLLIN};
     while (weft_worker_arm(worker) != WEFT_OK || poll(&sign, 1, 20) != 0)
         assert_true(weft_progress(worker) >= 0);

@@ -1,4 +1,4 @@
-/* On-node collectives against a serial reference. */
+/* Shared-memory collectives against a serial reference. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -20,7 +20,7 @@ static void every_kind(weft_team *world, uint64_t count) {
                                        .root = (int)((kind + count) % (uint64_t)weft_size(world)),
                                        .in_place = in_place,
                                        .seed = count + kind});
-    assert_on_node(world);
+    assert_in_shared_memory(world);
 }
 
 static void small_counts(weft_team *world) {
@@ -38,7 +38,7 @@ static void all_counts(weft_team *world) {
 /* On a host with few cores, only this reaches the shapes that a large one would choose. */
 static void with_a_core_each(weft_team *world) {
     assert_ok(weft_barrier(world, NULL));
-    world->node->oversubscribed = false;
+    world->shm->oversubscribed = false;
     all_counts(world);
 }
 
@@ -56,14 +56,14 @@ TEST(every_kind_is_right_in_groups) {
     site_run(17, small_counts);
 }
 
-/* A contest of each kind, by members that block and members that have several calls in flight. */
+/* Autotuning of each kind, by members that block and members that have several calls in flight. */
 static void through_contests(weft_team *world) {
     enum { CALLS = 12, COUNT = 16411 };
     const weft_collective_kind kinds[] = {WEFT_BROADCAST, WEFT_REDUCE,        WEFT_ALLREDUCE,
                                           WEFT_GATHER,    WEFT_SCATTER,       WEFT_ALLGATHER,
                                           WEFT_ALLTOALL,  WEFT_REDUCE_SCATTER};
     assert_ok(weft_barrier(world, NULL));
-    world->node->oversubscribed = false;
+    world->shm->oversubscribed = false;
     for (size_t kind = 0; kind < COUNT_OF(kinds); kind++) {
         struct sample samples[CALLS];
         weft_op ops[CALLS] = {0};
@@ -84,16 +84,16 @@ static void through_contests(weft_team *world) {
             sample_check(&samples[at]);
         }
     }
-    const struct autotune *ours = world->node->autotunes[COLL_ALLTOALL];
+    const struct autotune *ours = world->shm->autotunes[COLL_ALLTOALL];
     struct autotune firsts = *ours;
     assert_int_equal(ours->turn, CALLS + 1);
     assert_ok(weft_broadcast(world, &firsts, sizeof firsts, WEFT_U8, 0, NULL));
     assert_memory_equal(ours, &firsts, sizeof firsts);
 }
 
-static const char *const contestants[] = {"2", "3"};
+static const char *const autotuned_sizes[] = {"2", "3"};
 
-TEST_EACH(large_calls_are_right_on_both_ways_and_all_members_pick_the_same, contestants) {
+TEST_EACH(large_calls_are_right_on_both_ways_and_all_members_pick_the_same, autotuned_sizes) {
     site_run(variant_size(), through_contests);
 }
 
@@ -103,7 +103,7 @@ static void with_naps(weft_team *world) {
             sleep_ms(3);
         sample_run(world, recipe_from(test_seed() + seed, weft_size(world), 300));
     }
-    assert_on_node(world);
+    assert_in_shared_memory(world);
 }
 
 TEST(members_that_are_not_all_connected_sleep_and_go_on) {
@@ -122,7 +122,7 @@ TEST(outputs_too_large_for_the_cache_are_right) {
 }
 
 static void in_flight(weft_team *world) {
-    enum { CALLS = 3 * NODE_POSTS };
+    enum { CALLS = 3 * SLOT_FLAGS };
     struct sample *samples = test_alloc(CALLS * sizeof *samples);
     weft_op *ops = test_alloc(CALLS * sizeof *ops);
     for (uint64_t at = 0; at < CALLS; at++) {
@@ -192,8 +192,8 @@ TEST_EACH(repeated_calls_see_new_data_and_new_buffers, few) {
 
 static void running_ahead(weft_team *world) {
     char data[20000];
-    for (uint64_t turn = 0; turn < (uint64_t)4 * NODE_POSTS; turn++) {
-        size_t size = turn < (uint64_t)2 * NODE_POSTS ? 8 : sizeof data;
+    for (uint64_t turn = 0; turn < (uint64_t)4 * SLOT_FLAGS; turn++) {
+        size_t size = turn < (uint64_t)2 * SLOT_FLAGS ? 8 : sizeof data;
         if (weft_rank(world) == 0)
             pattern_fill(data, size, turn);
         else if (turn % 100 == (uint64_t)weft_rank(world))
@@ -280,9 +280,9 @@ static void on_a_path(weft_team *world) {
         open_without_descriptors(world, strstr(test_variant(), "make") ? 0 : 5);
     sums_in_rank_order(world);
     if (strcmp(test_variant(), "shm") == 0)
-        assert_on_node(world);
+        assert_in_shared_memory(world);
     else
-        assert_true(world->node->state == NODE_OFF && !world->node->segment);
+        assert_true(world->shm->state == ENGINE_OFF && !world->shm->segment);
 }
 
 static const char *const paths[] = {"shm", "tcp", "cannot_make", "cannot_map"};

@@ -108,7 +108,7 @@ static void use_many_tags(weft_team *world) {
     for (uint64_t tag = 0; tag < 30000; tag++)
         assert_ok(broadcast_on_tag(world, tag, NULL));
     assert_ok(weft_barrier(world, NULL));
-    assert_int_equal(world->subsets.channels.count, 0);
+    assert_int_equal(world->subsets.last_by_tag.count, 0);
     if (!SANITIZED && weft_rank(world) == 0)
         assert_true(heap() < before + (int64_t)(768 * KIB));
 }

@@ -242,25 +242,26 @@ TEST_EACH(short_forms_work_and_see_when_they_are_in_place, crew_transports) {
 }
 
 /* x -> scale * x + shift, composed: associative, and not commutative. */
-struct line {
+struct gpu_queue {
     uint64_t scale, shift;
 };
 
 static void compose(void *out, const void *left, const void *right, size_t count, void *user) {
     assert_string_equal(user, "lines");
     for (size_t at = 0; at < count; at++) {
-        struct line a = ((const struct line *)left)[at];
-        struct line b = ((const struct line *)right)[at];
-        ((struct line *)out)[at] = (struct line){a.scale * b.scale, a.shift * b.scale + b.shift};
+        struct gpu_queue a = ((const struct gpu_queue *)left)[at];
+        struct gpu_queue b = ((const struct gpu_queue *)right)[at];
+        ((struct gpu_queue *)out)[at] =
+            (struct gpu_queue){a.scale * b.scale, a.shift * b.scale + b.shift};
     }
 }
 
 static void reduce_lines(weft_team *world) {
-    struct line mine = {2 * (uint64_t)weft_rank(world) + 3, (uint64_t)weft_rank(world) + 1};
+    struct gpu_queue mine = {2 * (uint64_t)weft_rank(world) + 3, (uint64_t)weft_rank(world) + 1};
     const weft_collective_kind kinds[] = {WEFT_ALLREDUCE, WEFT_SCAN};
     for (size_t at = 0; at < COUNT_OF(kinds); at++) {
-        struct line got;
-        struct line expected = {1, 0};
+        struct gpu_queue got;
+        struct gpu_queue expected = {1, 0};
         assert_ok(weft_collective_with(world,
                                        WEFT_ARGS(weft_collective_args, .kind = kinds[at],
                                                  .in = &mine, .out = &got, .count = 1,
@@ -268,7 +269,7 @@ static void reduce_lines(weft_team *world) {
                                        NULL));
         int last = kinds[at] == WEFT_SCAN ? weft_rank(world) : weft_size(world) - 1;
         for (uint64_t rank = 0; rank <= (uint64_t)last; rank++)
-            compose(&expected, &expected, &(struct line){2 * rank + 3, rank + 1}, 1, "lines");
+            compose(&expected, &expected, &(struct gpu_queue){2 * rank + 3, rank + 1}, 1, "lines");
         assert_memory_equal(&got, &expected, sizeof got);
     }
 }

@@ -38,30 +38,30 @@ static uint16_t half_round(uint32_t bits) {
 #include "gpu/kernel_code.h"
 
 static void reduce_kernel(unsigned blocks, unsigned threads, void **arguments) {
-    struct reduce_job job;
-    memcpy(&job, arguments[0], sizeof job);
+    struct reduce_args args;
+    memcpy(&args, arguments[0], sizeof args);
     if (threads != KERNEL_THREADS)
         abort();
-    job.to = standin_reach(job.to);
-    job.also = job.also ? standin_reach(job.also) : NULL;
-    for (uint32_t input = 0; input < job.inputs; input++)
-        job.from[input] = standin_reach(job.from[input]);
+    args.to = standin_reach(args.to);
+    args.also = args.also ? standin_reach(args.also) : NULL;
+    for (uint32_t input = 0; input < args.inputs; input++)
+        args.from[input] = standin_reach(args.from[input]);
     for (uint64_t thread = (uint64_t)blocks * threads; thread--;)
-        reduce_thread(&job, thread, (uint64_t)blocks * threads);
+        reduce_thread(&args, thread, (uint64_t)blocks * threads);
 }
 
 static void copy_kernel(unsigned blocks, unsigned threads, void **arguments) {
-    struct copy_job job;
-    memcpy(&job, arguments[0], sizeof job);
-    if (threads != KERNEL_THREADS || !job.count)
+    struct copy_args args;
+    memcpy(&args, arguments[0], sizeof args);
+    if (threads != KERNEL_THREADS || !args.count)
         abort();
-    for (uint32_t at = 0; at < job.count; at++) {
-        job.list[at].to = standin_reach(job.list[at].to);
-        job.list[at].from = standin_reach(job.list[at].from);
+    for (uint32_t at = 0; at < args.count; at++) {
+        args.list[at].to = standin_reach(args.list[at].to);
+        args.list[at].from = standin_reach(args.list[at].from);
     }
     for (uint32_t block = blocks; block--;)
         for (uint32_t thread = 0; thread < threads; thread++)
-            copy_block_thread(&job, block, blocks, thread);
+            copy_block_thread(&args, block, blocks, thread);
 }
 
 standin_kernel standin_find_kernel(const char *name) {

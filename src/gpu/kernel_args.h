@@ -1,11 +1,11 @@
-/* What the host and the kernels share. Each kernel takes one of these jobs, by value. */
+/* What the host and the kernels share. Each kernel takes one of these structs, by value. */
 #pragma once
 
 #include <weft/data.h>
 
 enum { KERNEL_THREADS = 256, KERNEL_VECTOR = 16, REDUCE_INPUTS = 16, COPY_LIST = 64 };
 
-struct reduce_job {
+struct reduce_args {
     char *to;   /* may equal an input */
     char *also; /* a second place for the result, or NULL */
     const char *from[REDUCE_INPUTS];
@@ -25,7 +25,7 @@ struct copy_runs {
 };
 
 /* The grid is a multiple of `count`, and block b works on list[b % count]. */
-struct copy_job {
+struct copy_args {
     uint32_t count;
     struct copy_runs list[COPY_LIST];
 };
