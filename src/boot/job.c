@@ -1,4 +1,4 @@
-/* Finding the other ranks, and what all the ways to do so need. */
+/* Finding the other ranks, and what all bootstrap methods need. */
 #include "boot/job.h"
 
 #include <errno.h>
@@ -7,6 +7,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/error.h"
@@ -14,16 +16,17 @@
 
 enum { SIZE_MOST = 1 << 24, RANKS_NAMED = 8 };
 
-weft_status job_find(const struct settings *settings, const struct modex_entry *mine,
+weft_status job_find(const struct settings *settings, struct cm *cm, const struct modex_entry *mine,
                      struct job *job) {
     *job = (struct job){.settings = settings,
+                        .cm = cm,
                         .mine = *mine,
                         .deadline = clock_after(clock_now(), settings->join_ns)};
-    const struct way *way = launcher_find(settings);
-    if (way) {
-        weft_status status = way->gather(job);
+    const struct boot_method *method = launcher_find(settings);
+    if (method) {
+        weft_status status = method->gather(job);
         if (status == WEFT_OK) {
-            log_line(LOG_INFO, "joined as rank %d of %d by %s", job->rank, job->size, way->name);
+            log_line(LOG_INFO, "joined as rank %d of %d by %s", job->rank, job->size, method->name);
         } else {
             free(job->modex_entries);
             job->modex_entries = NULL;
@@ -125,4 +128,16 @@ bool await_fd(int fd, short events, uint64_t deadline) {
             return false;
     } while (clock_now() < deadline);
     return false;
+}
+
+bool send_all(int fd, const void *bytes, size_t size, uint64_t deadline) {
+    for (size_t done = 0; done < size;) {
+        ssize_t sent = TEMP_FAILURE_RETRY(
+            send(fd, (const char *)bytes + done, size - done, MSG_NOSIGNAL | MSG_DONTWAIT));
+        if (sent >= 0)
+            done += (size_t)sent;
+        else if (errno != EAGAIN || !await_fd(fd, POLLOUT, deadline))
+            return false;
+    }
+    return true;
 }

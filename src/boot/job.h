@@ -1,8 +1,10 @@
-/* Finding the other ranks of a job. Each way to do so is an allgather of modex entries that also
- * tells a process its rank and the job's size. None of it needs a worker. */
+/* Finding the other ranks of a job. Each bootstrap method is an allgather of modex entries that
+ * also tells a process its rank and the job's size. None of it needs a worker. */
 #pragma once
 
 #include "base/settings.h"
+
+struct cm;
 
 enum { MODEX_VERSION = 1 }; /* launchers hold a modex entry under a key that has this in it */
 
@@ -12,10 +14,11 @@ struct modex_entry {
     int32_t package; /* from topology_own_package() */
 };
 
-_Static_assert(sizeof(struct modex_entry) == 68, "a card has no padding");
+_Static_assert(sizeof(struct modex_entry) == 68, "a modex entry has no padding");
 
 struct job {
     const struct settings *settings;
+    struct cm *cm; /* for the TCP meeting point */
     struct modex_entry mine;
     uint64_t deadline;
     /* The results. */
@@ -23,24 +26,26 @@ struct job {
     struct modex_entry *modex_entries;
 };
 
-struct way {
+struct boot_method {
     const char *name;
     /* Calls job_place(), and fills in the others' modex entries. */
     weft_status (*gather)(struct job *job);
 };
 
-extern const struct way way_settings, way_torchrun, way_pmix, way_pmi;
+extern const struct boot_method boot_by_settings, boot_by_torchrun, boot_by_pmix, boot_by_pmi;
 /* For launchers that give a rank and a size, and no service to go with them. */
-extern const struct way way_open_mpi_numbers, way_pmi_numbers, way_slurm_numbers;
+extern const struct boot_method boot_by_open_mpi_numbers, boot_by_pmi_numbers,
+    boot_by_slurm_numbers;
 
-/* The way of the innermost launcher, or NULL if none has started the process. */
-const struct way *launcher_find(const struct settings *settings);
+/* The method of the innermost launcher, or NULL if none has started the process. */
+const struct boot_method *launcher_find(const struct settings *settings);
 
-/* Takes that way, or else makes a job of one. On WEFT_OK the caller frees `job->modex entries`. */
-weft_status job_find(const struct settings *settings, const struct modex_entry *mine,
+/* Uses that method, or else makes a job of one. On WEFT_OK the caller frees `job->modex_entries`.
+ */
+weft_status job_find(const struct settings *settings, struct cm *cm, const struct modex_entry *mine,
                      struct job *job);
 
-/* ---- For the ways ---- */
+/* ---- For the methods ---- */
 
 /* Checks the two numbers, whose sources the names give, and makes room for the modex entries. */
 weft_status job_place(struct job *job, const char *rank_name, long rank, const char *size_name,
@@ -59,5 +64,7 @@ const char *variable(const char *name);
 weft_status variable_number(const char *name, long most, long *number);
 /* poll() for one descriptor, or for none if it is negative. False once the deadline has come. */
 bool await_fd(int fd, short events, uint64_t deadline);
+/* Writes all the bytes to a socket. False if the connection broke or the deadline came. */
+bool send_all(int fd, const void *bytes, size_t size, uint64_t deadline);
 /* The time left, as poll() takes it. */
 int milliseconds_until(uint64_t deadline);

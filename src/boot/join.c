@@ -7,7 +7,7 @@
 #include "boot/job.h"
 #include "coll/plan/plan.h"
 #include "coll/team/team.h"
-#include "core/internal.h"
+#include "core/context.h"
 #include "topology/topology.h"
 
 static weft_status team_from_modex(weft_worker *worker, const struct job *job, weft_team **world) {
@@ -29,7 +29,7 @@ static weft_status world_open(weft_context *context, weft_worker *worker, weft_t
     struct job job;
     weft_status status = weft_worker_address(worker, &mine.address);
     if (status == WEFT_OK)
-        status = job_find(context_settings(context), &mine, &job);
+        status = job_find(context_settings(context), context->cm, &mine, &job);
     if (status != WEFT_OK)
         return status;
     status = team_from_modex(worker, &job, world);

@@ -24,18 +24,19 @@ enum launcher {
 enum { SIGNS = 4, ANCESTORS_MOST = 256 };
 
 static const struct {
-    const struct way *way;
+    const struct boot_method *method;
     const char *signs[SIGNS];
 } launchers[LAUNCHERS] = {
-    [SETTINGS] = {&way_settings, {"WEFT_RANK", "WEFT_SIZE", "_WEFT_RUN"}},
-    [TORCHRUN] = {&way_torchrun, {"RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID", "MASTER_PORT"}},
-    [PMIX] = {&way_pmix, {"PMIX_NAMESPACE", "PMIX_RANK"}},
-    [PMI] = {&way_pmi, {"PMI_FD", "PMI_PORT", "PMI_RANK", "PMI_SIZE"}},
-    [SCRIPT] = {&way_torchrun, {"RANK", "WORLD_SIZE"}},
-    [OPEN_MPI_NUMBERS] = {&way_open_mpi_numbers, {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"}},
-    [PMI_NUMBERS] = {&way_pmi_numbers, {"PMI_RANK", "PMI_SIZE"}},
+    [SETTINGS] = {&boot_by_settings, {"WEFT_RANK", "WEFT_SIZE", "_WEFT_RUN"}},
+    [TORCHRUN] = {&boot_by_torchrun, {"RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID", "MASTER_PORT"}},
+    [PMIX] = {&boot_by_pmix, {"PMIX_NAMESPACE", "PMIX_RANK"}},
+    [PMI] = {&boot_by_pmi, {"PMI_FD", "PMI_PORT", "PMI_RANK", "PMI_SIZE"}},
+    [SCRIPT] = {&boot_by_torchrun, {"RANK", "WORLD_SIZE"}},
+    [OPEN_MPI_NUMBERS] = {&boot_by_open_mpi_numbers,
+                          {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"}},
+    [PMI_NUMBERS] = {&boot_by_pmi_numbers, {"PMI_RANK", "PMI_SIZE"}},
     /* Not SLURM_NTASKS, which a batch script has too although it runs only once. */
-    [SLURM_NUMBERS] = {&way_slurm_numbers,
+    [SLURM_NUMBERS] = {&boot_by_slurm_numbers,
                        {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID"}},
 };
 
@@ -206,14 +207,14 @@ static enum launcher innermost(unsigned set) {
     return first_of(set);
 }
 
-const struct way *launcher_find(const struct settings *settings) {
+const struct boot_method *launcher_find(const struct settings *settings) {
     if (placed_by_program(settings))
-        return &way_settings;
+        return &boot_by_settings;
     unsigned set = 0;
     for (enum launcher launcher = 0; launcher < LAUNCHERS; launcher++)
         set |= is_present(launcher, settings) ? only(launcher) : 0;
     if (!set)
         return NULL;
     bool several = set & (set - 1);
-    return launchers[several ? innermost(set) : (enum launcher)__builtin_ctz(set)].way;
+    return launchers[several ? innermost(set) : (enum launcher)__builtin_ctz(set)].method;
 }

@@ -1,57 +1,67 @@
-/* The ways that lead to a meeting: Weft's own settings, torchrun, and launchers that give a process
- * no more than its rank. */
+/* The bootstrap methods that lead to a meeting: Weft's own settings, torchrun, and launchers that
+ * give a process no more than its rank. */
 #include "boot/meet.h"
 
 #include <sodium.h>
 #include <stdio.h>
+#include <string.h>
 #include <strings.h>
 
 #include "base/error.h"
 #include "base/fd.h"
 
 /* In a cluster that starts along with the job, a name can appear a little late. */
-#define NAME_PATIENCE (10 * SECOND)
-#define NAME_PAUSE (250 * MILLISECOND)
-
-int meet_socket(int family) {
-    fd_begin();
-    int fd = fd_end(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-    /* For the host: a launcher may hold the port for it, and the last meeting's connections linger.
-     * For a guest: it may be dealt the very port that the host is about to bind. */
-    if (fd >= 0)
-        (void)setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
-    return fd;
-}
+#define RESOLVE_TIMEOUT (10 * SECOND)
+#define RESOLVE_RETRY (250 * MILLISECOND)
 
 static weft_status meeting_resolve(struct meeting *meeting, const char *host, uint16_t port) {
     meeting->ip_count = MEET_IPS_MAX;
     if (ip_resolve(host, port, true, meeting->ips, &meeting->ip_count) == WEFT_OK)
         return WEFT_OK;
     meeting->named = strcasecmp(host, "localhost") != 0;
-    uint64_t deadline = min_u64(meeting->job->deadline, clock_now() + NAME_PATIENCE);
+    uint64_t deadline = min_u64(meeting->job->deadline, clock_now() + RESOLVE_TIMEOUT);
     for (;;) {
         meeting->ip_count = MEET_IPS_MAX;
         weft_status status = ip_resolve(host, port, false, meeting->ips, &meeting->ip_count);
         if (status == WEFT_OK)
             return WEFT_OK;
-        if (clock_now() + NAME_PAUSE >= deadline)
+        if (clock_now() + RESOLVE_RETRY >= deadline)
             return error_set(status, "cannot meet at %s: %s", meeting->place, weft_last_error());
-        await_fd(-1, 0, clock_now() + NAME_PAUSE);
+        await_fd(-1, 0, clock_now() + RESOLVE_RETRY);
     }
+}
+
+static weft_status meeting_run(struct meeting *meeting) {
+    fd_begin();
+    meeting->wake_fd = fd_end(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    if (meeting->wake_fd < 0)
+        return error_errno("cannot make a descriptor to meet the other ranks (see ulimit -n)");
+    struct cm_worker_args args = {.doorbell_fd = -1,
+                                  .attention = &meeting->attention,
+                                  .wake_fd = meeting->wake_fd,
+                                  .bootstrap = true};
+    weft_address unused;
+    weft_status status = cm_worker_open(meeting->job->cm, &args, &meeting->cm_worker, &unused);
+    if (status == WEFT_OK) {
+        status = meeting->job->rank == 0 ? meet_as_root(meeting) : meet_as_member(meeting);
+        cm_worker_close(meeting->cm_worker);
+    }
+    fd_close(&meeting->wake_fd);
+    return status;
 }
 
 static weft_status meet_at(struct job *job, const char *host, uint16_t port) {
     if (job->size == 1)
         return WEFT_OK;
-    struct meeting meeting = {.job = job};
+    struct meeting meeting = {.job = job, .credentials = {.has_key = true, .bootstrap = true}};
     (void)snprintf(meeting.place, sizeof meeting.place, strchr(host, ':') ? "[%s]:%u" : "%s:%u",
                    host, port);
-    weft_status status = job_key_load(job->settings->key, meeting.key);
+    weft_status status = job_key_load(job->settings->key, meeting.credentials.key);
     if (status == WEFT_OK)
         status = meeting_resolve(&meeting, host, port);
     if (status == WEFT_OK)
-        status = job->rank == 0 ? meet_as_host(&meeting) : meet_as_guest(&meeting);
-    sodium_memzero(meeting.key, sizeof meeting.key);
+        status = meeting_run(&meeting);
+    sodium_memzero(meeting.credentials.key, sizeof meeting.credentials.key);
     return status;
 }
 
@@ -90,7 +100,7 @@ static weft_status settings_gather(struct job *job) {
     return status == WEFT_OK ? meet_by_setting(job, "") : status;
 }
 
-const struct way way_settings = {"WEFT_MEET", settings_gather};
+const struct boot_method boot_by_settings = {"WEFT_MEET", settings_gather};
 
 /* ---- torchrun ---- */
 
@@ -120,7 +130,7 @@ static weft_status torchrun_gather(struct job *job) {
     return status == WEFT_OK ? meet_at(job, host, port_beside(port)) : status;
 }
 
-const struct way way_torchrun = {"torchrun's variables", torchrun_gather};
+const struct boot_method boot_by_torchrun = {"torchrun's variables", torchrun_gather};
 
 /* ---- A rank and a size, and no service to go with them ---- */
 
@@ -144,6 +154,6 @@ static weft_status slurm_gather(struct job *job) {
                           ", or give srun --mpi=pmi2 or --mpi=pmix");
 }
 
-const struct way way_open_mpi_numbers = {"Open MPI's variables", open_mpi_gather};
-const struct way way_pmi_numbers = {"PMI's variables", pmi_gather};
-const struct way way_slurm_numbers = {"Slurm's variables", slurm_gather};
+const struct boot_method boot_by_open_mpi_numbers = {"Open MPI's variables", open_mpi_gather};
+const struct boot_method boot_by_pmi_numbers = {"PMI's variables", pmi_gather};
+const struct boot_method boot_by_slurm_numbers = {"Slurm's variables", slurm_gather};

@@ -1,24 +1,25 @@
-/* A meeting: rank 0 is the host and listens, and the other ranks are its guests.
+/* The TCP meeting point. Rank 0, the root, opens a bootstrap listener of the CM (cm/listener.h),
+ * and each other rank, a member, connects to it under the job's key:
  *
- *     guest -> host   the handshake's first message, under the job's key
- *     host -> guest   its second, or a refusal
- *     guest -> host   hello: rank (4 bytes), size (4), nanoseconds of patience (8), modex entry
- *     host -> guest   ANSWER_MODEX and some of them, again until all are sent,
- *                     or ANSWER_FAILURE, a negated status (1) and a sentence
+ *     member -> root   CONN_REQ with its rank (4 bytes), the job's size (4) and its modex entry
+ *     root -> member   once all are in, a CONN_REP that accepts, and then on the connection all
+ *                      modex entries and a tag, sealed as one piece;
+ *                      or a CONN_REP that rejects, with a negated status (1 byte) and a sentence
  *
- * Only the host knows who is missing, so it ends the meeting at the earliest deadline of all. */
+ * HANDSHAKE_VERSION covers these formats too. Only the root knows who is missing, so it ends the
+ * meeting at the earliest deadline of all. */
 #pragma once
 
+#include <poll.h>
+#include <sys/eventfd.h>
+
 #include "base/clock.h"
-#include "boot/channel.h"
 #include "boot/job.h"
-#include "cm/ip.h"
+#include "cm/listener.h"
 
-enum answer { ANSWER_MODEX = 1, ANSWER_FAILURE };
-enum { MEET_IPS_MAX = 8, HELLO_SIZE = 16 + sizeof(struct modex_entry) };
+enum { MEET_IPS_MAX = 8, MEET_REQUEST_SIZE = 8 + sizeof(struct modex_entry) };
 
-/* The longest pause between a guest's calls, and how long after its deadline it still listens. */
-#define MEET_PAUSE_MAX (50 * MILLISECOND)
+/* How long after the deadline a member still waits for the root's answer. */
 #define MEET_GRACE (2 * SECOND)
 
 #define SET_ONE_KEY                                                                                \
@@ -27,14 +28,26 @@ enum { MEET_IPS_MAX = 8, HELLO_SIZE = 16 + sizeof(struct modex_entry) };
 
 struct meeting {
     struct job *job;
-    uint8_t key[NOISE_KEY];
+    struct credentials credentials;
     char place[IP_HOST_MAX + 16]; /* "host:port", for sentences */
     bool named; /* by a host name, which may stand for other addresses at the other ranks */
     union ip ips[MEET_IPS_MAX];
     size_t ip_count;
+    /* The meeting's own, so that the rank's worker sees none of its events and connections. */
+    struct cm_worker *cm_worker;
+    _Atomic bool attention;
+    int wake_fd;
 };
 
-weft_status meet_as_host(const struct meeting *meeting);
-weft_status meet_as_guest(const struct meeting *meeting);
-/* A nonblocking TCP socket with SO_REUSEADDR, or -1. */
-int meet_socket(int family);
+weft_status meet_as_root(const struct meeting *meeting);
+weft_status meet_as_member(const struct meeting *meeting);
+
+/* The caller frees it. NULL at the deadline, or before it, with errno, if poll() fails. */
+static inline struct event *meeting_await_event(const struct meeting *meeting, uint64_t deadline) {
+    struct event *event;
+    eventfd_t count;
+    while (!(event = cm_worker_next_event(meeting->cm_worker)) &&
+           await_fd(meeting->wake_fd, POLLIN, deadline))
+        (void)eventfd_read(meeting->wake_fd, &count);
+    return event;
+}

@@ -10,13 +10,13 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/error.h"
-#include "boot/channel.h"
 #include "boot/job.h"
 
 enum { PMI_LINE_MAX = 1024, PMI_SPACE_MAX = 256 };
@@ -227,4 +227,4 @@ static weft_status pmi_gather(struct job *job) {
     return status;
 }
 
-const struct way way_pmi = {"PMI-1", pmi_gather};
+const struct boot_method boot_by_pmi = {"PMI-1", pmi_gather};

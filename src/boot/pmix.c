@@ -180,4 +180,4 @@ static weft_status pmix_gather(struct job *job) {
     return status;
 }
 
-const struct way way_pmix = {"PMIx", pmix_gather};
+const struct boot_method boot_by_pmix = {"PMIx", pmix_gather};

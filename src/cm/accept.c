@@ -7,6 +7,7 @@
 #include "cm/accept.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/resource.h>
@@ -29,6 +30,10 @@ static struct cm_listener *listener_of(const struct acceptor *acceptor) {
     return acceptor->listen_socket->listener;
 }
 
+static bool is_bootstrap(const struct listen_socket *listen_socket) {
+    return listen_socket->listener && listen_socket->listener->credentials.bootstrap;
+}
+
 static struct acceptor *oldest(const struct accept_queue *accept_queue) {
     return CONTAINER_OF(accept_queue->acceptors.next, struct acceptor, node);
 }
@@ -42,10 +47,12 @@ static void leave_accept_queue(struct acceptor *acceptor) {
 }
 
 static void drop(struct acceptor *acceptor) {
-    if (acceptor->request) {
+    if (acceptor->request)
         map_remove(&acceptor->listen_socket->cm->requests, acceptor->request);
+    /* The owner of a bootstrap listener must hear even of a client that has come and gone. */
+    if (acceptor->request && acceptor->kind != CONN_BOOTSTRAP)
         cm_worker_retract(listener_of(acceptor)->cm_worker, EVENT_CONN_REQ, acceptor->request);
-    }
+    event_free(acceptor->withdrawn);
     leave_accept_queue(acceptor);
     loop_unwatch(loop_of(acceptor), &acceptor->watch);
     loop_cancel(loop_of(acceptor), &acceptor->timer);
@@ -112,6 +119,46 @@ bool acceptor_admit(struct acceptor *acceptor, struct cm_worker *cm_worker,
     return true;
 }
 
+/* ---- Reports to the owner of a bootstrap listener ---- */
+
+/* False without memory. `from` may be NULL. */
+static bool report(struct cm_listener *listener, enum event_kind kind, weft_status status,
+                   const char *why, const union ip *from) {
+    struct report_room {
+        struct conn_info info;
+        char why[CAUSE_MAX];
+    };
+    struct event *event = event_new(kind, sizeof(struct report_room));
+    if (!event)
+        return false;
+    struct report_room *room = event_room(event);
+    if (from)
+        room->info.from = *from;
+    (void)snprintf(room->why, sizeof room->why, "%s", why);
+    event->info = &room->info;
+    event->status = status;
+    event->why = room->why;
+    cm_worker_post(listener->cm_worker, event);
+    return true;
+}
+
+static void report_refusal(const struct acceptor *acceptor, weft_status status, const char *why) {
+    struct cm_listener *listener = listener_of(acceptor);
+    if (is_bootstrap(acceptor->listen_socket) && !listener->reported_refusal)
+        listener->reported_refusal = report(listener, EVENT_REFUSED, status, why, &acceptor->from);
+}
+
+/* A handshake in progress may yet free its descriptor, and need not be a rank's. */
+void acceptors_report_shortage(struct listen_socket *listen_socket, int error) {
+    struct cm_listener *listener = listen_socket->listener;
+    const struct cm *cm = listen_socket->cm;
+    char room[CAUSE_MAX];
+    if (is_bootstrap(listen_socket) && !listener->reported_exhaustion &&
+        !cm->unauthenticated.count && !cm->authenticated.count)
+        listener->reported_exhaustion = report(listener, EVENT_EXHAUSTED, WEFT_ERR_SYSTEM,
+                                               strerror_r(error, room, sizeof room), NULL);
+}
+
 /* ---- CONN_REQ ---- */
 
 static void decide_connection(struct timer *timer) {
@@ -167,7 +214,11 @@ static void serve_fetch(struct acceptor *acceptor) {
 static void post_request(struct cm_listener *listener, struct acceptor *acceptor) {
     struct cm *cm = listener->listen_socket.cm;
     struct event *event = event_new(EVENT_CONN_REQ, sizeof(struct conn_info));
-    if (!event || !map_put(&cm->requests, ++cm->last_request, acceptor)) {
+    bool bootstrap = acceptor->kind == CONN_BOOTSTRAP;
+    if (bootstrap)
+        acceptor->withdrawn = event_new(EVENT_WITHDRAWN, 0);
+    if (!event || (bootstrap && !acceptor->withdrawn) ||
+        !map_put(&cm->requests, ++cm->last_request, acceptor)) {
         event_free(event);
         refuse(acceptor, ANSWER_NO_FDS);
         return;
@@ -178,6 +229,8 @@ static void post_request(struct cm_listener *listener, struct acceptor *acceptor
                                       .from = acceptor->from,
                                       .keyed = acceptor->kind == CONN_KEYED,
                                       .private = acceptor->conn_req.private};
+    if (bootstrap)
+        event->info->deadline = clock_after(clock_now(), acceptor->conn_req.token);
     cm_worker_post(listener->cm_worker, event);
 }
 
@@ -205,7 +258,13 @@ static void ask_owner(struct acceptor *acceptor) {
 }
 
 static void on_hang_up(struct watch *watch) {
-    drop(CONTAINER_OF(watch, struct acceptor, watch));
+    struct acceptor *acceptor = CONTAINER_OF(watch, struct acceptor, watch);
+    if (acceptor->withdrawn) {
+        acceptor->withdrawn->id = acceptor->request;
+        cm_worker_post(listener_of(acceptor)->cm_worker, acceptor->withdrawn);
+        acceptor->withdrawn = NULL;
+    }
+    drop(acceptor);
 }
 
 static void on_conn_req(struct acceptor *acceptor) {
@@ -236,6 +295,8 @@ static void on_conn_req(struct acceptor *acceptor) {
 /* ---- AUTH_REQ ---- */
 
 static bool kind_fits_socket(enum conn_kind kind, const struct listen_socket *listen_socket) {
+    if (is_bootstrap(listen_socket))
+        return kind == CONN_BOOTSTRAP;
     if (listen_socket->listener)
         return kind == CONN_KEYED || kind == CONN_KEYLESS;
     return listen_socket->local ? kind == CONN_LOCAL || kind == CONN_FETCH
@@ -261,6 +322,7 @@ static void refuse_credential(struct acceptor *acceptor) {
         char text[IP_TEXT_MAX];
         bool open = listener->credentials.keyless && !listener->credentials.always_keyed;
         log_line(LOG_INFO, "%s does not know the job's key", ip_text(&acceptor->from, text));
+        report_refusal(acceptor, WEFT_ERR_DENIED, "the key is wrong");
         refuse(acceptor, open ? ANSWER_KEYLESS : ANSWER_DENIED);
     } else {
         bool here = map_get(&acceptor->listen_socket->cm->cm_workers, acceptor->target);
@@ -296,8 +358,8 @@ static void on_auth_req(struct acceptor *acceptor) {
     const struct cm_listener *listener = listener_of(acceptor);
     const struct cm_worker *cm_worker = listener ? listener->cm_worker : open_target(acceptor);
     bool authentic = verify_credential(acceptor);
-    bool encryption_differs =
-        handshake->encrypted != acceptor->listen_socket->cm->settings->encrypt;
+    bool encryption_differs = handshake->encrypted !=
+                              conn_encrypts(acceptor->kind, acceptor->listen_socket->cm->settings);
     /* WEFT_ENCRYPT changes which key a listener's client uses, so there it is the better cause. */
     if (encryption_differs && (authentic || listener)) {
         log_line(LOG_INFO, "refused a connection whose WEFT_ENCRYPT differs");
@@ -315,6 +377,7 @@ static void on_auth_req(struct acceptor *acceptor) {
 
 static void on_readable(struct watch *watch) {
     struct acceptor *acceptor = CONTAINER_OF(watch, struct acceptor, watch);
+    char versions[CAUSE_MAX];
     switch (handshake_read(&acceptor->handshake)) {
     case READ_PARTIAL:
         break;
@@ -327,6 +390,8 @@ static void on_readable(struct watch *watch) {
     case READ_VERSION:
         log_line(LOG_INFO, "refused a connection with handshake version %u; ours is %u",
                  acceptor->handshake.version, HANDSHAKE_VERSION);
+        report_refusal(acceptor, WEFT_ERR_VERSION,
+                       handshake_versions(&acceptor->handshake, versions));
         refuse(acceptor, ANSWER_ELSEWHERE); /* its head has our version */
         break;
     case READ_FOREIGN:

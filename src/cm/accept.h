@@ -17,6 +17,7 @@ struct acceptor {
     uint64_t target;         /* the identity that it asked for */
     uint64_t request;        /* its number, while a listener's owner decides */
     struct connection *main; /* of a rail that is being admitted */
+    struct event *withdrawn; /* of a bootstrap request, until it is posted */
     struct handshake handshake;
     struct conn_message conn_req;
 };
@@ -27,6 +28,7 @@ struct cm_listener {
     struct credentials credentials;
     void *owner;
     struct accept_queue backlog; /* acceptors whose CONN_REQ is in */
+    bool reported_refusal, reported_exhaustion;
 };
 
 void accept_queues_init(struct cm *cm);
@@ -35,6 +37,8 @@ void acceptor_begin(struct listen_socket *listen_socket, int socket, const union
 /* Frees the descriptor of the oldest unauthenticated handshake, if that has had time to send its
  * AUTH_REQ. False if there is none. */
 bool acceptor_evict_unauthenticated(struct cm *cm);
+/* accept() has failed for this shortage, and no descriptor could be freed. */
+void acceptors_report_shortage(struct listen_socket *listen_socket, int error);
 /* Hangs up on those of this socket whose CONN_REQ is not with a listener. */
 void acceptors_drop(struct listen_socket *listen_socket);
 

@@ -55,6 +55,10 @@ enum event_kind {
     EVENT_INQUIRY,     /* fd: see debug_socket.h */
     EVENT_CONN_REQ,    /* id, info: see listener.h */
     EVENT_CONN_REP,    /* id, info, status, why: see listener.h */
+    /* Only a bootstrap listener has these. The last two come at most once. */
+    EVENT_WITHDRAWN, /* id: the client of that request has hung up */
+    EVENT_REFUSED,   /* info, status, why: a client had another key or version */
+    EVENT_EXHAUSTED, /* why: its requests hold all the descriptors that are to be had */
 };
 
 struct event {
@@ -80,6 +84,7 @@ struct cm_worker_args {
      * and again at the time that it returns, unless that is NEVER. */
     uint64_t (*async_progress)(void *user, uint64_t now);
     void *user;
+    bool bootstrap; /* no worker is behind it, so it gets no EVENT_INQUIRY */
 };
 
 /* The settings outlive the CM. */

@@ -231,6 +231,8 @@ static void send_conn_req(struct connector *connector, struct candidate *candida
                                   connector_committed_to_listener(cm_worker, &auth_rep->address);
         connector->address = auth_rep->address;
     }
+    if (connector->eyeballs.kind == CONN_BOOTSTRAP)
+        conn_req.token = eyeballs_time_left(&connector->eyeballs);
     connector->conn_req_at = clock_now();
     cm_worker_offer_credit(cm_worker, candidate->handshake);
     const int fds[] = {cm_worker->args.doorbell_fd, connector->pair_fd};
@@ -481,7 +483,6 @@ static void aim_at_listener(struct connector *connector, const struct credential
                             const void *data, size_t size) {
     struct eyeballs *eyeballs = &connector->eyeballs;
     eyeballs->may_go_keyless = credentials->keyless && !eyeballs->cm->settings->encrypt;
-    eyeballs->advice = "check that the server listens there, and any firewall";
     memcpy(eyeballs->key, credentials->key, NOISE_KEY);
     connector->private.length = size;
     if (size)
@@ -489,8 +490,9 @@ static void aim_at_listener(struct connector *connector, const struct credential
 }
 
 static void try_ips(struct connector *connector, const union ip *ips, size_t count) {
+    uint64_t delay = connector->eyeballs.kind == CONN_BOOTSTRAP ? 0 : ATTEMPT_DELAY;
     for (size_t i = 0; i < count; i++)
-        eyeballs_add(&connector->eyeballs, &ips[i], ATTEMPT_DELAY);
+        eyeballs_add(&connector->eyeballs, &ips[i], delay);
     eyeballs_start(&connector->eyeballs);
 }
 
@@ -523,6 +525,7 @@ weft_status cm_connect(struct cm_worker *cm_worker, const struct credentials *cr
         connector_new(cm_worker, credentials->has_key ? CONN_KEYED : CONN_KEYLESS, id);
     if (connector) {
         aim_at_listener(connector, credentials, args->data, args->length);
+        connector->eyeballs.advice = "check that the server listens there, and any firewall";
         connector->lookup = lookup;
         if (!lookup) {
             try_ips(connector, &ip, count);
@@ -536,4 +539,18 @@ weft_status cm_connect(struct cm_worker *cm_worker, const struct credentials *cr
     }
     loop_unlock(loop);
     return status;
+}
+
+weft_status cm_connect_bootstrap(struct cm_worker *cm_worker, const struct credentials *credentials,
+                                 const union ip *ips, size_t ip_count, const void *data,
+                                 size_t size, uint64_t deadline) {
+    loop_lock(&cm_worker->cm->loop);
+    struct connector *connector = connector_new(cm_worker, CONN_BOOTSTRAP, 0);
+    if (connector) {
+        aim_at_listener(connector, credentials, data, size);
+        connector->eyeballs.retry_until = deadline;
+        try_ips(connector, ips, ip_count);
+    }
+    loop_unlock(&cm_worker->cm->loop);
+    return connector ? WEFT_OK : error_no_memory("a connection");
 }

@@ -83,7 +83,9 @@ static void ask_workers(struct cm *cm, int fd) {
     uint64_t id = fd < 0 ? QUEUED_MAX : cm->inquiries.count++ % QUEUED_MAX;
     for (size_t i = 0; i < cm->cm_workers.capacity; i++) {
         struct cm_worker *cm_worker = cm->cm_workers.slots[i].value;
-        struct event *event = cm_worker ? event_new(EVENT_INQUIRY, 0) : NULL;
+        if (!cm_worker || cm_worker->args.bootstrap)
+            continue;
+        struct event *event = event_new(EVENT_INQUIRY, 0);
         if (!event)
             continue;
         if (fd >= 0) {

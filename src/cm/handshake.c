@@ -162,6 +162,12 @@ enum reading handshake_read(struct handshake *handshake) {
     return reading;
 }
 
+const char *handshake_versions(const struct handshake *handshake, char text[CAUSE_MAX]) {
+    (void)snprintf(text, CAUSE_MAX, "its handshake has version %u, and ours version %u",
+                   handshake->version, HANDSHAKE_VERSION);
+    return text;
+}
+
 static struct cursor body_of(const struct handshake *handshake) {
     return cursor_over(handshake->bytes + HANDSHAKE_HEAD, handshake->length);
 }

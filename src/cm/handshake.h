@@ -14,10 +14,13 @@
 #include <sys/un.h>
 #include <weft/listen.h>
 
+#include "base/settings.h"
 #include "cm/address.h"
 #include "cm/noise.h"
 
 enum { HANDSHAKE_VERSION = 2, HANDSHAKE_HEAD = 8, HANDSHAKE_BODY_MAX = 1536, HANDSHAKE_FDS = 2 };
+
+enum { CAUSE_MAX = 120 }; /* of the words for why one handshake failed */
 
 enum message_kind { MESSAGE_AUTH_REQ = 1, MESSAGE_REFUSAL, MESSAGE_SEALED };
 
@@ -29,8 +32,9 @@ enum conn_kind {
     CONN_FETCH,   /* a segment that a local worker offers */
     CONN_RAIL,    /* a further TCP connection to a worker */
     /* It is the job's key, or none. */
-    CONN_KEYED,  /* a listener, with the job's key */
-    CONN_KEYLESS /* a listener that is open to all */
+    CONN_KEYED,    /* a listener, with the job's key */
+    CONN_KEYLESS,  /* a listener that is open to all */
+    CONN_BOOTSTRAP /* a bootstrap listener, with the job's key */
 };
 
 static inline bool conn_to_listener(enum conn_kind kind) {
@@ -39,10 +43,15 @@ static inline bool conn_to_listener(enum conn_kind kind) {
 
 /* Whether the two workers tell each other who they are, and are believed. */
 static inline bool conn_trusted(enum conn_kind kind) {
-    return kind != CONN_KEYLESS;
+    return kind != CONN_KEYLESS && kind != CONN_BOOTSTRAP;
 }
 
-enum { CONN_ENCRYPTED = 0x80 }; /* added to the kind in an AUTH_REQ, under WEFT_ENCRYPT */
+/* Whether what follows the handshake is sealed. A bootstrap carries the secrets of addresses. */
+static inline bool conn_encrypts(enum conn_kind kind, const struct settings *settings) {
+    return kind == CONN_BOOTSTRAP || settings->encrypt;
+}
+
+enum { CONN_ENCRYPTED = 0x80 }; /* added to the kind in an AUTH_REQ, if conn_encrypts() */
 
 enum answer {
     ANSWER_YES,
@@ -69,7 +78,9 @@ struct conn_message {
     bool has_aes;        /* as read; whoever sends says what its own processor has */
     bool no_credit;      /* as read; whoever sends says what its handshake has */
     uint64_t transports; /* that work at the sender, as bits of WEFT_TRANSPORTS */
-    uint64_t token;      /* what to fetch, a rail's session, or a listener's worker's identity */
+    /* What to fetch, a rail's session, the identity of a listener's worker, or the nanoseconds that
+     * a bootstrap client will wait. */
+    uint64_t token;
     uint64_t boot;
     weft_address address;
     cpu_set_t cpus;
@@ -114,6 +125,8 @@ bool handshake_hung_up(const struct handshake *handshake);
 
 /* Reads on. After READ_WHOLE, the next call starts on the next message. */
 enum reading handshake_read(struct handshake *handshake);
+/* After READ_VERSION: names both versions. Returns `text`. */
+const char *handshake_versions(const struct handshake *handshake, char text[CAUSE_MAX]);
 /* Each examines a whole message, and is false if that is not what it is. */
 bool handshake_parse_auth_req(struct handshake *handshake, enum conn_kind *kind, uint64_t *target);
 bool handshake_verify_auth_req(struct handshake *handshake, const uint8_t key[NOISE_KEY]);

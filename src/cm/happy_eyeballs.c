@@ -1,5 +1,8 @@
 /* Candidate addresses, from connect() to the CONN_REP, and the sentence that lists them when none
- * works. */
+ * works.
+ *
+ * A bootstrap listener may not be open yet. So there a candidate that gets no answer is retried
+ * until the deadline, and any other failure ends the whole search. */
 #include "cm/happy_eyeballs.h"
 
 #include <errno.h>
@@ -11,8 +14,12 @@
 
 #include "base/fd.h"
 #include "base/log.h"
+#include "cm/listener.h"
 
 #define BACKOFF_MIN (2 * MILLISECOND)
+#define BOOTSTRAP_BACKOFF_MIN (100 * MICROSECOND)
+/* The kernel's own SYN retries grow too far apart for a host that is still starting. */
+#define BOOTSTRAP_SYN_TIMEOUT (4 * SECOND)
 
 enum { BACKOFF_DOUBLINGS = 7, HANG_UPS_MAX = 2 };
 
@@ -20,6 +27,10 @@ static void candidate_start(struct candidate *candidate);
 
 static struct loop *loop_of(const struct eyeballs *eyeballs) {
     return &eyeballs->cm->loop;
+}
+
+static bool is_bootstrap(const struct eyeballs *eyeballs) {
+    return eyeballs->kind == CONN_BOOTSTRAP;
 }
 
 static void candidate_close(struct candidate *candidate, enum candidate_state state) {
@@ -76,7 +87,8 @@ static void give_up(struct eyeballs *eyeballs) {
     else if (status == WEFT_ERR_DENIED)
         advice = conn_to_listener(eyeballs->kind) ? "give both sides the same WEFT_KEY"
                                                   : "pass the address on unchanged";
-    append(why, *why ? "; " : "", advice);
+    if (eyeballs->advice)
+        append(why, *why ? "; " : "", advice);
     eyeballs->ops->failed(eyeballs, status, why);
 }
 
@@ -105,10 +117,13 @@ static void note_cause(struct candidate *candidate, weft_status status, const ch
 void candidate_fail(struct candidate *candidate, weft_status status, const char *cause) {
     char text[IP_TEXT_MAX];
     log_line(LOG_DEBUG, "no connection by %s: %s", candidate_name(candidate, text), cause);
+    bool bootstrap = is_bootstrap(candidate->eyeballs);
+    if (bootstrap && candidate->state == CANDIDATE_WON)
+        status = WEFT_ERR_PEER_LOST;
     note_cause(candidate, status, cause);
     candidate_close(candidate, CANDIDATE_FAILED);
     /* Only the worker's own context says "denied", so the other candidates would say no more. */
-    if (status == WEFT_ERR_DENIED && !conn_to_listener(candidate->eyeballs->kind))
+    if (bootstrap || (status == WEFT_ERR_DENIED && !conn_to_listener(candidate->eyeballs->kind)))
         give_up(candidate->eyeballs);
     else
         loop_after(loop_of(candidate->eyeballs), &candidate->eyeballs->next, 0, advance);
@@ -118,20 +133,33 @@ static void on_backoff_end(struct timer *timer) {
     candidate_start(CONTAINER_OF(timer, struct candidate, timer));
 }
 
-void candidate_retry(struct candidate *candidate, const char *cause) {
+static uint64_t next_backoff(struct candidate *candidate) {
+    const struct eyeballs *eyeballs = candidate->eyeballs;
+    /* A fraction of the wait so far, so that ranks that start together meet at once. */
+    if (is_bootstrap(eyeballs))
+        return min_u64(BOOTSTRAP_BACKOFF_MIN + (clock_now() - eyeballs->started) / 8,
+                       BOOTSTRAP_BACKOFF_MAX);
+    /* Peers that were turned away together should not come back together. */
     uint32_t backoff = (uint32_t)(BACKOFF_MIN << min_u64(candidate->retries++, BACKOFF_DOUBLINGS));
+    return backoff + randombytes_uniform(backoff);
+}
+
+void candidate_retry(struct candidate *candidate, const char *cause) {
     note_cause(candidate, WEFT_ERR_UNREACHABLE, cause);
     candidate_close(candidate, CANDIDATE_BACKOFF);
-    /* Peers that were turned away together should not come back together. */
-    loop_after(loop_of(candidate->eyeballs), &candidate->timer,
-               backoff + randombytes_uniform(backoff), on_backoff_end);
+    loop_after(loop_of(candidate->eyeballs), &candidate->timer, next_backoff(candidate),
+               on_backoff_end);
 }
 
 void candidate_error(struct candidate *candidate, int error) {
     char room[CAUSE_MAX];
     const char *cause = strerror_r(error, room, sizeof room);
+    bool bootstrap = is_bootstrap(candidate->eyeballs);
     candidate->refused = error == ECONNREFUSED;
-    if (cm_short_of(candidate->eyeballs->cm, error))
+    if (bootstrap && (error == EMFILE || error == ENFILE))
+        candidate_fail(candidate, WEFT_ERR_SYSTEM, cause);
+    else if (bootstrap ? candidate->state != CANDIDATE_WON
+                       : cm_short_of(candidate->eyeballs->cm, error))
         candidate_retry(candidate, cause);
     else
         candidate_fail(candidate, WEFT_ERR_UNREACHABLE, cause);
@@ -184,12 +212,28 @@ static void on_refusal(struct candidate *candidate, enum answer answer) {
     }
 }
 
+/* A connect() to a local port that has no listener can be given that port as its own, and then
+ * reaches itself. */
+static bool connected_to_itself(const struct candidate *candidate) {
+    int socket = candidate->handshake->socket;
+    union ip ours = {.v6 = {0}};
+    union ip theirs = ours;
+    return !candidate->local && getsockname(socket, &ours.any, &(socklen_t){sizeof ours}) == 0 &&
+           getpeername(socket, &theirs.any, &(socklen_t){sizeof theirs}) == 0 &&
+           ip_equal(&ours, &theirs) && ip_port(&ours) == ip_port(&theirs);
+}
+
 static void on_message(struct candidate *candidate) {
     struct eyeballs *eyeballs = candidate->eyeballs;
     struct conn_message message;
     enum answer answer;
     if (handshake_parse_refusal(candidate->handshake, &answer)) {
         on_refusal(candidate, answer);
+    } else if (candidate->handshake->kind == MESSAGE_AUTH_REQ && connected_to_itself(candidate)) {
+        /* Closed by a reset, it leaves nothing in TIME_WAIT on the port. */
+        (void)setsockopt(candidate->handshake->socket, SOL_SOCKET, SO_LINGER,
+                         &(struct linger){1, 0}, sizeof(struct linger));
+        candidate_error(candidate, ECONNREFUSED);
     } else if (!handshake_parse_sealed(candidate->handshake, &message)) {
         candidate_fail(candidate, WEFT_ERR_UNREACHABLE, "its answer is not authentic");
     } else if (candidate->state == CANDIDATE_WON) {
@@ -216,7 +260,7 @@ static void on_readable(struct watch *watch) {
         on_message(candidate);
         break;
     case READ_ENDED:
-        if (errno != ECONNRESET)
+        if (errno != ECONNRESET || is_bootstrap(candidate->eyeballs))
             candidate_error(candidate, errno);
         else if (candidate->hang_ups++ < HANG_UPS_MAX)
             candidate_retry(candidate, "it hung up");
@@ -227,9 +271,8 @@ static void on_readable(struct watch *watch) {
         candidate_fail(candidate, WEFT_ERR_UNREACHABLE, "what answers is not Weft");
         break;
     case READ_VERSION:
-        (void)snprintf(cause, sizeof cause, "its handshake has version %u, and ours version %u",
-                       candidate->handshake->version, HANDSHAKE_VERSION);
-        candidate_fail(candidate, WEFT_ERR_VERSION, cause);
+        candidate_fail(candidate, WEFT_ERR_VERSION,
+                       handshake_versions(candidate->handshake, cause));
         break;
     }
 }
@@ -239,7 +282,8 @@ static void send_auth_req(struct candidate *candidate) {
     enum conn_kind kind =
         candidate->local && eyeballs->kind == CONN_TCP ? CONN_LOCAL : eyeballs->kind;
     candidate->state = CANDIDATE_AUTH_SENT;
-    candidate->handshake->encrypted = eyeballs->cm->settings->encrypt;
+    loop_cancel(loop_of(eyeballs), &candidate->timer);
+    candidate->handshake->encrypted = conn_encrypts(kind, eyeballs->cm->settings);
     handshake_guard(candidate->handshake, eyeballs->cm->settings->keepalive_ns);
     if (!loop_watch(loop_of(eyeballs), &candidate->watch, candidate->handshake->socket, EPOLLIN,
                     on_readable) ||
@@ -259,6 +303,10 @@ static void on_connected(struct watch *watch) {
         send_auth_req(candidate);
 }
 
+static void on_syn_timeout(struct timer *timer) {
+    candidate_error(CONTAINER_OF(timer, struct candidate, timer), ETIMEDOUT);
+}
+
 static void candidate_start(struct candidate *candidate) {
     struct eyeballs *eyeballs = candidate->eyeballs;
     struct sockaddr_un name;
@@ -274,6 +322,11 @@ static void candidate_start(struct candidate *candidate) {
     int fd = fd_end(socket(to->sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
     handshake_begin(candidate->handshake, fd, candidate->local);
     candidate->state = CANDIDATE_CONNECTING;
+    if (fd >= 0 && is_bootstrap(eyeballs)) {
+        /* The socket may be given the very port that the listener is about to bind. */
+        (void)setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+        loop_after(loop_of(eyeballs), &candidate->timer, BOOTSTRAP_SYN_TIMEOUT, on_syn_timeout);
+    }
     if (fd >= 0 && connect(fd, to, size) == 0) {
         send_auth_req(candidate);
     } else if (errno == EAGAIN && candidate->local) {
@@ -311,6 +364,20 @@ static void on_deadline(struct timer *timer) {
     give_up(eyeballs);
 }
 
+static void on_bootstrap_deadline(struct timer *timer) {
+    struct eyeballs *eyeballs = CONTAINER_OF(timer, struct eyeballs, deadline);
+    if (eyeballs_winner(eyeballs))
+        return;
+    for (size_t i = 0; i < eyeballs->candidate_count; i++) {
+        struct candidate *candidate = &eyeballs->candidates[i];
+        if (candidate->cause[0])
+            candidate->status = WEFT_ERR_TIMEOUT;
+        else
+            note_cause(candidate, WEFT_ERR_TIMEOUT, "no answer");
+    }
+    give_up(eyeballs);
+}
+
 void eyeballs_extend(struct eyeballs *eyeballs) {
     loop_after(loop_of(eyeballs), &eyeballs->deadline, eyeballs->cm->settings->connect_ns,
                on_deadline);
@@ -323,9 +390,18 @@ void eyeballs_add(struct eyeballs *eyeballs, const union ip *ip, uint64_t head_s
         candidate->ip = *ip;
 }
 
+uint64_t eyeballs_time_left(const struct eyeballs *eyeballs) {
+    return eyeballs->retry_until - min_u64(eyeballs->retry_until, clock_now());
+}
+
 void eyeballs_start(struct eyeballs *eyeballs) {
+    eyeballs->started = clock_now();
     loop_after(loop_of(eyeballs), &eyeballs->next, 0, advance);
-    eyeballs_extend(eyeballs);
+    if (is_bootstrap(eyeballs))
+        loop_after(loop_of(eyeballs), &eyeballs->deadline, eyeballs_time_left(eyeballs),
+                   on_bootstrap_deadline);
+    else
+        eyeballs_extend(eyeballs);
 }
 
 void eyeballs_stop(struct eyeballs *eyeballs) {

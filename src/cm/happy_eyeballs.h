@@ -7,7 +7,7 @@
 
 #define ATTEMPT_DELAY (25 * MILLISECOND)
 
-enum { CANDIDATES_MAX = ADDRESS_IPS + 3, CAUSE_MAX = 120 };
+enum { CANDIDATES_MAX = ADDRESS_IPS + 3 };
 
 struct eyeballs;
 
@@ -53,10 +53,12 @@ struct eyeballs {
     bool here; /* the other side is in our network namespace */
     uint64_t target;
     uint8_t key[NOISE_KEY], secret[ADDRESS_SECRET];
-    const char *advice; /* ends the sentence if no candidate works */
+    const char *advice;   /* ends the sentence if no candidate works; may be NULL */
+    uint64_t retry_until; /* of CONN_BOOTSTRAP, in place of WEFT_CONNECT_TIMEOUT */
 
     struct candidate candidates[CANDIDATES_MAX];
     size_t candidate_count;
+    uint64_t started;
     bool encryption_differs;
     struct timer next, deadline;
 };
@@ -68,6 +70,8 @@ void eyeballs_start(struct eyeballs *eyeballs);
 void eyeballs_stop(struct eyeballs *eyeballs);
 /* The candidate that has won, or NULL. */
 const struct candidate *eyeballs_winner(const struct eyeballs *eyeballs);
+/* Until `retry_until`. */
+uint64_t eyeballs_time_left(const struct eyeballs *eyeballs);
 /* The other side is known to be there, so WEFT_CONNECT_TIMEOUT counts anew. */
 void eyeballs_extend(struct eyeballs *eyeballs);
 

@@ -69,6 +69,7 @@ static void on_acceptable(struct watch *watch) {
     if (cm_short_of(cm, error)) {
         if (acceptor_evict_unauthenticated(cm))
             return;
+        acceptors_report_shortage(listen_socket, error);
         refuse_waiting(listen_socket);
     }
     /* The socket stays readable, and watching it would spin. */

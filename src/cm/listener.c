@@ -52,7 +52,7 @@ static weft_status accept_request(struct cm_worker *cm_worker, struct acceptor *
     uint64_t usable =
         keyed ? address_transports(&conn_req->address) & address_transports(&cm_worker->address)
               : cm_worker->cm->settings->transports;
-    if (!(usable & TRANSPORT_TCP)) {
+    if (!(usable & TRANSPORT_TCP) && acceptor->kind != CONN_BOOTSTRAP) {
         acceptor_reply(acceptor, &(struct conn_message){.answer = ANSWER_NO_TCP});
         return error_set(WEFT_ERR_UNREACHABLE, "only TCP can reach this client; add tcp to "
                                                "WEFT_TRANSPORTS on both sides");
@@ -103,18 +103,22 @@ weft_status cm_listener_open(struct cm_worker *cm_worker, const struct credentia
                                      .credentials = *credentials,
                                      .owner = owner,
                                      .backlog = {.limit = cm->authenticated.limit / 2 + 1}};
+    if (credentials->bootstrap)
+        listener->backlog.limit = SIZE_MAX;
     list_init(&listener->backlog.acceptors);
     loop_lock(&cm->loop);
     weft_status status =
         listen_socket_open_tcp(&listener->listen_socket, cm, ip_count ? ips : NULL, ports);
     for (size_t i = 1; status != WEFT_OK && errno != EADDRINUSE && i < ip_count; i++)
         status = listen_socket_open_tcp(&listener->listen_socket, cm, &ips[i], ports);
+    int error = errno;
     listener->listen_socket.listener = listener;
     loop_unlock(&cm->loop);
     if (status == WEFT_OK)
         *opened = listener;
     else
         cm_listener_close(listener);
+    errno = error;
     return status;
 }
 
@@ -122,13 +126,34 @@ uint16_t cm_listener_port(const struct cm_listener *listener) {
     return ip_port(&listener->listen_socket.ip);
 }
 
+static void reply_to_all(struct cm_listener *listener, struct accept_queue *queue,
+                         const struct conn_message *conn_rep) {
+    LIST_EACH (node, &queue->acceptors) {
+        struct acceptor *acceptor = CONTAINER_OF(node, struct acceptor, node);
+        if (acceptor->listen_socket == &listener->listen_socket)
+            acceptor_reply(acceptor, conn_rep);
+    }
+}
+
+void cm_listener_stop(struct cm_listener *listener, const weft_reply *rejection) {
+    struct cm *cm = listener->cm_worker->cm;
+    loop_lock(&cm->loop);
+    /* A child between fork and exec shares the socket, so close() alone could leave it listening.
+     */
+    (void)shutdown(listener->listen_socket.socket, SHUT_RDWR);
+    if (rejection) {
+        struct conn_message conn_rep = {.answer = ANSWER_REJECTED, .private = *rejection};
+        reply_to_all(listener, &listener->backlog, &conn_rep);
+        reply_to_all(listener, &cm->authenticated, &conn_rep);
+    }
+    listen_socket_close(&listener->listen_socket);
+    loop_unlock(&cm->loop);
+}
+
 void cm_listener_close(struct cm_listener *listener) {
     struct loop *loop = &listener->cm_worker->cm->loop;
     loop_lock(loop);
-    LIST_EACH (node, &listener->backlog.acceptors) {
-        acceptor_reply(CONTAINER_OF(node, struct acceptor, node),
-                       &(struct conn_message){.answer = ANSWER_CLOSED});
-    }
+    reply_to_all(listener, &listener->backlog, &(struct conn_message){.answer = ANSWER_CLOSED});
     listen_socket_close(&listener->listen_socket);
     loop_unlock(loop);
     sodium_memzero(listener, sizeof *listener);

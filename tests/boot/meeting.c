@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "boot/job.h"
+#include "cm/cm.h"
 #include "cm/ip.h"
 
 uint16_t meeting_reserve(void) {
@@ -42,12 +43,17 @@ weft_status find_as(int rank, int size) {
     struct settings settings;
     struct modex_entry mine;
     struct job job;
-    int descriptors = count_descriptors();
+    struct cm *cm;
     assert_ok(settings_load(&settings, NULL, NULL));
+    /* A meeting needs no TCP transport, whose port could be the one that a test has in mind. */
+    settings.transports = TRANSPORT_SHM;
+    assert_ok(cm_open(&settings, &cm));
+    int descriptors = count_descriptors();
     pattern_fill(&mine, sizeof mine, (uint64_t)rank);
-    weft_status status = job_find(&settings, &mine, &job);
-    settings_free(&settings);
+    weft_status status = job_find(&settings, cm, &mine, &job);
     assert_int_equal(count_descriptors(), descriptors);
+    cm_close(cm);
+    settings_free(&settings);
     if (status != WEFT_OK)
         return status;
     assert_int_equal(job.rank, rank);

@@ -1,4 +1,4 @@
-/* The messages of the handshake and of a meeting, as they come off a socket.
+/* The messages of the handshake, as they come off a socket.
  *
  * An input is pieces: a byte for how it is sent, and the bytes. Those that are sealed, under the
  * keys of a finished handshake, reach the parser behind the encryption. */
@@ -7,9 +7,7 @@
 #include "cm/handshake.h"
 #include "fuzz/targets.h"
 
-#include "boot/channel.h"
-
-enum { SEALED = 1, MEETING = 2 };
+enum { SEALED = 1 };
 
 static const uint8_t key[NOISE_KEY] = {1};
 
@@ -29,7 +27,7 @@ static void shake_hands(struct noise *initiator, struct noise *responder) {
     *responder = done[1];
 }
 
-/* Each returns whether the connection goes on. */
+/* Returns whether the connection goes on. */
 static bool read_handshake(struct handshake *handshake) {
     enum reading reading;
     while ((reading = handshake_read(handshake)) == READ_WHOLE) {
@@ -55,23 +53,14 @@ static bool read_handshake(struct handshake *handshake) {
     return reading == READ_PARTIAL;
 }
 
-static bool read_meeting(struct channel *channel) {
-    uint8_t room[FRAME_BODY_MAX];
-    struct cursor payload;
-    enum heard heard;
-    while ((heard = channel_read(channel, room, &payload)) == HEARD_MESSAGE)
-        touch(payload.at, payload.left);
-    return heard == HEARD_NOTHING;
-}
-
-static void send_piece(int socket, struct noise *noise, bool meeting, struct cursor piece) {
+static void send_piece(int socket, struct noise *noise, struct cursor piece) {
     uint8_t bytes[HANDSHAKE_HEAD + INPUT_MAX + NOISE_OVERHEAD_MAX];
     if (cursor_get(&piece, 1) & SEALED) {
         size_t length = noise_write(noise, piece.at, piece.left, bytes + HANDSHAKE_HEAD);
         struct cursor head = cursor_over(bytes, HANDSHAKE_HEAD);
-        cursor_write(&head, meeting ? "WftM" : "WEFT", 4);
-        cursor_put(&head, meeting ? MEET_VERSION : HANDSHAKE_VERSION, 1);
-        cursor_put(&head, meeting ? FRAME_NOISE : MESSAGE_SEALED, 1);
+        cursor_write(&head, "WEFT", 4);
+        cursor_put(&head, HANDSHAKE_VERSION, 1);
+        cursor_put(&head, MESSAGE_SEALED, 1);
         cursor_put(&head, length, 2);
         piece = cursor_over(bytes, HANDSHAKE_HEAD + length);
     }
@@ -80,33 +69,30 @@ static void send_piece(int socket, struct noise *noise, bool meeting, struct cur
 
 static void run(const uint8_t *bytes, size_t size) {
     struct cursor input = cursor_over(bytes, size);
-    bool meeting = cursor_get(&input, 1) & MEETING;
     struct handshake handshake;
     struct noise sender;
     int ends[2];
     sockets_open(ends);
     handshake_begin(&handshake, ends[0], true);
     shake_hands(&sender, &handshake.noise);
-    struct channel channel = {.fd = ends[0], .noise = handshake.noise};
     for (bool open = true; open && input.left;) {
-        send_piece(ends[1], &sender, meeting, piece_get(&input));
-        open = meeting ? read_meeting(&channel) : read_handshake(&handshake);
+        send_piece(ends[1], &sender, piece_get(&input));
+        open = read_handshake(&handshake);
     }
     close(ends[1]);
     handshake_end(&handshake);
 }
 
 static void samples(sample_taker take) {
-    static const uint8_t auth_req[66] = "\0WEFT\1\1\x39\0\1", refusal[] = "\0WEFT\1\2\1\0\5";
+    _Static_assert(HANDSHAKE_VERSION == 2, "these samples have this version");
+    static const uint8_t auth_req[66] = "\0WEFT\2\1\x39\0\1", refusal[] = "\0WEFT\2\2\1\0\5";
     uint8_t message[240] = {SEALED, [19] = ADDRESS_MAGIC, ADDRESS_VERSION, 7};
-    for (int options = 0; options <= MEETING; options += MEETING) {
-        uint8_t input[INPUT_MAX] = {(uint8_t)options};
-        struct cursor out = cursor_over(input + 1, sizeof input - 1);
-        piece_put(&out, message, sizeof message);
-        piece_put(&out, auth_req, sizeof auth_req);
-        piece_put(&out, refusal, sizeof refusal - 1);
-        take(input, sizeof input - out.left);
-    }
+    uint8_t input[INPUT_MAX];
+    struct cursor out = cursor_over(input, sizeof input);
+    piece_put(&out, message, sizeof message);
+    piece_put(&out, auth_req, sizeof auth_req);
+    piece_put(&out, refusal, sizeof refusal - 1);
+    take(input, sizeof input - out.left);
 }
 
 const struct target target_handshake = {run, samples};

@@ -156,7 +156,7 @@ static void join_through_relay(int rank, void *arg) {
     weft_address mine = {{0}}, all[RANKS_MOST];
     weft_team *world = NULL;
     if (rank == RELAY) {
-        /* The guest calls again after a hang-up, and the host may not be listening yet. */
+        /* The member tries again after a hang-up, and the root may not be listening yet. */
         union ip poll_set = ip_loopback(AF_INET, meeting);
         int sockets[] = {-1, accept4(listen_socket, NULL, NULL, SOCK_CLOEXEC)};
         for (; sockets[0] < 0 || connect(sockets[0], &poll_set.any, sizeof poll_set.v4) != 0;
