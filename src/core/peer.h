@@ -19,7 +19,7 @@ enum queue {
     QUEUE_BODIES,
     QUEUE_FETCHES,
     QUEUE_ANSWERS,
-    QUEUE_JOBS,
+    QUEUE_NIC_ACCESSES,
     QUEUE_ACCESSES,
     QUEUE_REQUESTS,
     QUEUE_UNSENT, /* last, so that one write takes what the others have committed */
@@ -52,8 +52,8 @@ struct weft_peer {
     struct map ops;     /* our numbered ops, by id */
     struct map tickets; /* its messages that wait for an answer, by id */
     struct paths paths;
-    struct rails *rails;     /* NULL until zero copy is first wanted */
-    uint64_t device_process; /* as in the shares of its device memory, or 0 */
+    struct rdma_lanes *rdma_lanes; /* NULL until zero copy is first wanted */
+    uint64_t device_process;       /* as in the shares of its device memory, or 0 */
 
     struct list all, busy, starved, departed; /* in the worker's lists */
     unsigned handles;
@@ -153,7 +153,8 @@ void peer_enqueue(weft_peer *peer, struct list *queue, struct op *op);
 bool peer_try_control(weft_peer *peer, enum frame_type type, const struct control *frame);
 /* For a frame that the link has just refused: it goes when there is room, with no further call. */
 void peer_defer(weft_peer *peer, const void *bytes, size_t size, bool owed);
-/* Sends a control frame now, or defers it. */
+/* Each sends a frame now, or defers it. */
+void peer_send_frame(weft_peer *peer, const void *bytes, size_t size, bool owed);
 void peer_control(weft_peer *peer, enum frame_type type, const struct control *frame);
 /* Sends some of the `size` bytes at `from` in the span, as the piece at `offset` of the body for
  * the peer's op `id`. Returns how many: 0 while the link is full, or if span_failed(). */

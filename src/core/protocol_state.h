@@ -9,6 +9,7 @@
 #include "base/map.h"
 #include "base/timer.h"
 #include "core/wire.h"
+#include "transport/rdma/lanes.h"
 
 /* ---- Matching: proto/msg/match.h ---- */
 
@@ -131,4 +132,5 @@ struct regions {
     _Atomic uint64_t closings;
     struct directory *directory; /* made with the first region */
     int directory_fd;
+    struct rdma_regions rdma; /* the same regions, as NICs register them */
 };

@@ -40,10 +40,14 @@ void peer_defer(weft_peer *peer, const void *bytes, size_t size, bool owed) {
     peer_mark_busy(peer);
 }
 
+void peer_send_frame(weft_peer *peer, const void *bytes, size_t size, bool owed) {
+    if (peer->status == WEFT_OK && !write_frame(peer->link, bytes, size))
+        peer_defer(peer, bytes, size, owed);
+}
+
 void peer_control(weft_peer *peer, enum frame_type type, const struct control *frame) {
     struct control_frame whole = {wire_head(type, 0, 0, 0), *frame};
-    if (peer->status == WEFT_OK && !write_frame(peer->link, &whole, sizeof whole))
-        peer_defer(peer, &whole, sizeof whole, type == FRAME_ACK);
+    peer_send_frame(peer, &whole, sizeof whole, type == FRAME_ACK);
 }
 
 void peer_nudge(weft_peer *peer) {

@@ -26,14 +26,12 @@ enum frame_type {
     FRAME_GET,
     FRAME_ATOMIC,
     FRAME_ANSWER,
-    FRAME_PATH,     /* rail, step and size; part of a path's name */
-    FRAME_GRANT,    /* send id, receive id, offset, rail and size, address, the NIC's key */
-    FRAME_WRITTEN,  /* receive id, offset, outcome */
-    FRAME_LEASE,    /* rail, key */
-    FRAME_LEASED,   /* rail, terms and rights; key, address, length, first offset, the NIC's key */
-    FRAME_PREFETCH, /* send id, nothing, offset, size */
-    FRAME_PREFETCHED, /* send id, offset, bytes */
-    FRAME_SEARCH,     /* lane, the identity of the worker that began it, its number there */
+    FRAME_RDMA_LANE,     /* described in transport/rdma/lane_state.h */
+    FRAME_OFFER_REQUEST, /* send id, receive id, offset, size */
+    FRAME_OFFER,         /* receive id, a struct rdma_offer */
+    FRAME_PREFETCH,      /* send id, nothing, offset, size */
+    FRAME_PREFETCHED,    /* send id, offset, bytes */
+    FRAME_SEARCH,        /* lane, the identity of the worker that began it, its number there */
     FRAME_TYPES
 };
 
@@ -47,13 +45,13 @@ enum {
     WIRE_ACK_MATCH = 1 << 4,
     WIRE_REMOTE = 1 << 5,    /* no body; fields: its length, and its address or a wire_offer */
     WIRE_STRETCHED = 1 << 6, /* paid with the credit for headers */
-    WIRE_SHARED = 1 << 7,    /* with WIRE_REMOTE: a struct shared_body follows the header */
+    WIRE_SHARED = 1 << 7,    /* with WIRE_REMOTE: a union remote_body follows the header */
     WIRE_NUMBERED = WIRE_ACK_ARRIVAL | WIRE_ACK_MATCH | WIRE_REMOTE,
 };
 
 /* An unasked body follows its envelope, as the pieces of the send's id with WIRE_SPECULATIVE set.
  */
-enum wire_offer { OFFER_NONE, OFFER_NIC, OFFER_SPECULATIVE };
+enum wire_offer { OFFER_NONE, OFFER_SPECULATIVE };
 #define WIRE_SPECULATIVE ((uint64_t)1 << 63)
 
 enum {

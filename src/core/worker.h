@@ -71,8 +71,8 @@ struct weft_worker {
     struct peer_store peer_store;
     unsigned links;
     uint64_t next_id;
-    struct map fetches;  /* ops of peer_fetch(), by id */
-    struct ports *ports; /* NULL until zero copy is first wanted */
+    struct map fetches;              /* ops of peer_fetch(), by id */
+    struct rdma_poller *rdma_poller; /* NULL until zero copy is first wanted */
 
     pthread_mutex_t lock;
     struct waiting waiting;

@@ -5,10 +5,10 @@
 #include "proto/msg/credit.h"
 #include "proto/msg/prefetch.h"
 #include "proto/msg/recv_fast.h"
+#include "proto/msg/rndv_recv.h"
 #include "proto/msg/send.h"
 #include "proto/rma/rma.h"
-#include "proto/xfer/nic_lanes.h"
-#include "proto/xfer/rndv_recv.h"
+#include "proto/xfer/xfer.h"
 
 static struct op *body_op(weft_peer *peer, uint64_t id) {
     if (peer->status != WEFT_OK)
@@ -68,13 +68,11 @@ static const struct {
     [FRAME_GET] = {.other = rma_on_get},
     [FRAME_ATOMIC] = {.other = rma_on_atomic},
     [FRAME_ANSWER] = {.other = rma_on_answer},
-    [FRAME_PATH] = {.control = rdma_on_path},
-    [FRAME_GRANT] = {.control = send_on_grant},
-    [FRAME_WRITTEN] = {.control = transfer_on_written},
-    [FRAME_LEASE] = {.control = rma_on_lease},
+    [FRAME_RDMA_LANE] = {.control = xfer_on_lane_control},
+    [FRAME_OFFER_REQUEST] = {.control = send_on_offer_request},
+    [FRAME_OFFER] = {.other = transfer_on_offer},
     [FRAME_PREFETCH] = {.control = send_on_prefetch},
     [FRAME_PREFETCHED] = {.other = prefetch_on_frame},
-    [FRAME_LEASED] = {.control = rma_on_leased},
 };
 
 static NOINLINE void dispatch(weft_peer *peer, const void *bytes, size_t size) {

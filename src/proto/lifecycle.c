@@ -8,7 +8,7 @@
 #include "proto/msg/stream.h"
 #include "proto/rma/region.h"
 #include "proto/rma/rma.h"
-#include "proto/xfer/nic_lanes.h"
+#include "proto/xfer/xfer.h"
 
 void protocols_open_context(weft_context *context) {
     regions_init(&context->regions);
@@ -35,8 +35,7 @@ void protocols_end_receives(weft_worker *worker) {
 }
 
 void protocols_close_worker(weft_worker *worker) {
-    if (worker->ports)
-        ports_close(worker);
+    xfer_close_worker(worker);
 }
 
 void protocols_free_worker(weft_worker *worker) {
@@ -67,8 +66,7 @@ void protocols_end_peer(weft_peer *peer) {
         rma_tear_down(peer);
     if (peer->device_process)
         device_imports_drop(peer->device_process);
-    if (peer->rails)
-        rails_close(peer);
+    xfer_end_peer(peer);
     credit_count_departed(peer);
 }
 

@@ -5,8 +5,9 @@
 #include "coll/team/failure.h"
 #include "core/peer.h"
 #include "fuzz/targets.h"
-#include "proto/xfer/nic_lanes.h"
+#include "proto/xfer/xfer.h"
 #include "sim/sim.h"
+#include "transport/rdma/lane_state.h"
 
 static struct sim *sim;
 static weft_worker *server, *client;
@@ -60,7 +61,8 @@ TEST(a_handler_gets_no_header_beyond_the_limit) {
 /* The three parts of a simulated path's name, whose id lies in the last. */
 static void name_path(uint64_t id) {
     for (int part = 0; part < 3; part++)
-        peer_control(to_server, FRAME_PATH, &(struct control){{(uint64_t)100 << 32, 0, id << 32}});
+        peer_control(to_server, FRAME_RDMA_LANE,
+                     &(struct control){{(uint64_t)100 << 32, 0, id << 32}});
     sim_run(sim, MILLISECOND);
 }
 
@@ -69,7 +71,7 @@ TEST(a_path_with_a_name_that_the_device_refuses_is_given_up) {
     connect_client();
     sim_pause(sim_net_of(sim, client), true);
     name_path(0);
-    assert_true(to_client->rails->each[0].broken);
+    assert_true(to_client->rdma_lanes->each[0].broken);
     assert_ok(to_client->status);
     close_all();
 }
@@ -79,8 +81,8 @@ TEST(a_path_is_connected_once) {
     connect_client();
     sim_pause(sim_net_of(sim, client), true);
     name_path(7);
-    assert_true(to_client->rails->each[0].connected);
-    peer_control(to_server, FRAME_PATH, &(struct control){{(uint64_t)NIC_NAME_MAX << 32}});
+    assert_true(to_client->rdma_lanes->each[0].connected);
+    peer_control(to_server, FRAME_RDMA_LANE, &(struct control){{(uint64_t)NIC_NAME_MAX << 32}});
     sim_run(sim, MILLISECOND);
     assert_contains(to_client->why, "name of a path");
     close_all();

@@ -6,8 +6,8 @@
 #include <string.h>
 
 #include "core/peer.h"
-#include "proto/xfer/mr_cache.h"
 #include "random/heap.h"
+#include "transport/rdma/mr_cache.h"
 
 enum { STEPS = 300, SCRATCH_SIZE = 128 << 20, GUARD = 8 };
 #define BUDGET MIB
@@ -110,9 +110,9 @@ void kill_player(int at) {
 /* ---- Jobs ---- */
 
 void *scratch(size_t size) {
-    static uint8_t space[SCRATCH_SIZE + PIN_MAX];
+    static uint8_t space[SCRATCH_SIZE + MR_BLOCK];
     /* Registrations go by blocks of addresses, which are to be the same in a replay. */
-    void *block = space + -(uintptr_t)space % PIN_MAX + run.scratch_used;
+    void *block = space + -(uintptr_t)space % MR_BLOCK + run.scratch_used;
     run.scratch_used += round_up(size, 8);
     assert_true(run.scratch_used <= SCRATCH_SIZE);
     return block;

@@ -107,6 +107,17 @@ void ranks_await_end(int rank) {
         nap();
 }
 
+void ranks_await_stop(int rank) {
+    char path[32], text[128] = "";
+    snprintf(path, sizeof path, "/proc/%d/stat", ranks_pid(rank));
+    for (; !strstr(text, ") T "); nap()) {
+        FILE *file = fopen(path, "re");
+        assert_non_null(file);
+        assert_non_null(fgets(text, sizeof text, file));
+        fclose(file);
+    }
+}
+
 void ranks_kill(int rank) {
     ranks_expect_kill(rank);
     assert_int_equal(kill(ranks_pid(rank), SIGKILL), 0);

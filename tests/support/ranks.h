@@ -27,3 +27,5 @@ void ranks_kill(int rank);
 void ranks_expect_kill(int rank);
 /* Waits until that rank's process has ended. */
 void ranks_await_end(int rank);
+/* Waits until a signal has stopped it. */
+void ranks_await_stop(int rank);

@@ -8,8 +8,8 @@
 #include "proto/msg/credit.h"
 #include "proto/msg/recv.h"
 #include "proto/msg/recv_fast.h"
+#include "proto/msg/rndv_recv.h"
 #include "proto/msg/stream.h"
-#include "proto/xfer/rndv_recv.h"
 
 /* A message frame, read. */
 struct arrival {

@@ -5,6 +5,7 @@
 #include "core/op.h"
 #include "core/wire.h"
 #include "proto/xfer/gpu_ipc.h"
+#include "transport/rdma/lanes.h"
 
 enum message_state {
     MESSAGE_UNMATCHED, /* in a matcher */
@@ -17,6 +18,12 @@ struct ticket {
     uint64_t address;     /* of the body at the sender, or 0 */
     struct op *taker;     /* the receive that is fetching the body */
     uint32_t prefetching; /* the bytes that FRAME_PREFETCH has asked for, or 0 */
+};
+
+/* What a message with WIRE_SHARED carries in place of its body. The link says which. */
+union remote_body {
+    struct shared_body gpu; /* with LINK_CMA */
+    struct rdma_offer nic;  /* with LINK_RDMA */
 };
 
 struct weft_message {
@@ -53,7 +60,7 @@ static inline char *message_body(weft_message *message) {
 
 /* What a message has in the place of its body. */
 static inline uint64_t bytes_kept(unsigned bits, uint64_t length) {
-    return !(bits & WIRE_REMOTE) ? length : bits & WIRE_SHARED ? sizeof(struct shared_body) : 0;
+    return !(bits & WIRE_REMOTE) ? length : bits & WIRE_SHARED ? sizeof(union remote_body) : 0;
 }
 
 /* A FRAME_MESSAGE or a FRAME_BRIEF, of 8 bytes or more. */

@@ -10,8 +10,8 @@
 #include "core/stream_order.h"
 #include "core/tracer.h"
 #include "proto/msg/message.h"
-#include "proto/xfer/nic_write.h"
-#include "proto/xfer/rndv_recv.h"
+#include "proto/msg/rndv_recv.h"
+#include "proto/xfer/xfer.h"
 
 enum {
     STRETCHED_BODY_MAX = 96, /* by wire_cost(), no dearer than the ticket that would replace it */
@@ -28,12 +28,13 @@ struct send {
     uint64_t tag, data;
     const void *header;
     uint32_t header_length;
-    bool exposed;    /* the receiver has the body's address */
-    unsigned writes; /* that a NIC is making */
+    bool exposed;                   /* the receiver has the body's address */
+    struct rdma_exposure *exposure; /* while the receiver's NIC may read the body, or NULL */
     /* The part of the body that the receiver has asked for. */
     bool unanswered;
     uint64_t receive_id, from, size, sent;
     uint64_t address, ticket;
+    struct rdma_offer offer; /* for the envelope */
 };
 
 _Static_assert(sizeof(struct send) <= OP_STATE_SIZE, "a send fits its op");
@@ -91,9 +92,29 @@ static bool goes_speculatively(struct op *op) {
 static uint64_t offer(struct op *op) {
     if (send_of(op)->exposed)
         return (uintptr_t)op->span.base;
-    if (link_has(op->peer->link, LINK_RDMA) && rdma_suits(&op->span))
-        return OFFER_NIC;
     return goes_speculatively(op) ? OFFER_SPECULATIVE : OFFER_NONE;
+}
+
+/* With `revoke`, the receiver may still be reading. */
+static void end_exposure(struct send *send, bool revoke) {
+    if (LIKELY(!send->exposure))
+        return;
+    rdma_exposure_end(send->exposure, revoke);
+    send->exposure = NULL;
+}
+
+/* Makes a new offer to a receiver that is not reading. It is empty if no NIC can read the bytes. */
+static void expose_to_nic(struct op *op, uint64_t from, uint64_t size) {
+    struct send *send = send_of(op);
+    struct rdma_lanes *lanes = xfer_lanes(op->peer);
+    end_exposure(send, false);
+    send->offer = (struct rdma_offer){0};
+    if (lanes)
+        send->exposure = rdma_expose(lanes, op->span.base, from, size, &send->offer);
+}
+
+static bool nic_may_read(const struct op *op) {
+    return xfer_choose(op->peer, XFER_MESSAGE, &op->span, op->span.length, XFER_NIC) == XFER_NIC;
 }
 
 static struct send *start_body(struct op *op, enum phase phase, uint64_t receive_id, uint64_t from,
@@ -125,11 +146,16 @@ static void write_message(struct op *op, unsigned bits, void *room, size_t size)
         cursor_put(&frame, offer(op), 8);
     }
     cursor_write(&frame, send->header, send->header_length);
-    if ((bits & WIRE_REMOTE) && (bits & WIRE_SHARED)) {
-        send->exposed = true;
-        device_body_share(span_device(&op->span), op->span.base, frame.at);
-    } else {
+    if (!(bits & WIRE_REMOTE) || !(bits & WIRE_SHARED)) {
         span_pack(&op->span, 0, frame.at, frame.left);
+        return;
+    }
+    memset(frame.at, 0, frame.left);
+    if (link_has(op->peer->link, LINK_CMA)) {
+        send->exposed = true;
+        gpu_ipc_export(span_device(&op->span), op->span.base, frame.at);
+    } else {
+        cursor_write(&frame, &send->offer, sizeof send->offer);
     }
 }
 
@@ -144,7 +170,7 @@ static int64_t *choose_credit(struct op *op, unsigned *bits) {
     if (span_device(&op->span) && !op->span.shape && link_has(op->peer->link, LINK_CMA))
         *bits |= WIRE_SHARED;
     if (op->span.length > op->peer->eager_max - send_of(op)->header_length)
-        *bits |= WIRE_REMOTE;
+        *bits |= WIRE_REMOTE | (nic_may_read(op) ? WIRE_SHARED : 0);
     if (out->credit >= wire_cost(*bits, bytes_carried(op, *bits)))
         return &out->credit;
     *bits |= WIRE_STRETCHED | (op->span.length > STRETCHED_BODY_MAX ? WIRE_REMOTE : 0);
@@ -176,12 +202,14 @@ static bool stream_body(struct op *op) {
     }
     list_remove(&op->node);
     send->phase = RTS_SENT;
-    if (send->unanswered)
+    if (send->unanswered) {
+        end_exposure(send, false);
         op_finish_sent(op);
+    }
     return true;
 }
 
-static bool announce(struct op *op, bool must_finish) {
+static bool send_envelope(struct op *op, bool must_finish) {
     unsigned bits;
     int64_t *credit = choose_credit(op, &bits);
     if (!credit || (must_finish && (bits & WIRE_NUMBERED)))
@@ -198,14 +226,16 @@ static bool announce(struct op *op, bool must_finish) {
         op_finish(op); /* which tells of the failure */
         return true;
     }
-    bool unasked = (bits & WIRE_REMOTE) && goes_speculatively(op);
+    bool speculative = (bits & WIRE_REMOTE) && goes_speculatively(op);
+    if ((bits & WIRE_SHARED) && link_has(link, LINK_RDMA) && !send_of(op)->exposure)
+        expose_to_nic(op, 0, op->span.length);
     void *room = link->ops->reserve(link, size);
     bool committed = false;
     if (room) {
         write_message(op, bits, room, size);
         if (UNLIKELY(op->worker->tracer) && !must_finish)
             tracer_sent(op, send_of(op)->tag);
-        link->body_follows = unasked;
+        link->body_follows = speculative;
         committed = peer_commit(op->peer, size, must_finish);
         link->body_follows = false;
     }
@@ -225,7 +255,7 @@ static bool announce(struct op *op, bool must_finish) {
         op_finish(op);
     } else if (!(bits & WIRE_NUMBERED)) {
         op_finish_sent(op);
-    } else if (unasked) {
+    } else if (speculative) {
         op->peer->speculation_pause = SPECULATION_PAUSE;
         start_body(op, STREAMING, WIRE_SPECULATIVE | op->id, 0, op->span.length);
         stream_body(op);
@@ -237,8 +267,8 @@ static bool announce(struct op *op, bool must_finish) {
 
 static bool help(struct op *op) {
     struct send *send = send_of(op);
-    if (transfer_help(op->peer, send->ticket, send->receive_id, send->address,
-                      op->span.base + send->from, send->size))
+    if (transfer_help(op, send->ticket, send->receive_id, send->address, op->span.base + send->from,
+                      send->size))
         return false;
     list_remove(&op->node);
     send->phase = RTS_SENT;
@@ -277,7 +307,7 @@ static bool send_prefetched(struct op *op) {
 static bool push(struct op *op) {
     switch (send_of(op)->phase) {
     case QUEUED:
-        return announce(op, false);
+        return send_envelope(op, false);
     case STREAMING:
         return stream_body(op);
     case PREFETCHING:
@@ -290,7 +320,7 @@ static bool push(struct op *op) {
 static void withdraw(struct op *op, weft_status status) {
     struct send *send = send_of(op);
     weft_peer *peer = op->peer;
-    jobs_recall(peer, &send->writes);
+    end_exposure(send, send->phase != QUEUED);
     if (send->phase == QUEUED) {
         peer_mark_busy(peer); /* the next in the queue may be cheaper */
     } else {
@@ -318,7 +348,7 @@ static struct op *find_awaiting_answer(weft_peer *peer, uint64_t id) {
 void send_on_ack(weft_peer *peer, const struct control *frame) {
     struct op *op = find_awaiting_answer(peer, frame->words[0]);
     if (op)
-        jobs_recall(peer, &send_of(op)->writes);
+        end_exposure(send_of(op), false);
     if (op && frame->words[1])
         op_fail(op, WEFT_ERR_CANCELLED, "%s matched the message, then gave up receiving it",
                 peer->name);
@@ -338,7 +368,6 @@ static struct send *serve(weft_peer *peer, const struct control *frame, enum pha
         peer_break(peer, "it asked for bytes that the message does not have");
         return NULL;
     }
-    jobs_recall(peer, &send->writes);
     return start_body(op, phase, frame->words[1], frame->words[2], frame->words[3]);
 }
 
@@ -354,8 +383,8 @@ void send_on_cts(weft_peer *peer, const struct control *frame) {
         return;
     send_of(op)->unanswered = frame->words[4];
     if (send_of(op)->phase == RTS_SENT && frame->words[4]) {
-        jobs_recall(peer, &send_of(op)->writes);
-        op_finish_sent(op); /* its body went unasked, and the link may still be holding it */
+        end_exposure(send_of(op), false);
+        op_finish_sent(op); /* its body went speculatively, and the link may still be holding it */
     }
 }
 
@@ -367,14 +396,25 @@ void send_on_help(weft_peer *peer, const struct control *frame) {
     }
 }
 
-void send_on_grant(weft_peer *peer, const struct control *frame) {
+void send_on_offer_request(weft_peer *peer, const struct control *frame) {
     struct op *op = find_awaiting_answer(peer, frame->words[0]);
+    uint64_t from = frame->words[2];
+    uint64_t size = frame->words[3];
     if (!op)
         return;
+    if (!nic_may_read(op) || !size || from > op->span.length || size > op->span.length - from) {
+        peer_break(peer, "it asked for bytes that the message does not have");
+        return;
+    }
     /* This too replaces a request: that of a stream's receive which has ended early. */
     list_remove(&op->node);
     send_of(op)->phase = RTS_SENT;
-    grant_serve(op, &send_of(op)->writes, frame);
+    expose_to_nic(op, from, size);
+    struct {
+        uint64_t head, receive_id;
+        struct rdma_offer offer;
+    } answer = {wire_head(FRAME_OFFER, 0, 0, 0), frame->words[1], send_of(op)->offer};
+    peer_send_frame(peer, &answer, sizeof answer, false);
 }
 
 static unsigned wire_bits(enum lane lane, uint64_t flags) {
@@ -415,13 +455,13 @@ static weft_status post(weft_peer *to, enum lane lane, const weft_send_args *arg
     send->header = args->header;
     send->header_length = args->header_length;
     send->exposed = false;
-    send->writes = 0;
+    send->exposure = NULL;
     trace_op(op, names[lane], to, args->tag);
     peer_connect(to);
     struct list *queue = &to->out[lane].queue;
     if (to->status < WEFT_OK) {
         op_fail_early(op, to->status, "the send to", to);
-    } else if (to->status != WEFT_OK || !list_empty(queue) || !announce(op, now)) {
+    } else if (to->status != WEFT_OK || !list_empty(queue) || !send_envelope(op, now)) {
         if (now)
             return op_settle(public, WEFT_AGAIN);
         peer_enqueue(to, queue, op);
@@ -439,7 +479,7 @@ void send_notice(struct op *op, uint64_t id, const void *header, uint32_t length
     span_contiguous(&op->span, "", 0);
     *send_of(op) = (struct send){
         .phase = QUEUED, .bits = LANE_AM, .tag = id, .header = header, .header_length = length};
-    if (to->status != WEFT_OK || !list_empty(queue) || !announce(op, false))
+    if (to->status != WEFT_OK || !list_empty(queue) || !send_envelope(op, false))
         peer_enqueue(to, queue, op);
 }
 

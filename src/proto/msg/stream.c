@@ -6,7 +6,7 @@
 #include "core/tracer.h"
 #include "proto/msg/prefetch.h"
 #include "proto/msg/recv.h"
-#include "proto/xfer/rndv_recv.h"
+#include "proto/msg/rndv_recv.h"
 
 static void serve(weft_peer *peer);
 

@@ -22,8 +22,8 @@ static void leave_queue(struct op *op) {
 }
 
 static void let_go(struct op *op) {
-    if (UNLIKELY(access_of(op)->flying))
-        nic_access_land(op);
+    if (UNLIKELY(access_of(op)->on_nic))
+        nic_access_stop(op);
     leave_queue(op);
     if (access_of(op)->batch)
         batch_let_go(access_of(op));
@@ -104,7 +104,7 @@ void access_succeed(struct op *op) {
 static bool pass_fence(struct rma *rma, struct access *access, bool direct) {
     if (LIKELY(!access->fenced && !rma->behind))
         return true;
-    if (access->fenced && rma->flying)
+    if (access->fenced && rma->on_nic)
         return false;
     if (rma_settled(rma)) {
         rma->reading = rma->behind = false;
@@ -239,7 +239,7 @@ static bool admit(struct op *op) {
     if (rma_peer_is_ending(op->peer->rma))
         return false; /* the link's end will fail it, with the cause */
     if (access->kind == ACCESS_FLUSH) {
-        if (op->peer->rma->flying)
+        if (op->peer->rma->on_nic)
             return false;
         if (!rma_settled(op->peer->rma))
             return access_go_by_frames(op);
@@ -263,7 +263,7 @@ static bool admit(struct op *op) {
 
 static bool push(struct op *op) {
     const struct access *access = access_of(op);
-    return access->requested ? request_push(op) : access->flying ? nic_access_push(op) : admit(op);
+    return access->requested ? request_push(op) : access->on_nic ? nic_access_push(op) : admit(op);
 }
 
 /* ---- Posting ---- */
@@ -277,7 +277,7 @@ struct access *access_begin(weft_op *public, weft_peer *peer, enum access_kind k
     span_contiguous(&op->span, NULL, 0);
     access->kind = (uint8_t)kind;
     access->now = access->delivered = access->has_notice = false;
-    access->fenced = access->requested = access->aimed = access->flying = access->probes = false;
+    access->fenced = access->requested = access->aimed = access->on_nic = access->probes = false;
     access->pieces = 1;
     access->out = access->in = (struct walk){0};
     access->unanswered = access->bytes_due = 0;

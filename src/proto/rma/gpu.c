@@ -115,7 +115,7 @@ bool rma_copy_between_devices(struct op *op, uint64_t key, const struct mapping 
     trailer->copying++;
     void *base = trailer->closed
                      ? NULL
-                     : device_body_map(op->peer, device, &trailer->body, trailer->length, &import);
+                     : gpu_ipc_map(op->peer, device, &trailer->body, trailer->length, &import);
     struct extent extent = {(uintptr_t)base, trailer->length, trailer->denied, trailer->first};
     bool near = import && !(access_of(op)->batch && batch_is_mixed(access_of(op)->batch));
     bool moved = base && copy_pieces(op, key, &extent, near);

@@ -239,10 +239,7 @@ void request_body(struct op *op, uint64_t offset, const void *bytes, size_t size
         piece_write(op, &piece, walk->inside, from, part);
         from += part;
         size -= part;
-        if ((walk->inside += part) == piece.range.length) {
-            walk->piece++;
-            walk->inside = 0;
-        }
+        walk_advance(walk, &piece, part);
     }
 }
 

@@ -14,12 +14,12 @@
 #include "cm/cm.h"
 #include "core/context.h"
 #include "mem/segment.h"
-#include "proto/xfer/mr_cache.h"
 
 void regions_init(struct regions *regions) {
     *regions = (struct regions){.directory_fd = -1};
     pthread_mutex_init(&regions->lock, NULL);
     list_init(&regions->visitors);
+    rdma_regions_init(&regions->rdma);
 }
 
 static void drop_directory(struct regions *regions) {
@@ -31,6 +31,7 @@ static void drop_directory(struct regions *regions) {
 void regions_free(struct regions *regions) {
     drop_directory(regions);
     map_free(&regions->by_key);
+    rdma_regions_free(&regions->rdma);
     pthread_mutex_destroy(&regions->lock);
 }
 
@@ -191,7 +192,7 @@ static weft_status offer(weft_region *region) {
                                             .denied = region->extent.denied,
                                             .first = region->extent.first};
     if (region->trailer && region->device)
-        device_body_share(region->device, (void *)region->extent.base, &region->trailer->body);
+        gpu_ipc_export(region->device, (void *)region->extent.base, &region->trailer->body);
     if (!shares_memory(context))
         return WEFT_OK;
     weft_status status = context->regions.directory ? WEFT_OK : make_directory(context);
@@ -202,6 +203,17 @@ static weft_status offer(weft_region *region) {
     if (status == WEFT_OK)
         context->regions.directory->slots[directory_slot(region->key)] += ((uint64_t)1 << 32) + 1;
     return status;
+}
+
+static bool add_for_nics(weft_region *region) {
+    const struct extent *extent = &region->extent;
+    region->rdma = (struct rdma_region){.key = region->key,
+                                        .base = extent->base,
+                                        .length = extent->length,
+                                        .first = extent->first,
+                                        .flags = extent->denied & (TO_READ | TO_WRITE | TO_COMPUTE),
+                                        .gpu = region->device};
+    return rdma_region_add(&region->context->regions.rdma, &region->rdma);
 }
 
 static weft_status enlist(weft_region *region, bool chosen) {
@@ -217,9 +229,11 @@ static weft_status enlist(weft_region *region, bool chosen) {
     }
     if (!map_put(by_key, region->key, region))
         return error_no_memory("a region");
-    weft_status status = offer(region);
-    if (status != WEFT_OK)
+    weft_status status = add_for_nics(region) ? offer(region) : error_no_memory("a region");
+    if (status != WEFT_OK) {
+        (void)rdma_region_remove(&region->context->regions.rdma, &region->rdma);
         map_remove(by_key, region->key);
+    }
     return status;
 }
 
@@ -272,7 +286,6 @@ weft_status weft_region_open(weft_context *context, const weft_region_args *args
                             .key = known.key,
                             .context = context,
                             .fd = -1};
-    list_init(&region->pins);
     if ((status = place(region, &known)) == WEFT_OK) {
         pthread_mutex_lock(&context->regions.lock);
         status = enlist(region, known.flags & WEFT_CHOSEN_KEY);
@@ -291,8 +304,9 @@ static bool is_ours(const weft_region *region) {
     return region && region->context->fork_generation == fork_generation();
 }
 
-/* Takes the region out of the table, and waits for the accesses that this process serves. */
-static void withdraw(weft_region *region) {
+/* Takes the region out of the table, and waits for the accesses that this process serves.
+ * Returns whether a NIC had its pages pinned. */
+static bool withdraw(weft_region *region) {
     weft_context *context = region->context;
     struct regions *regions = &context->regions;
     pthread_mutex_lock(&regions->lock);
@@ -302,7 +316,7 @@ static void withdraw(weft_region *region) {
         context_withdraw(context, region_token(region->key));
     }
     regions->closings++;
-    pins_revoke(region);
+    bool pinned = rdma_region_remove(&regions->rdma, &region->rdma);
     LIST_EACH (node, &regions->visitors)
         while (atomic_load(&CONTAINER_OF(node, struct hazard, node)->inside) == region)
             sched_yield();
@@ -313,15 +327,13 @@ static void withdraw(weft_region *region) {
     if (region->extent.denied & MAY_BE_DEVICE)
         await_device_copies(region);
     region->revoked = true;
+    return pinned;
 }
 
 void weft_region_revoke(weft_region *region) {
     if (!is_ours(region) || region->revoked)
         return;
-    pthread_mutex_lock(&region->context->regions.lock);
-    bool pinned = !list_empty(&region->pins); /* a NIC may be receiving into these very pages */
-    pthread_mutex_unlock(&region->context->regions.lock);
-    withdraw(region);
+    bool pinned = withdraw(region); /* a NIC may be receiving into these very pages */
     /* A local peer copies without telling us, so it may be in the middle of a put. */
     if (region->trailer && region->mapped_size && !pinned)
         segment_make_private(region->fd, extent_at(&region->extent, 0), region->mapped_size);

@@ -101,10 +101,7 @@ struct weft_region {
     struct device *device; /* where it lies, or NULL */
     bool owns_device_memory;
     bool revoked; /* it is out of the table */
-    /* For NICs, under the lock. */
-    struct list pins;
-    bool unpinnable;
-    const struct nic_device *atomic_device;
+    struct rdma_region rdma;
 };
 
 void regions_init(struct regions *regions);

@@ -56,19 +56,15 @@ struct rma *rma_make(weft_peer *peer) {
     return peer->rma = rma;
 }
 
-void rma_leave(weft_worker *worker) {
-    if (hub_of(worker))
-        hazard_leave(&hub_of(worker)->hazard);
-}
-
 /* Closing would wait for ever for a visit of this very worker. */
 void rma_close_region(weft_worker *worker, weft_region *region) {
-    rma_leave(worker);
+    if (hub_of(worker))
+        hazard_leave(&hub_of(worker)->hazard);
     weft_region_close(region);
 }
 
 static bool needs_flush(const struct rma *rma) {
-    return !rma_settled(rma) || rma->flying || rma->unreported.why ||
+    return !rma_settled(rma) || rma->on_nic || rma->unreported.why ||
            !list_empty(&rma->peer->queues[QUEUE_ACCESSES]);
 }
 

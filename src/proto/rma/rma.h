@@ -42,8 +42,6 @@ void rma_on_put(weft_peer *peer, uint64_t head, struct cursor frame);
 void rma_on_get(weft_peer *peer, uint64_t head, struct cursor frame);
 void rma_on_atomic(weft_peer *peer, uint64_t head, struct cursor frame);
 void rma_on_answer(weft_peer *peer, uint64_t head, struct cursor frame);
-void rma_on_lease(weft_peer *peer, const struct control *frame);
-void rma_on_leased(weft_peer *peer, const struct control *frame);
 /* The sink's place() and body() for RMA_BODY. */
 void *rma_place(weft_peer *peer, uint64_t offset, size_t size);
 void rma_on_body(weft_peer *peer, uint64_t offset, const void *bytes, size_t size);
@@ -53,5 +51,3 @@ void rma_tear_down(weft_peer *peer);
 void rma_free(weft_peer *peer);
 /* Whether weft_map() has given out memory of this peer that is not yet unmapped. */
 bool rma_has_user_mappings(const weft_peer *peer);
-/* Ends the worker's visit to a region, before it takes the regions' lock. */
-void rma_leave(weft_worker *worker);

@@ -3,7 +3,7 @@
  * An access first waits in QUEUE_ACCESSES, in order: for the connection, for a mapping, for a
  * fence. Then it is carried out on memory that we can reach, or moves on to QUEUE_REQUESTS and
  * travels as frames. So a full link never holds up an access to mapped memory. One that a NIC
- * carries out waits for room in QUEUE_JOBS. */
+ * carries out waits for room in QUEUE_NIC_ACCESSES. */
 #pragma once
 
 #include <linux/futex.h>
@@ -11,6 +11,7 @@
 #include "base/fence.h"
 #include "proto/rma/region.h"
 #include "proto/rma/rma.h"
+#include "proto/xfer/xfer.h"
 
 struct refused {
     enum refusal why;
@@ -72,7 +73,7 @@ struct rma {
 
     /* As the origin. */
     unsigned unanswered;
-    unsigned flying; /* accesses that NICs are carrying out */
+    unsigned on_nic; /* accesses that NICs are carrying out */
     bool unasked;    /* frames have gone out since the last that will be answered */
     bool reading;    /* a get may still be under way */
     bool fence;      /* the next access comes after a fence */
@@ -187,15 +188,13 @@ struct piece {
 struct access {
     uint8_t kind;
     bool now, delivered, has_notice;
-    bool fenced;    /* it comes after a fence that has not been passed */
-    bool requested; /* it has left QUEUE_ACCESSES for the link */
-    bool aimed;     /* its current piece is going as a body */
-    bool flying;    /* a NIC carries it out; see nic.c */
-    bool failed, bounces;
-    bool probes; /* it asks for an answer only because its key was closed */
-    bool by_nic; /* for an atomic */
-    unsigned jobs;
-    uint64_t bytes_flown;
+    bool fenced;               /* it comes after a fence that has not been passed */
+    bool requested;            /* it has left QUEUE_ACCESSES for the link */
+    bool aimed;                /* its current piece is going as a body */
+    bool on_nic;               /* a NIC carries it out; see nic.c */
+    bool probes;               /* it asks for an answer only because its key was closed */
+    bool by_nic;               /* for an atomic */
+    struct rdma_copy requests; /* while `on_nic` */
     uint64_t key, offset, pieces;
     struct walk out, in;
     uint64_t unanswered, bytes_due;
@@ -221,6 +220,20 @@ _Static_assert(sizeof(struct access) <= OP_STATE_SIZE, "an access fits its op");
 
 static inline struct access *access_of(struct op *op) {
     return (struct access *)op->state;
+}
+
+/* For a put or a get. */
+static inline enum xfer_use access_use(const struct access *access) {
+    return access->batch ? XFER_BATCH : access->kind == ACCESS_PUT ? XFER_PUT : XFER_GET;
+}
+
+/* Moves on by `size` bytes of the piece at `walk`, and after its last to the next piece. */
+static inline void walk_advance(struct walk *walk, const struct piece *piece, uint64_t size) {
+    walk->inside += size;
+    if (walk->inside == piece->range.length) {
+        walk->piece++;
+        walk->inside = 0;
+    }
 }
 
 /* In batch.c. */
@@ -343,8 +356,8 @@ weft_status nic_atomic_check(struct op *op);
 /* Right after either, for an op that is in no queue. */
 void nic_access_start(struct op *op);
 bool nic_access_push(struct op *op);
-/* Ends its flight, early if need be. */
-void nic_access_land(struct op *op);
+/* Takes it off the NIC, early if need be. */
+void nic_access_stop(struct op *op);
 
 /* ---- Mappings, in mapping.c ---- */
 

@@ -3,14 +3,14 @@
 
 #include "core/peer.h"
 
-void device_body_share(struct device *device, const void *address, void *to) {
+void gpu_ipc_export(struct device *device, const void *address, void *to) {
     struct shared_body body = {.address = (uintptr_t)address};
     device_export(device, address, &body.share);
     memcpy(to, &body, sizeof body);
 }
 
-void *device_body_map(weft_peer *peer, struct device *device, const struct shared_body *body,
-                      uint64_t size, struct device_import **import) {
+void *gpu_ipc_map(weft_peer *peer, struct device *device, const struct shared_body *body,
+                  uint64_t size, struct device_import **import) {
     void *base = device_import(device, &body->share, body->address, size, import);
     peer->device_process = body->share.process;
     if (!base)
@@ -18,10 +18,10 @@ void *device_body_map(weft_peer *peer, struct device *device, const struct share
     return base;
 }
 
-bool device_body_pull(weft_peer *peer, const struct shared_body *body, uint64_t from,
-                      struct span *span, uint64_t at, uint64_t size) {
+bool gpu_ipc_read(weft_peer *peer, const struct shared_body *body, uint64_t from, struct span *span,
+                  uint64_t at, uint64_t size) {
     struct device_import *import;
-    char *base = device_body_map(peer, span_device(span), body, from + size, &import);
+    char *base = gpu_ipc_map(peer, span_device(span), body, from + size, &import);
     bool done = base && span_copy_device(span, at, base + from, size, false, import) == WEFT_OK;
     device_import_release(import);
     if (done)

@@ -9,9 +9,10 @@
 
 #include "core/peer.h"
 #include "proto/rma/fixture.h"
-#include "proto/xfer/nic_lanes.h"
+#include "proto/xfer/xfer.h"
 #include "support/command.h"
 #include "support/isolate.h"
+#include "transport/rdma/lane_state.h"
 #include "transport/rdma/unmap_watch.h"
 
 /* As verbs, where a path can be stopped, and as libfabric, where only an endpoint can. */
@@ -31,7 +32,7 @@ static void pass(weft_peer *to, const struct party *at, weft_peer *from, uint64_
     assert_ends(send, WEFT_OK);
 }
 
-/* The first body is streamed, while the rails are made. */
+/* The first body is streamed, while the lanes are wired up. */
 static void open_with(struct sim_options options) {
     static const char *const opt_in[] = {"WEFT_ZERO_COPY=on", NULL};
     options.rails += !options.rails;
@@ -49,7 +50,7 @@ static void open_plainly(void) {
     open_with((struct sim_options){0});
 }
 
-static struct target *leased_target(uint64_t size, uint64_t flags) {
+static struct target *known_target(uint64_t size, uint64_t flags) {
     struct target *target = target_open(&b, size, flags);
     uint8_t byte;
     outcome(weft_get(a.b, &byte, 1, target->key, 0, fresh_op()));
@@ -57,7 +58,7 @@ static struct target *leased_target(uint64_t size, uint64_t flags) {
     return target;
 }
 
-static void until_a_job_is_posted(void) {
+static void until_a_request_is_posted(void) {
     for (uint64_t before = sim_counts(sim).rail_jobs; sim_counts(sim).rail_jobs == before;) {
         weft_progress(a.worker);
         weft_progress(b.worker);
@@ -68,7 +69,7 @@ static void until_a_job_is_posted(void) {
 
 /* ---- Bodies ---- */
 
-TEST_EACH(large_bodies_are_written_in_place_in_both_directions, kinds) {
+TEST_EACH(large_bodies_are_read_in_place_in_both_directions, kinds) {
     open_plainly();
     uint64_t streamed = sim_counts(sim).body_bytes;
     pass(a.b, &b, b.a, 64 * KIB);
@@ -82,7 +83,7 @@ TEST_EACH(large_bodies_are_written_in_place_in_both_directions, kinds) {
 
 TEST_EACH(a_nic_that_cannot_stop_a_write_moves_nothing_in_place_by_default, simulated) {
     parties_open_simulated(3, (struct sim_options){.rails = 1, .rails_shared = true});
-    struct target *target = leased_target(BIG, 0);
+    struct target *target = known_target(BIG, 0);
     for (uint64_t round = 0; round < 3; round++) {
         pass(a.b, &b, b.a, BIG);
         assert_done(put_delivered(patterned(BIG, round), BIG, target->key, 0));
@@ -92,15 +93,68 @@ TEST_EACH(a_nic_that_cannot_stop_a_write_moves_nothing_in_place_by_default, simu
     assert_int_equal(sim_counts(sim).rail_jobs, 0);
 }
 
-TEST_EACH(a_body_of_one_piece_takes_four_frames_and_one_write, simulated) {
+TEST_EACH(a_body_of_one_piece_takes_two_frames_and_one_read, simulated) {
     open_plainly();
     struct sim_counts before = sim_counts(sim);
     pass(a.b, &b, b.a, MIB);
-    assert_int_equal(sim_counts(sim).frames - before.frames, 4);
+    assert_int_equal(sim_counts(sim).frames - before.frames, 2);
     assert_int_equal(sim_counts(sim).rail_jobs - before.rail_jobs, 1);
 }
 
-TEST_EACH(rails_share_a_body_by_their_speed, simulated) {
+TEST_EACH(a_sender_that_stays_away_delays_no_receive, kinds) {
+    open_with((struct sim_options){.rails = 2});
+    struct post *early = start_recv(&b, b.a, BIG, 1);
+    struct post *sends[] = {start_send(a.b, BIG, 1, 0), start_send(a.b, 9 * MIB, 2, 0)};
+    sim_pause(sim_net_of(sim, a.worker), true);
+    sim_run(sim, SECOND);
+    assert_status(weft_test(&early->op), WEFT_OK);
+    struct post *late = start_recv(&b, b.a, 9 * MIB, 2);
+    sim_run(sim, SECOND);
+    assert_status(weft_test(&late->op), WEFT_OK);
+    sim_pause(sim_net_of(sim, a.worker), false);
+    assert_received(early, b.a, 1, BIG);
+    assert_received(late, b.a, 2, 9 * MIB);
+    for (size_t i = 0; i < COUNT_OF(sends); i++)
+        assert_ends(sends[i], WEFT_OK);
+}
+
+/* Its registration is cached, so only the lane's end keeps the receiver from reading. */
+TEST_EACH(a_send_that_was_cancelled_unmatched_is_not_taken_for_good, kinds) {
+    open_with((struct sim_options){.rails_on_demand = true, .latency_ns = 50 * MICROSECOND});
+    struct post *send = start_send(a.b, BLOCK, 1, 0);
+    await_message(&b, 1);
+    weft_cancel(&send->op);
+    assert_status(weft_test(&send->op), WEFT_ERR_CANCELLED);
+    memset(send->bytes, 0, BLOCK);
+    struct post *receive = start_recv(&b, b.a, BLOCK, 1);
+    sim_pause(sim_net_of(sim, b.worker), true);
+    sim_run(sim, SECOND);
+    assert_int_equal(flown(), 0);
+    sim_pause(sim_net_of(sim, b.worker), false);
+    assert_ends(receive, WEFT_ERR_CANCELLED);
+}
+
+TEST_EACH(an_offer_that_has_gone_stale_is_asked_for_again, kinds) {
+    open_plainly();
+    struct post *kept = start_send(a.b, BIG, 1, 0);
+    weft_cancel(&start_send(a.b, BIG, 2, 0)->op);
+    sim_run(sim, SECOND);
+    pass(a.b, &b, b.a, BLOCK); /* which wires the lane up again */
+    settle();
+    uint64_t before = flown();
+    assert_received(start_recv(&b, b.a, BIG, 1), b.a, 1, BIG);
+    assert_ends(kept, WEFT_OK);
+    assert_int_equal(flown() - before, BIG);
+}
+
+TEST_EACH(a_body_beyond_the_limit_on_locked_memory_is_read_in_parts, simulated) {
+    open_plainly();
+    sim_limit_registered(sim, 5 * MIB);
+    pass(a.b, &b, b.a, 12 * MIB);
+    assert_int_equal(flown(), 12 * MIB);
+}
+
+TEST_EACH(lanes_share_a_body_by_their_speed, simulated) {
     open_with((struct sim_options){.rails = 2, .rail_bytes_per_us = {3000, 1000}});
     pass(a.b, &b, b.a, 8 * MIB);
     struct sim_counts before = sim_counts(sim);
@@ -110,9 +164,9 @@ TEST_EACH(rails_share_a_body_by_their_speed, simulated) {
     assert_in_range(16 * MIB * MICROSECOND / (sim_now(sim) - start), 3600, 4000);
 }
 
-TEST_EACH(pieces_of_a_failed_rail_go_on_the_other_and_it_comes_back, kinds) {
+TEST_EACH(pieces_of_a_failed_lane_go_on_the_other_and_it_comes_back, kinds) {
     open_with((struct sim_options){.rails = 2});
-    struct target *target = leased_target(BIG, 0);
+    struct target *target = known_target(BIG, 0);
     uint64_t streamed = sim_counts(sim).body_bytes;
     sim_cut_rail(sim, 1, true);
     pass(a.b, &b, b.a, BIG);
@@ -131,7 +185,7 @@ TEST_EACH(pieces_of_a_failed_rail_go_on_the_other_and_it_comes_back, kinds) {
     pass(a.b, &b, b.a, BIG);
 }
 
-TEST_EACH(a_rail_that_leads_nowhere_gets_no_piece, simulated) {
+TEST_EACH(a_lane_that_leads_nowhere_gets_no_piece, simulated) {
     parties_open_simulated(2, (struct sim_options){.rails = 2});
     sim_cut_rail(sim, 1, true);
     for (int round = 0; round < 4; round++) {
@@ -144,10 +198,10 @@ TEST_EACH(a_rail_that_leads_nowhere_gets_no_piece, simulated) {
     assert_int_equal(flown(), 3 * BIG);
 }
 
-/* A write that the rail still holds could otherwise land after a later one. */
-TEST_EACH(a_put_goes_again_only_once_its_target_has_closed_the_failed_rail, simulated) {
+/* A write that the lane still holds could otherwise land after a later one. */
+TEST_EACH(a_put_goes_again_only_once_its_target_has_closed_the_failed_lane, simulated) {
     open_with((struct sim_options){.rails = 2});
-    struct target *target = leased_target(BIG, 0);
+    struct target *target = known_target(BIG, 0);
     sim_pause(sim_net_of(sim, b.worker), true);
     sim_cut_rail(sim, 1, true);
     weft_op *put = fresh_op();
@@ -162,7 +216,7 @@ TEST_EACH(a_put_goes_again_only_once_its_target_has_closed_the_failed_rail, simu
 TEST_EACH(a_cancelled_send_is_not_read_again, kinds) {
     open_plainly();
     struct post *send = start_send(a.b, BIG, 1, 0), *receive = start_recv(&b, b.a, BIG, 1);
-    until_a_job_is_posted();
+    until_a_request_is_posted();
     weft_cancel(&send->op);
     assert_status(weft_test(&send->op), WEFT_ERR_CANCELLED);
     uint64_t before = flown();
@@ -178,7 +232,7 @@ TEST_EACH(a_receive_that_expires_or_loses_its_peer_is_not_written_again, kinds) 
         struct post *send = start_send(a.b, BIG, 1, 0), *receive = post_for_recv(BIG);
         receive->op.timeout_ns = closing ? 0 : MILLISECOND;
         assert_status(weft_recv(b.worker, b.a, receive->bytes, BIG, 1, &receive->op), WEFT_PENDING);
-        until_a_job_is_posted();
+        until_a_request_is_posted();
         sim_pause(sim_net_of(sim, a.worker), true);
         if (closing)
             weft_peer_close(b.a);
@@ -328,7 +382,7 @@ TEST_EACH(everything_arrives_under_any_limit_on_locked_memory, simulated) {
     open_plainly();
     for (uint64_t limit = 0; limit < 12 * MIB; limit = 2 * limit + 400 * KIB) {
         sim_limit_registered(sim, limit);
-        struct target *target = leased_target(BIG, 0);
+        struct target *target = known_target(BIG, 0);
         uint8_t *back = test_alloc(BIG);
         pass(a.b, &b, b.a, BIG);
         assert_done(put_delivered(patterned(BIG, limit), BIG, target->key, 0));
@@ -344,7 +398,7 @@ TEST_EACH(everything_arrives_under_any_limit_on_locked_memory, simulated) {
 TEST_EACH(puts_gets_and_batches_need_no_progress_at_the_target, kinds) {
     enum { COUNT = 300, PIECE = 2048 };
     open_plainly();
-    struct target *target = leased_target(BIG, 0);
+    struct target *target = known_target(BIG, 0);
     uint8_t *back = test_alloc(BIG);
     sim_pause(sim_net_of(sim, b.worker), true);
     uint64_t frames = sim_counts(sim).frames;
@@ -383,7 +437,7 @@ static void on_notice(void *user, weft_message *message, const weft_envelope *en
 
 TEST_EACH(fences_flushes_and_notices_hold_across_nics_and_frames, kinds) {
     open_with((struct sim_options){.rails = 2, .rail_bytes_per_us = {10000, 500}});
-    struct target *target = watched = leased_target(BIG + 8, 0);
+    struct target *target = watched = known_target(BIG + 8, 0);
     uint64_t one = 1, word = 0;
 
     assert_status(weft_put(a.b, patterned(BIG, 1), BIG, target->key, 0, fresh_op()), WEFT_PENDING);
@@ -422,11 +476,11 @@ TEST_EACH(fences_flushes_and_notices_hold_across_nics_and_frames, kinds) {
     assert_int_equal(flown(), 4 * BIG + 8);
 }
 
-TEST_EACH(what_a_lease_does_not_allow_is_refused_as_ever, simulated) {
+TEST_EACH(what_an_rkey_does_not_allow_is_refused_as_ever, simulated) {
     open_plainly();
     uint8_t *bytes = patterned(BLOCK, 1);
-    struct target *fixed = leased_target(BLOCK, WEFT_DENY_WRITE);
-    struct target *hidden = leased_target(BLOCK, WEFT_DENY_READ);
+    struct target *fixed = known_target(BLOCK, WEFT_DENY_WRITE);
+    struct target *hidden = known_target(BLOCK, WEFT_DENY_READ);
     assert_refused(put_delivered(bytes, BLOCK, fixed->key, 0), "WEFT_DENY_WRITE");
     assert_refused(put_delivered(bytes, BLOCK, hidden->key, 1), "inside the region");
     assert_refused(weft_get(a.b, bytes, 8, hidden->key, 0, fresh_op()), "WEFT_DENY_READ");
@@ -437,7 +491,7 @@ TEST_EACH(what_a_lease_does_not_allow_is_refused_as_ever, simulated) {
 
 TEST_EACH(closing_a_region_stops_a_put_and_leaves_the_peer_usable, kinds) {
     open_plainly();
-    struct target *target = leased_target(BIG, 0), *other = leased_target(BLOCK, 0);
+    struct target *target = known_target(BIG, 0), *other = known_target(BLOCK, 0);
     target_close(other);
     settle();
     assert_refused(put_delivered(patterned(BLOCK, 1), BLOCK, other->key, 0), "no region");
@@ -455,7 +509,7 @@ TEST_EACH(closing_a_region_stops_a_put_and_leaves_the_peer_usable, kinds) {
 
 TEST_EACH(a_cancelled_get_leaves_its_buffer_and_other_accesses_alone, kinds) {
     open_plainly();
-    struct target *target = leased_target(BIG, 0);
+    struct target *target = known_target(BIG, 0);
     uint8_t *dropped = test_alloc(BIG), *kept = test_alloc(BIG);
     pattern_fill(target->bytes, BIG, 1);
     weft_op *first = fresh_op();
@@ -511,22 +565,22 @@ TEST_EACH(a_region_has_atomics_of_a_nic_or_of_processors_and_never_both, simulat
     assert_contains(weft_op_error(last_op()), "may have taken effect");
 }
 
-TEST_EACH(a_rail_that_one_side_gives_up_as_the_other_takes_it_down_is_not_waited_for, simulated) {
+TEST_EACH(a_lane_that_one_side_gives_up_as_the_other_takes_it_down_is_not_waited_for, simulated) {
     open_plainly();
     struct target *target = target_open(&b, 8, WEFT_NIC_ATOMICS);
-    b.a->rails->each[0].broken = true;
-    rail_down(&b.a->rails->each[0]);
-    rail_down(&a.b->rails->each[0]);
+    b.a->rdma_lanes->each[0].broken = true;
+    lane_take_down(&b.a->rdma_lanes->each[0]);
+    lane_take_down(&a.b->rdma_lanes->each[0]);
     uint64_t old;
     assert_status(outcome(nic_atomic(a.b, WEFT_ATOMIC_READ, NULL, &old, target->key, 0)),
                   WEFT_ERR_UNSUPPORTED);
 }
 
-/* Any mixture, with rails that fail and ops that are cancelled: what reports success is right. */
-TEST_EACH(random_traffic_survives_failing_rails, kinds) {
+/* Any mixture, with lanes that fail and ops that are cancelled: what reports success is right. */
+TEST_EACH(random_traffic_survives_failing_lanes, kinds) {
     enum { SLOTS = 6, SLOT = 600000 };
     open_with((struct sim_options){.rails = 2, .jitter_ns = 20000, .capacity = 1});
-    struct target *target = leased_target(SLOTS * SLOT, 0);
+    struct target *target = known_target(SLOTS * SLOT, 0);
     uint8_t *out = test_alloc(SLOTS * SLOT), *in = test_alloc(SLOTS * SLOT);
     for (uint64_t round = 0; round < 40; round++) {
         weft_op sends[SLOTS] = {0}, receives[SLOTS] = {0}, puts[SLOTS] = {0};

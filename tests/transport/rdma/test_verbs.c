@@ -392,7 +392,7 @@ static const struct cost {
                             {TAGGED, KIB, 1.06, 1.06, 0.06, 1},
                             {TAGGED, 16000, 1.1, 1.1, 0.1, 1},
                             {TAGGED, MIB, 23, 70, 6, 17},
-                            {TAGGED, MIB, 5, 4, 4, 1.25},
+                            {TAGGED, MIB, 3, 2, 2, 1.12},
                             {ACTIVE, 8, 1.06, 1.06, 1.06, 0.06},
                             {STREAM, 8, 1.06, 1.06, 1.06, 0.06},
                             {PUT, 8, 2, 2, 2, 0.12},

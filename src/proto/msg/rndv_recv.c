@@ -1,19 +1,15 @@
-/* Transfers. Each falls back on the other path: a direct one that is refused is streamed, and a
- * streamed one whose sender stays away is read directly. */
-#include "proto/xfer/rndv_recv.h"
-
-#include <stdio.h>
+/* Transfers. Any that fails on its path is streamed as frames, and a streamed one whose local
+ * sender stays away is read by CMA. */
+#include "proto/msg/rndv_recv.h"
 
 #include "base/fence.h"
 #include "core/context.h"
 #include "core/peer.h"
-#include "proto/xfer/nic_write.h"
+#include "proto/xfer/xfer.h"
 
 enum {
     CHUNK_MIN = 32 << 10,
     CHUNK_MAX = 512 << 10,
-    PULL_MAX = 256 << 20,
-    TRIAL_PERIOD = 2048, /* transfers from one trial to the next, since cores move about */
     NO_CELL = -1,
 };
 #define PATIENCE (300 * MICROSECOND)
@@ -27,7 +23,7 @@ union claims {
     };
 };
 
-enum phase { WAITING, STREAMED, READING, AWAITING_HELP, GRANTED };
+enum phase { WAITING, STREAMED, CMA_READING, AWAITING_HELP, NIC_READING, AWAITING_OFFER };
 
 struct transfer {
     weft_message *message;
@@ -35,17 +31,17 @@ struct transfer {
     uint64_t from, at, size;
     enum phase phase;
     bool unanswered;
-    bool unasked; /* it takes the body that follows the envelope */
-    bool chose;   /* it had a choice of path, and counts as running */
+    bool speculative; /* it takes the body that follows the envelope */
+    bool chose;       /* it had a choice of path, and counts as running */
     uint64_t landed;
-    uint64_t trial_start; /* 0 outside a trial */
-    enum path trial_path;
+    struct xfer_trial trial;
     int cell;
     _Atomic uint64_t own_claims; /* in place of a cell, when the sender is not asked to help */
     bool read_failed;
     uint64_t landed_seen;
     struct timer patience;
-    struct grants grants;
+    struct rdma_copy requests;
+    uint64_t asked_at; /* `landed` at the last request for an offer, or UINT64_MAX */
 };
 
 _Static_assert(sizeof(struct transfer) <= OP_STATE_SIZE, "a transfer fits its op");
@@ -76,23 +72,31 @@ static bool claim(_Atomic uint64_t *word, unsigned ticket, bool from_back, uint6
     return true;
 }
 
-bool transfer_help(weft_peer *peer, uint64_t ticket, uint64_t receive_id, uint64_t to,
-                   const char *from, uint64_t size) {
+static bool copy_chunk(struct op *op, bool write, char *local, uint64_t address, uint64_t size,
+                       uint64_t chunk) {
+    struct xfer xfer = {.op = op, .path = XFER_CMA, .use = XFER_MESSAGE, .write = write};
+    uint64_t offset = chunk * chunk_size(size);
+    if (offset >= size)
+        return false;
+    uint64_t part = min_u64(chunk_size(size), size - offset);
+    return xfer_add(&xfer, local + offset, &(struct xfer_remote){.address = address + offset},
+                    &part, (struct rdma_position){0}) == WEFT_OK;
+}
+
+bool transfer_help(struct op *send, uint64_t ticket, uint64_t receive_id, uint64_t to, char *from,
+                   uint64_t size) {
+    weft_peer *peer = send->peer;
     struct link *link = peer->link;
     struct cma_slot *cell = &link->cma_out->cells[(ticket >> 16) % CMA_SLOTS];
     uint64_t chunk;
     if (peer->paths.cannot_write || !claim(&cell->claims, (uint16_t)ticket, true, &chunk))
         return false;
-    uint64_t offset = chunk * chunk_size(size);
-    peer->paths.cannot_write =
-        offset >= size || !link->ops->write(link, to + offset, from + offset,
-                                            min_u64(chunk_size(size), size - offset));
+    peer->paths.cannot_write = !copy_chunk(send, true, from, to, size, chunk);
     union claims left = {atomic_load(&cell->claims)};
     /* Pairs with the load in helper_is_out(). The cell may be reused at once. */
     atomic_fetch_add(&cell->pushed, 1 + (peer->paths.cannot_write ? PUSH_FAILED : 0));
     /* Said after each chunk, since the receiver may take all the others while we are away. */
     peer_control(peer, FRAME_HELPED, &(struct control){{receive_id}});
-    peer->worker->work++;
     return !peer->paths.cannot_write && left.front < left.back;
 }
 
@@ -132,37 +136,6 @@ static void free_cell(struct op *op) {
     transfer->cell = NO_CELL;
 }
 
-static unsigned size_class(uint64_t size) {
-    unsigned index = 0;
-    for (uint64_t limit = 128 * KIB; size >= limit && index < SIZE_CLASSES - 1; limit *= 4)
-        index++;
-    return index;
-}
-
-/* Of each path. A link is at its speed only after some laps, which takes more runs of less. */
-static unsigned trial_runs(uint64_t size) {
-    return (unsigned)max_u64(4, 24 >> size_class(size));
-}
-
-static void record_trial(struct op *op) {
-    struct transfer *transfer = transfer_of(op);
-    struct trials *trials = &op->peer->paths.classes[size_class(transfer->size)];
-    uint64_t took = worker_now(op->worker) - transfer->trial_start;
-    uint32_t *best = &trials->best[transfer->trial_path];
-    *best = (uint32_t)min_u64(*best, took * 64 / (transfer->size / KIB + 1));
-    trials->chosen =
-        trials->best[PATH_STREAMED] < trials->best[PATH_DIRECT] ? PATH_STREAMED : PATH_DIRECT;
-    if (trials->transfers != PATHS * trial_runs(transfer->size))
-        return;
-    char path[48];
-    (void)snprintf(path, sizeof path, "%s copies near %llu KiB",
-                   trials->chosen == PATH_DIRECT ? "direct" : "pipelined",
-                   (unsigned long long)(transfer->size / KIB));
-    notes_use(&op->peer->notes, path, "at first, direct ones reach %.1f GB/s and pipelined %.1f",
-              65536.0 / (trials->best[PATH_DIRECT] + 1.0),
-              65536.0 / (trials->best[PATH_STREAMED] + 1.0));
-}
-
 static void count_transfer(struct op *op) {
     const struct transfer *transfer = transfer_of(op);
     weft_peer *peer = op->peer;
@@ -186,14 +159,16 @@ static void unpark(weft_peer *peer) {
 static void conclude(struct op *op, weft_status status) {
     struct transfer *transfer = transfer_of(op);
     weft_message *message = transfer->message;
-    if (status == WEFT_OK && transfer->trial_start)
-        record_trial(op);
-    if (transfer->phase == GRANTED)
-        grants_recall(&transfer->grants);
-    else if (status == WEFT_OK && transfer->phase != WAITING)
+    xfer_abort(op->peer, &transfer->requests);
+    if (status == WEFT_OK && transfer->trial.start)
+        xfer_trial_record(op->peer, transfer->size, &transfer->trial);
+    if (transfer->requests.bytes)
+        notes_count(&op->peer->notes, "zero copy", transfer->requests.bytes);
+    if (status == WEFT_OK && transfer->phase != WAITING && transfer->phase != NIC_READING)
         count_transfer(op);
     op->peer->paths.running -= transfer->chose;
-    op->peer->paths.in_trial &= !transfer->trial_start;
+    if (transfer->trial.start)
+        op->peer->paths.in_trial = false;
     list_remove(&op->node);
     free_cell(op);
     worker_stop_timer(op->worker, &transfer->patience);
@@ -206,9 +181,16 @@ static void conclude(struct op *op, weft_status status) {
         transfer->hooks->stopped(op, message, status);
 }
 
-static bool can_read(struct op *op) {
-    return message_ticket(transfer_of(op)->message)->address &&
-           link_has(op->peer->link, LINK_CMA) && !op->span.layout && !op->peer->paths.cannot_read;
+static union remote_body *remote_body_of(struct op *op) {
+    return (union remote_body *)message_body(transfer_of(op)->message);
+}
+
+/* The best path on which the sender has offered the body. */
+static enum xfer_path best_path(struct op *op) {
+    struct transfer *transfer = transfer_of(op);
+    unsigned offered = (message_ticket(transfer->message)->address ? XFER_CMA : 0) |
+                       (transfer->message->bits & WIRE_SHARED ? XFER_GPU_IPC | XFER_NIC : 0);
+    return xfer_choose(op->peer, XFER_MESSAGE, &op->span, transfer->size, offered);
 }
 
 /* A receive that may end early must never have a second writer. */
@@ -234,7 +216,7 @@ static void ask_for_help(struct op *op, union claims claims) {
 static void start_reading(struct op *op, bool with_help) {
     struct transfer *transfer = transfer_of(op);
     union claims claims = {.back = chunk_count(transfer->size)};
-    transfer->phase = READING;
+    transfer->phase = CMA_READING;
     transfer->read_failed = false;
     atomic_store_explicit(&transfer->own_claims, claims.word, memory_order_relaxed);
     if (with_help)
@@ -249,7 +231,7 @@ static void lose_patience(struct timer *timer) {
     if (transfer->landed_seen != op->peer->paths.landed) {
         transfer->landed_seen = op->peer->paths.landed;
         worker_start_timer(op->worker, timer, PATIENCE, lose_patience);
-    } else if (can_read(op)) {
+    } else if (best_path(op) == XFER_CMA) {
         start_reading(op, false);
     }
 }
@@ -269,7 +251,7 @@ static void start_streaming(struct op *op, bool may_take_over) {
         transfer->hooks->whole && !may_take_over && !(message->bits & WIRE_ACK_ARRIVAL);
     peer_control(op->peer, FRAME_CTS,
                  &(struct control){{message_ticket(message)->id, op->id, transfer->from,
-                                    transfer->size, transfer->unanswered, transfer->unasked}});
+                                    transfer->size, transfer->unanswered, transfer->speculative}});
     transfer->landed_seen = op->peer->paths.landed;
     if (may_take_over)
         worker_start_timer(op->worker, &transfer->patience, PATIENCE, lose_patience);
@@ -303,18 +285,13 @@ static void finish_reading(struct op *op) {
 /* One chunk a turn. Returns whether the op has left the queue. */
 static bool read_chunk(struct op *op) {
     struct transfer *transfer = transfer_of(op);
-    struct link *link = op->peer->link;
     uint64_t chunk;
     /* The buffer may have been freed, and a worker reads its own with no kernel to catch that. */
     if (in_doubt(op->peer))
         return false;
     if (claim_front(op, &chunk)) {
-        uint64_t offset = chunk * chunk_size(transfer->size);
         uint64_t address = message_ticket(transfer->message)->address + transfer->from;
-        op->worker->work++;
-        if (offset >= transfer->size ||
-            !link->ops->read(link, op->span.base + transfer->at + offset, address + offset,
-                             min_u64(chunk_size(transfer->size), transfer->size - offset))) {
+        if (!copy_chunk(op, false, op->span.base + transfer->at, address, transfer->size, chunk)) {
             /* A withdrawn buffer may be unmapped, which says nothing of the next one. */
             op->peer->paths.cannot_read = !in_doubt(op->peer);
             transfer->read_failed = true;
@@ -328,111 +305,134 @@ static bool read_chunk(struct op *op) {
     return true;
 }
 
-/* False if it has to wait, because a trial runs alone, or waits for the running ones to end. */
-static bool choose_path(struct op *op, enum path *path) {
+/* Chooses between CMA and the ring. Returns whether the op has left the queue. */
+static bool start_local(struct op *op) {
     struct transfer *transfer = transfer_of(op);
-    struct paths *paths = &op->peer->paths;
-    int setting = op->worker->context->settings.shm_copy;
+    weft_peer *peer = op->peer;
     /* Without a core for each, the sender is mostly away. */
-    if (setting == SHM_COPY_DIRECT || (op->bits & OP_DIRECT) ||
-        op->worker->transports->oversubscribed) {
-        *path = PATH_DIRECT;
+    bool always_cma = op->worker->context->settings.shm_copy == SHM_COPY_DIRECT ||
+                      (op->bits & OP_DIRECT) || op->worker->transports->oversubscribed;
+    if (!always_cma && !xfer_trial_begin(peer, transfer->size, &transfer->trial)) {
+        list_remove(&op->node);
+        list_append(&peer->paths.parked, &op->node);
         return true;
     }
-    struct trials *trials = &paths->classes[size_class(transfer->size)];
-    unsigned turn = trials->transfers % TRIAL_PERIOD;
-    bool trial = turn < PATHS * trial_runs(transfer->size);
-    if (paths->in_trial || (trial && paths->running) || !list_empty(&paths->parked))
-        return false;
-    trials->transfers++;
-    *path = trial ? (enum path)(turn / trial_runs(transfer->size)) : trials->chosen;
-    if (!turn)
-        trials->best[PATH_DIRECT] = trials->best[PATH_STREAMED] = UINT32_MAX;
-    if (trial) {
-        paths->in_trial = true;
-        transfer->trial_path = *path;
-        transfer->trial_start = max_u64(worker_now(op->worker), 1);
+    transfer->chose = true;
+    peer->paths.running++;
+    if (!always_cma && transfer->trial.path == PATH_STREAMED) {
+        start_streaming(op, true);
+        return true;
     }
-    return true;
+    start_reading(op, true);
+    return read_chunk(op);
 }
 
-static bool can_pull(struct op *op) {
-    return (transfer_of(op)->message->bits & WIRE_SHARED) && link_has(op->peer->link, LINK_CMA) &&
-           span_device(&op->span);
-}
-
-/* As read_chunk(), from device to device. */
-static bool pull_chunk(struct op *op) {
+/* As read_chunk(), from GPU to GPU. */
+static bool read_gpu_chunk(struct op *op) {
     struct transfer *transfer = transfer_of(op);
-    uint64_t size = min_u64(transfer->size - transfer->landed, PULL_MAX);
     if (in_doubt(op->peer))
         return false;
-    bool done = device_body_pull(op->peer, (struct shared_body *)message_body(transfer->message),
-                                 transfer->from + transfer->landed, &op->span,
-                                 transfer->at + transfer->landed, size);
-    op->worker->work++;
+    struct xfer xfer = {.op = op, .path = XFER_GPU_IPC, .use = XFER_MESSAGE};
+    struct xfer_remote remote = {.gpu = &remote_body_of(op)->gpu,
+                                 .offset = transfer->from + transfer->landed};
+    uint64_t size = transfer->size - transfer->landed;
+    weft_status status = xfer_add(&xfer, op->span.base + transfer->at + transfer->landed, &remote,
+                                  &size, (struct rdma_position){0});
     fence_full();
-    if (!done || in_doubt(op->peer))
+    transfer->landed += size;
+    if (status != WEFT_OK || in_doubt(op->peer))
         start_streaming(op, false);
-    else if ((transfer->landed += size) == transfer->size)
+    else if (transfer->landed == transfer->size)
         conclude(op, WEFT_OK);
     else
         return false;
     return true;
 }
 
-static bool can_grant(struct op *op) {
+/* ---- By a NIC. `landed` counts the bytes for which reads have been queued. ---- */
+
+/* WEFT_OK if all are queued, WEFT_AGAIN, WEFT_ERR_DENIED if the offer does not have the next byte,
+ * or another error. */
+static weft_status queue_reads(struct op *op) {
     struct transfer *transfer = transfer_of(op);
-    return link_has(op->peer->link, LINK_RDMA) && transfer->size >= GRANTED_MIN &&
-           message_ticket(transfer->message)->address && rdma_suits(&op->span) &&
-           rails_ready(op->peer);
+    const struct rdma_offer *offer = &remote_body_of(op)->nic;
+    struct xfer xfer = {
+        .op = op, .path = XFER_NIC, .use = XFER_MESSAGE, .requests = &transfer->requests};
+    weft_status status = WEFT_OK;
+    while (status == WEFT_OK && transfer->landed < transfer->size) {
+        uint64_t from = transfer->from + transfer->landed;
+        struct xfer_remote remote = {.nic = rdma_offer_target(op->peer->rdma_lanes, offer, from)};
+        uint64_t size =
+            min_u64(transfer->size - transfer->landed, offer->size - (from - offer->offset));
+        status = !remote.nic.lanes
+                     ? WEFT_ERR_DENIED
+                     : xfer_add(&xfer, op->span.base + transfer->at + transfer->landed, &remote,
+                                &size, (struct rdma_position){.offset = transfer->landed});
+        if (status == WEFT_OK)
+            transfer->landed += size;
+    }
+    xfer_post(&xfer);
+    return status;
 }
 
-/* Returns whether the op has no need of the queue. */
-static bool grant(struct op *op) {
+/* The sender ends its last offer when it hears this, so no later transfer may use that one. */
+static void request_offer(struct op *op) {
     struct transfer *transfer = transfer_of(op);
-    enum granting state =
-        grants_advance(op, &transfer->grants, message_ticket(transfer->message)->id,
-                       (uintptr_t)op->span.base + transfer->at - transfer->from);
-    if (state == GRANTING_DONE)
-        conclude(op, WEFT_OK);
-    else if (state == GRANTING_REFUSED)
-        start_streaming(op, false);
-    else if (state == GRANTING_OUT)
-        list_remove(&op->node);
-    else if (list_empty(&op->node))
-        peer_enqueue(op->peer, &op->peer->queues[QUEUE_FETCHES], op);
-    return state != GRANTING_WAITS;
+    remote_body_of(op)->nic = (struct rdma_offer){0};
+    transfer->phase = AWAITING_OFFER;
+    transfer->asked_at = transfer->landed;
+    peer_control(
+        op->peer, FRAME_OFFER_REQUEST,
+        &(struct control){{message_ticket(transfer->message)->id, op->id,
+                           transfer->from + transfer->landed, transfer->size - transfer->landed}});
 }
+
+/* Returns whether the op has no need of the queue. It is pushed again when its reads have ended. */
+static bool read_by_nic(struct op *op) {
+    struct transfer *transfer = transfer_of(op);
+    struct rdma_copy *requests = &transfer->requests;
+    if (requests->failed && !requests->pending) {
+        transfer->landed = requests->retry.offset;
+        requests->failed = false;
+    }
+    weft_status status = requests->failed ? WEFT_OK : queue_reads(op);
+    if (status == WEFT_AGAIN)
+        return false;
+    list_remove(&op->node);
+    if (requests->pending)
+        return true;
+    /* An offer that has brought the transfer no further is the last to be asked for. */
+    if (status == WEFT_OK)
+        conclude(op, WEFT_OK);
+    else if (status == WEFT_ERR_DENIED && transfer->landed != transfer->asked_at &&
+             xfer_lanes_ready(op->peer))
+        request_offer(op);
+    else
+        start_streaming(op, false);
+    return true;
+}
+
+/* ---- The op ---- */
 
 static bool push(struct op *op) {
-    struct paths *paths = &op->peer->paths;
-    if (transfer_of(op)->phase == WAITING && can_grant(op)) {
-        transfer_of(op)->phase = GRANTED;
-        stage_settle(&op->span);
-        grants_start(&transfer_of(op)->grants, transfer_of(op)->from, transfer_of(op)->size);
-    }
-    if (transfer_of(op)->phase == GRANTED)
-        return grant(op);
-    if (transfer_of(op)->phase == READING)
+    struct transfer *transfer = transfer_of(op);
+    if (transfer->phase == NIC_READING)
+        return read_by_nic(op);
+    if (transfer->phase == CMA_READING)
         return read_chunk(op);
-    if (can_pull(op))
-        return pull_chunk(op);
-    enum path path = PATH_STREAMED;
-    bool choice = can_read(op) && op->worker->context->settings.shm_copy != SHM_COPY_PIPELINE;
-    if (choice && !choose_path(op, &path)) {
-        list_remove(&op->node);
-        list_append(&paths->parked, &op->node);
-        return true;
+    enum xfer_path path = best_path(op);
+    if (path == XFER_GPU_IPC)
+        return read_gpu_chunk(op);
+    if (path == XFER_CMA && op->worker->context->settings.shm_copy != SHM_COPY_PIPELINE)
+        return start_local(op);
+    if (path == XFER_NIC && xfer_lanes_ready(op->peer)) {
+        transfer->phase = NIC_READING;
+        transfer->asked_at = UINT64_MAX;
+        stage_settle(&op->span);
+        return read_by_nic(op);
     }
-    transfer_of(op)->chose = choice;
-    paths->running += choice;
-    if (path == PATH_STREAMED) {
-        start_streaming(op, choice);
-        return true;
-    }
-    start_reading(op, true);
-    return read_chunk(op);
+    start_streaming(op, false);
+    return true;
 }
 
 static void *place(struct op *op, uint64_t offset, size_t size) {
@@ -484,7 +484,7 @@ void transfer_start(struct op *op, weft_message *message, uint64_t from, uint64_
     message_ticket(message)->taker = op;
     message_ticket(message)->prefetching = 0;
     if (message_ticket(message)->address == OFFER_SPECULATIVE) {
-        transfer_of(op)->unasked = size == message->length;
+        transfer_of(op)->speculative = size == message->length;
         message_ticket(message)->address = OFFER_NONE;
     }
     if (peer->status != WEFT_OK)
@@ -495,10 +495,8 @@ void transfer_start(struct op *op, weft_message *message, uint64_t from, uint64_
         conclude(op, WEFT_OK);
     else if (!op_number(op, peer))
         conclude(op, WEFT_ERR_NO_MEMORY);
-    else if (can_read(op) || can_pull(op))
-        peer_enqueue(peer, &peer->queues[QUEUE_FETCHES], op);
-    else
-        push(op);
+    else if ((best_path(op) & (XFER_CMA | XFER_GPU_IPC)) || !push(op))
+        peer_enqueue(peer, &peer->queues[QUEUE_FETCHES], op); /* no long copy runs inside a poll */
 }
 
 struct op *transfer_of_speculative(weft_peer *peer, uint64_t send_id) {
@@ -508,7 +506,7 @@ struct op *transfer_of_speculative(weft_peer *peer, uint64_t send_id) {
     struct ticket *ticket = message_ticket(message);
     if (ticket->address == OFFER_SPECULATIVE)
         ticket->address = OFFER_NONE; /* a receive that comes later has missed the start */
-    return ticket->taker && transfer_of(ticket->taker)->unasked ? ticket->taker : NULL;
+    return ticket->taker && transfer_of(ticket->taker)->speculative ? ticket->taker : NULL;
 }
 
 void transfer_abort(struct op *op) {
@@ -533,11 +531,17 @@ void transfer_on_helped(weft_peer *peer, const struct control *frame) {
         finish_reading(op);
 }
 
-void transfer_on_written(weft_peer *peer, const struct control *frame) {
-    struct op *op = op_find(peer, frame->words[0]);
-    if (!op || op->class != &transfer_class || transfer_of(op)->phase != GRANTED)
-        return;
-    grants_on_written(op, &transfer_of(op)->grants, frame);
-    if (peer->status == WEFT_OK)
-        grant(op);
+void transfer_on_offer(weft_peer *peer, uint64_t head, struct cursor frame) {
+    (void)head;
+    struct op *op = op_find(peer, cursor_get(&frame, 8));
+    struct rdma_offer offer;
+    cursor_read(&frame, &offer, sizeof offer);
+    if (frame.bad) {
+        peer_break(peer, "an offer is cut short");
+    } else if (op && op->class == &transfer_class && transfer_of(op)->phase == AWAITING_OFFER) {
+        remote_body_of(op)->nic = offer;
+        transfer_of(op)->phase = NIC_READING;
+        if (!read_by_nic(op))
+            peer_enqueue(peer, &peer->queues[QUEUE_FETCHES], op);
+    }
 }

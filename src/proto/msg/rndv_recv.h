@@ -1,11 +1,13 @@
-/* Fetching a body that is still with its sender. The receiver decides how:
+/* The receiver's side of a rendezvous: fetching a body that is still with its sender. It goes
  *
- *   streamed  the sender pushes it through the link, which on shared memory is a pipelined copy;
- *   direct    the receiver reads chunks from the front while the sender, if it is there, writes
- *             chunks from the back. They claim them from one word on the link's CMA control block;
- *   granted   the sender's NIC writes it in place: see nic_write.h.
+ *   as frames   after a FRAME_CTS. On shared memory that is a pipelined copy;
+ *   by CMA      the receiver reads chunks from the front while the sender, if it is there, writes
+ *               chunks from the back. They claim them from one word of the link's control block;
+ *   by GPU IPC  the receiver maps the sender's allocation and copies from it;
+ *   by a NIC    the receiver reads with the rkeys that came with the envelope. If those have gone
+ *               stale, or cover only a part, it asks for another offer.
  *
- * Where the first two work, each pair of peers times its own transfers and keeps to the faster. */
+ * Only frames need the sender's progress. */
 #pragma once
 
 #include "core/protocol_state.h"
@@ -27,11 +29,11 @@ void transfer_start(struct op *op, weft_message *message, uint64_t from, uint64_
 void transfer_abort(struct op *op);
 /* For stopped(): ends the op with the right sentence. */
 void transfer_fail(struct op *op, weft_message *message, weft_status status);
-void transfer_on_written(weft_peer *peer, const struct control *frame);
-/* The receive for a piece of an unasked body, or NULL if the piece is to be dropped. */
+void transfer_on_offer(weft_peer *peer, uint64_t head, struct cursor frame);
+/* The receive for a piece of a speculative body, or NULL if the piece is to be dropped. */
 struct op *transfer_of_speculative(weft_peer *peer, uint64_t send_id);
 void transfer_on_helped(weft_peer *peer, const struct control *frame);
 
-/* The sender's part of a direct transfer: writes one chunk. Returns whether to call it again. */
-bool transfer_help(weft_peer *peer, uint64_t ticket, uint64_t receive_id, uint64_t to,
-                   const char *from, uint64_t size);
+/* The sender's part of a transfer by CMA: writes one chunk. Returns whether to call it again. */
+bool transfer_help(struct op *send, uint64_t ticket, uint64_t receive_id, uint64_t to, char *from,
+                   uint64_t size);
