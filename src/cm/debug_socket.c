@@ -78,7 +78,7 @@ void inquiry_answer(int *fd, uint64_t worker, const weft_fact *fact) {
         fd_close(fd);
 }
 
-/* `fd` is the asker's socket, or -1 for a checkup. */
+/* `fd` is the asker's socket, or -1 for the periodic check for stalled waits. */
 static void ask_workers(struct cm *cm, int fd) {
     uint64_t id = fd < 0 ? QUEUED_MAX : cm->inquiries.count++ % QUEUED_MAX;
     for (size_t i = 0; i < cm->cm_workers.capacity; i++) {
@@ -104,7 +104,8 @@ static void ask_workers(struct cm *cm, int fd) {
     }
 }
 
-/* Their askers have given up. Each holds a descriptor, and would have teams call their rolls. */
+/* Drops the inquiries whose askers have timed out. Each holds a descriptor, and would still make
+ * teams query their members. */
 static void retract_inquiries(struct timer *timer) {
     struct cm *cm = CONTAINER_OF(timer, struct cm, inquiries.expiry);
     for (size_t i = 0; i < cm->cm_workers.capacity; i++)

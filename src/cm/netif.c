@@ -119,7 +119,8 @@ static bool is_ip(const struct ifaddrs *found) {
            (found->ifa_addr->sa_family == AF_INET || found->ifa_addr->sa_family == AF_INET6);
 }
 
-/* Equals keep the kernel's order, so that all contexts of a host make the same list. */
+/* Addresses of equal rank keep the kernel's order, so that all contexts of a host make the same
+ * list. */
 static void insert_by_rank(struct machine *machine, const struct machine_ip *entry) {
     size_t at = machine->ip_count++;
     for (; at && machine->ips[at - 1].rank > entry->rank; at--)
