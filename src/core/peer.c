@@ -163,7 +163,7 @@ void peer_dial(weft_peer *peer) {
     peer->dialled = true;
     map_remove(&peer->worker->abandoned, peer->identity);
     struct transport_set *transports = peer->worker->transports;
-    weft_status status = transports->ops->dial(transports, &peer->address);
+    weft_status status = transports->ops->connect(transports, &peer->address);
     if (status != WEFT_OK)
         peer_end(peer, status, weft_last_error());
 }

@@ -24,13 +24,13 @@ void linger_add_poll_set(struct poll_set *poll_set) {
     }
     fd_end(-1);
     pthread_mutex_lock(&poll_sets_lock);
-    list_append(&poll_sets, &poll_set->living);
+    list_append(&poll_sets, &poll_set->node);
     pthread_mutex_unlock(&poll_sets_lock);
 }
 
 void linger_remove_poll_set(struct poll_set *poll_set) {
     pthread_mutex_lock(&poll_sets_lock);
-    list_remove(&poll_set->living);
+    list_remove(&poll_set->node);
     pthread_mutex_unlock(&poll_sets_lock);
 }
 
@@ -38,13 +38,13 @@ static bool in_this_process(uint64_t identity) {
     bool found = false;
     pthread_mutex_lock(&poll_sets_lock);
     LIST_EACH (node, &poll_sets)
-        found |= address_identity(
-                     &CONTAINER_OF(node, struct poll_set, living)->transports.address) == identity;
+        found |= address_identity(&CONTAINER_OF(node, struct poll_set, node)->transports.address) ==
+                 identity;
     pthread_mutex_unlock(&poll_sets_lock);
     return found;
 }
 
-/* A stranger could keep us for ever, and a worker of this process may belong to the very thread
+/* A keyless peer could keep us for ever, and a worker of this process may belong to the very thread
  * that waits. */
 struct link_linger linger_for(const struct poll_set *poll_set,
                               const struct connection *connection) {
@@ -100,7 +100,7 @@ static bool try_lock(pthread_mutex_t *lock) {
 static bool all_safe(uint64_t waited) {
     bool all = true;
     LIST_EACH (node, &poll_sets) {
-        struct poll_set *poll_set = CONTAINER_OF(node, struct poll_set, living);
+        struct poll_set *poll_set = CONTAINER_OF(node, struct poll_set, node);
         for (unsigned i = 0; i < poll_set->iface_count; i++) {
             struct iface *iface = poll_set->ifaces[i];
             if (iface->transport->safe_at_exit && try_lock(iface->lock)) {
@@ -121,7 +121,7 @@ __attribute__((destructor)) static void linger_at_exit(void) {
     while (!all_safe(clock_now() - start))
         linger_pause(start);
     LIST_EACH (node, &poll_sets) {
-        struct poll_set *poll_set = CONTAINER_OF(node, struct poll_set, living);
+        struct poll_set *poll_set = CONTAINER_OF(node, struct poll_set, node);
         for (unsigned i = 0; i < poll_set->iface_count; i++) {
             struct iface *iface = poll_set->ifaces[i];
             if (iface->transport->halt_at_exit && try_lock(iface->lock)) {

@@ -3,7 +3,7 @@
 
 #include "transport/poll_set_state.h"
 
-/* Between these two calls, the exit of the process waits for the host's links. */
+/* Between these two calls, the exit of the process waits for the poll set's links. */
 void linger_add_poll_set(struct poll_set *poll_set);
 void linger_remove_poll_set(struct poll_set *poll_set);
 /* Makes that wait come before libraries that are loaded by now are taken apart. */

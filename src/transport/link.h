@@ -1,7 +1,7 @@
 /* All that protocols know of transports. A link moves ordered, reliable frames to one peer. A
  * transport set is one worker's set of links, with its clock and its way to sleep. Only the
  * worker's owner calls these, wake() and sleep() aside. The sink is called only from poll(); it may
- * send and dial, but it may not close a link or poll. */
+ * send and connect, but it may not close a link or poll. */
 #pragma once
 
 #include <stdatomic.h>
@@ -24,8 +24,7 @@ enum { LINK_MIN_FRAME = 16 << 10, CMA_SLOTS = 16 };
 /* The top 16 bits of the ids of bodies, and of the first words of frames, that striping keeps. */
 enum { LINK_RESERVED = 0xfffe };
 
-/* Words that both ends of a link with direct access can reach: one CMA control block for each
- * direction. */
+/* Shared by both ends of a link with LINK_CMA. There is one for each direction. */
 struct cma_control {
     APART _Atomic uint64_t generation;
     struct cma_slot {
@@ -76,8 +75,8 @@ struct link_ops {
     /* Copies from or to the peer's memory, all of it or false. With LINK_CMA. */
     bool (*read)(struct link *link, void *to, uint64_t from, size_t size);
     bool (*write)(struct link *link, uint64_t to, const void *from, size_t size);
-    /* Makes the peer's write() fail from now on, and says whether one that had begun must be over.
-     * If not, it has slept a little. With LINK_CMA. */
+    /* With LINK_CMA: makes the peer's write() fail from now on. Returns true once no write that
+     * began earlier can still land. Otherwise it sleeps for a moment, and the caller asks again. */
     bool (*bar)(struct link *link);
     /* Frees the link, now or after it has lingered. What was committed still arrives; then the
      * peer's link ends, with WEFT_ERR_PEER_CLOSED after a goodbye and WEFT_ERR_PEER_LOST otherwise.
@@ -114,12 +113,11 @@ struct link {
     /* With LINK_SHARED_MEMORY: not 0 once the peer has said goodbye. A later poll reports it. */
     const _Atomic uint32_t *goodbye;
     /* With LINK_RDMA: devices of ours, of which each reaches the peer's with the same index. They
-     * outlast the transport set.
-     */
+     * outlast the transport set. */
     struct nic_device *const *devices;
     unsigned device_count;
     uint64_t identity;
-    const char *where; /* for sentences: "pid 412" or "10.0.0.2:4100" */
+    const char *where; /* for messages: "pid 412" or "10.0.0.2:4100" */
     /* The connection's until linked(), then the peer's, and NULL in close(). */
     struct notes *notes;
     /* For transport/tcp/stripe.h, on links that can be striped. */
@@ -160,7 +158,7 @@ static inline bool link_peer_may_be_alive(weft_status status) {
 }
 
 struct transport_sink {
-    /* A link, dialled or accepted. There is at most one for each identity until it is closed.
+    /* A link, whichever side connected. There is at most one for each identity until it is closed.
      * Returning false refuses it, and the transport set closes it. */
     bool (*linked)(void *owner, struct link *link);
     void (*unreachable)(void *owner, uint64_t identity, weft_status status, const char *why);
@@ -178,7 +176,7 @@ struct transport_sink {
 
 struct transport_set_ops {
     /* Ends in linked() or unreachable(), unless it fails here. */
-    weft_status (*dial)(struct transport_set *transports, const weft_address *address);
+    weft_status (*connect)(struct transport_set *transports, const weft_address *address);
     /* A bounded amount of work. Returns 0 if there was none. */
     unsigned (*poll)(struct transport_set *transports);
     /* While `batching`: sends at once what has been held back, since no more is about to follow. */
@@ -198,8 +196,8 @@ struct transport_set_ops {
 
 struct transport_set {
     const struct transport_set_ops *ops;
-    const struct transport_sink
-        *sink; /* this and `owner` are set by the owner before the first poll */
+    /* The owner sets these two before the first poll. */
+    const struct transport_sink *sink;
     void *owner;
     weft_address address;
     struct cm_worker *cm_worker; /* NULL in a simulation */

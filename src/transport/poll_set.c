@@ -103,7 +103,7 @@ static COLD unsigned take_events(struct poll_set *poll_set) {
         work++;
     }
     for (struct event *event; (event = cm_worker_next_event(transports->cm_worker));) {
-        work += event->kind != EVENT_INQUIRY; /* which is to end no weft_worker_wait() */
+        work += event->kind != EVENT_INQUIRY; /* which must not end a weft_worker_wait() */
         if (event->kind == EVENT_CONNECTED)
             open_link(poll_set, event->identity, event->connection);
         else if (event->kind == EVENT_UNREACHABLE)
@@ -159,7 +159,7 @@ static void flush(struct transport_set *transports) {
     }
 }
 
-static weft_status dial(struct transport_set *transports, const weft_address *address) {
+static weft_status connect_to(struct transport_set *transports, const weft_address *address) {
     struct poll_set *poll_set = poll_set_of(transports);
     if (address_identity(address) != address_identity(&transports->address))
         return cm_worker_connect(transports->cm_worker, address);
@@ -306,7 +306,7 @@ static weft_status open_ifaces(struct poll_set *poll_set, const struct transport
 
 weft_status poll_set_open(struct cm *cm, const struct settings *settings,
                           struct transport_set **transports) {
-    static const struct transport_set_ops ops = {.dial = dial,
+    static const struct transport_set_ops ops = {.connect = connect_to,
                                                  .poll = poll_transports,
                                                  .flush = flush,
                                                  .now = now,

@@ -15,7 +15,7 @@
 struct poll_set {
     struct transport_set transports;
     _Atomic bool attention; /* the async thread has queued an event */
-    bool wants_self;        /* the worker has dialled itself */
+    bool wants_self;        /* the worker is connecting to itself */
     uint32_t polls;
     unsigned remote_count; /* of links that are not local */
     unsigned remote_pause; /* polls to come that need not look at those */
@@ -25,7 +25,7 @@ struct poll_set {
     struct iface *ifaces[TRANSPORTS_MAX];
     unsigned iface_count;
     struct oversubscription oversubscription;
-    struct list living; /* in linger.c's list of the process's poll sets */
+    struct list node; /* in linger.c's list of the process's poll sets */
     const struct settings *settings;
     int wake_fd, timer_fd;
     uint64_t timer_deadline;

@@ -1,4 +1,4 @@
-/* publish(), shm_poll() and shm_arm() of src/transport/shm/link.c. A reader that polls rings, stops polling
+/* publish(), poll_links() and arm() of src/transport/shm/link.c. A reader that polls rings, stops polling
  * them and sleeps at any moment is woken for every frame. */
 #define THREADS (1 + WRITERS)
 #define PLACES (2 + 2 * WRITERS)

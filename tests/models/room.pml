@@ -1,4 +1,4 @@
-/* report() and shm_arm() of src/transport/shm/link.c. A writer that sleeps for room in a ring of one frame
+/* report() and arm() of src/transport/shm/link.c. A writer that sleeps for room in a ring of one frame
  * is woken each time that the reader has made some. */
 #define THREADS 2
 #define PLACES 5

@@ -246,7 +246,7 @@ static void net_close(struct transport_set *transports) {
     timer_stop(&node->sim->timers, &node->alarm);
 }
 
-static const struct transport_set_ops transport_set_ops = {.dial = net_dial,
+static const struct transport_set_ops transport_set_ops = {.connect = net_dial,
                                                            .poll = net_poll,
                                                            .now = net_now,
                                                            .arm = net_arm,

@@ -1,9 +1,10 @@
-/* The one suite that every transport passes: the contract of transport/link.h. Side A dials side B.
+/* The one suite that every transport passes: the contract of transport/link.h. A connects to B.
  * On "self" they are the same side. */
 #include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -21,7 +22,7 @@ static const char *const all[] = {"self", "shm",         "tcp",      "tcp-encryp
 static const char *const between_two[] = {"shm", "tcp",         "tcp-encrypted",
                                           "sim", "verbs-model", "verbs-odd"};
 static const char *const between_processes[] = {"shm", "tcp", "tcp-encrypted"};
-static const char *const with_boards[] = {"shm", "sim"};
+static const char *const with_cma[] = {"shm", "sim"};
 /* Such a test has "socket" in its name, so that TEST_NETWORK leaves it out. */
 static const char *const only_tcp[] = {"tcp"};
 
@@ -215,8 +216,8 @@ static void side_wait(struct side *side) {
         side->transports->ops->sleep(side->transports);
 }
 
-static void dial(struct side *from, const weft_address *address) {
-    assert_ok(from->transports->ops->dial(from->transports, address));
+static void connect_to(struct side *from, const weft_address *address) {
+    assert_ok(from->transports->ops->connect(from->transports, address));
 }
 
 static void open_both(void) {
@@ -240,7 +241,7 @@ static void open_both(void) {
 
 static void connect_both(void) {
     open_both();
-    dial(a, &b->transports->address);
+    connect_to(a, &b->transports->address);
     while (!a->link || !b->link)
         poll_both();
 }
@@ -273,10 +274,10 @@ TEST_EACH(both_ends_describe_the_same_link, all) {
     close_both();
 }
 
-TEST_EACH(dials_from_both_sides_make_one_link, between_two) {
+TEST_EACH(connects_from_both_sides_make_one_link, between_two) {
     open_both();
-    dial(a, &b->transports->address);
-    dial(b, &a->transports->address);
+    connect_to(a, &b->transports->address);
+    connect_to(b, &a->transports->address);
     while (!a->link || !b->link)
         poll_both();
     assert_true(try_send(a) && try_send(b));
@@ -286,11 +287,11 @@ TEST_EACH(dials_from_both_sides_make_one_link, between_two) {
     close_both();
 }
 
-TEST_EACH(dial_of_an_unknown_identity_fails_with_a_cause, between_two) {
+TEST_EACH(connect_to_an_unknown_identity_fails_with_a_cause, between_two) {
     open_both();
     weft_address address = b->transports->address;
     address.bytes[ADDRESS_IDENTITY_AT] ^= 1;
-    dial(a, &address);
+    connect_to(a, &address);
     while (!a->unreachable)
         side_wait(a);
     assert_null(a->link);
@@ -300,7 +301,7 @@ TEST_EACH(dial_of_an_unknown_identity_fails_with_a_cause, between_two) {
 TEST_EACH(refused_link_ends_at_the_other_side, between_two) {
     open_both();
     b->refuses_links = true;
-    dial(a, &b->transports->address);
+    connect_to(a, &b->transports->address);
     while (!a->ending)
         poll_both();
     assert_int_equal(b->links_made, 1);
@@ -396,12 +397,12 @@ TEST_EACH(body_that_follows_another_on_a_socket_lands_in_place_but_for_its_start
     close_both();
 }
 
-TEST_EACH(direct_access_reaches_the_peers_memory_and_boards, with_boards) {
+TEST_EACH(cma_reaches_the_peers_memory_and_control_blocks, with_cma) {
     if (strcmp(test_variant(), "shm") == 0)
         test_skip_under_qemu_user("has no process_vm_readv");
     connect_both();
     if (!link_has(a->link, LINK_CMA))
-        test_skip("this system denies direct access between processes");
+        test_skip("this system denies CMA between processes");
     a->link->cma_out->cells[CMA_SLOTS - 1].pushed = 5;
     b->link->cma_out->generation = 6;
     assert_int_equal(b->link->cma_in->cells[CMA_SLOTS - 1].pushed, 5);
@@ -513,8 +514,8 @@ TEST_EACH(write_to_a_socket_inside_a_burst_leaves_one_word_behind, only_tcp) {
     close_both();
 }
 
-/* The tick slows down while the socket is full, and the owner finds the room first. */
-TEST_EACH(what_a_socket_was_not_given_does_not_wait_for_a_slow_tick, only_tcp) {
+/* Async progress slows down while the socket is full, and the owner finds the room first. */
+TEST_EACH(what_a_socket_was_not_given_does_not_wait_for_slow_async_progress, only_tcp) {
     connect_both();
     struct tcp_link *tcp = tcp_of(a->link);
     struct tcp_links *links = tcp->links;
@@ -568,6 +569,19 @@ TEST_EACH(goodbye_comes_after_all_that_was_committed, between_two) {
     close_both();
 }
 
+/* The peer is alive and answers, so this is neither a death nor silence. */
+TEST_EACH(bad_pointer_given_to_a_socket_breaks_the_link, only_tcp) {
+    connect_both();
+    void *unreadable = mmap(NULL, MIB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    assert_true(unreadable != MAP_FAILED);
+    assert_int_equal(a->link->ops->send_body(a->link, BODY_ID, 0, unreadable, MIB), 0);
+    while (!a->ending)
+        side_poll(a);
+    assert_int_equal(a->ending, LINK_BROKEN);
+    munmap(unreadable, MIB);
+    close_both();
+}
+
 TEST_EACH(close_without_goodbye_is_a_loss_after_all_that_was_committed, between_two) {
     close_a_full_link(false);
     assert_status(b->ending, WEFT_ERR_PEER_LOST);
@@ -595,7 +609,7 @@ TEST_EACH(new_link_can_follow_one_that_both_sides_closed, between_two) {
         side_wait(b);
     link_close(b, true);
     b->ending = WEFT_OK;
-    dial(a, &b->transports->address);
+    connect_to(a, &b->transports->address);
     while (!a->link || !b->link)
         poll_both();
     exchange_frames(10);
@@ -607,7 +621,7 @@ static void send_and_end(int rank, void *killed) {
     weft_address addresses[2];
     side_open(a);
     ranks_share(&a->transports->address, sizeof addresses[0], addresses);
-    dial(a, &addresses[1 - rank]);
+    connect_to(a, &addresses[1 - rank]);
     while (!a->link)
         side_wait(a);
     uint64_t count = killed ? 1 : 5000;

@@ -6,7 +6,7 @@
 #include "transport/linger.h"
 #include "transport/shm/link.h"
 
-/* An owner that polls sends its backlog itself, and mostly before the first tick. */
+/* An owner that polls sends its backlog itself, and mostly before async progress first runs. */
 #define FIRST_PAUSE (4 * MILLISECOND)
 
 /* With the lock held. Returns whether any frame went. */
@@ -135,7 +135,7 @@ uint64_t shm_async_progress(struct iface *iface, uint64_t now) {
     pthread_mutex_lock(&links->lock);
     uint64_t pause =
         advance_all(links, now) ? ASYNC_PAUSE : min_u64(2 * links->pause, ASYNC_PAUSE_MAX);
-    /* One more tick follows the last backlog, so that the next need not ask for one. */
+    /* One more round follows the last backlog, so that the next backlog need not ask for one. */
     bool needed = !list_empty(&links->backlogged) || pause == FIRST_PAUSE;
     links->pause = needed ? pause : 0;
     pthread_mutex_unlock(&links->lock);

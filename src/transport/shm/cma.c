@@ -10,29 +10,29 @@
 #include "base/clock.h"
 #include "transport/link.h"
 
-struct cookie cma_cookie(uint64_t *home) {
+struct cma_cookie cma_cookie(uint64_t *home) {
     randombytes_buf(home, sizeof *home);
-    return (struct cookie){*home, (uintptr_t)home};
+    return (struct cma_cookie){*home, (uintptr_t)home};
 }
 
 /* Whether the peer has died, replaced its program or hung up, or does within that time. */
-static bool gone(const struct direct *direct, int milliseconds) {
-    struct pollfd signs[] = {{.fd = direct->connection->socket, .events = POLLRDHUP},
-                             {.fd = direct->connection->pidfd, .events = POLLIN}};
+static bool gone(const struct cma_peer *peer, int milliseconds) {
+    struct pollfd signs[] = {{.fd = peer->connection->socket, .events = POLLRDHUP},
+                             {.fd = peer->connection->pidfd, .events = POLLIN}};
     return poll(signs, COUNT_OF(signs), milliseconds) > 0;
 }
 
-static bool refused(const struct direct *direct, const char *cause) {
-    const struct link *link = direct->connection->link;
+static bool refused(const struct cma_peer *peer, const char *cause) {
+    const struct link *link = peer->connection->link;
     notes_skip(link ? link->notes : NULL, "direct copies", "%s, so large messages are pipelined",
                cause);
     return false;
 }
 
 /* The kernel may stop short, as it does at 2 GiB. A write goes to the second entry of `target`. */
-static bool copy(const struct direct *direct, void *ours, uint64_t theirs, size_t size,
+static bool copy(const struct cma_peer *peer, void *ours, uint64_t theirs, size_t size,
                  struct iovec *target) {
-    pid_t pid = direct->connection->pid;
+    pid_t pid = peer->connection->pid;
     for (size_t done = 0; done < size;) {
         struct iovec local = {(char *)ours + done, size - done};
         struct iovec remote = {(void *)(uintptr_t)(theirs + done), size - done};
@@ -41,40 +41,41 @@ static bool copy(const struct direct *direct, void *ours, uint64_t theirs, size_
         ssize_t copied = target ? process_vm_writev(pid, &local, 1, target, 2, 0)
                                 : process_vm_readv(pid, &local, 1, &remote, 1, 0);
         if (copied <= 0)
-            return refused(direct, strerror(errno));
+            return refused(peer, strerror(errno));
         done += (size_t)copied;
     }
     return true;
 }
 
-static bool prove(struct direct *direct) {
+static bool check_cookie(struct cma_peer *peer) {
     uint64_t seen = 0;
-    if (direct->proven)
+    if (peer->proven)
         return true;
-    if (!direct->connection->pid)
-        return refused(direct, "it has no PID here");
-    if (!copy(direct, &seen, direct->cookie.address, sizeof seen, NULL))
+    if (!peer->connection->pid)
+        return refused(peer, "it has no PID here");
+    if (!copy(peer, &seen, peer->cookie.address, sizeof seen, NULL))
         return false;
-    direct->proven = seen == direct->cookie.value;
-    return direct->proven || refused(direct, "its PID leads to another process");
+    peer->proven = seen == peer->cookie.value;
+    return peer->proven || refused(peer, "its PID leads to another process");
 }
 
-bool cma_read(struct direct *direct, void *to, uint64_t from, size_t size) {
-    return prove(direct) && copy(direct, to, from, size, NULL) && !gone(direct, 0);
+bool cma_read(struct cma_peer *peer, void *to, uint64_t from, size_t size) {
+    return check_cookie(peer) && copy(peer, to, from, size, NULL) && !gone(peer, 0);
 }
 
-/* The kernel reads the list of targets from shared memory. Its first entry is empty until the peer
- * spoils it, so that bars even a writer that is stopped just before the call. */
-bool cma_write(struct direct *direct, uint64_t to, const void *from, size_t size) {
-    const struct link *link = direct->connection->link;
-    return prove(direct) && !gone(direct, 0) &&
-           copy(direct, (void *)from, to, size, link->cma_out->target);
+/* The kernel reads the list of targets from shared memory. Its first entry is empty until the
+ * peer's cma_revoke() gives it an invalid length, which fails the call even for a writer that was
+ * stopped just before making it. */
+bool cma_write(struct cma_peer *peer, uint64_t to, const void *from, size_t size) {
+    const struct link *link = peer->connection->link;
+    return check_cookie(peer) && !gone(peer, 0) &&
+           copy(peer, (void *)from, to, size, link->cma_out->target);
 }
 
-bool cma_revoke(struct direct *direct, uint64_t patience) {
-    const struct link *link = direct->connection->link;
+bool cma_revoke(struct cma_peer *peer, uint64_t patience) {
+    const struct link *link = peer->connection->link;
     link->cma_in->target[0].iov_len = SIZE_MAX;
-    if (!direct->barred_at)
-        direct->barred_at = clock_now();
-    return gone(direct, 1) || clock_now() - direct->barred_at > max_u64(patience, SECOND);
+    if (!peer->revoked_at)
+        peer->revoked_at = clock_now();
+    return gone(peer, 1) || clock_now() - peer->revoked_at > max_u64(patience, SECOND);
 }

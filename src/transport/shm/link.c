@@ -1,5 +1,6 @@
-/* Links in memory. A writer rings the reader's doorbell after each frame, unless the reader has
- * said that it polls this ring. Only taking that back needs a fence, and the reader pays for it. */
+/* Links in shared memory. A writer rings the reader's doorbell after each frame, unless the reader
+ * polls this ring, which is then "hot". Only cooling a ring needs a fence, which the reader pays.
+ */
 #include "transport/shm/link.h"
 
 #include <errno.h>
@@ -23,8 +24,8 @@ enum {
     FRAMES_PER_POLL = 64,
     FRAMES_OF_BACKLOG = 3,
     PREFETCHED_MAX = 2048,
-    VISITS_TO_HEAT = 4, /* with no sleep between, so that an event loop pays for no fences */
-    HOT_UNSWEPT = 2,    /* so few hot links cost too little to be worth a fence */
+    HITS_TO_HEAT = 4, /* with no sleep between, so that an event loop pays for no fences */
+    HOT_UNSWEPT = 2,  /* so few hot links cost too little to be worth a fence */
 };
 
 static uint64_t bit_of(uint64_t identity) {
@@ -32,21 +33,6 @@ static uint64_t bit_of(uint64_t identity) {
 }
 
 /* ---- Sending ---- */
-
-/* The raise of `rung` and the look at `asleep` pair with their opposites in arm(). Other
- * writers are excused only once the byte has gone: the sleeper may have closed this link, or we may
- * die. */
-NOINLINE void shm_ring_doorbell(struct shm_link *shm) {
-    atomic_fetch_or(&shm->doorbell->rung, shm->our_bit);
-    uint64_t sleep = atomic_load(&shm->doorbell->asleep);
-    if (!sleep)
-        return;
-    if (!shm->connection)
-        poll_set_wake(shm->poll_set);
-    else if (send(shm->connection->socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) != 1)
-        return;
-    atomic_compare_exchange_strong(&shm->doorbell->asleep, &sleep, 0);
-}
 
 static ALWAYS_INLINE void publish(struct shm_link *shm, uint32_t size) {
     bool share = shm->sent_in == shm->poll_set->polls && size <= RING_SLOT_ROOM;
@@ -57,11 +43,6 @@ static ALWAYS_INLINE void publish(struct shm_link *shm, uint32_t size) {
     fence_light(shm->fenced); /* pairs with fence_peers() */
     if (UNLIKELY(!atomic_load_explicit(&shm->out.ring->polled, memory_order_relaxed)))
         shm_ring_doorbell(shm);
-}
-
-void shm_await_room(struct shm_link *shm) {
-    if (list_empty(&shm->refused))
-        list_append(&shm->links->refused, &shm->refused);
 }
 
 static NOINLINE bool find_room(struct shm_link *shm, uint32_t size) {
@@ -144,7 +125,7 @@ static NOINLINE void deliver_beside(struct shm_link *shm, uint32_t word) {
         return;
     }
     const char *bytes = ring_bytes(&shm->in, size);
-    /* Or they would be asked for only once the frame's head has come. */
+    /* Otherwise the later lines would be fetched only after the sink has read the frame's head. */
     for (uint32_t at = 0; at < size && at < PREFETCHED_MAX; at += 64)
         __builtin_prefetch(bytes + at);
     ring_pass_bytes(&shm->in, size);
@@ -169,7 +150,7 @@ static ALWAYS_INLINE bool has_frame(const struct shm_link *shm, uint32_t *size) 
     return ring_peek(&shm->in, size) && LIKELY(!shm->ended);
 }
 
-/* From the slot that has been peeked at. */
+/* Delivers frames, starting with the one of this size that has_frame() has found. */
 static ALWAYS_INLINE unsigned drain(struct shm_link *shm, uint32_t size) {
     void (*frame)(struct link *, const void *, size_t) = shm->poll_set->transports.sink->frame;
     unsigned count = 0;
@@ -191,18 +172,19 @@ static ALWAYS_INLINE unsigned drain(struct shm_link *shm, uint32_t size) {
     return count;
 }
 
+/* Makes the link hot, if it has had frames often enough. */
 static void heat(struct shm_link *shm) {
     struct shm_links *links = shm->links;
-    shm->visits = shm->visits_since == shm->poll_set->arms ? shm->visits + 1 : 1;
-    shm->visits_since = shm->poll_set->arms;
-    if (shm->visits < VISITS_TO_HEAT || links->iface.hot_count == SHM_HOT_MAX)
+    shm->hits = shm->hits_since == shm->poll_set->arms ? shm->hits + 1 : 1;
+    shm->hits_since = shm->poll_set->arms;
+    if (shm->hits < HITS_TO_HEAT || links->iface.hot_count == SHM_HOT_MAX)
         return;
     shm->hot = true;
     links->hot[links->iface.hot_count++] = shm;
     atomic_store_explicit(&shm->in.ring->polled, 1, memory_order_relaxed);
 }
 
-static NOINLINE unsigned answer_doorbell(struct shm_links *links) {
+static NOINLINE unsigned poll_doorbell(struct shm_links *links) {
     uint64_t bits = links->due;
     unsigned work = 0;
     links->due = 0;
@@ -231,7 +213,7 @@ static unsigned poll_links(struct poll_set *poll_set) {
             work += drain(links->hot[i], size);
     }
     if (UNLIKELY(links->due | atomic_load_explicit(&links->doorbell->rung, memory_order_relaxed)))
-        work += answer_doorbell(links);
+        work += poll_doorbell(links);
     return work;
 }
 
@@ -254,13 +236,13 @@ static void fence_peers(void) {
         nanosleep(&(struct timespec){.tv_nsec = MILLISECOND}, NULL);
 }
 
-/* Its ring gets one more look, which must come after fence_peers(). */
+/* Stops polling a hot link. Its ring gets one more look, which must come after fence_peers(). */
 static void cool(struct shm_links *links, unsigned index) {
     struct shm_link *shm = links->hot[index];
     links->hot[index] = links->hot[--links->iface.hot_count];
     links->due |= bit_of(shm->link.identity);
     shm->hot = false;
-    shm->visits = 0;
+    shm->hits = 0;
     atomic_store_explicit(&shm->in.ring->polled, 0, memory_order_relaxed);
 }
 
@@ -321,18 +303,18 @@ static void clear_source(struct source *source) {
         poll_set_watch(shm->poll_set, EPOLL_CTL_DEL, shm->connection->socket, 0, NULL);
 }
 
-/* ---- Direct access ---- */
+/* ---- CMA ---- */
 
 static bool read_peer(struct link *link, void *to, uint64_t from, size_t size) {
-    return cma_read(&shm_of(link)->direct, to, from, size);
+    return cma_read(&shm_of(link)->cma, to, from, size);
 }
 
 static bool write_peer(struct link *link, uint64_t to, const void *from, size_t size) {
-    return cma_write(&shm_of(link)->direct, to, from, size);
+    return cma_write(&shm_of(link)->cma, to, from, size);
 }
 
 static bool revoke_peer(struct link *link) {
-    return cma_revoke(&shm_of(link)->direct, shm_of(link)->poll_set->settings->linger_ns);
+    return cma_revoke(&shm_of(link)->cma, shm_of(link)->poll_set->settings->linger_ns);
 }
 
 static bool read_self(struct link *link, void *to, uint64_t from, size_t size) {
@@ -351,21 +333,6 @@ static bool revoke_self(struct link *link) {
 }
 
 /* ---- Opening and closing ---- */
-
-static void shm_link_free(struct shm_link *shm) {
-    segment_unmap(shm->pair, shm->pair_size);
-    if (shm->connection)
-        segment_unmap(shm->doorbell, shm->doorbell_size);
-    free(shm);
-}
-
-void shm_hang_up(struct shm_link *shm) {
-    if (shm->connection) {
-        shutdown(shm->connection->socket, SHUT_RDWR); /* a child may hold the socket too */
-        cm_worker_hang_up(shm->poll_set->transports.cm_worker, shm->connection);
-    }
-    shm_link_free(shm);
-}
 
 static void close_link(struct link *link, bool goodbye) {
     struct shm_link *shm = shm_of(link);
@@ -413,7 +380,7 @@ static weft_status attach(struct shm_link *shm, struct connection *connection) {
     fd_close(&connection->pair_fd);
     fd_close(&connection->doorbell_fd);
     connection->link = &shm->link;
-    shm->direct = (struct direct){.connection = connection, .cookie = shm->doorbell->cookie};
+    shm->cma = (struct cma_peer){.connection = connection, .cookie = shm->doorbell->cookie};
     return WEFT_OK;
 }
 
@@ -452,7 +419,7 @@ static weft_status open_link(struct iface *iface, struct connection *connection)
     shm->fenced = shm->doorbell->fences;
     shm->claims = connection && lines_want_claims();
     if (!connection ||
-        (connection->trusted && poll_set->settings->cma && shm->direct.cookie.address)) {
+        (connection->trusted && poll_set->settings->cma && shm->cma.cookie.address)) {
         shm->link.capabilities |= LINK_CMA;
         shm->link.cma_out = &shm->pair->cma_controls[out];
         shm->link.cma_in = &shm->pair->cma_controls[in];

@@ -13,7 +13,7 @@ struct doorbell {
     _Atomic uint64_t asleep; /* the number of this sleep, until a byte is on a pair's socket */
     APART bool fences;       /* the worker's heavy fences reach other processes */
     _Atomic bool exiting;    /* its process is, so it reads no more */
-    struct cookie cookie;
+    struct cma_cookie cookie;
 };
 
 /* Hot links are looked at in each poll, and the others when their bit is rung. */
@@ -34,7 +34,7 @@ struct shm_links {
     uint64_t pause;         /* between rounds of async progress; 0 while there are none */
 };
 
-/* The side that dialled writes the first ring. */
+/* The side that connected writes the first ring. */
 struct pair {
     struct cma_control cma_controls[2];
     struct ring rings[2];
@@ -43,13 +43,13 @@ struct pair {
 struct shm_link {
     struct link link;
     struct ring_end out, in;
-    uint32_t sent_in; /* the host's count of polls */
+    uint32_t sent_in; /* the poll set's `polls` at the last send */
     bool fenced;      /* the peer's heavy fences reach us */
     bool claims;      /* see lines_want_claims() */
     bool hot, ended;
     uint32_t slots_at_sweep;
-    unsigned visits;
-    uint64_t visits_since; /* the host's count of arms */
+    unsigned hits;       /* polls that found frames since the last sleep */
+    uint64_t hits_since; /* the poll set's `arms` at the last of those */
 
     struct poll_set *poll_set;
     struct shm_links *links;
@@ -57,7 +57,7 @@ struct shm_link {
     uint64_t our_bit;
     struct list by_bit, refused;
     struct source source;
-    struct direct direct;
+    struct cma_peer cma;
     struct connection *connection; /* NULL for "self" */
     struct pair *pair;
     uint64_t pair_size, doorbell_size;
@@ -77,11 +77,12 @@ static inline struct shm_links *shm_links_of(struct iface *iface) {
     return CONTAINER_OF(iface, struct shm_links, iface);
 }
 
-/* ---- In link.c ---- */
+/* ---- In pair.c ---- */
 
 void shm_ring_doorbell(struct shm_link *shm);
 /* Has the next sleep end when the reader makes room. */
 void shm_await_room(struct shm_link *shm);
+void shm_link_free(struct shm_link *shm);
 /* The last step of closing. Any thread may take it. */
 void shm_hang_up(struct shm_link *shm);
 

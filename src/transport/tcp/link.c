@@ -23,14 +23,6 @@
 enum { DISCARD_MIN = 4096 };
 enum { CHECKS_PER_KEEPALIVE = 16, BUFFERS_SIZE = TCP_IN_SIZE + TCP_OUT_SIZE };
 
-void tcp_request_async(struct tcp_links *links) {
-    links->batched = true;
-    if (!links->async_running || links->pause > ASYNC_PAUSE)
-        cm_worker_request_async(links->iface.poll_set->transports.cm_worker);
-    links->async_running = true;
-    links->pause = ASYNC_PAUSE;
-}
-
 /* ---- Silence ---- */
 
 /* The kernel's keepalive covers only idle sockets. Here a host is silent if nothing at all has

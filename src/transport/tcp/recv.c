@@ -14,7 +14,7 @@
 
 enum {
     HOT_MAX = 2,
-    VISITS_TO_HEAT = 16, /* in a row, with no sleep between */
+    HITS_TO_HEAT = 16, /* in a row, with no sleep between */
     POLLS_TO_COOL = 4096,
     POLLS_PER_EPOLL_BESIDE_TCP = 2,
     POLLS_PER_EPOLL_BESIDE_SHM = 16,
@@ -210,7 +210,7 @@ static bool has_leftovers(const struct tcp_link *tcp) {
     return tcp->link.enough && tcp->in.start != tcp->in.end;
 }
 
-static unsigned visit(struct tcp_link *tcp) {
+static unsigned receive(struct tcp_link *tcp) {
     unsigned work = has_leftovers(tcp) ? take_records(tcp) : 0;
     if (!work && read_socket(tcp))
         work = 1 + take_records(tcp);
@@ -224,10 +224,10 @@ static void heat(struct tcp_link *tcp, uint32_t heard_before) {
     struct poll_set *poll_set = tcp->poll_set;
     struct tcp_links *links = tcp->links;
     bool steady =
-        tcp->visits_since == poll_set->arms && poll_set->polls - heard_before < POLLS_TO_COOL;
-    tcp->visits = steady ? tcp->visits + 1 : 1;
-    tcp->visits_since = poll_set->arms;
-    if (tcp->visits < VISITS_TO_HEAT || links->iface.hot_count >= HOT_MAX ||
+        tcp->hits_since == poll_set->arms && poll_set->polls - heard_before < POLLS_TO_COOL;
+    tcp->hits = steady ? tcp->hits + 1 : 1;
+    tcp->hits_since = poll_set->arms;
+    if (tcp->hits < HITS_TO_HEAT || links->iface.hot_count >= HOT_MAX ||
         (links->iface.link_count > HOT_MAX && links->iface.hot_count))
         return;
     tcp->hot = tcp_watch(tcp, 0);
@@ -238,7 +238,7 @@ static void cool(struct tcp_link *tcp) {
     if (!tcp->hot || !tcp_watch(tcp, EPOLLIN))
         return;
     tcp->hot = false;
-    tcp->visits = 0;
+    tcp->hits = 0;
     tcp->links->iface.hot_count--;
 }
 
@@ -266,7 +266,7 @@ static bool epoll_is_due(struct tcp_links *links) {
     return true;
 }
 
-static unsigned ask_epoll(struct tcp_links *links) {
+static unsigned poll_cold_links(struct tcp_links *links) {
     struct epoll_event events[EVENTS_MAX];
     unsigned work = 0;
     int count = epoll_is_due(links)
@@ -281,7 +281,7 @@ static unsigned ask_epoll(struct tcp_links *links) {
         tcp_watch(tcp, EPOLLIN);
         if (events[i].events == EPOLLOUT || !list_empty(&tcp->reading))
             continue;
-        work += visit(tcp);
+        work += receive(tcp);
         if (!tcp->ended)
             heat(tcp, heard_before);
         list_if_reading(tcp);
@@ -306,7 +306,7 @@ static unsigned poll_sockets(struct tcp_links *links) {
         tcp_flush(&links->iface);
     LIST_EACH (node, &links->reading) {
         struct tcp_link *tcp = CONTAINER_OF(node, struct tcp_link, reading);
-        work += visit(tcp);
+        work += receive(tcp);
         if (UNLIKELY(poll_set->polls - tcp->heard_at > POLLS_TO_COOL))
             cool(tcp);
         list_if_reading(tcp);
@@ -317,7 +317,7 @@ static unsigned poll_sockets(struct tcp_links *links) {
     if (links->epoll_in)
         links->epoll_in--;
     else if (!work || poll_set->polls % POLLS_PER_EPOLL_BESIDE_SHM == 0)
-        work += ask_epoll(links);
+        work += poll_cold_links(links);
     return work;
 }
 

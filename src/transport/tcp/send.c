@@ -21,6 +21,14 @@ enum { COPIED_MAX = 8 << 10, PIECES_PER_WRITE = 4 };
 enum ending { ENDS_BURST, MORE_FOLLOWS };
 enum { LEFT_BEHIND = 8 };
 
+void tcp_request_async(struct tcp_links *links) {
+    links->batched = true;
+    if (!links->async_running || links->pause > ASYNC_PAUSE)
+        cm_worker_request_async(links->iface.poll_set->transports.cm_worker);
+    links->async_running = true;
+    links->pause = ASYNC_PAUSE;
+}
+
 static size_t waiting(const struct tcp_link *tcp) {
     return tcp->out.end - tcp->out.start;
 }

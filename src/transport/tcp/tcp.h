@@ -67,9 +67,9 @@ struct tcp_link {
     bool sought_rails;
     _Atomic bool discarding; /* the exit of the process has taken bytes out of the stream */
     uint32_t events;         /* in the epoll set; 0 if it is not there */
-    uint32_t heard_at;       /* the host's count of polls */
-    unsigned visits;
-    uint64_t visits_since; /* the host's count of arms */
+    uint32_t heard_at;       /* the poll set's `polls` when it last had input */
+    unsigned hits;           /* times that epoll has reported it since the last sleep */
+    uint64_t hits_since;     /* the poll set's `arms` at the last of those */
     struct source source;
 
     /* Under the lock. */
@@ -98,13 +98,10 @@ static inline struct tcp_links *tcp_links_of(struct iface *iface) {
 
 extern const struct transport tcp_transport;
 
-/* ---- In link.c: the life of links, and the async thread's part ---- */
-
-/* With the lock held: makes sure that a tick comes within a millisecond. */
-void tcp_request_async(struct tcp_links *links);
-
 /* ---- In send.c ---- */
 
+/* With the lock held: makes sure that async progress runs within a millisecond. */
+void tcp_request_async(struct tcp_links *links);
 void *tcp_reserve(struct link *link, size_t size);
 void tcp_commit(struct link *link, size_t size);
 bool tcp_commit_now(struct link *link, size_t size);
