@@ -86,11 +86,15 @@ static void run(const uint8_t *bytes, size_t size) {
     ended = false;
     assert_ok(noise_setup());
     sockets_open(ends);
-    struct poll_set poll_set = {.transports.fd = -1, .settings = &(struct settings){0}};
-    struct tcp_links links = {.iface = {.poll_set = &poll_set, .link_count = 1, .hot_count = 1}};
+    struct {
+        struct poll_set poll_set;
+        struct iface local; /* see poll_set_local() */
+    } worker = {.poll_set = {.transports.fd = -1, .settings = &(struct settings){0}}};
+    struct tcp_links links = {
+        .iface = {.poll_set = &worker.poll_set, .link_count = 1, .hot_count = 1}};
     struct link rail = {.ops = &ops};
     struct tcp_link tcp = {.link = {.ops = &ops, .sink = &sink, .notes = &notes},
-                           .poll_set = &poll_set,
+                           .poll_set = &worker.poll_set,
                            .links = &links,
                            .socket = ends[0],
                            .ciphers = options & ENCRYPTED ? &ciphers : NULL,
