@@ -30,7 +30,7 @@ struct cma_control {
     struct cma_slot {
         APART _Atomic uint64_t claims;
         _Atomic uint64_t pushed;
-    } cells[CMA_SLOTS];
+    } slots[CMA_SLOTS];
     APART struct iovec target[2]; /* of a write: see cma_write() */
 };
 
@@ -38,7 +38,7 @@ struct cma_control {
 enum link_capability {
     /* The peer is on this host and can map our segments. `goodbye` is set. */
     LINK_SHARED_MEMORY = 1 << 0,
-    /* Each end may copy from and to the other's memory: read(), write(), bar(), `cma_out` and
+    /* Each end may copy from and to the other's memory: read(), write(), revoke(), `cma_out` and
      * `cma_in` are set. Both ends agree on it. */
     LINK_CMA = 1 << 1,
     /* NICs can reach the peer's registered memory: `devices` is set. Only for trusted peers. */
@@ -77,7 +77,7 @@ struct link_ops {
     bool (*write)(struct link *link, uint64_t to, const void *from, size_t size);
     /* With LINK_CMA: makes the peer's write() fail from now on. Returns true once no write that
      * began earlier can still land. Otherwise it sleeps for a moment, and the caller asks again. */
-    bool (*bar)(struct link *link);
+    bool (*revoke)(struct link *link);
     /* Frees the link, now or after it has lingered. What was committed still arrives; then the
      * peer's link ends, with WEFT_ERR_PEER_CLOSED after a goodbye and WEFT_ERR_PEER_LOST otherwise.
      */

@@ -186,7 +186,7 @@ static bool *bar_of(struct end *end, const struct cma_control *cma_control) {
     return &end->cma_controls->barred[cma_control - end->cma_controls->each];
 }
 
-/* As with real processes, a hang-up stops no write that has begun. Only a bar does. */
+/* As with real processes, a hang-up stops no write that has begun. Only revoke() does. */
 static bool copy_directly(struct end *end, void *to, const void *from, size_t size, bool writes) {
     struct sim *sim = end->node->sim;
     assert_non_null(end->cma_controls);
@@ -212,7 +212,7 @@ static bool write_directly(struct link *link, uint64_t to, const void *from, siz
     return copy_directly(end_of(link), (void *)(uintptr_t)to, from, size, true);
 }
 
-static bool bar(struct link *link) {
+static bool revoke_writes(struct link *link) {
     return *bar_of(end_of(link), link->cma_in) = true;
 }
 
@@ -253,7 +253,7 @@ static const struct link_ops link_ops = {.name = "sim",
                                          .flush = flush,
                                          .read = read_directly,
                                          .write = write_directly,
-                                         .bar = bar,
+                                         .revoke = revoke_writes,
                                          .close = close_link};
 
 static struct end *end_new(struct node *node, const struct node *peer) {

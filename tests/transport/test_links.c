@@ -403,9 +403,9 @@ TEST_EACH(cma_reaches_the_peers_memory_and_control_blocks, with_cma) {
     connect_both();
     if (!link_has(a->link, LINK_CMA))
         test_skip("this system denies CMA between processes");
-    a->link->cma_out->cells[CMA_SLOTS - 1].pushed = 5;
+    a->link->cma_out->slots[CMA_SLOTS - 1].pushed = 5;
     b->link->cma_out->generation = 6;
-    assert_int_equal(b->link->cma_in->cells[CMA_SLOTS - 1].pushed, 5);
+    assert_int_equal(b->link->cma_in->slots[CMA_SLOTS - 1].pushed, 5);
     assert_int_equal(a->link->cma_in->generation, 6);
     assert_int_equal(a->link->cma_out->generation, 0);
 
@@ -416,7 +416,7 @@ TEST_EACH(cma_reaches_the_peers_memory_and_control_blocks, with_cma) {
     pattern_fill(ours, MIB, 2);
     assert_true(a->link->ops->write(a->link, (uintptr_t)theirs, ours, MIB));
     assert_pattern(theirs, MIB, 2);
-    (void)b->link->ops->bar(b->link);
+    (void)b->link->ops->revoke(b->link);
     pattern_fill(ours, MIB, 3);
     assert_false(a != b && a->link->ops->write(a->link, (uintptr_t)theirs, ours, MIB));
     assert_pattern(theirs, MIB, 2);

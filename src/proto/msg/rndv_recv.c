@@ -87,7 +87,7 @@ bool transfer_help(struct op *send, uint64_t ticket, uint64_t receive_id, uint64
                    uint64_t size) {
     weft_peer *peer = send->peer;
     struct link *link = peer->link;
-    struct cma_slot *cell = &link->cma_out->cells[(ticket >> 16) % CMA_SLOTS];
+    struct cma_slot *cell = &link->cma_out->slots[(ticket >> 16) % CMA_SLOTS];
     uint64_t chunk;
     if (peer->paths.cannot_write || !claim(&cell->claims, (uint16_t)ticket, true, &chunk))
         return false;
@@ -103,7 +103,7 @@ bool transfer_help(struct op *send, uint64_t ticket, uint64_t receive_id, uint64
 /* ---- The receiver ---- */
 
 static struct cma_slot *cell_of(struct op *op) {
-    return &op->peer->link->cma_in->cells[transfer_of(op)->cell];
+    return &op->peer->link->cma_in->slots[transfer_of(op)->cell];
 }
 
 static _Atomic uint64_t *claims_of(struct op *op) {
@@ -466,7 +466,7 @@ static void withdraw(struct op *op, weft_status status) {
     if (transfer_of(op)->cell != NO_CELL) {
         struct link *link = op->peer->link;
         close_claims(op);
-        while (!helper_is_out(op) && !link->ops->bar(link))
+        while (!helper_is_out(op) && !link->ops->revoke(link))
             continue;
     }
     conclude(op, status);

@@ -357,9 +357,9 @@ static void close_link(struct link *link, bool goodbye) {
     .reserve = reserve, .commit = commit, .send = send_frame, .send_body = send_body,              \
     .defer = shm_defer, .flush = shm_flush, .close = close_link
 static const struct link_ops shm_ops = {
-    .name = "shm", .read = read_peer, .write = write_peer, .bar = revoke_peer, SENDING_OPS};
+    .name = "shm", .read = read_peer, .write = write_peer, .revoke = revoke_peer, SENDING_OPS};
 static const struct link_ops self_ops = {
-    .name = "self", .read = read_self, .write = write_self, .bar = revoke_self, SENDING_OPS};
+    .name = "self", .read = read_self, .write = write_self, .revoke = revoke_self, SENDING_OPS};
 
 static weft_status map_private(void **base, uint64_t size) {
     void *mapped = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -157,10 +157,9 @@ static void join_through_relay(int rank, void *arg) {
     weft_team *world = NULL;
     if (rank == RELAY) {
         /* The member tries again after a hang-up, and the root may not be listening yet. */
-        union ip poll_set = ip_loopback(AF_INET, meeting);
+        union ip root = ip_loopback(AF_INET, meeting);
         int sockets[] = {-1, accept4(listen_socket, NULL, NULL, SOCK_CLOEXEC)};
-        for (; sockets[0] < 0 || connect(sockets[0], &poll_set.any, sizeof poll_set.v4) != 0;
-             sleep_ms(1)) {
+        for (; sockets[0] < 0 || connect(sockets[0], &root.any, sizeof root.v4) != 0; sleep_ms(1)) {
             close(sockets[0]);
             sockets[0] = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
         }
