@@ -19,6 +19,8 @@ endif()
 install(FILES packaging/weft.bash RENAME weft
         DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/weft RENAME copyright)
+# The manual links to the changelog.
+install(FILES CHANGELOG.md DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/weft)
 install(DIRECTORY docs examples DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/weft)
 # Made while installing, so that a plain build needs no tool for them.
 install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND
