@@ -65,7 +65,7 @@ static CUresult leave(CUresult result) {
 
 /* ---- Devices ---- */
 
-static bool locate(const void *address, struct whereabouts *where) {
+static bool locate(const void *address, struct pointer_info *where) {
     enum { ESSENTIAL = 3 };
     CUpointer_attribute names[] = {
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE,    CU_POINTER_ATTRIBUTE_IS_MANAGED,
@@ -78,7 +78,7 @@ static bool locate(const void *address, struct whereabouts *where) {
     uint64_t managed = 0;
     uint64_t synchronous = 0;
     uint64_t capable = 0;
-    *where = (struct whereabouts){0};
+    *where = (struct pointer_info){0};
     void *values[] = {&type,        &managed,     &where->ordinal,
                       &where->base, &where->size, &where->id,
                       &synchronous, &capable,     (void *)&where->context};
@@ -88,12 +88,12 @@ static bool locate(const void *address, struct whereabouts *where) {
     /* Memory that lacks one of the other attributes must not pass for the host's. */
     if (result && cu.cuPointerGetAttributes(ESSENTIAL, names, values, (uintptr_t)address))
         return false;
-    where->place = managed                        ? PLACED_MANAGED
-                   : type == CU_MEMORYTYPE_DEVICE ? PLACED_DEVICE
-                   : type == CU_MEMORYTYPE_HOST   ? PLACED_PINNED
-                                                  : PLACED_HOST;
+    where->place = managed                        ? POINTER_MANAGED
+                   : type == CU_MEMORYTYPE_DEVICE ? POINTER_DEVICE
+                   : type == CU_MEMORYTYPE_HOST   ? POINTER_PINNED
+                                                  : POINTER_HOST;
     where->ordinal = where->ordinal < 0 ? 0 : where->ordinal;
-    where->exportable = where->place == PLACED_DEVICE && capable && !result;
+    where->exportable = where->place == POINTER_DEVICE && capable && !result;
     where->copies_lag = where->exportable && !synchronous;
     return true;
 }

@@ -107,7 +107,7 @@ static COLD void detect_drivers(void) {
 
 static weft_status open_locked(struct kind *kind, int slot) {
     struct device *device = &kind->devices[slot];
-    struct whereabouts where;
+    struct pointer_info where;
     device->ops = kind->ops;
     device->ordinal = slot % DEVICES_MAX;
     uint64_t buffers = (uint64_t)DEVICE_BUFFERS * DEVICE_BUFFER_SIZE;
@@ -130,9 +130,9 @@ static weft_status open_locked(struct kind *kind, int slot) {
 /* A reset frees all that Weft has on a device, and the driver does not check a stream's handle.
  * `otherwise` is the answer if the driver has none. */
 static bool is_intact(const struct device *device, bool otherwise) {
-    struct whereabouts where;
+    struct pointer_info where;
     return device->ops->locate(device->buffers, &where)
-               ? where.place == PLACED_PINNED && where.id == device->buffers_id
+               ? where.place == POINTER_PINNED && where.id == device->buffers_id
                : otherwise;
 }
 
@@ -184,16 +184,16 @@ static bool host_can_read(const void *address) {
 }
 
 /* The kind that knows the address, or NULL. */
-static struct kind *locate(const void *address, struct whereabouts *where) {
-    where->place = PLACED_HOST;
+static struct kind *locate(const void *address, struct pointer_info *where) {
+    where->place = POINTER_HOST;
     if (!any_bound && device_suspected())
         detect_drivers();
     for (struct kind *kind = kinds; address && kind < kinds + COUNT_OF(kinds); kind++) {
         /* If the driver has failed, treat what the host cannot read as the device's. A copy then
          * gives the driver's error instead of a fault. */
         if (kind->bound && !kind->ops->locate(address, where) && !host_can_read(address))
-            where->place = PLACED_DEVICE;
-        if (where->place != PLACED_HOST)
+            where->place = POINTER_DEVICE;
+        if (where->place != POINTER_HOST)
             return kind;
     }
     return NULL;
@@ -201,7 +201,7 @@ static struct kind *locate(const void *address, struct whereabouts *where) {
 
 weft_status device_find_for(const void *address, weft_memory stated, const void *stream,
                             struct device **device) {
-    struct whereabouts where;
+    struct pointer_info where;
     struct kind *named = kind_named(stated);
     *device = NULL;
     if (stated == WEFT_MEMORY_HOST)
@@ -215,7 +215,7 @@ weft_status device_find_for(const void *address, weft_memory stated, const void 
     if (named && address && kind != named)
         return error_set(WEFT_ERR_INVALID, "%p is said to be %s's, but the driver does not know it",
                          address, named->ops->name);
-    if (!kind || where.place == PLACED_PINNED)
+    if (!kind || where.place == POINTER_PINNED)
         return WEFT_OK;
     weft_status status = open_device(kind, where.ordinal, where.context, device);
     if (status == WEFT_OK && where.copies_lag && !stream && device_sync_begin(false)) {
@@ -225,17 +225,17 @@ weft_status device_find_for(const void *address, weft_memory stated, const void 
     return status;
 }
 
-struct device *device_locate(const void *address, struct whereabouts *where) {
+struct device *device_locate(const void *address, struct pointer_info *where) {
     struct kind *kind = device_suspected() ? locate(address, where) : NULL;
     struct device *device = NULL;
-    if (kind && where->place != PLACED_PINNED)
+    if (kind && where->place != POINTER_PINNED)
         (void)open_device(kind, where->ordinal, where->context, &device);
     return device;
 }
 
 weft_status device_refuse(const char *call, const char *what, const void *address) {
-    struct whereabouts where;
-    if (!device_suspected() || !locate(address, &where) || where.place != PLACED_DEVICE)
+    struct pointer_info where;
+    if (!device_suspected() || !locate(address, &where) || where.place != POINTER_DEVICE)
         return WEFT_OK;
     return error_set(WEFT_ERR_UNSUPPORTED, "%s: the %s is in device memory; put it in host memory",
                      call, what);

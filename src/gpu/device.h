@@ -39,8 +39,8 @@ struct device {
 _Static_assert(offsetof(struct device, mark) == 0, "mem/span.h casts between the two");
 
 /* What the driver knows of an address. */
-struct whereabouts {
-    enum { PLACED_HOST, PLACED_PINNED, PLACED_MANAGED, PLACED_DEVICE } place;
+struct pointer_info {
+    enum { POINTER_HOST, POINTER_PINNED, POINTER_MANAGED, POINTER_DEVICE } place;
     int ordinal;
     void *context; /* NULL if all of that device reach it */
     /* The allocation around it. No later allocation of this process has the same id. */
@@ -51,8 +51,8 @@ struct whereabouts {
 };
 
 /* An allocation, as another process of this host can map it. Plain bytes, to be sent as such. */
-struct device_share {
-    uint64_t process;        /* random, and the same for all shares of one process */
+struct device_allocation {
+    uint64_t process;        /* random, and the same for all allocations of one process */
     uint64_t base, size, id; /* there; `id` is 0 for memory that only that process can use */
     uint8_t handle[64];
 };
@@ -71,7 +71,7 @@ struct device_ops {
     bool (*bind)(void *library);
     /* Reports host memory if the program has not started the driver. False if the driver has failed
      * and cannot tell. */
-    bool (*locate)(const void *address, struct whereabouts *where);
+    bool (*locate)(const void *address, struct pointer_info *where);
     /* Ends `copies_lag` for an allocation, since neither Weft's streams nor a NIC would wait for
      * those copies. */
     void (*make_copies_synchronous)(struct device *device, void *base);
@@ -131,7 +131,7 @@ static inline weft_status device_find(const void *address, weft_memory stated,
  * With a `memory` that names a kind, it loads and starts the driver if the program has not. */
 weft_status device_of_stream(weft_memory memory, void *stream, struct device **device);
 /* What a driver knows of an address, and its device. NULL for host memory. */
-struct device *device_locate(const void *address, struct whereabouts *where);
+struct device *device_locate(const void *address, struct pointer_info *where);
 /* For an argument that only the host can read: an error if it lies on a device. */
 weft_status device_refuse(const char *call, const char *what, const void *address);
 /* Waits for the `copies` of each device in use. */
@@ -171,7 +171,8 @@ void device_sync_end(void);
 /* ---- Memory of other processes of this host ---- */
 
 /* Describes the allocation around an address. False, and `id` 0, if it cannot be shared. */
-bool device_export(struct device *device, const void *address, struct device_share *share);
+bool device_export(struct device *device, const void *address,
+                   struct device_allocation *allocation);
 
 struct device_import;
 
@@ -179,8 +180,8 @@ struct device_import;
  * with an error message, and then the data has to travel some other way. Mappings are cached, and
  * one of an allocation that its owner has replaced is never given. It makes no SYNCHRONIZING call
  * while a stream wait exists. */
-void *device_import(struct device *device, const struct device_share *share, uint64_t address,
-                    uint64_t size, struct device_import **import);
+void *device_import(struct device *device, const struct device_allocation *allocation,
+                    uint64_t address, uint64_t size, struct device_import **import);
 /* Closes the mappings of that process's memory, each once it is not in use, so that it is freed. */
 void device_imports_drop(uint64_t process);
 /* Once the work that uses the mapping has ended. `import` may be NULL. */

@@ -18,7 +18,7 @@ enum { IMPORTS_MAX = 1024 };
 struct device_import {
     struct list node; /* the one used last comes first */
     struct device *device;
-    struct device_share share;
+    struct device_allocation allocation;
     char *base; /* NULL if the driver refused it */
     unsigned users;
     uint64_t used_at;
@@ -39,15 +39,16 @@ static uint64_t this_process(void) {
     return token;
 }
 
-bool device_export(struct device *device, const void *address, struct device_share *share) {
-    struct whereabouts where;
+bool device_export(struct device *device, const void *address,
+                   struct device_allocation *allocation) {
+    struct pointer_info where;
     device->ops->locate(address, &where);
-    *share = (struct device_share){
+    *allocation = (struct device_allocation){
         .process = this_process(), .base = (uintptr_t)where.base, .size = where.size};
     if (where.exportable &&
-        device->ops->export_handle(device, where.base, share->handle) == WEFT_OK)
-        share->id = where.id + 1;
-    return share->id;
+        device->ops->export_handle(device, where.base, allocation->handle) == WEFT_OK)
+        allocation->id = where.id + 1;
+    return allocation->id;
 }
 
 static struct device_import *import_of(struct list *node) {
@@ -68,19 +69,20 @@ static bool close_import(struct device_import *import) {
 
 static void close_all_of(uint64_t process) {
     LIST_EACH (node, &imports)
-        if (import_of(node)->share.process == process)
+        if (import_of(node)->allocation.process == process)
             close_import(import_of(node));
 }
 
 /* The driver refuses an allocation while one that was at its place is mapped. False if that stays.
  */
-static bool evict_for(const struct device_share *share, uint64_t now) {
+static bool evict_for(const struct device_allocation *allocation, uint64_t now) {
     bool clear = true;
     size_t count = 0;
     LIST_EACH (node, &imports) {
-        const struct device_share *old = &import_of(node)->share;
-        if (old->process == share->process && old->id != share->id &&
-            old->base < share->base + share->size && share->base < old->base + old->size)
+        const struct device_allocation *old = &import_of(node)->allocation;
+        if (old->process == allocation->process && old->id != allocation->id &&
+            old->base < allocation->base + allocation->size &&
+            allocation->base < old->base + old->size)
             clear &= close_import(import_of(node));
         else if (++count >= IMPORTS_MAX || now - import_of(node)->used_at > IDLE_MAX)
             close_import(import_of(node));
@@ -92,20 +94,21 @@ static bool evict_for(const struct device_share *share, uint64_t now) {
 static struct device_import *map(struct device_import *import, uint64_t now) {
     struct device *device = import->device;
     import->used_at = now;
-    if (device->ops->map(device, import->share.handle, (void **)&import->base) != WEFT_OK) {
-        close_all_of(import->share.process);
-        if (device->ops->map(device, import->share.handle, (void **)&import->base) != WEFT_OK)
+    if (device->ops->map(device, import->allocation.handle, (void **)&import->base) != WEFT_OK) {
+        close_all_of(import->allocation.process);
+        if (device->ops->map(device, import->allocation.handle, (void **)&import->base) != WEFT_OK)
             import->base = NULL;
     }
     return import;
 }
 
-static struct device_import *find(struct device *device, const struct device_share *share) {
+static struct device_import *find(struct device *device,
+                                  const struct device_allocation *allocation) {
     uint64_t now = clock_now();
     LIST_EACH (node, &imports) {
         struct device_import *import = import_of(node);
-        if (import->share.id == share->id && import->share.process == share->process &&
-            import->device == device) {
+        if (import->allocation.id == allocation->id &&
+            import->allocation.process == allocation->process && import->device == device) {
             list_remove(node);
             if (!import->base && now - import->used_at > REFUSED_FOR)
                 return map(import, now);
@@ -115,27 +118,27 @@ static struct device_import *find(struct device *device, const struct device_sha
             return import;
         }
     }
-    struct device_import *import = evict_for(share, now) ? malloc(sizeof *import) : NULL;
+    struct device_import *import = evict_for(allocation, now) ? malloc(sizeof *import) : NULL;
     if (!import) {
         error_write("the mapping of an earlier allocation at that place cannot be closed yet");
         return NULL;
     }
-    *import = (struct device_import){.device = device, .share = *share};
+    *import = (struct device_import){.device = device, .allocation = *allocation};
     return map(import, now);
 }
 
-void *device_import(struct device *device, const struct device_share *share, uint64_t address,
-                    uint64_t size, struct device_import **import) {
-    uint64_t offset = address - share->base;
+void *device_import(struct device *device, const struct device_allocation *allocation,
+                    uint64_t address, uint64_t size, struct device_import **import) {
+    uint64_t offset = address - allocation->base;
     *import = NULL;
-    if (share->process == this_process())
+    if (allocation->process == this_process())
         return (void *)address;
-    if (!share->id || offset > share->size || size > share->size - offset) {
+    if (!allocation->id || offset > allocation->size || size > allocation->size - offset) {
         error_write("the memory is managed, pooled or mapped by hand, so it cannot be exported");
         return NULL;
     }
     pthread_mutex_lock(&lock);
-    struct device_import *found = find(device, share);
+    struct device_import *found = find(device, allocation);
     if (found)
         list_append(imports.next, &found->node);
     if (found && found->base) {
@@ -158,7 +161,7 @@ static void discard_if_due(struct device_import *import) {
 void device_imports_drop(uint64_t process) {
     pthread_mutex_lock(&lock);
     LIST_EACH (node, &imports) {
-        if (import_of(node)->share.process == process) {
+        if (import_of(node)->allocation.process == process) {
             list_remove(node);
             discard_if_due(import_of(node));
         }

@@ -66,7 +66,7 @@ TEST(each_kind_of_pointer_is_told_apart) {
     for (enum gpu_kind kind = 0; kind < GPU_KINDS; kind++) {
         char *base = gpu_alloc_kind(kind, 5000);
         struct device *device = device_at(base + 4999);
-        struct device_share share;
+        struct device_allocation share;
         assert_int_equal(device != NULL, kind >= ON_DEVICE);
         if (device)
             assert_int_equal(device_export(device, base + 7, &share), kind == ON_DEVICE);
@@ -77,7 +77,7 @@ TEST(each_kind_of_pointer_is_told_apart) {
 
 TEST(blocking_copies_are_made_to_land_before_they_return) {
     gpu_start();
-    struct whereabouts where;
+    struct pointer_info where;
     void *base = gpu_alloc(100);
     struct device *device = device_at(base);
     device->ops->locate(base, &where);

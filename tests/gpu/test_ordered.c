@@ -234,7 +234,7 @@ TEST_EACH(an_op_ends_when_its_device_fails_before_reaching_it, one_path) {
 
 TEST_EACH(a_region_that_is_closed_while_a_stream_waits_is_freed_later, one_path) {
     weft_region *region;
-    struct whereabouts where;
+    struct pointer_info where;
     pair_open();
     assert_ok(weft_region_open(b.context,
                                WEFT_ARGS(weft_region_args, .flags = WEFT_ALLOCATE, .length = 8,

@@ -23,7 +23,7 @@ enum { MEMBERS = REDUCE_INPUTS, COUNTER_BITS = 24, GRAIN = 256 };
 struct ipc_offer {
     uint64_t signature;
     uint64_t sends[MEMBERS]; /* in bytes */
-    struct device_share scratch;
+    struct device_allocation scratch;
     uint64_t address;
     int ordinal;
 };

@@ -8,7 +8,7 @@
 
 /* Names some of a GPU's memory to another process. It travels. */
 struct shared_body {
-    struct device_share share;
+    struct device_allocation share;
     uint64_t address;
 };
 

@@ -179,10 +179,10 @@ void mr_cache_sweep(struct mr_cache *cache) {
 static struct mr *register_region(struct mr_cache *cache, struct rdma_region *region,
                                   unsigned access, bool exported) {
     struct mr *mr = NULL;
-    struct whereabouts where;
+    struct pointer_info where;
     if (region->unregistrable || !region->base || !region->length ||
         (region->gpu && device_locate((void *)region->base, &where) &&
-         where.place == PLACED_MANAGED))
+         where.place == POINTER_MANAGED))
         error_write("the region cannot be registered");
     else
         mr = register_mr(cache, region->gpu, region->base, region->base + region->length, access);
@@ -314,7 +314,7 @@ struct mr *mr_acquire(struct mr_cache *cache, const void *bytes, size_t size, un
     struct mr *mr = find_in_region(cache, start, size, access);
     if (!mr && cache->watch == WATCH_ON)
         forget_unmapped(cache);
-    struct whereabouts where;
+    struct pointer_info where;
     struct device *gpu = mr ? NULL : device_locate(bytes, &where);
     uint64_t allocation = gpu ? where.id + 1 : 0;
     if (!mr && costly && (mr = find_cached(cache, start, size, access)) &&
