@@ -49,6 +49,13 @@ void segment_discard(int fd, uint64_t offset, uint64_t size) {
         (void)fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)size);
 }
 
+/* Not by adding or or-ing 0, which a compiler may turn into a load. */
+static void write_unchanged(_Atomic char *byte) {
+    char seen = atomic_load(byte);
+    while (!atomic_compare_exchange_weak(byte, &seen, seen))
+        continue;
+}
+
 /* A private mapping follows the segment until a page is written, so each page that holds data is
  * written, with no change. Discarding spares such copies. */
 void segment_make_private(int fd, void *base, uint64_t size) {
@@ -61,7 +68,7 @@ void segment_make_private(int fd, void *base, uint64_t size) {
         uint64_t start = (uint64_t)data / PRIVATE_STEP * PRIVATE_STEP;
         uint64_t end = min_u64(start + PRIVATE_STEP, size);
         for (uint64_t at = start; at < end; at += page)
-            (void)atomic_fetch_or((volatile _Atomic char *)base + at, 0);
+            write_unchanged((_Atomic char *)base + at);
         segment_discard(fd, start, end - start);
         data = (off_t)end;
     }
