@@ -6,6 +6,7 @@
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 struct hwloc {
@@ -109,4 +110,10 @@ int32_t topology_own_package(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, find_own_package);
     return own_package;
+}
+
+int topology_current_node(void) {
+    unsigned node = 0;
+    (void)syscall(SYS_getcpu, NULL, &node, NULL);
+    return (int)node;
 }

@@ -19,6 +19,8 @@ int topology_list(const cpu_set_t *set, struct processor list[CPU_SETSIZE]);
 int32_t topology_package_of(const cpu_set_t *set);
 /* That of this process's affinity at the first call. It is -1 on a host with one package. */
 int32_t topology_own_package(void);
+/* The NUMA node on which the calling thread runs now. */
+int topology_current_node(void);
 
 /* The cores that the cgroups of this process allow, rounded up, or INT_MAX. `self` is a file like
  * /proc/self/cgroup, and `root` a folder like /sys/fs/cgroup. */

@@ -12,11 +12,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "base/error.h"
 #include "cm/netif.h"
+#include "topology/topology.h"
 
 enum { PKEY_MASK = 0x7fff, PKEY_FULL = 0x8000, TEXT_MAX = 64 };
 
@@ -143,11 +143,11 @@ static const char *examine(struct verbs_device *device) {
     if (device->port.state != IBV_PORT_ACTIVE)
         return "is not active";
     const char *why = choose_gid(device);
-    unsigned pkey = choose_pkey(device), node = 0;
+    unsigned pkey = choose_pkey(device);
     if (why || !pkey)
         return why ? why : "is not in the partition; check WEFT_VERBS_PKEY";
-    (void)syscall(SYS_getcpu, NULL, &node, NULL);
-    device->near = read_fact(device, "device/numa_node", text)[0] && strtol(text, NULL, 10) == node;
+    device->near = read_fact(device, "device/numa_node", text)[0] &&
+                   strtol(text, NULL, 10) == topology_current_node();
 
     struct in6_addr ip;
     memcpy(&ip, &device->gid, sizeof ip);
