@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <getopt.h>
 #include <glob.h>
 #include <limits.h>
@@ -177,9 +178,12 @@ static bool calls_session_functions(const char *path) {
                                           "MPI_Comm_create_from_group",
                                           "mpi_comm_create_from_group_",
                                           "MPI_Intercomm_create_from_groups",
-                                          "mpi_intercomm_create_from_groups_"};
+                                          "mpi_intercomm_create_from_groups_",
+                                          "Session.Init", /* these two are mpi4py's */
+                                          "Create_from_group"};
     struct stat about;
-    if (stat(path, &about) || !S_ISREG(about.st_mode) || access(path, X_OK))
+    if (stat(path, &about) || !S_ISREG(about.st_mode) ||
+        (access(path, X_OK) && fnmatch("*.py", path, 0)))
         return false;
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0)

@@ -52,6 +52,18 @@ TEST(a_program_that_needs_open_mpis_own_messages_keeps_them) {
     }
 }
 
+TEST(a_python_script_that_needs_them_keeps_them) {
+    static const char *const calls[] = {"MPI.Session.Init", "MPI.Intracomm.Create_from_group",
+                                        "MPI.Intercomm.Create_from_groups", "comm.Create_group"};
+    need_a_plain_build();
+    for (size_t i = 0; i < COUNT_OF(calls); i++) {
+        setenv("CALL", calls[i], 1);
+        const char *out =
+            command_ok("echo $CALL >app.py; " WEFT " exec sh -c 'echo \"[$OMPI_MCA_pml]\"' app.py");
+        assert_string_equal(out, i + 1 < COUNT_OF(calls) ? "[]\n" : "[^]\n");
+    }
+}
+
 TEST(the_users_file_of_mca_parameters_is_not_overridden) {
     need_a_plain_build();
     command_ok("mkdir .openmpi && printf '# osc = sm\\n  pml = ob1\\n' >.openmpi/mca-params.conf");
