@@ -132,5 +132,10 @@ struct regions {
     _Atomic uint64_t closings;
     struct directory *directory; /* made with the first region */
     int directory_fd;
+    struct {
+        struct cma_table *table; /* made with the first region that it lists */
+        int fd;
+        uint64_t token, serials;
+    } cma;                    /* see proto/rma/cma.h */
     struct rdma_regions rdma; /* the same regions, as NICs register them */
 };

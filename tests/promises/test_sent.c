@@ -206,6 +206,7 @@ static void answer_into_full_link(int rank, void *argument) {
     enum leaving leaving = *(enum leaving *)argument;
     weft_op *ops = test_alloc((ASKED + 1) * sizeof *ops);
     weft_region *region;
+    setenv("WEFT_CMA", "off", 1); /* so that the puts take the link */
     self_join(rank, 0, NULL);
     assert_ok(weft_region_open(self.context,
                                WEFT_ARGS(weft_region_args, .flags = WEFT_CHOSEN_KEY, .key = KEY,

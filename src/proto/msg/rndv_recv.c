@@ -190,7 +190,7 @@ static enum xfer_path best_path(struct op *op) {
     struct transfer *transfer = transfer_of(op);
     unsigned offered = (message_ticket(transfer->message)->address ? XFER_CMA : 0) |
                        (transfer->message->bits & WIRE_SHARED ? XFER_GPU_IPC | XFER_NIC : 0);
-    return xfer_choose(op->peer, XFER_MESSAGE, &op->span, transfer->size, offered);
+    return xfer_choose(op->peer, XFER_MESSAGE, &op->span, transfer->size, 1, offered);
 }
 
 /* A receive that may end early must never have a second writer. */
@@ -371,7 +371,7 @@ static weft_status queue_reads(struct op *op) {
         if (status == WEFT_OK)
             transfer->landed += size;
     }
-    xfer_post(&xfer);
+    (void)xfer_post(&xfer);
     return status;
 }
 

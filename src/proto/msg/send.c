@@ -114,7 +114,7 @@ static void expose_to_nic(struct op *op, uint64_t from, uint64_t size) {
 }
 
 static bool nic_may_read(const struct op *op) {
-    return xfer_choose(op->peer, XFER_MESSAGE, &op->span, op->span.length, XFER_NIC) == XFER_NIC;
+    return xfer_choose(op->peer, XFER_MESSAGE, &op->span, op->span.length, 1, XFER_NIC) == XFER_NIC;
 }
 
 static struct send *start_body(struct op *op, enum phase phase, uint64_t receive_id, uint64_t from,

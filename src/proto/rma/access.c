@@ -178,19 +178,42 @@ static enum refusal carry_out(struct op *op, const struct piece *piece,
     return ALLOWED;
 }
 
+/* As cma_copy_pieces(). Behind a fence and frames that are under way, it is frames that keep the
+ * order without a wait. */
+static NOINLINE weft_status try_cma(struct op *op, const struct piece *piece) {
+    struct access *access = access_of(op);
+    struct rma *rma = op->peer->rma;
+    if (!rma->directory || access_path(op, piece, XFER_CMA) != XFER_CMA ||
+        ((access->fenced || rma->behind) && !rma_settled(rma)))
+        return WEFT_ERR_UNSUPPORTED;
+    if (!pass_fence(rma, access, true) || rma_peer_is_ending(rma))
+        return WEFT_AGAIN;
+    weft_status status = cma_copy_pieces(op);
+    if (status == WEFT_OK && access->kind == ACCESS_PUT)
+        rma_mark_written(rma);
+    return status;
+}
+
 /* Pieces are copied for as long as they can be reached. From the first that cannot, the rest go by
  * frames, which reach any region. */
 static bool admit_pieces(struct op *op) {
     struct access *access = access_of(op);
     struct rma *rma = op->peer->rma;
     struct mapping *mapping = NULL;
-    for (; access->out.piece < access->pieces; access->out.piece++) {
+    while (access->out.piece < access->pieces) {
         struct piece piece = access_piece(op, &access->out);
         uint64_t key = piece.range.key;
         if (!mapping || mapping->key != key) {
             enum route route = mapping_route(rma, key, &mapping);
             if (UNLIKELY(link_has(op->peer->link, LINK_RDMA)) && nic_access_suits(op, &piece))
                 return go_by_nic(op);
+            if (UNLIKELY(piece.range.length >= XFER_CMA_PIECE_MIN) && route == ROUTE_FRAMES) {
+                weft_status status = try_cma(op, &piece);
+                if (status == WEFT_AGAIN)
+                    return false;
+                if (status == WEFT_OK)
+                    continue;
+            }
             if (route == ROUTE_UNKNOWN || !pass_fence(rma, access, route != ROUTE_FRAMES))
                 return false;
             if (route == ROUTE_FRAMES) {
@@ -205,7 +228,6 @@ static bool admit_pieces(struct op *op) {
                                  : device_suspected() && rma_own_on_device(rma, &piece.range))) {
                 if (!rma_copy_between_devices(op, key, mapping))
                     return access_go_by_frames(op);
-                access->out.piece--;
                 mapping = NULL;
                 continue;
             }
@@ -223,6 +245,7 @@ static bool admit_pieces(struct op *op) {
             access_refuse(op, (struct refused){why, key});
             return true;
         }
+        access->out.piece++;
     }
     if (!pass_fence(rma, access, true)) /* an empty batch still has its notice */
         return false;

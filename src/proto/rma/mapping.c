@@ -168,6 +168,7 @@ void mappings_drop(struct rma *rma, bool pinned_too) {
     if (rma->fetch.started)
         fd_close(&rma->fetch.fd);
     rma->fetch.started = false;
+    cma_origin_drop(&rma->cma);
     segment_unmap((void *)rma->directory, rma->directory_size);
     rma->directory = NULL;
 }

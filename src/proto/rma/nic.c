@@ -30,9 +30,7 @@ static struct rdma_target find_target(struct op *op, unsigned ready, const struc
 
 bool nic_access_suits(struct op *op, const struct piece *piece) {
     const struct access *access = access_of(op);
-    if (access->kind == ACCESS_ATOMIC || access->now ||
-        xfer_choose(op->peer, access_use(access), &op->span, piece->range.length, XFER_NIC) !=
-            XFER_NIC)
+    if (access_path(op, piece, XFER_NIC) != XFER_NIC)
         return false;
     unsigned ready = xfer_lanes_ready(op->peer);
     if (!ready || find_target(op, ready, &piece->range, 0).lanes)
@@ -146,7 +144,7 @@ bool nic_access_push(struct op *op) {
     unsigned ready = has_more ? xfer_lanes_ready(peer) : 0;
     while (status == WEFT_OK && !requests->failed && access->out.piece < access->pieces)
         status = add_part(&xfer, ready);
-    xfer_post(&xfer);
+    (void)xfer_post(&xfer);
     if (status == WEFT_AGAIN)
         return false;
     list_remove(&op->node);

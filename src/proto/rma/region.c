@@ -14,9 +14,10 @@
 #include "cm/cm.h"
 #include "core/context.h"
 #include "mem/segment.h"
+#include "proto/rma/cma.h"
 
 void regions_init(struct regions *regions) {
-    *regions = (struct regions){.directory_fd = -1};
+    *regions = (struct regions){.directory_fd = -1, .cma.fd = -1};
     pthread_mutex_init(&regions->lock, NULL);
     list_init(&regions->visitors);
     rdma_regions_init(&regions->rdma);
@@ -30,6 +31,7 @@ static void drop_directory(struct regions *regions) {
 
 void regions_free(struct regions *regions) {
     drop_directory(regions);
+    cma_table_free(regions);
     map_free(&regions->by_key);
     rdma_regions_free(&regions->rdma);
     pthread_mutex_destroy(&regions->lock);
@@ -196,8 +198,11 @@ static weft_status offer(weft_region *region) {
     if (!shares_memory(context))
         return WEFT_OK;
     weft_status status = context->regions.directory ? WEFT_OK : make_directory(context);
-    if (!region->trailer)
-        return WEFT_OK; /* the directory only saves its peers time */
+    if (!region->trailer) {
+        if (status == WEFT_OK && !region->device)
+            cma_list_region(region);
+        return WEFT_OK; /* without a directory, its peers use frames */
+    }
     if (status == WEFT_OK)
         status = context_offer(context, region_token(region->key), region->fd);
     if (status == WEFT_OK)
@@ -316,6 +321,7 @@ static bool withdraw(weft_region *region) {
         context_withdraw(context, region_token(region->key));
     }
     regions->closings++;
+    cma_unlist_region(region);
     bool pinned = rdma_region_remove(&regions->rdma, &region->rdma);
     LIST_EACH (node, &regions->visitors)
         while (atomic_load(&CONTAINER_OF(node, struct hazard, node)->inside) == region)
@@ -324,6 +330,7 @@ static bool withdraw(weft_region *region) {
     if (region->trailer)
         atomic_store(&region->trailer->closed, true);
     pthread_mutex_unlock(&regions->lock);
+    cma_await_origins(region);
     if (region->extent.denied & MAY_BE_DEVICE)
         await_device_copies(region);
     region->revoked = true;

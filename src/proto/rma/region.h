@@ -75,6 +75,7 @@ enum { DIRECTORY_SLOTS = 8191 };
 
 struct directory {
     _Atomic uint32_t owner; /* a robust futex: the kernel marks it when the process ends */
+    _Atomic uint64_t cma_token_address; /* in the owner's memory, or 0: see cma.h */
     _Atomic uint64_t slots[DIRECTORY_SLOTS];
 };
 
@@ -102,6 +103,8 @@ struct weft_region {
     bool owns_device_memory;
     bool revoked; /* it is out of the table */
     struct rdma_region rdma;
+    struct cma_entry *cma_entry; /* NULL unless it is listed for CMA */
+    uint64_t cma_serial;
 };
 
 void regions_init(struct regions *regions);

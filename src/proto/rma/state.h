@@ -1,14 +1,15 @@
 /* What the files of one-sided access share.
  *
  * An access first waits in QUEUE_ACCESSES, in order: for the connection, for a mapping, for a
- * fence. Then it is carried out on memory that we can reach, or moves on to QUEUE_REQUESTS and
- * travels as frames. So a full link never holds up an access to mapped memory. One that a NIC
- * carries out waits for room in QUEUE_NIC_ACCESSES. */
+ * fence. Then it is carried out on memory that we can map or reach by CMA, or moves on to
+ * QUEUE_REQUESTS and travels as frames. So a full link never holds up an access to mapped memory.
+ * One that a NIC carries out waits for room in QUEUE_NIC_ACCESSES. */
 #pragma once
 
 #include <linux/futex.h>
 
 #include "base/fence.h"
+#include "proto/rma/cma.h"
 #include "proto/rma/region.h"
 #include "proto/rma/rma.h"
 #include "proto/xfer/xfer.h"
@@ -91,6 +92,7 @@ struct rma {
         int fd;
         weft_op op;
     } fetch;
+    struct cma_origin cma;
 
     /* As the target. */
     unsigned replies; /* that wait in QUEUE_ANSWERS */
@@ -225,6 +227,17 @@ static inline struct access *access_of(struct op *op) {
 /* For a put or a get. */
 static inline enum xfer_use access_use(const struct access *access) {
     return access->batch ? XFER_BATCH : access->kind == ACCESS_PUT ? XFER_PUT : XFER_GET;
+}
+
+/* The best of the `offered` paths for an access that has come to this piece. One with WEFT_NOW
+ * could neither wait for such a path nor go on by frames after it has failed. */
+static inline enum xfer_path access_path(struct op *op, const struct piece *piece,
+                                         unsigned offered) {
+    const struct access *access = access_of(op);
+    if (access->kind == ACCESS_ATOMIC || access->now)
+        return XFER_FRAMES;
+    return xfer_choose(op->peer, access_use(access), &op->span, piece->range.length, access->pieces,
+                       offered);
 }
 
 /* Moves on by `size` bytes of the piece at `walk`, and after its last to the next piece. */

@@ -1,8 +1,10 @@
 /* Which path a body takes: by what the link and the buffer allow, by size, and by measurement. */
 #include <stdio.h>
 
+#include "core/context.h"
 #include "proto/xfer/xfer.h"
 
+enum { CMA_ACCESS_MIN = 64 << 10 };
 enum { TRIAL_PERIOD = 2048 }; /* messages from one trial to the next, since cores move about */
 
 /* The least size for a NIC. A batch's is that of its first piece. */
@@ -17,12 +19,20 @@ static bool nic_reaches(const struct span *span) {
     return !span->layout || (span_device(span) && span_device(span)->direct && !span->shape);
 }
 
+/* A message is here because it is large. A smaller access is quicker through the ring than by a
+ * system call, in which the kernel pins the pages of each piece anew. */
+static bool cma_pays(const weft_peer *peer, enum xfer_use use, uint64_t size, uint64_t pieces) {
+    return use == XFER_MESSAGE || (size >= XFER_CMA_PIECE_MIN && size >= CMA_ACCESS_MIN / pieces &&
+                                   peer->worker->context->settings.shm_copy != SHM_COPY_PIPELINE);
+}
+
 enum xfer_path xfer_choose(const weft_peer *peer, enum xfer_use use, const struct span *local,
-                           uint64_t size, unsigned offered) {
+                           uint64_t size, uint64_t pieces, unsigned offered) {
     if (link_has(peer->link, LINK_CMA)) {
         if ((offered & XFER_GPU_IPC) && span_device(local))
             return XFER_GPU_IPC;
-        if ((offered & XFER_CMA) && !local->layout && !peer->paths.cannot_read)
+        if ((offered & XFER_CMA) && !local->layout && !peer->paths.cannot_read &&
+            cma_pays(peer, use, size, pieces))
             return XFER_CMA;
     }
     if ((offered & XFER_NIC) && link_has(peer->link, LINK_RDMA) && size >= nic_min[use] &&

@@ -2,6 +2,7 @@
 #include "proto/xfer/xfer.h"
 
 #define GPU_PART_MAX (256 * MIB) /* the worker waits for each part */
+#define GATHER_MAX (4 * MIB)     /* the closing of a region waits for each system call */
 
 static weft_status add_gpu_ipc(struct xfer *xfer, const char *local,
                                const struct xfer_remote *remote, uint64_t *size) {
@@ -18,6 +19,31 @@ static weft_status add_cma(struct xfer *xfer, char *local, uint64_t address, uin
     bool copied = xfer->write ? link->ops->write(link, address, local, size)
                               : link->ops->read(link, local, address, size);
     return copied ? WEFT_OK : WEFT_ERR_SYSTEM;
+}
+
+static weft_status add_gathered(struct xfer_gather *gather, void *local, uint64_t address,
+                                uint64_t *size) {
+    if (gather->count == XFER_IOVECS || gather->bytes == GATHER_MAX)
+        return WEFT_AGAIN;
+    *size = min_u64(*size, GATHER_MAX - gather->bytes);
+    gather->count++;
+    gather->bytes += *size;
+    gather->local[gather->count] = (struct iovec){local, *size};
+    gather->remote[gather->count] = (struct iovec){(void *)(uintptr_t)address, *size};
+    return WEFT_OK;
+}
+
+static weft_status post_gathered(struct xfer *xfer) {
+    struct link *link = xfer->op->peer->link;
+    struct xfer_gather *gather = xfer->gather;
+    weft_status status = WEFT_OK;
+    if (gather->bytes)
+        status =
+            link->ops->copy(link, xfer->write, gather->local, gather->remote, 1 + gather->count);
+    if (status == WEFT_OK)
+        gather->copied += gather->bytes;
+    gather->count = gather->bytes = 0;
+    return status;
 }
 
 /* An op that is in a queue gets its push from there. */
@@ -57,11 +83,14 @@ weft_status xfer_add(struct xfer *xfer, char *local, const struct xfer_remote *r
     if (xfer->path == XFER_NIC)
         return add_nic(xfer, local, &remote->nic, size, position);
     xfer->op->worker->work++;
+    if (xfer->gather)
+        return add_gathered(xfer->gather, local, remote->address, size);
     return xfer->path == XFER_CMA ? add_cma(xfer, local, remote->address, *size)
                                   : add_gpu_ipc(xfer, local, remote, size);
 }
 
-void xfer_post(struct xfer *xfer) {
+weft_status xfer_post(struct xfer *xfer) {
     if (xfer->path == XFER_NIC)
         rdma_post(xfer->op->peer->rdma_lanes);
+    return xfer->gather ? post_gathered(xfer) : WEFT_OK;
 }

@@ -15,9 +15,13 @@ enum xfer_path { XFER_FRAMES = 0, XFER_GPU_IPC = 1 << 0, XFER_CMA = 1 << 1, XFER
 
 enum xfer_use { XFER_MESSAGE, XFER_PUT, XFER_GET, XFER_BATCH, XFER_USES };
 
-/* The best of the `offered` paths that the link has, and that suits this buffer and size. */
+/* No access whose first piece is smaller goes by CMA. */
+enum { XFER_CMA_PIECE_MIN = 4096 };
+
+/* The best of the `offered` paths that the link has, and that suits this buffer. The body has
+ * `pieces` pieces, and this one `size` bytes. */
 enum xfer_path xfer_choose(const weft_peer *peer, enum xfer_use use, const struct span *local,
-                           uint64_t size, unsigned offered);
+                           uint64_t size, uint64_t pieces, unsigned offered);
 
 /* Between local peers a message goes by CMA or through the ring. Each pair times both on its own
  * messages now and then, and keeps to the faster. This is one message's part in that. */
@@ -41,6 +45,16 @@ struct xfer_remote {
     struct rdma_target nic;
 };
 
+enum { XFER_IOVECS = 32 };
+
+/* Parts that go by CMA in one system call. The first entry of each list stays empty. */
+struct xfer_gather {
+    struct iovec *remote; /* the caller's, which is as long as `local` */
+    struct iovec local[1 + XFER_IOVECS];
+    size_t count;
+    uint64_t bytes, copied; /* that are in the lists, and that earlier posts have moved */
+};
+
 /* One turn of a copy. It lives on the stack. */
 struct xfer {
     struct op *op; /* whose span is the local side, or for a batch of the same kind */
@@ -49,6 +63,7 @@ struct xfer {
     bool write;
     /* XFER_NIC ends later. Once the last of these requests has, the op is pushed. */
     struct rdma_copy *requests;
+    struct xfer_gather *gather; /* with it, XFER_CMA copies in xfer_post() */
 };
 
 /* Copies, or begins to copy, the first of `*size` bytes at `local`, and says how many. WEFT_AGAIN
@@ -56,8 +71,9 @@ struct xfer {
  * `position` in `requests`. */
 weft_status xfer_add(struct xfer *xfer, char *local, const struct xfer_remote *remote,
                      uint64_t *size, struct rdma_position position);
-/* Ends the turn. */
-void xfer_post(struct xfer *xfer);
+/* Sends off what has been added. That makes room in a `gather`, and only with one can it fail, as
+ * the link's copy() does. */
+weft_status xfer_post(struct xfer *xfer);
 
 /* The resume() of a request that an access makes by itself: an atomic. */
 void xfer_resume_access(void *op);

@@ -8,6 +8,7 @@
 #include <sys/uio.h>
 
 #include "base/clock.h"
+#include "base/error.h"
 #include "transport/link.h"
 
 struct cma_cookie cma_cookie(uint64_t *home) {
@@ -70,6 +71,24 @@ bool cma_write(struct cma_peer *peer, uint64_t to, const void *from, size_t size
     const struct link *link = peer->connection->link;
     return check_cookie(peer) && !gone(peer, 0) &&
            copy(peer, (void *)from, to, size, link->cma_out->target);
+}
+
+weft_status cma_copy(struct cma_peer *peer, bool write, const struct iovec *local,
+                     const struct iovec *remote, size_t count) {
+    pid_t pid = peer->connection->pid;
+    size_t size = 0;
+    for (size_t i = 0; i < count; i++)
+        size += local[i].iov_len;
+    if (!check_cookie(peer))
+        return error_set(WEFT_ERR_UNSUPPORTED, "its memory cannot be read");
+    if (write && gone(peer, 0))
+        return WEFT_ERR_SYSTEM;
+    ssize_t copied = write ? process_vm_writev(pid, local, count, remote, count, 0)
+                           : process_vm_readv(pid, local, count, remote, count, 0);
+    /* These are about this copy's addresses, or the peer's end. */
+    if (copied < 0 && errno != EFAULT && errno != EINVAL && errno != ENOMEM && errno != ESRCH)
+        return error_set(WEFT_ERR_UNSUPPORTED, "CMA is refused: %s", strerror(errno));
+    return copied == (ssize_t)size && (write || !gone(peer, 0)) ? WEFT_OK : WEFT_ERR_SYSTEM;
 }
 
 bool cma_revoke(struct cma_peer *peer, uint64_t patience) {

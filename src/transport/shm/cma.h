@@ -2,6 +2,8 @@
  * process must show the cookie that the peer published, and still be there for each copy. */
 #pragma once
 
+#include <sys/uio.h>
+
 #include "cm/cm.h"
 
 /* Published in shared memory. Both are 0 if the process has CMA off. */
@@ -20,6 +22,9 @@ struct cma_peer {
 struct cma_cookie cma_cookie(uint64_t *home);
 bool cma_read(struct cma_peer *peer, void *to, uint64_t from, size_t size);
 bool cma_write(struct cma_peer *peer, uint64_t to, const void *from, size_t size);
+/* As in struct link_ops. */
+weft_status cma_copy(struct cma_peer *peer, bool write, const struct iovec *local,
+                     const struct iovec *remote, size_t count);
 /* As in struct link_ops. A write that is already inside the kernel is taken to be over after
  * `patience`, or after a second if that is more. */
 bool cma_revoke(struct cma_peer *peer, uint64_t patience);

@@ -313,6 +313,11 @@ static bool write_peer(struct link *link, uint64_t to, const void *from, size_t 
     return cma_write(&shm_of(link)->cma, to, from, size);
 }
 
+static weft_status copy_peer(struct link *link, bool write, const struct iovec *local,
+                             const struct iovec *remote, size_t count) {
+    return cma_copy(&shm_of(link)->cma, write, local, remote, count);
+}
+
 static bool revoke_peer(struct link *link) {
     return cma_revoke(&shm_of(link)->cma, shm_of(link)->poll_set->settings->linger_ns);
 }
@@ -356,8 +361,12 @@ static void close_link(struct link *link, bool goodbye) {
 #define SENDING_OPS                                                                                \
     .reserve = reserve, .commit = commit, .send = send_frame, .send_body = send_body,              \
     .defer = shm_defer, .flush = shm_flush, .close = close_link
-static const struct link_ops shm_ops = {
-    .name = "shm", .read = read_peer, .write = write_peer, .revoke = revoke_peer, SENDING_OPS};
+static const struct link_ops shm_ops = {.name = "shm",
+                                        .read = read_peer,
+                                        .write = write_peer,
+                                        .copy = copy_peer,
+                                        .revoke = revoke_peer,
+                                        SENDING_OPS};
 static const struct link_ops self_ops = {
     .name = "self", .read = read_self, .write = write_self, .revoke = revoke_self, SENDING_OPS};
 

@@ -151,6 +151,7 @@ TEST_EACH(a_fence_keeps_a_put_behind_short_sends, transports) {
 
 TEST_EACH(what_waits_behind_a_put_is_flushed_refused_or_cancelled, transports) {
     const char *out = patterned(LONG, 1);
+    setenv("WEFT_CMA", "off", 1); /* by CMA a put ends in its call, and nothing waits behind it */
     open_with_window(UCS_THREAD_MODE_SINGLE, false);
     let_go(ucp_put_nbx(a.ep, out, LONG, window.address, window.rkey, &plain));
     assert_int_equal(

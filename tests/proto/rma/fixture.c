@@ -5,9 +5,9 @@
 #include <string.h>
 #include <unistd.h>
 
-const char *const ways[] = {"self", "self-allocated", "sim", "sim-rdma",
-                            "shm",  "shm-allocated",  "tcp", "tcp-allocated"};
-const char *const framed_ways[] = {"sim", "shm", "tcp", "tcp-allocated"};
+const char *const ways[] = {"self",       "self-allocated", "sim", "sim-rdma",     "shm",
+                            "shm-no-cma", "shm-allocated",  "tcp", "tcp-allocated"};
+const char *const framed_ways[] = {"sim", "shm-no-cma", "tcp", "tcp-allocated"};
 
 static struct target targets[64];
 static size_t target_count;

@@ -5,7 +5,7 @@
 #include "proto/parties.h"
 
 /* Each transport. Those marked "allocated" use Weft's memory, which shm maps. */
-extern const char *const ways[8];
+extern const char *const ways[9];
 /* Those of them on which an access needs the target's progress. */
 extern const char *const framed_ways[4];
 

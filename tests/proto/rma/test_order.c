@@ -22,7 +22,7 @@ static void connect_to(const struct target *target) {
 }
 
 TEST_EACH(allocated_regions_need_nothing_of_their_owner, shm_only) {
-    parties_open(2, NULL);
+    parties_open(2, "WEFT_CMA=off");
     struct target *callers = target_open(&b, 8 * MIB, 0);
     /* This one fills the link, and stays there. */
     assert_status(weft_put(a.b, test_alloc(8 * MIB), 8 * MIB, callers->key, 0, fresh_op()),
