@@ -208,7 +208,7 @@ struct transport_set {
     weft_address address;
     struct cm_worker *cm_worker; /* NULL in a simulation */
     int fd;
-    unsigned costly;     /* how many links may make an idle poll call the kernel */
+    unsigned costly;     /* transports count here the links whose idle poll may call the kernel */
     bool oversubscribed; /* known peers and we are more than the cores that we share */
     bool batching;       /* the next frames may be held back for a moment, to go with others */
     /* Set by the owner: new links are to start with no credit. The async thread reads it. */

@@ -36,7 +36,8 @@ static inline struct iface *poll_set_local(struct poll_set *poll_set) {
     return (struct iface *)(poll_set + 1);
 }
 
-/* Changes the epoll set on which the worker sleeps. `operation` is one of epoll_ctl(). */
+/* Changes the epoll set on which the worker sleeps. `operation` is one of epoll_ctl(). The source
+ * must last for as long as `fd` is in the set. False, with errno, on failure. */
 bool poll_set_watch(struct poll_set *poll_set, int operation, int fd, uint32_t events,
                     struct source *source);
 /* Fills in what comes from the connection, and offers the link to the sink, which may close it at

@@ -38,8 +38,8 @@ struct iface {
     uint64_t bits; /* the transport's, in WEFT_TRANSPORTS */
     /* The transport keeps these. */
     unsigned link_count;   /* open links; poll() and flush() are called only while there are any */
-    unsigned hot_count;    /* those of them that each poll reads */
-    pthread_mutex_t *lock; /* for safe_at_exit() and halt_at_exit() */
+    unsigned hot_count;    /* those of them that each poll reads; a hint, which may stay 0 */
+    pthread_mutex_t *lock; /* only for a transport with safe_at_exit() or halt_at_exit() */
 };
 
 /* What an entry of the poll set's epoll set points to. */
