@@ -64,10 +64,16 @@ typedef struct weft_notice {
     uint64_t length; /* at most WEFT_MAX_HEADER */
 } weft_notice;
 
+enum {
+    /* A fence before the access, which also holds it until the peer's worker has the messages whose
+     * sends have ended. */
+    WEFT_AFTER_SENDS = 1 << 5
+};
+
 typedef struct weft_rma_args {
     size_t size;
-    /* WEFT_NOW, which takes no notice, or WEFT_DELIVERED. Without the latter, a put ends when its
-     * buffer can be reused. */
+    /* WEFT_AFTER_SENDS; and WEFT_NOW, which takes no notice, or WEFT_DELIVERED. Without the latter,
+     * a put ends when its buffer can be reused. */
     uint64_t flags;
     weft_buffer buffer; /* the local side; the remote side is contiguous */
     uint64_t key;

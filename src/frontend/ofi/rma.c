@@ -59,9 +59,15 @@ static ssize_t check(const struct fi_msg_rma *m, uint64_t flags) {
     return length;
 }
 
+/* A short send ends before its target has seen it, and a large access needs no target. */
+static uint64_t order_flags(const struct endpoint *ep, uint64_t flags) {
+    return (flags & FI_FENCE) || (ep->order & (FI_ORDER_RAS | FI_ORDER_WAS)) ? WEFT_AFTER_SENDS : 0;
+}
+
 static int post(struct request *request, const struct fi_msg_rma *m, uint64_t flags) {
     weft_notice notice = {NOTICE_WRITE, request->words, sizeof request->words};
     weft_rma_args args = {.size = sizeof args,
+                          .flags = order_flags(request->ep, flags),
                           .buffer = request->buffer,
                           .key = m->rma_iov->key,
                           .offset = m->rma_iov->addr};
@@ -70,8 +76,10 @@ static int post(struct request *request, const struct fi_msg_rma *m, uint64_t fl
     request->words[0] = m->data;
     request->words[1] = request->buffer.length;
     args.notice = flags & FI_REMOTE_CQ_DATA ? &notice : NULL;
-    args.flags = access_is_loose(flags) ? 0 : WEFT_DELIVERED;
-    request->ep->unflushed |= !args.flags;
+    if (access_is_loose(flags))
+        request->ep->unflushed = true;
+    else
+        args.flags |= WEFT_DELIVERED;
     return request_posted(request, weft_put_with(request->peer, &args, &request->op));
 }
 
@@ -85,7 +93,7 @@ static ssize_t access_held(struct endpoint *ep, enum direction direction,
         return error;
     if ((flags & FI_INJECT) && access_is_loose(flags) && m->iov_count == 1 && peer) {
         weft_rma_args args = {.size = sizeof args,
-                              .flags = WEFT_NOW,
+                              .flags = WEFT_NOW | order_flags(ep, flags),
                               .buffer = {.base = m->msg_iov->iov_base, .length = (size_t)length},
                               .key = m->rma_iov->key,
                               .offset = m->rma_iov->addr};

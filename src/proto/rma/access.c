@@ -327,6 +327,20 @@ weft_status access_set(struct access *access, const char *call, uint64_t flags,
     return notice->length ? device_refuse(call, "notice", notice->bytes) : WEFT_OK;
 }
 
+/* For WEFT_AFTER_SENDS. Messages are frames too, so they count as a request without an answer. */
+static NOINLINE void fence_sends(struct rma *rma) {
+    uint64_t sends = 0;
+    for (int lane = 0; lane < LANES; lane++)
+        sends += rma->peer->out[lane].sent.messages;
+    if (sends != rma->sends_followed) {
+        rma->sends_followed = sends;
+        rma->unasked = true;
+        rma_mark_unflushed(rma);
+    }
+    rma->fence = true;
+    rma->hot = NULL;
+}
+
 weft_status access_post(weft_op *public) {
     static const char *const names[] = {"put", "get", "atomic", "flush", "map"};
     struct op *op = (struct op *)public;
@@ -343,6 +357,8 @@ weft_status access_post(weft_op *public) {
         return op_posted(op);
     }
     struct list *queue = &peer->queues[QUEUE_ACCESSES];
+    if (UNLIKELY(access->fenced))
+        fence_sends(rma);
     access->fenced = rma->fence;
     rma->fence = false;
     if (list_empty(queue) && admit(op))
@@ -423,7 +439,7 @@ weft_status access_run_on(void *stream, weft_op *op, const weft_op *own) {
 
 static NOINLINE weft_status transfer(const char *call, weft_peer *peer, enum access_kind kind,
                                      const weft_rma_args *args, weft_op *op) {
-    const uint64_t flags = WEFT_NOW | WEFT_DELIVERED;
+    const uint64_t flags = WEFT_NOW | WEFT_DELIVERED | WEFT_AFTER_SENDS;
     if (!peer || !args)
         return op_settle(op, error_null(call, peer ? "argument struct" : "peer"));
     weft_rma_args copy;
@@ -443,6 +459,7 @@ static NOINLINE weft_status transfer(const char *call, weft_peer *peer, enum acc
         return op_settle(op, status);
     access->key = args->key;
     access->offset = args->offset;
+    access->fenced = args->flags & WEFT_AFTER_SENDS;
     return args->buffer.stream ? access_run_on(args->buffer.stream, op, &own)
                                : access_run(op, &own);
 }

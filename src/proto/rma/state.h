@@ -80,6 +80,7 @@ struct rma {
     bool fence;      /* the next access comes after a fence */
     bool behind;     /* frames from before a fence may still be under way */
     struct refused unreported;
+    uint64_t sends_followed; /* the messages sent before the last access with WEFT_AFTER_SENDS */
 
     struct map mappings; /* by key */
     struct list all_mappings;
@@ -190,7 +191,7 @@ struct piece {
 struct access {
     uint8_t kind;
     bool now, delivered, has_notice;
-    bool fenced;               /* it comes after a fence that has not been passed */
+    bool fenced;               /* it comes after a fence not yet passed, or has WEFT_AFTER_SENDS */
     bool requested;            /* it has left QUEUE_ACCESSES for the link */
     bool aimed;                /* its current piece is going as a body */
     bool on_nic;               /* a NIC carries it out; see nic.c */

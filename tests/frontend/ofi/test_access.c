@@ -156,6 +156,32 @@ TEST_EACH(a_read_comes_after_an_earlier_send_by_order, transports) {
     nodes_close();
 }
 
+/* The send has ended while the target has yet to see it, and the access needs no target. */
+TEST_EACH(a_large_access_comes_after_a_short_send_by_fence_or_by_order, transports) {
+    for (int ordered = 0; ordered < 2; ordered++) {
+        wish()->tx_attr->msg_order = ordered ? FI_ORDER_RAS | FI_ORDER_WAS : 0;
+        pair_open();
+        uint8_t *memory = test_alloc(LARGE), *bytes = test_alloc(LARGE);
+        struct fid_mr *region = expose(b, memory, LARGE, KEY);
+        struct iovec local = {bytes, LARGE};
+        struct fi_rma_iov remote = {0, LARGE, KEY};
+        struct fi_msg_rma access = {&local, NULL, 1, B, &remote, 1, bytes, 0};
+        uint64_t flags = FI_COMPLETION | (ordered ? 0 : FI_FENCE);
+        for (uint64_t round = 1; round <= 6; round++) {
+            bool writes = round % 2;
+            pattern_fill(bytes, LARGE, 100 + round);
+            assert_fi(fi_recv(b->ep, memory, 64, NULL, FI_ADDR_UNSPEC, NULL));
+            POST(fi_inject(a->ep, patterned(64, round), 64, B));
+            POST((writes ? fi_writemsg : fi_readmsg)(a->ep, &access, flags));
+            expect(a->tx, 0, bytes);
+            expect(b->rx, 0, NULL);
+            assert_pattern(writes ? memory : bytes, 64, writes ? 100 + round : round);
+        }
+        assert_fi(fi_close(&region->fid));
+        nodes_close();
+    }
+}
+
 TEST_EACH(atomics_update_fetch_and_compare_vectors_in_pieces, transports) {
     pair_open();
     int32_t memory[3] = {10, 20, 30}, ones[3] = {1, 1, 1}, low[3] = {-5, 99, -7}, old[3];

@@ -41,6 +41,31 @@ TEST_EACH(allocated_regions_need_nothing_of_their_owner, shm_only) {
     assert_done(flush());
 }
 
+TEST_EACH(an_access_can_follow_a_send_that_has_ended, ways) {
+    parties_open(2, NULL);
+    struct target *target = target_open(&b, LARGE, 0);
+    uint8_t *bytes = test_alloc(LARGE);
+    connect_to(target);
+    for (uint64_t round = 0; round < 9; round++) {
+        enum { GET, PUT, PUT_NOW } kind = round % 3;
+        weft_rma_args args = {sizeof args, WEFT_AFTER_SENDS | (kind == PUT_NOW ? WEFT_NOW : 0),
+                              .buffer = {.base = bytes, .length = kind == PUT_NOW ? 64 : LARGE},
+                              .key = target->key};
+        weft_op *receive = fresh_op();
+        pattern_fill(bytes, LARGE, 100 + round);
+        assert_posted(weft_recv(b.worker, b.a, target->bytes, 64, 1, receive));
+        assert_done(weft_send(a.b, patterned(64, round), 64, 1, fresh_op()));
+        weft_status status;
+        while ((status = (kind == GET ? weft_get_with : weft_put_with)(a.b, &args, fresh_op())) ==
+               WEFT_AGAIN)
+            turn();
+        assert_done(status);
+        assert_done(flush());
+        assert_ok(weft_test(receive));
+        assert_pattern(kind == GET ? bytes : target->bytes, 64, kind == GET ? round : 100 + round);
+    }
+}
+
 TEST_EACH(a_region_that_cannot_be_mapped_is_reached_by_frames, shm_only) {
     test_skip_under_qemu_user("ignores RLIMIT_AS");
     parties_open(2, NULL);
