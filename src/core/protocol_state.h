@@ -116,8 +116,8 @@ struct paths {
     bool in_trial;
     bool cannot_read, cannot_write;
     unsigned running;     /* with a choice of path; the others may wait long for their sender */
-    uint32_t cells_taken; /* a bit for each cell of the CMA control block */
-    uint16_t next_ticket;
+    uint32_t slots_taken; /* a bit for each slot of the CMA control block */
+    uint16_t next_serial;
     uint64_t withdrawals; /* how many raises of the generation word have been explained */
     uint64_t landed;      /* streamed bytes so far, to see whether the sender is at work */
     struct list parked;   /* transfers that wait while a trial runs alone */
@@ -128,7 +128,7 @@ struct paths {
 struct regions {
     pthread_mutex_t lock;
     struct map by_key;
-    struct list visitors;
+    struct list hazards;
     _Atomic uint64_t closings;
     struct directory *directory; /* made with the first region */
     int directory_fd;

@@ -14,7 +14,7 @@ enum frame_type {
     FRAME_ACK,      /* send id, whether the receiver gave up */
     FRAME_CTS,      /* send id, receive id, offset, size, whether no FRAME_ACK will follow,
                         whether the body that came unasked will do */
-    FRAME_HELP,     /* send id, receive id, offset, size, address, cell and ticket */
+    FRAME_HELP,     /* send id, receive id, offset, size, address, CMA slot and serial number */
     FRAME_HELPED,   /* receive id */
     FRAME_WITHDRAW, /* send id, whether the generation word was raised for it */
     FRAME_CREDIT,   /* lane, bytes, bytes for headers only */

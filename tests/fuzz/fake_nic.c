@@ -106,5 +106,5 @@ void fake_nic_deliver(struct nic_link *link, struct cursor packet, bool fails, b
     fake->token = link->token;
     fake->fails = fails;
     for (fake->has_packet = true; fake->has_packet;)
-        (void)(away ? nic_pump(link->links, true) : nic_poll(&link->links->iface));
+        (void)(away ? nic_poll_drivers(link->links, true) : nic_poll(&link->links->iface));
 }

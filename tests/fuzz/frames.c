@@ -76,7 +76,7 @@ static void open_world(unsigned options) {
                                          .forgeries = true,
                                          .capacity = options & NARROW ? 1 : 0,
                                          .piece = options & PIECES ? 24 : 0,
-                                         .rails = options & NICS ? 2 : 0});
+                                         .nics = options & NICS ? 2 : 0});
     struct side *sides[] = {&own, &other};
     for (unsigned i = 0; i < 2; i++) {
         *sides[i] = (struct side){.worker = sim_worker(sim, i)};

@@ -191,7 +191,7 @@ static void put_attempt(struct cursor *out, enum step wait, bool fails) {
     put_memo(out, (struct oob_message){OOB_NAME, .size = 6, .value = 9, .bytes = "theirs"});
     put_memo(out, (struct oob_message){.kind = OOB_CONNECTED});
     put_step(out, wait, &(uint64_t){0}, 8);
-    put_memo(out, (struct oob_message){OOB_VERDICT, fails, .bytes = "no packet gets through"});
+    put_memo(out, (struct oob_message){OOB_PROBE_RESULT, fails, .bytes = "no packet gets through"});
 }
 
 static void put_ending(struct cursor *out, unsigned sample) {

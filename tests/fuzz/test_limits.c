@@ -67,7 +67,7 @@ static void name_path(uint64_t id) {
 }
 
 TEST(a_path_with_a_name_that_the_device_refuses_is_given_up) {
-    options.rails = 1;
+    options.nics = 1;
     connect_client();
     sim_pause(sim_net_of(sim, client), true);
     name_path(0);
@@ -77,7 +77,7 @@ TEST(a_path_with_a_name_that_the_device_refuses_is_given_up) {
 }
 
 TEST(a_path_is_connected_once) {
-    options.rails = 1;
+    options.nics = 1;
     connect_client();
     sim_pause(sim_net_of(sim, client), true);
     name_path(7);

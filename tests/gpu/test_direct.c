@@ -5,7 +5,7 @@ static const char *const ways[] = {"sim-dmabuf", "sim-peermem", "sim-peermem-on-
 static const char *const neither[] = {"sim"};
 
 static uint64_t flown(void) {
-    return sim_counts(sim).rail_bytes[0];
+    return sim_counts(sim).nic_bytes[0];
 }
 
 static void pass(char *from, char *to, uint64_t size) {
@@ -18,12 +18,12 @@ static void pass(char *from, char *to, uint64_t size) {
     assert_gpu_pattern(to, size, seed);
 }
 
-/* The first body is streamed, while the rails are made. */
-static void open_rails(void) {
+/* The first body is streamed, while the lanes are wired up. */
+static void open_lanes(void) {
     gpu_require_standin("be reached by a simulated NIC");
     gpu_start();
-    struct sim_options options = {.rails = 1, .gpu_reach = gpu.reach};
-    options.rails_on_demand = strstr(test_variant(), "on-demand");
+    struct sim_options options = {.nics = 1, .gpu_reach = gpu.reach};
+    options.nics_on_demand = strstr(test_variant(), "on-demand");
     if (strchr(test_variant(), '-'))
         options.gpu_direct =
             strstr(test_variant(), "dmabuf") ? GPU_DIRECT_DMABUF : GPU_DIRECT_PEERMEM;
@@ -33,7 +33,7 @@ static void open_rails(void) {
 }
 
 TEST_EACH(a_nic_moves_bodies_from_and_to_a_device, ways) {
-    open_rails();
+    open_lanes();
     char *from = (char *)gpu_alloc(HUGE + 3) + 3;
     char *to = gpu_alloc(HUGE);
     pass(from, to, HUGE);
@@ -46,7 +46,7 @@ TEST_EACH(a_nic_moves_bodies_from_and_to_a_device, ways) {
 }
 
 TEST_EACH(a_registration_does_not_outlive_its_allocation, ways) {
-    open_rails();
+    open_lanes();
     char *from = gpu_alloc(LARGE);
     char *to = gpu_alloc(LARGE);
     pass(from, to, LARGE);
@@ -59,7 +59,7 @@ TEST_EACH(a_registration_does_not_outlive_its_allocation, ways) {
 }
 
 TEST_EACH(memory_that_can_move_is_staged, ways) {
-    open_rails();
+    open_lanes();
     pass(gpu_alloc_kind(ON_MANAGED, LARGE), gpu_alloc(LARGE), LARGE);
     pass(gpu_alloc(LARGE), gpu_alloc_kind(ON_POOL, LARGE), LARGE);
     assert_int_equal(flown(), 0);
@@ -96,12 +96,12 @@ static uint64_t access_a_region(void) {
 }
 
 TEST_EACH(a_nic_reaches_a_region_on_a_device, ways) {
-    open_rails();
+    open_lanes();
     assert_int_equal(access_a_region(), LARGE + 8 + 20000);
 }
 
 TEST_EACH(a_nic_that_cannot_reach_the_device_is_asked_once, neither) {
-    open_rails();
+    open_lanes();
     for (int round = 0; round < 2; round++) {
         pass(gpu_alloc(LARGE), gpu_alloc(LARGE), LARGE);
         pass(gpu_alloc(LARGE), test_alloc(LARGE), LARGE);

@@ -81,7 +81,7 @@ void parties_open(int count, const char *setting) {
     struct sim_options options = {.jitter_ns = 3000,
                                   .piece = 20000,
                                   .cma_controls = strstr(test_variant(), "-direct") != NULL,
-                                  .rails = strstr(test_variant(), "-rdma") ? 2 : 0,
+                                  .nics = strstr(test_variant(), "-rdma") ? 2 : 0,
                                   .settings = path_settings(setting)};
     if (strcmp(path_transport(), "sim") == 0)
         parties_open_simulated(count, options);

@@ -363,9 +363,9 @@ static void open_players(void) {
     options.cma_controls = !one_in(3);
     options.copy_ns = one_in(4) ? 0 : 100 * MICROSECOND; /* time for a sender to come and help */
     options.refused_percent = one_in(4) ? 10 : 0;
-    options.rails = !options.cma_controls && one_in(2) ? 1 + (unsigned)random_below(2) : 0;
-    options.rails_on_demand = true; /* which takes no thread to watch for unmaps */
-    run.zero_copy = options.rails;
+    options.nics = !options.cma_controls && one_in(2) ? 1 + (unsigned)random_below(2) : 0;
+    options.nics_on_demand = true; /* which takes no thread to watch for unmaps */
+    run.zero_copy = options.nics;
     program.sim = sim_open(&options);
     program.size = 2 + (int)random_below(one_in(8) ? WORKERS_MOST - 1 : one_in(2) ? 7 : 2);
     int per_host = one_in(2) ? program.size : 1 + (int)random_below((uint64_t)program.size);

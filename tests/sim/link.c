@@ -264,10 +264,10 @@ static struct end *end_new(struct node *node, const struct node *peer) {
                               .trusted = true,
                               .identity = peer->identity,
                               .where = end->where};
-    if (node != peer && !node->sim->options.cma_controls && node->sim->options.rails) {
+    if (node != peer && !node->sim->options.cma_controls && node->sim->options.nics) {
         end->link.capabilities = LINK_RDMA;
         end->link.devices = node->sim->devices;
-        end->link.device_count = node->sim->options.rails;
+        end->link.device_count = node->sim->options.nics;
     }
     end->node = node;
     list_init(&end->packets);

@@ -128,7 +128,7 @@ static const char *carry_out(struct sim *sim, struct flight *flight) {
         *(uint64_t *)remote += work->operand;
     else if (work->verb == NIC_COMPARE_SWAP && *(uint64_t *)remote == work->compare)
         *(uint64_t *)remote = work->operand;
-    sim->counts.rail_bytes[device_of(other->path.nic)->index] += work->size;
+    sim->counts.nic_bytes[device_of(other->path.nic)->index] += work->size;
     return NULL;
 }
 
@@ -137,7 +137,7 @@ static void arrive(struct timer *timer) {
     struct sim *sim = device_of(flight->path->path.nic)->sim;
     flight->error = carry_out(sim, flight);
     flight->path->failed |= flight->error != NULL;
-    sim->counts.rail_failures += flight->error != NULL;
+    sim->counts.nic_failures += flight->error != NULL;
     alert_all(sim);
 }
 
@@ -146,9 +146,9 @@ static struct nic_work *post(struct nic_path *public, struct nic_work *list) {
     struct sim_nic *nic = (struct sim_nic *)public->nic;
     struct sim_device *device = device_of(public->nic);
     struct sim *sim = device->sim;
-    uint64_t speed = sim->options.rail_bytes_per_us[device->index];
+    uint64_t speed = sim->options.nic_bytes_per_us[device->index];
     assert_true(path->other);
-    sim->counts.rail_posts++;
+    sim->counts.nic_posts++;
     for (; list && path->depth < QUEUE_DEPTH; list = list->next, path->depth++) {
         struct flight *flight = sim_alloc(sizeof *flight);
         *flight = (struct flight){
@@ -160,7 +160,7 @@ static struct nic_work *post(struct nic_path *public, struct nic_work *list) {
         timer_start(&sim->timers, &flight->timer,
                     nic->busy_until + (device->cut ? MILLISECOND : 8 * sim->options.latency_ns),
                     arrive);
-        sim->counts.rail_jobs++;
+        sim->counts.nic_requests++;
     }
     return list;
 }
@@ -256,13 +256,13 @@ void nics_open(struct sim *sim) {
                                              .poll = poll_nic,
                                              .arm = arm};
     sim->registered_max = UINT64_MAX;
-    for (unsigned i = 0; i < sim->options.rails; i++) {
+    for (unsigned i = 0; i < sim->options.nics; i++) {
         struct sim_device *device = sim_alloc(sizeof *device);
         *device = (struct sim_device){{.driver = &driver,
                                        .max_access = 1 << 30,
                                        .atomics = true,
-                                       .on_demand = sim->options.rails_on_demand,
-                                       .severs = !sim->options.rails_shared},
+                                       .on_demand = sim->options.nics_on_demand,
+                                       .severs = !sim->options.nics_shared},
                                       sim,
                                       i,
                                       false};
@@ -272,14 +272,14 @@ void nics_open(struct sim *sim) {
 }
 
 void nics_close(struct sim *sim) {
-    for (unsigned i = 0; i < sim->options.rails; i++)
+    for (unsigned i = 0; i < sim->options.nics; i++)
         free(sim->devices[i]);
     map_free(&sim->memories);
     map_free(&sim->paths);
 }
 
-void sim_cut_rail(struct sim *sim, unsigned rail, bool cut) {
-    ((struct sim_device *)sim->devices[rail])->cut = cut;
+void sim_cut_nic(struct sim *sim, unsigned index, bool cut) {
+    ((struct sim_device *)sim->devices[index])->cut = cut;
 }
 
 void sim_limit_registered(struct sim *sim, uint64_t bytes) {

@@ -32,13 +32,13 @@ struct sim_options {
     /* Lets their NICs register a GPU's memory, in that way, and says where its bytes are. */
     enum { GPU_DIRECT_NONE, GPU_DIRECT_DMABUF, GPU_DIRECT_PEERMEM } gpu_direct;
     void *(*gpu_reach)(const void *address);
-    unsigned rails;                /* NICs for zero copy between any two workers; none */
-    uint64_t rail_bytes_per_us[4]; /* of each; 10,000 */
-    bool rails_shared;             /* their paths cannot be stopped singly, as on libfabric */
-    bool rails_on_demand;          /* they page on demand */
-    bool forgeries;                /* frames may name memory that was never offered */
-    sim_travel travel;             /* in place of the latency, the jitter and the bandwidth */
-    const char *const *settings;   /* as in weft_context_args */
+    unsigned nics;                /* NICs for zero copy between any two workers; none */
+    uint64_t nic_bytes_per_us[4]; /* of each; 10,000 */
+    bool nics_shared;             /* their paths cannot be stopped singly, as on libfabric */
+    bool nics_on_demand;          /* they page on demand */
+    bool forgeries;               /* frames may name memory that was never offered */
+    sim_travel travel;            /* in place of the latency, the jitter and the bandwidth */
+    const char *const *settings;  /* as in weft_context_args */
 };
 
 /* Above 0 while the simulation allocates for itself. A test that fails allocations spares those.
@@ -79,14 +79,14 @@ void sim_lose_last_words(struct transport_set *transports);
 struct sim_counts {
     uint64_t links, frames, frame_bytes, body_bytes, direct_bytes;
     uint64_t refusals; /* by full links */
-    uint64_t rail_bytes[4], rail_jobs, rail_posts, rail_failures;
+    uint64_t nic_bytes[4], nic_requests, nic_posts, nic_failures;
     uint64_t gpu_refusals;
     uint64_t registrations, registered_bytes; /* so far, and now */
 };
 
 struct sim_counts sim_counts(const struct sim *sim);
 
-/* While a rail is cut, its work fails after a millisecond. */
-void sim_cut_rail(struct sim *sim, unsigned rail, bool cut);
+/* While a NIC is cut, its work fails after a millisecond. */
+void sim_cut_nic(struct sim *sim, unsigned index, bool cut);
 /* Registrations fail that would bring the total above this. */
 void sim_limit_registered(struct sim *sim, uint64_t bytes);

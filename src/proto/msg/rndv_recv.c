@@ -10,16 +10,16 @@
 enum {
     CHUNK_MIN = 32 << 10,
     CHUNK_MAX = 512 << 10,
-    NO_CELL = -1,
+    NO_SLOT = -1,
 };
-#define PATIENCE (300 * MICROSECOND)
-#define PUSH_FAILED ((uint64_t)1 << 63) /* in a cell's count of chunks pushed */
+#define STALL_TIME (300 * MICROSECOND)
+#define PUSH_FAILED ((uint64_t)1 << 63) /* in a slot's count of chunks pushed */
 
-/* A cell's word. The chunks from `front` up to `back` are free to claim. */
+/* A slot's word. The chunks from `front` up to `back` are free to claim. */
 union claims {
     uint64_t word;
     struct {
-        uint64_t front : 24, back : 24, ticket : 16;
+        uint64_t front : 24, back : 24, serial : 16;
     };
 };
 
@@ -35,11 +35,11 @@ struct transfer {
     bool chose;       /* it had a choice of path, and counts as running */
     uint64_t landed;
     struct xfer_trial trial;
-    int cell;
-    _Atomic uint64_t own_claims; /* in place of a cell, when the sender is not asked to help */
+    int slot;
+    _Atomic uint64_t own_claims; /* in place of a slot, when the sender is not asked to help */
     bool read_failed;
     uint64_t landed_seen;
-    struct timer patience;
+    struct timer stall_timer;
     struct rdma_copy requests;
     uint64_t asked_at; /* `landed` at the last request for an offer, or UINT64_MAX */
 };
@@ -59,12 +59,12 @@ static uint64_t chunk_count(uint64_t size) {
     return size / chunk_size(size) + (size % chunk_size(size) != 0);
 }
 
-/* Claims the first or the last free chunk of that ticket's transfer. */
-static bool claim(_Atomic uint64_t *word, unsigned ticket, bool from_back, uint64_t *chunk) {
+/* Claims the first or the last free chunk of the transfer with that serial number. */
+static bool claim(_Atomic uint64_t *word, unsigned serial, bool from_back, uint64_t *chunk) {
     union claims seen = {atomic_load(word)};
     union claims next;
     do {
-        if (seen.ticket != ticket || seen.front >= seen.back)
+        if (seen.serial != serial || seen.front >= seen.back)
             return false;
         next = seen;
         *chunk = from_back ? --next.back : next.front++;
@@ -83,18 +83,18 @@ static bool copy_chunk(struct op *op, bool write, char *local, uint64_t address,
                     &part, (struct rdma_position){0}) == WEFT_OK;
 }
 
-bool transfer_help(struct op *send, uint64_t ticket, uint64_t receive_id, uint64_t to, char *from,
-                   uint64_t size) {
+bool transfer_help(struct op *send, uint64_t slot_and_serial, uint64_t receive_id, uint64_t to,
+                   char *from, uint64_t size) {
     weft_peer *peer = send->peer;
     struct link *link = peer->link;
-    struct cma_slot *cell = &link->cma_out->slots[(ticket >> 16) % CMA_SLOTS];
+    struct cma_slot *slot = &link->cma_out->slots[(slot_and_serial >> 16) % CMA_SLOTS];
     uint64_t chunk;
-    if (peer->paths.cannot_write || !claim(&cell->claims, (uint16_t)ticket, true, &chunk))
+    if (peer->paths.cannot_write || !claim(&slot->claims, (uint16_t)slot_and_serial, true, &chunk))
         return false;
     peer->paths.cannot_write = !copy_chunk(send, true, from, to, size, chunk);
-    union claims left = {atomic_load(&cell->claims)};
-    /* Pairs with the load in helper_is_out(). The cell may be reused at once. */
-    atomic_fetch_add(&cell->pushed, 1 + (peer->paths.cannot_write ? PUSH_FAILED : 0));
+    union claims left = {atomic_load(&slot->claims)};
+    /* Pairs with the load in sender_has_finished(). The slot may be reused at once. */
+    atomic_fetch_add(&slot->pushed, 1 + (peer->paths.cannot_write ? PUSH_FAILED : 0));
     /* Said after each chunk, since the receiver may take all the others while we are away. */
     peer_control(peer, FRAME_HELPED, &(struct control){{receive_id}});
     return !peer->paths.cannot_write && left.front < left.back;
@@ -102,17 +102,17 @@ bool transfer_help(struct op *send, uint64_t ticket, uint64_t receive_id, uint64
 
 /* ---- The receiver ---- */
 
-static struct cma_slot *cell_of(struct op *op) {
-    return &op->peer->link->cma_in->slots[transfer_of(op)->cell];
+static struct cma_slot *slot_of(struct op *op) {
+    return &op->peer->link->cma_in->slots[transfer_of(op)->slot];
 }
 
 static _Atomic uint64_t *claims_of(struct op *op) {
-    return transfer_of(op)->cell == NO_CELL ? &transfer_of(op)->own_claims : &cell_of(op)->claims;
+    return transfer_of(op)->slot == NO_SLOT ? &transfer_of(op)->own_claims : &slot_of(op)->claims;
 }
 
 static bool claim_front(struct op *op, uint64_t *chunk) {
     union claims claims = {atomic_load(claims_of(op))};
-    return claim(claims_of(op), claims.ticket, false, chunk);
+    return claim(claims_of(op), claims.serial, false, chunk);
 }
 
 static void close_claims(struct op *op) {
@@ -121,19 +121,19 @@ static void close_claims(struct op *op) {
 }
 
 /* With no chunk left to claim: whether the sender has finished all that it took. */
-static bool helper_is_out(struct op *op) {
-    if (transfer_of(op)->cell == NO_CELL)
+static bool sender_has_finished(struct op *op) {
+    if (transfer_of(op)->slot == NO_SLOT)
         return true;
     union claims claims = {atomic_load(claims_of(op))};
-    uint64_t pushed = atomic_load(&cell_of(op)->pushed) & ~PUSH_FAILED;
+    uint64_t pushed = atomic_load(&slot_of(op)->pushed) & ~PUSH_FAILED;
     return pushed >= chunk_count(transfer_of(op)->size) - claims.back;
 }
 
-static void free_cell(struct op *op) {
+static void free_slot(struct op *op) {
     struct transfer *transfer = transfer_of(op);
-    if (transfer->cell != NO_CELL)
-        op->peer->paths.cells_taken &= ~(1U << transfer->cell);
-    transfer->cell = NO_CELL;
+    if (transfer->slot != NO_SLOT)
+        op->peer->paths.slots_taken &= ~(1U << transfer->slot);
+    transfer->slot = NO_SLOT;
 }
 
 static void count_transfer(struct op *op) {
@@ -170,8 +170,8 @@ static void conclude(struct op *op, weft_status status) {
     if (transfer->trial.start)
         op->peer->paths.in_trial = false;
     list_remove(&op->node);
-    free_cell(op);
-    worker_stop_timer(op->worker, &transfer->patience);
+    free_slot(op);
+    worker_stop_timer(op->worker, &transfer->stall_timer);
     unpark(op->peer);
     op_unnumber(op);
     message_ticket(message)->taker = NULL;
@@ -197,20 +197,21 @@ static enum xfer_path best_path(struct op *op) {
 static void ask_for_help(struct op *op, union claims claims) {
     struct transfer *transfer = transfer_of(op);
     struct paths *paths = &op->peer->paths;
-    int cell = __builtin_ctz(~paths->cells_taken);
-    if (claims.back < 2 || op->timeout_ns || cell >= CMA_SLOTS ||
+    int slot = __builtin_ctz(~paths->slots_taken);
+    if (claims.back < 2 || op->timeout_ns || slot >= CMA_SLOTS ||
         op->worker->transports->oversubscribed)
         return;
-    transfer->cell = cell;
-    paths->cells_taken |= 1U << cell;
-    claims.ticket = paths->next_ticket;
-    atomic_store_explicit(&cell_of(op)->pushed, 0, memory_order_relaxed);
-    atomic_store_explicit(&cell_of(op)->claims, claims.word, memory_order_release);
+    transfer->slot = slot;
+    paths->slots_taken |= 1U << slot;
+    claims.serial = paths->next_serial;
+    atomic_store_explicit(&slot_of(op)->pushed, 0, memory_order_relaxed);
+    atomic_store_explicit(&slot_of(op)->claims, claims.word, memory_order_release);
     struct control frame = {{message_ticket(transfer->message)->id, op->id, transfer->from,
                              transfer->size, (uintptr_t)(op->span.base + transfer->at),
-                             (uint64_t)cell << 16 | claims.ticket}};
-    /* Only requests that fit in the link use up a ticket, so a stale one cannot come round. */
-    paths->next_ticket += peer_try_control(op->peer, FRAME_HELP, &frame);
+                             (uint64_t)slot << 16 | claims.serial}};
+    /* Only requests that fit in the link use up a serial number, so a stale one cannot come round.
+     */
+    paths->next_serial += peer_try_control(op->peer, FRAME_HELP, &frame);
 }
 
 static void start_reading(struct op *op, bool with_help) {
@@ -225,12 +226,14 @@ static void start_reading(struct op *op, bool with_help) {
         peer_enqueue(op->peer, &op->peer->queues[QUEUE_FETCHES], op);
 }
 
-static void lose_patience(struct timer *timer) {
-    struct op *op = CONTAINER_OF(CONTAINER_OF(timer, struct transfer, patience), struct op, state);
+/* If no streamed byte has come since the last look, the sender is away: CMA takes over. */
+static void check_sender(struct timer *timer) {
+    struct op *op =
+        CONTAINER_OF(CONTAINER_OF(timer, struct transfer, stall_timer), struct op, state);
     struct transfer *transfer = transfer_of(op);
     if (transfer->landed_seen != op->peer->paths.landed) {
         transfer->landed_seen = op->peer->paths.landed;
-        worker_start_timer(op->worker, timer, PATIENCE, lose_patience);
+        worker_start_timer(op->worker, timer, STALL_TIME, check_sender);
     } else if (best_path(op) == XFER_CMA) {
         start_reading(op, false);
     }
@@ -254,11 +257,11 @@ static void start_streaming(struct op *op, bool may_take_over) {
                                     transfer->size, transfer->unanswered, transfer->speculative}});
     transfer->landed_seen = op->peer->paths.landed;
     if (may_take_over)
-        worker_start_timer(op->worker, &transfer->patience, PATIENCE, lose_patience);
+        worker_start_timer(op->worker, &transfer->stall_timer, STALL_TIME, check_sender);
 }
 
 /* Whether the sender has withdrawn a message, and we have yet to hear which. */
-static bool in_doubt(const weft_peer *peer) {
+static bool withdrawal_pending(const weft_peer *peer) {
     return atomic_load(&peer->link->cma_in->generation) != peer->paths.withdrawals;
 }
 
@@ -267,14 +270,14 @@ static void finish_reading(struct op *op) {
     struct transfer *transfer = transfer_of(op);
     list_remove(&op->node);
     transfer->phase = AWAITING_HELP;
-    if (!helper_is_out(op))
+    if (!sender_has_finished(op))
         return;
     bool push_failed =
-        transfer->cell != NO_CELL && (atomic_load(&cell_of(op)->pushed) & PUSH_FAILED);
-    free_cell(op);
+        transfer->slot != NO_SLOT && (atomic_load(&slot_of(op)->pushed) & PUSH_FAILED);
+    free_slot(op);
     /* Pairs with the raise in a send's withdraw(): our copies come before this look. */
     fence_full();
-    if (transfer->read_failed || in_doubt(op->peer))
+    if (transfer->read_failed || withdrawal_pending(op->peer))
         start_streaming(op, false);
     else if (push_failed)
         start_reading(op, false);
@@ -287,13 +290,13 @@ static bool read_chunk(struct op *op) {
     struct transfer *transfer = transfer_of(op);
     uint64_t chunk;
     /* The buffer may have been freed, and a worker reads its own with no kernel to catch that. */
-    if (in_doubt(op->peer))
+    if (withdrawal_pending(op->peer))
         return false;
     if (claim_front(op, &chunk)) {
         uint64_t address = message_ticket(transfer->message)->address + transfer->from;
         if (!copy_chunk(op, false, op->span.base + transfer->at, address, transfer->size, chunk)) {
             /* A withdrawn buffer may be unmapped, which says nothing of the next one. */
-            op->peer->paths.cannot_read = !in_doubt(op->peer);
+            op->peer->paths.cannot_read = !withdrawal_pending(op->peer);
             transfer->read_failed = true;
             close_claims(op);
         }
@@ -330,7 +333,7 @@ static bool start_local(struct op *op) {
 /* As read_chunk(), from GPU to GPU. */
 static bool read_gpu_chunk(struct op *op) {
     struct transfer *transfer = transfer_of(op);
-    if (in_doubt(op->peer))
+    if (withdrawal_pending(op->peer))
         return false;
     struct xfer xfer = {.op = op, .path = XFER_GPU_IPC, .use = XFER_MESSAGE};
     struct xfer_remote remote = {.gpu = &remote_body_of(op)->gpu,
@@ -340,7 +343,7 @@ static bool read_gpu_chunk(struct op *op) {
                                   &size, (struct rdma_position){0});
     fence_full();
     transfer->landed += size;
-    if (status != WEFT_OK || in_doubt(op->peer))
+    if (status != WEFT_OK || withdrawal_pending(op->peer))
         start_streaming(op, false);
     else if (transfer->landed == transfer->size)
         conclude(op, WEFT_OK);
@@ -463,10 +466,10 @@ static void withdraw(struct op *op, weft_status status) {
         return;
     }
     /* Only the end of the peer comes here with a helper, and its chunk must land first. */
-    if (transfer_of(op)->cell != NO_CELL) {
+    if (transfer_of(op)->slot != NO_SLOT) {
         struct link *link = op->peer->link;
         close_claims(op);
-        while (!helper_is_out(op) && !link->ops->revoke(link))
+        while (!sender_has_finished(op) && !link->ops->revoke(link))
             continue;
     }
     conclude(op, status);
@@ -480,7 +483,7 @@ void transfer_start(struct op *op, weft_message *message, uint64_t from, uint64_
     op->class = &transfer_class;
     op->peer = peer;
     *transfer_of(op) = (struct transfer){
-        .message = message, .hooks = hooks, .from = from, .at = at, .size = size, .cell = NO_CELL};
+        .message = message, .hooks = hooks, .from = from, .at = at, .size = size, .slot = NO_SLOT};
     message_ticket(message)->taker = op;
     message_ticket(message)->prefetching = 0;
     if (message_ticket(message)->address == OFFER_SPECULATIVE) {
@@ -511,7 +514,7 @@ struct op *transfer_of_speculative(weft_peer *peer, uint64_t send_id) {
 
 void transfer_abort(struct op *op) {
     /* The sender wrote all that it had claimed before it withdrew. */
-    if (transfer_of(op)->cell != NO_CELL)
+    if (transfer_of(op)->slot != NO_SLOT)
         close_claims(op);
     conclude(op, WEFT_ERR_CANCELLED);
 }

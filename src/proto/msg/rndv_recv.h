@@ -35,5 +35,5 @@ struct op *transfer_of_speculative(weft_peer *peer, uint64_t send_id);
 void transfer_on_helped(weft_peer *peer, const struct control *frame);
 
 /* The sender's part of a transfer by CMA: writes one chunk. Returns whether to call it again. */
-bool transfer_help(struct op *send, uint64_t ticket, uint64_t receive_id, uint64_t to, char *from,
-                   uint64_t size);
+bool transfer_help(struct op *send, uint64_t slot_and_serial, uint64_t receive_id, uint64_t to,
+                   char *from, uint64_t size);

@@ -33,8 +33,8 @@ struct send {
     /* The part of the body that the receiver has asked for. */
     bool unanswered;
     uint64_t receive_id, from, size, sent;
-    uint64_t address, ticket;
-    struct rdma_offer offer; /* for the envelope */
+    uint64_t address, slot_and_serial; /* of a FRAME_HELP */
+    struct rdma_offer offer;           /* for the envelope */
 };
 
 _Static_assert(sizeof(struct send) <= OP_STATE_SIZE, "a send fits its op");
@@ -267,8 +267,8 @@ static bool send_envelope(struct op *op, bool must_finish) {
 
 static bool help(struct op *op) {
     struct send *send = send_of(op);
-    if (transfer_help(op, send->ticket, send->receive_id, send->address, op->span.base + send->from,
-                      send->size))
+    if (transfer_help(op, send->slot_and_serial, send->receive_id, send->address,
+                      op->span.base + send->from, send->size))
         return false;
     list_remove(&op->node);
     send->phase = RTS_SENT;
@@ -364,7 +364,7 @@ static struct send *serve(weft_peer *peer, const struct control *frame, enum pha
     struct send *send = send_of(op);
     if (frame->words[2] > op->span.length || frame->words[3] > op->span.length - frame->words[2] ||
         (phase == HELPING && (!send->exposed || op->span.layout)) ||
-        (phase == PREFETCHING && frame->words[3] - 1 >= peer->eager_max)) {
+        (phase == PREFETCHING && (!frame->words[3] || frame->words[3] > peer->eager_max))) {
         peer_break(peer, "it asked for bytes that the message does not have");
         return NULL;
     }
@@ -392,7 +392,7 @@ void send_on_help(weft_peer *peer, const struct control *frame) {
     struct send *send = serve(peer, frame, HELPING);
     if (send) {
         send->address = frame->words[4];
-        send->ticket = frame->words[5];
+        send->slot_and_serial = frame->words[5];
     }
 }
 

@@ -21,12 +21,12 @@ static void leave_queue(struct op *op) {
     list_remove(&op->node);
 }
 
-static void let_go(struct op *op) {
+static void release_access(struct op *op) {
     if (UNLIKELY(access_of(op)->on_nic))
         nic_access_stop(op);
     leave_queue(op);
     if (access_of(op)->batch)
-        batch_let_go(access_of(op));
+        batch_release(access_of(op));
 }
 
 void refusal_explain(const weft_peer *peer, const char *what, struct refused refused, char *text,
@@ -56,7 +56,7 @@ void access_refuse(struct op *op, struct refused refused) {
         (void)snprintf(what, sizeof what, "%s of %" PRIu64 " bytes at offset %" PRIu64,
                        names[access->kind], op->span.length, access->offset);
     refusal_explain(op->peer, what, refused, text, sizeof text);
-    let_go(op);
+    release_access(op);
     op_fail(op, WEFT_ERR_DENIED, "%s", text);
 }
 
@@ -65,7 +65,7 @@ void access_withdraw(struct op *op, weft_status status) {
                                         "the flush of", "the mapping of memory of"};
     if (access_of(op)->kind == ACCESS_FLUSH && status == op->peer->status && op->peer->rma)
         list_remove(&op->peer->rma->unflushed); /* this reports its end, once for all flushes */
-    let_go(op);
+    release_access(op);
     if (status == WEFT_ERR_NO_MEMORY && op->peer->status >= WEFT_OK)
         op_fail(op, status, "out of memory for %s %s", names[access_of(op)->kind], op->peer->name);
     else
@@ -85,7 +85,7 @@ void access_succeed(struct op *op) {
         mapping_note_reopened(rma, access->key);
     if (access->delivered)
         fence_full();
-    let_go(op);
+    release_access(op);
     weft_status status = span_end(&op->span, true);
     if (UNLIKELY(status != WEFT_OK))
         op_fail(op, status, "%s", weft_last_error());
@@ -234,7 +234,7 @@ static bool admit_pieces(struct op *op) {
             if (mapping && access->batch && !op->span.layout)
                 piece = batch_stream(access, mapping, piece);
         }
-        struct hazard *hazard = &rma->hub->hazard;
+        struct hazard *hazard = &rma->per_worker->hazard;
         enum refusal why =
             carry_out(op, &piece, mapping ? &mapping->extent : hazard_extent(hazard, key));
         if (!mapping)
@@ -272,13 +272,13 @@ static bool admit(struct op *op) {
             return status == WEFT_OK && go_by_nic(op);
     } else if (access->kind != ACCESS_MAP) {
         return op->peer->status == WEFT_OK && admit_pieces(op);
-    } else if (op->peer->status != WEFT_OK || !mapping_pin(op, &status)) {
+    } else if (op->peer->status != WEFT_OK || !mapping_give_to_user(op, &status)) {
         return false;
     }
     if (status == WEFT_OK) {
         access_succeed(op);
     } else {
-        let_go(op);
+        release_access(op);
         op_fail(op, status, "%s", weft_last_error());
     }
     return true;
@@ -300,7 +300,7 @@ struct access *access_begin(weft_op *public, weft_peer *peer, enum access_kind k
     span_contiguous(&op->span, NULL, 0);
     access->kind = (uint8_t)kind;
     access->now = access->delivered = access->has_notice = false;
-    access->fenced = access->requested = access->aimed = access->on_nic = access->probes = false;
+    access->fenced = access->requested = access->in_body = access->on_nic = access->probes = false;
     access->pieces = 1;
     access->out = access->in = (struct walk){0};
     access->unanswered = access->bytes_due = 0;
@@ -334,7 +334,7 @@ static NOINLINE void fence_sends(struct rma *rma) {
         sends += rma->peer->out[lane].sent.messages;
     if (sends != rma->sends_followed) {
         rma->sends_followed = sends;
-        rma->unasked = true;
+        rma->unconfirmed = true;
         rma_mark_unflushed(rma);
     }
     rma->fence = true;
@@ -364,7 +364,7 @@ weft_status access_post(weft_op *public) {
     if (list_empty(queue) && admit(op))
         return op_posted(op);
     if (access->now) {
-        let_go(op);
+        release_access(op);
         (void)span_end(&op->span, false);
         return op_settle(public, WEFT_AGAIN);
     }
@@ -393,7 +393,7 @@ weft_status access_run(weft_op *op, const weft_op *own) {
     weft_worker *worker = peer_enter(peer);
     if (UNLIKELY(!worker)) {
         if (access->batch)
-            batch_let_go(access);
+            batch_release(access);
         return op_settle(op, peer_retired_error());
     }
     bool ending = rma_peer_is_ending(peer->rma);
@@ -424,7 +424,7 @@ static weft_status start_later(void *args, weft_op *public) {
 
 static void drop_later(void *args) {
     if (access_of(args)->batch)
-        batch_let_go(access_of(args));
+        batch_release(access_of(args));
 }
 
 weft_status access_run_on(void *stream, weft_op *op, const weft_op *own) {

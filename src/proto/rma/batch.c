@@ -166,7 +166,7 @@ void weft_batch_close(weft_batch *batch) {
         free(batch);
 }
 
-void batch_let_go(struct access *access) {
+void batch_release(struct access *access) {
     weft_batch_close(access->batch);
     weft_batch_close(access->remote_batch);
     access->batch = NULL;

@@ -55,9 +55,9 @@ enum refusal extent_update_slowly(const struct extent *extent, const struct rang
 
 bool rma_own_on_device(struct rma *rma, const struct range *range) {
     struct span span = {0};
-    const struct extent *extent = hazard_extent(&rma->hub->hazard, range->key);
+    const struct extent *extent = hazard_extent(&rma->per_worker->hazard, range->key);
     bool found = extent && (!extent_span(extent, range, &span) || span.layout);
-    hazard_leave(&rma->hub->hazard);
+    hazard_leave(&rma->per_worker->hazard);
     return found;
 }
 
@@ -104,7 +104,7 @@ bool rma_copy_between_devices(struct op *op, uint64_t key, const struct mapping 
     if (!device || access_of(op)->kind == ACCESS_ATOMIC)
         return false;
     if (!mapping) {
-        struct hazard *hazard = &op->peer->rma->hub->hazard;
+        struct hazard *hazard = &op->peer->rma->per_worker->hazard;
         bool moved = copy_pieces(op, key, hazard_extent(hazard, key), false);
         hazard_leave(hazard);
         return moved;

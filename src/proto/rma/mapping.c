@@ -20,7 +20,7 @@ static void retire(struct rma *rma, struct mapping *mapping) {
         map_remove(&rma->mappings, mapping->key);
     if (rma->hot == mapping)
         rma->hot = NULL;
-    if (mapping->pins)
+    if (mapping->user_maps)
         return;
     list_remove(&mapping->node);
     segment_unmap(extent_at(&mapping->extent, 0), mapping->size);
@@ -158,10 +158,10 @@ enum route mapping_route(struct rma *rma, uint64_t key, struct mapping **mapping
     return (uint32_t)slot ? start_fetch(rma, region_token(key), key, slot) : ROUTE_FRAMES;
 }
 
-void mappings_drop(struct rma *rma, bool pinned_too) {
+void mappings_drop(struct rma *rma, bool users_too) {
     LIST_EACH (node, &rma->all_mappings) {
-        if (pinned_too)
-            mapping_of(node)->pins = 0;
+        if (users_too)
+            mapping_of(node)->user_maps = 0;
         retire(rma, mapping_of(node));
     }
     map_free(&rma->mappings);
@@ -179,14 +179,14 @@ void mappings_drop(struct rma *rma, bool pinned_too) {
 static weft_status map_own(struct rma *rma, uint64_t key, struct mapping **mapping) {
     if ((*mapping = find(rma, key)))
         return WEFT_OK;
-    const weft_region *region = hazard_enter(&rma->hub->hazard, key);
+    const weft_region *region = hazard_enter(&rma->per_worker->hazard, key);
     weft_status status = region && region->trailer ? add(rma, key, 0, region->fd) : WEFT_OK;
-    hazard_leave(&rma->hub->hazard);
+    hazard_leave(&rma->per_worker->hazard);
     *mapping = map_get(&rma->mappings, key);
     return status;
 }
 
-bool mapping_pin(struct op *op, weft_status *status) {
+bool mapping_give_to_user(struct op *op, weft_status *status) {
     const struct access *access = access_of(op);
     weft_peer *peer = op->peer;
     struct mapping *mapping;
@@ -211,7 +211,7 @@ bool mapping_pin(struct op *op, weft_status *status) {
                         sizeof text);
         *status = error_set(WEFT_ERR_DENIED, "%s", text);
     } else {
-        mapping->pins++;
+        mapping->user_maps++;
         *access->map_base = extent_at(&mapping->extent, 0);
         if (access->map_length)
             *access->map_length = mapping->extent.length;
@@ -233,12 +233,12 @@ weft_status weft_map(weft_peer *peer, uint64_t key, void **base, uint64_t *lengt
     return access_run(op, &own);
 }
 
-static bool unpin(struct rma *rma, const void *base) {
+static bool take_from_user(struct rma *rma, const void *base) {
     LIST_EACH (node, &rma->all_mappings) {
         struct mapping *mapping = mapping_of(node);
-        if (!mapping->pins || mapping->extent.base != (uintptr_t)base)
+        if (!mapping->user_maps || mapping->extent.base != (uintptr_t)base)
             continue;
-        mapping->pins--;
+        mapping->user_maps--;
         if (mapping_closed(mapping) || map_get(&rma->mappings, mapping->key) != mapping)
             retire(rma, mapping);
         return true;
@@ -249,13 +249,13 @@ static bool unpin(struct rma *rma, const void *base) {
 bool rma_has_user_mappings(const weft_peer *peer) {
     if (peer->rma)
         LIST_EACH (node, &peer->rma->all_mappings)
-            if (mapping_of(node)->pins)
+            if (mapping_of(node)->user_maps)
                 return true;
     return false;
 }
 
 static void unmap(weft_peer *peer, void *base) {
-    if (!peer->rma || !unpin(peer->rma, base))
+    if (!peer->rma || !take_from_user(peer->rma, base))
         log_line(LOG_WARN, "weft_unmap: %p is no mapping of memory of %s", base, peer->name);
     else if (peer->torn_down)
         peer_collect(peer);

@@ -49,14 +49,14 @@ static bool request_end(struct rma *rma, const struct request *request, bool now
     if (!peer_commit(rma->peer, request->size, now))
         return false;
     rma->peer->worker->work++;
-    rma->unasked = !request->asks;
+    rma->unconfirmed = !request->asks;
     rma->unanswered += request->asks;
     return true;
 }
 
 void request_answer(struct rma *rma) {
     struct request request;
-    if (rma->unasked && list_empty(&rma->peer->queues[QUEUE_REQUESTS]) &&
+    if (rma->unconfirmed && list_empty(&rma->peer->queues[QUEUE_REQUESTS]) &&
         request_begin(rma, &request, wire_head(FRAME_PUT, RMA_ASK, 0, 0), 0, 0))
         request_end(rma, &request, false);
 }
@@ -72,14 +72,14 @@ enum step { STEP_WAIT, STEP_MORE, STEP_LAST };
 static enum step step_body(struct op *op, const struct piece *piece, uint64_t *moved) {
     struct access *access = access_of(op);
     struct rma *rma = op->peer->rma;
-    if (!access->aimed) {
+    if (!access->in_body) {
         struct request request;
-        if (!request_begin(rma, &request, wire_head(FRAME_PUT, RMA_AIM, 0, 0), id_of(op),
+        if (!request_begin(rma, &request, wire_head(FRAME_PUT, RMA_BODY_FOLLOWS, 0, 0), id_of(op),
                            sizeof piece->range))
             return STEP_WAIT;
         cursor_write(&request.to, &piece->range, sizeof piece->range);
         request_end(rma, &request, false);
-        access->aimed = true;
+        access->in_body = true;
     }
     struct walk *walk = &access->out;
     struct span whole = {.base = piece->local};
@@ -87,11 +87,13 @@ static enum step step_body(struct op *op, const struct piece *piece, uint64_t *m
                                    op->span.layout ? piece_span(op, piece) : &whole, walk->inside,
                                    piece->range.length - walk->inside);
     *moved += sent;
-    if ((walk->inside += sent) < piece->range.length)
+    walk->inside += sent;
+    if (walk->inside < piece->range.length)
         return sent ? STEP_MORE : STEP_WAIT;
-    access->aimed = false;
+    access->in_body = false;
     walk->inside = 0;
-    return ++walk->piece < access->pieces || access->delivered ? STEP_MORE : STEP_LAST;
+    walk->piece++;
+    return walk->piece < access->pieces || access->delivered ? STEP_MORE : STEP_LAST;
 }
 
 /* As many pieces as fit share a frame. One that is too large for any goes as a body. */
@@ -209,9 +211,9 @@ bool request_push(struct op *op) {
     return true;
 }
 
-/* ---- Answers. Their bytes come in the order asked for, so a body's offset says nothing new. ----
- */
+/* ---- Answers ---- */
 
+/* Their bytes come in the order asked for, so a body's offset says nothing new. */
 void *request_place(struct op *op, uint64_t offset, size_t size) {
     (void)offset;
     struct access *access = access_of(op);
@@ -265,7 +267,10 @@ void rma_on_answer(weft_peer *peer, uint64_t head, struct cursor frame) {
     }
     struct access *access = access_of(op);
     request_body(op, 0, frame.at, frame.left);
-    if (peer->status != WEFT_OK || !last || --access->unanswered || !list_empty(&op->node))
+    if (peer->status != WEFT_OK || !last)
+        return;
+    access->unanswered--;
+    if (access->unanswered || !list_empty(&op->node))
         return;
     if (access->bytes_due)
         peer_break(peer, "it answered with fewer bytes than were asked for");

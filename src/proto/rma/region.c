@@ -19,7 +19,7 @@
 void regions_init(struct regions *regions) {
     *regions = (struct regions){.directory_fd = -1, .cma.fd = -1};
     pthread_mutex_init(&regions->lock, NULL);
-    list_init(&regions->visitors);
+    list_init(&regions->hazards);
     rdma_regions_init(&regions->rdma);
 }
 
@@ -37,12 +37,12 @@ void regions_free(struct regions *regions) {
     pthread_mutex_destroy(&regions->lock);
 }
 
-/* ---- Visitors ---- */
+/* ---- Hazard pointers ---- */
 
 void hazard_start(struct hazard *hazard, struct regions *regions) {
     hazard->regions = regions;
     pthread_mutex_lock(&regions->lock);
-    list_append(&regions->visitors, &hazard->node);
+    list_append(&regions->hazards, &hazard->node);
     pthread_mutex_unlock(&regions->lock);
 }
 
@@ -54,7 +54,8 @@ void hazard_stop(struct hazard *hazard) {
 
 const weft_region *hazard_look_up(struct hazard *hazard, uint64_t key) {
     struct regions *regions = hazard->regions;
-    hazard_leave(hazard); /* a closer waits for us with the lock held */
+    /* weft_region_close() holds the lock while it waits for our hazard pointer. */
+    hazard_leave(hazard);
     pthread_mutex_lock(&regions->lock);
     const weft_region *region = map_get(&regions->by_key, key);
     hazard->known[key % HAZARD_KNOWN] = (struct known_region){key, regions->closings, region};
@@ -125,7 +126,7 @@ static weft_status allocate_on_device(weft_region *region, weft_memory memory) {
         device, device->ops->zero(device, device->copies, (void *)region->extent.base, size));
 }
 
-/* A region on a device has a segment only for its plate. Without one, peers use frames. */
+/* A region on a device has a segment only for its trailer. Without one, peers use frames. */
 static weft_status place(weft_region *region, const weft_region_args *args) {
     weft_status status;
     if (!(args->flags & WEFT_ALLOCATE))
@@ -137,7 +138,7 @@ static weft_status place(weft_region *region, const weft_region_args *args) {
     if (region->device || (args->length == WEFT_ALL_MEMORY && args->memory != WEFT_MEMORY_HOST))
         region->extent.denied |= MAY_BE_DEVICE;
     if (status != WEFT_OK || !region->device ||
-        segment_create("weft-plate", 2 * page_size(), &region->fd) != WEFT_OK)
+        segment_create("weft-trailer", 2 * page_size(), &region->fd) != WEFT_OK)
         return status;
     return map_trailer(region, page_size());
 }
@@ -323,7 +324,7 @@ static bool withdraw(weft_region *region) {
     regions->closings++;
     cma_unlist_region(region);
     bool pinned = rdma_region_remove(&regions->rdma, &region->rdma);
-    LIST_EACH (node, &regions->visitors)
+    LIST_EACH (node, &regions->hazards)
         while (atomic_load(&CONTAINER_OF(node, struct hazard, node)->inside) == region)
             sched_yield();
     /* Pairs with mapping_closed(). It comes before the key can be taken again. */

@@ -1,6 +1,6 @@
-/* A context's regions, by key. Any thread opens and closes them; each worker looks into them as a
- * visitor, which takes no lock for a key that it knows. Closing waits until no visitor is inside.
- */
+/* A context's regions, by key. Any thread opens and closes them. A worker keeps the one that it is
+ * accessing in its hazard pointer, which takes no lock for a key that it knows. Closing waits until
+ * no hazard pointer names the region. */
 #pragma once
 
 #include <pthread.h>
@@ -127,7 +127,7 @@ void hazard_start(struct hazard *hazard, struct regions *regions);
 void hazard_stop(struct hazard *hazard);
 const weft_region *hazard_look_up(struct hazard *hazard, uint64_t key);
 
-/* The region with this key, or NULL. It stays open until the visitor leaves or enters another. */
+/* The region with this key, or NULL. It stays open until hazard_leave(), or the next call. */
 static inline const weft_region *hazard_enter(struct hazard *hazard, uint64_t key) {
     const struct known_region *known = &hazard->known[key % HAZARD_KNOWN];
     if (UNLIKELY(known->key != key || !known->region))

@@ -4,62 +4,63 @@
 #include "core/context.h"
 #include "proto/rma/state.h"
 
-static struct rma_hub *hub_of(const weft_worker *worker) {
+static struct rma_worker *rma_worker_of(const weft_worker *worker) {
     struct extension *extension = worker->extensions[EXTENSION_RMA];
-    return extension ? CONTAINER_OF(extension, struct rma_hub, extension) : NULL;
+    return extension ? CONTAINER_OF(extension, struct rma_worker, extension) : NULL;
 }
 
-static unsigned end_visit(struct poller *poller) {
-    hazard_leave(&CONTAINER_OF(poller, struct rma_hub, exit)->hazard);
+static unsigned clear_hazard(struct poller *poller) {
+    hazard_leave(&CONTAINER_OF(poller, struct rma_worker, clear_hazard)->hazard);
     list_remove(&poller->node);
     return 0;
 }
 
-static bool end_visit_and_sleep(struct poller *poller) {
-    return !end_visit(poller);
+static bool clear_hazard_and_sleep(struct poller *poller) {
+    return !clear_hazard(poller);
 }
 
 /* Peers are freed after it. */
-static void hub_free(struct extension *extension) {
-    struct rma_hub *hub = CONTAINER_OF(extension, struct rma_hub, extension);
-    while (list_pop(&hub->unflushed) || list_pop(&hub->written))
+static void rma_worker_free(struct extension *extension) {
+    struct rma_worker *per_worker = CONTAINER_OF(extension, struct rma_worker, extension);
+    while (list_pop(&per_worker->unflushed) || list_pop(&per_worker->written))
         continue;
-    hazard_stop(&hub->hazard);
-    free(hub);
+    hazard_stop(&per_worker->hazard);
+    free(per_worker);
 }
 
-static struct rma_hub *hub_make(weft_worker *worker) {
-    struct rma_hub *hub = calloc(1, sizeof *hub);
-    if (!hub)
+static struct rma_worker *rma_worker_make(weft_worker *worker) {
+    struct rma_worker *per_worker = calloc(1, sizeof *per_worker);
+    if (!per_worker)
         return NULL;
-    hub->extension.free = hub_free;
-    hub->exit = (struct poller){.poll = end_visit, .arm = end_visit_and_sleep};
-    list_init(&hub->exit.node);
-    list_init(&hub->unflushed);
-    list_init(&hub->written);
-    hazard_start(&hub->hazard, &worker->context->regions);
-    worker->extensions[EXTENSION_RMA] = &hub->extension;
-    return hub;
+    per_worker->extension.free = rma_worker_free;
+    per_worker->clear_hazard = (struct poller){.poll = clear_hazard, .arm = clear_hazard_and_sleep};
+    list_init(&per_worker->clear_hazard.node);
+    list_init(&per_worker->unflushed);
+    list_init(&per_worker->written);
+    hazard_start(&per_worker->hazard, &worker->context->regions);
+    worker->extensions[EXTENSION_RMA] = &per_worker->extension;
+    return per_worker;
 }
 
 struct rma *rma_make(weft_peer *peer) {
     weft_worker *worker = peer->worker;
-    struct rma_hub *hub = hub_of(worker) ? hub_of(worker) : hub_make(worker);
-    struct rma *rma = hub ? calloc(1, sizeof *rma) : NULL;
+    struct rma_worker *per_worker =
+        rma_worker_of(worker) ? rma_worker_of(worker) : rma_worker_make(worker);
+    struct rma *rma = per_worker ? calloc(1, sizeof *rma) : NULL;
     if (!rma)
         return NULL;
     rma->peer = peer;
-    rma->hub = hub;
+    rma->per_worker = per_worker;
     list_init(&rma->unflushed);
     list_init(&rma->written);
     list_init(&rma->all_mappings);
     return peer->rma = rma;
 }
 
-/* Closing would wait for ever for a visit of this very worker. */
+/* Closing would wait for ever for this very worker's hazard pointer. */
 void rma_close_region(weft_worker *worker, weft_region *region) {
-    if (hub_of(worker))
-        hazard_leave(&hub_of(worker)->hazard);
+    if (rma_worker_of(worker))
+        hazard_leave(&rma_worker_of(worker)->hazard);
     weft_region_close(region);
 }
 
@@ -72,7 +73,7 @@ static bool needs_flush(const struct rma *rma) {
  * request without an answer, which the next flush of all reports. */
 static void settle_writes(struct rma *rma, bool died) {
     if (died && !list_empty(&rma->written)) {
-        rma->unasked = true;
+        rma->unconfirmed = true;
         rma_mark_unflushed(rma);
     }
     list_remove(&rma->written);
@@ -81,7 +82,7 @@ static void settle_writes(struct rma *rma, bool died) {
 void rma_tear_down(weft_peer *peer) {
     settle_writes(peer->rma, peer->status == WEFT_ERR_PEER_LOST);
     mappings_drop(peer->rma, false);
-    (void)span_end(&peer->rma->aim_span, false);
+    (void)span_end(&peer->rma->put_span, false);
     (void)span_end(&peer->rma->read_span, false);
     if (peer->status == WEFT_ERR_CLOSED) /* the user has given up on it */
         list_remove(&peer->rma->unflushed);
@@ -89,9 +90,9 @@ void rma_tear_down(weft_peer *peer) {
 
 void rma_free(weft_peer *peer) {
     struct rma *rma = peer->rma;
-    if (!list_empty(&rma->unflushed) && needs_flush(rma) && !rma->hub->lost) {
-        rma->hub->lost = peer->status;
-        peer_explain(peer, rma->hub->lost_why, sizeof rma->hub->lost_why);
+    if (!list_empty(&rma->unflushed) && needs_flush(rma) && !rma->per_worker->lost) {
+        rma->per_worker->lost = peer->status;
+        peer_explain(peer, rma->per_worker->lost_why, sizeof rma->per_worker->lost_why);
     }
     list_remove(&rma->unflushed);
     mappings_drop(rma, true);
@@ -118,8 +119,8 @@ weft_status weft_fence(weft_worker *worker, weft_peer *peer) {
         status = worker_closed_error(__func__);
     else if (peer && peer->rma)
         fence_peer(peer->rma);
-    else if (!peer && hub_of(worker))
-        LIST_EACH (node, &hub_of(worker)->unflushed)
+    else if (!peer && rma_worker_of(worker))
+        LIST_EACH (node, &rma_worker_of(worker)->unflushed)
             fence_peer(CONTAINER_OF(node, struct rma, unflushed));
     worker_leave(worker);
     return status;
@@ -185,23 +186,23 @@ static void withdraw_all(struct op *op, weft_status status) {
 
 static weft_status flush_all(weft_worker *worker, weft_op *public) {
     static const struct op_class class = {.withdraw = withdraw_all};
-    struct rma_hub *hub = hub_of(worker);
+    struct rma_worker *per_worker = rma_worker_of(worker);
     size_t count = 0;
     fence_full();
     if (worker->closed)
         return op_settle(public, worker_closed_error("weft_flush"));
-    if (!hub)
+    if (!per_worker)
         return op_settle(public, WEFT_OK);
-    if (hub->lost) {
-        weft_status status = error_set(hub->lost, "%s", hub->lost_why);
-        hub->lost = WEFT_OK;
+    if (per_worker->lost) {
+        weft_status status = error_set(per_worker->lost, "%s", per_worker->lost_why);
+        per_worker->lost = WEFT_OK;
         return op_settle(public, status);
     }
-    LIST_EACH (node, &hub->written) {
+    LIST_EACH (node, &per_worker->written) {
         struct rma *rma = CONTAINER_OF(node, struct rma, written);
         settle_writes(rma, rma_peer_is_ending(rma) && !*rma->goodbye);
     }
-    LIST_EACH (node, &hub->unflushed) {
+    LIST_EACH (node, &per_worker->unflushed) {
         if (needs_flush(CONTAINER_OF(node, struct rma, unflushed)))
             count++;
         else
@@ -216,7 +217,7 @@ static weft_status flush_all(weft_worker *worker, weft_op *public) {
     *flushes_of(op) = flushes;
     flushes->whole = op;
     flushes->pending = count + 1;
-    LIST_EACH (node, &hub->unflushed) {
+    LIST_EACH (node, &per_worker->unflushed) {
         weft_op *part = &flushes->parts[flushes->count++];
         part->callback = part_ended;
         part->user = flushes;

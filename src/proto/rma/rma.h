@@ -1,13 +1,12 @@
 /* One-sided access, as the rest of the protocols see it, and its frames.
  *
  * A request is its head, the id of the op or 0, and then:
- *   FRAME_PUT     ranges, each followed by its bytes. With RMA_AIM, one range, whose bytes follow
- *                 as the body RMA_BODY. With no range, it only asks for an answer.
- *   FRAME_GET     up to RMA_RANGES_MAX ranges.
- *   FRAME_ATOMIC  the range from here to the vector's end; operands, and values to compare with.
- *                 The head's header length is kind and type, and its space the elements' bytes.
- * FRAME_ANSWER is its head, the id, two keys, and bytes that were read. The header length is the
- * request's refusal, with the first key. The space is that of an earlier one without an id.
+ *   FRAME_PUT     ranges, each followed by its bytes. With RMA_BODY_FOLLOWS, one range, whose bytes
+ * follow as the body RMA_BODY. With no range, it only asks for an answer. FRAME_GET     up to
+ * RMA_RANGES_MAX ranges. FRAME_ATOMIC  the range from here to the vector's end; operands, and
+ * values to compare with. The head's header length is kind and type, and its space the elements'
+ * bytes. FRAME_ANSWER is its head, the id, two keys, and bytes that were read. The header length is
+ * the request's refusal, with the first key. The space is that of an earlier one without an id.
  *
  * The target carries out requests as they come, and answers in their order. Only the reading for a
  * get may be put off, until the link has room. */
@@ -16,10 +15,10 @@
 #include "core/peer.h"
 
 enum {
-    RMA_ASK = 1 << 0,   /* it is to be answered */
-    RMA_AIM = 1 << 1,   /* in FRAME_PUT */
-    RMA_FETCH = 1 << 2, /* in FRAME_ATOMIC */
-    RMA_LAST = 1 << 3,  /* in FRAME_ANSWER: the request has had all */
+    RMA_ASK = 1 << 0,          /* it is to be answered */
+    RMA_BODY_FOLLOWS = 1 << 1, /* in FRAME_PUT */
+    RMA_FETCH = 1 << 2,        /* in FRAME_ATOMIC */
+    RMA_LAST = 1 << 3,         /* in FRAME_ANSWER: the request has had all */
 };
 
 enum {

@@ -20,10 +20,10 @@ struct refused {
 };
 
 /* A worker's part, made at its first access in either direction. */
-struct rma_hub {
+struct rma_worker {
     struct extension extension;
     struct hazard hazard;
-    struct poller exit;    /* ends a visit that outlasts the sink's call */
+    struct poller clear_hazard; /* clears the hazard pointer that rma_place() has left set */
     struct list unflushed; /* peers with something that a flush or a fence may have to wait for */
     struct list written;   /* peers whose mapped memory was written since their last flush */
     weft_status lost;      /* what a freed peer left for the next flush of all */
@@ -37,8 +37,8 @@ struct mapping {
     const struct trailer *trailer; /* NULL if the peer turned out to offer none */
     uint64_t slot;                 /* then: what its directory said */
     uint64_t size;
-    bool was_closed; /* without a plate: the key's region was mapped, until its owner closed it */
-    unsigned pins;   /* by weft_map() */
+    bool was_closed; /* without a trailer: the key's region was mapped, until its owner closed it */
+    unsigned user_maps; /* by weft_map() */
     struct list node;
 };
 
@@ -69,16 +69,16 @@ struct rma {
     const struct directory *directory; /* of a local peer, from the first access on */
     const _Atomic uint32_t *goodbye;   /* its link's, with the directory */
     weft_peer *peer;
-    struct rma_hub *hub;
-    struct list unflushed, written; /* in the hub's lists */
+    struct rma_worker *per_worker;
+    struct list unflushed, written; /* in the lists of `per_worker` */
 
     /* As the origin. */
     unsigned unanswered;
-    unsigned on_nic; /* accesses that NICs are carrying out */
-    bool unasked;    /* frames have gone out since the last that will be answered */
-    bool reading;    /* a get may still be under way */
-    bool fence;      /* the next access comes after a fence */
-    bool behind;     /* frames from before a fence may still be under way */
+    unsigned on_nic;  /* accesses that NICs are carrying out */
+    bool unconfirmed; /* frames have gone out since the last that will be answered */
+    bool reading;     /* a get may still be under way */
+    bool fence;       /* the next access comes after a fence */
+    bool behind;      /* frames from before a fence may still be under way */
     struct refused unreported;
     uint64_t sends_followed; /* the messages sent before the last access with WEFT_AFTER_SENDS */
 
@@ -98,11 +98,11 @@ struct rma {
     /* As the target. */
     unsigned replies; /* that wait in QUEUE_ANSWERS */
     struct refused stray, owned;
-    uint64_t owner;   /* the op that `owned` is for */
-    struct range aim; /* of the body that is coming */
-    uint64_t aim_id;
-    bool aimed;
-    struct span aim_span, read_span; /* of the bodies that come and go, if those are a device's */
+    uint64_t owner;         /* the op that `owned` is for */
+    struct range put_range; /* of the put whose body is coming */
+    uint64_t put_id;
+    bool put_allowed;                /* none of it has been refused */
+    struct span put_span, read_span; /* of the bodies that come and go, if those are a device's */
 };
 
 /* NULL without memory. */
@@ -125,17 +125,17 @@ static inline bool rma_peer_is_ending(const struct rma *rma) {
 
 static inline void rma_mark_unflushed(struct rma *rma) {
     if (list_empty(&rma->unflushed))
-        list_append(&rma->hub->unflushed, &rma->unflushed);
+        list_append(&rma->per_worker->unflushed, &rma->unflushed);
 }
 
 static ALWAYS_INLINE void rma_mark_written(struct rma *rma) {
     if (UNLIKELY(list_empty(&rma->written)))
-        list_append(&rma->hub->written, &rma->written);
+        list_append(&rma->per_worker->written, &rma->written);
 }
 
 /* Whether all that was sent as frames has taken effect. */
 static inline bool rma_settled(const struct rma *rma) {
-    return !rma->unasked && !rma->unanswered && list_empty(&rma->peer->queues[QUEUE_REQUESTS]);
+    return !rma->unconfirmed && !rma->unanswered && list_empty(&rma->peer->queues[QUEUE_REQUESTS]);
 }
 
 /* A word moves as one, so that it can serve as a flag. Regions may overlap local buffers. */
@@ -192,8 +192,8 @@ struct access {
     uint8_t kind;
     bool now, delivered, has_notice;
     bool fenced;               /* it comes after a fence not yet passed, or has WEFT_AFTER_SENDS */
-    bool requested;            /* it has left QUEUE_ACCESSES for the link */
-    bool aimed;                /* its current piece is going as a body */
+    bool requested;            /* it has left QUEUE_ACCESSES to go by frames */
+    bool in_body;              /* its current piece is going as a body */
     bool on_nic;               /* a NIC carries it out; see nic.c */
     bool probes;               /* it asks for an answer only because its key was closed */
     bool by_nic;               /* for an atomic */
@@ -255,7 +255,7 @@ struct piece batch_piece(const struct access *access, struct walk *walk);
 /* Given the piece at `out`, it may copy some from there on. Returns the one that is at `out` then,
  * which has the same key. */
 struct piece batch_stream(struct access *access, const struct mapping *mapping, struct piece piece);
-void batch_let_go(struct access *access);
+void batch_release(struct access *access);
 /* Whether its local pieces lie on more than one device, or on the host too. */
 bool batch_is_mixed(const weft_batch *batch);
 
@@ -385,6 +385,6 @@ enum route mapping_route(struct rma *rma, uint64_t key, struct mapping **mapping
 bool mapping_was_closed(const struct rma *rma, uint64_t key);
 void mapping_note_reopened(struct rma *rma, uint64_t key);
 /* For ACCESS_MAP. False if it has to wait; otherwise the status is set. */
-bool mapping_pin(struct op *op, weft_status *status);
-/* Drops all that the user does not hold, or with `pinned_too` all. */
-void mappings_drop(struct rma *rma, bool pinned_too);
+bool mapping_give_to_user(struct op *op, weft_status *status);
+/* Drops all that the user does not hold, or with `users_too` all. */
+void mappings_drop(struct rma *rma, bool users_too);

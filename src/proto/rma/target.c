@@ -46,7 +46,7 @@ static void give_up(struct reply *reply, enum refusal why, uint64_t key) {
 /* Enters the next range's region. After NULL, the reply has nothing more to read. */
 static const struct extent *enter_to_read(struct rma *rma, struct reply *reply) {
     const struct range *range = reply->ranges;
-    const struct extent *extent = hazard_extent(&rma->hub->hazard, range->key);
+    const struct extent *extent = hazard_extent(&rma->per_worker->hazard, range->key);
     enum refusal why = extent_check(extent, range->offset, range->length, TO_READ);
     if (LIKELY(!why))
         return extent;
@@ -69,7 +69,8 @@ static uint64_t send_as_body(struct rma *rma, struct reply *reply) {
                                    range->length - reply->inside);
     if (span_failed(span))
         return 1;
-    if ((reply->inside += sent) == range->length) {
+    reply->inside += sent;
+    if (reply->inside == range->length) {
         reply->inside = 0;
         reply->ranges++;
         reply->count--;
@@ -137,7 +138,7 @@ static bool send_reply(struct rma *rma, struct reply *reply) {
         moved += sent;
         done = !body && !reply->count;
     }
-    hazard_leave(&rma->hub->hazard);
+    hazard_leave(&rma->per_worker->hazard);
     return done;
 }
 
@@ -205,7 +206,7 @@ void rma_on_get(weft_peer *peer, uint64_t head, struct cursor frame) {
 /* Enters the range's region if it may be written. */
 static const struct extent *enter_to_write(struct rma *rma, uint64_t id,
                                            const struct range *range) {
-    const struct extent *extent = hazard_extent(&rma->hub->hazard, range->key);
+    const struct extent *extent = hazard_extent(&rma->per_worker->hazard, range->key);
     enum refusal why = extent_check(extent, range->offset, range->length, TO_WRITE);
     if (LIKELY(!why))
         return extent;
@@ -219,11 +220,11 @@ void rma_on_put(weft_peer *peer, uint64_t head, struct cursor frame) {
     uint64_t id = cursor_get(&frame, 8);
     if (!rma)
         return;
-    if (bits & RMA_AIM) {
-        cursor_read(&frame, &rma->aim, sizeof rma->aim);
-        rma->aim_id = id;
-        rma->aimed = true;
-        (void)span_end(&rma->aim_span, false);
+    if (bits & RMA_BODY_FOLLOWS) {
+        cursor_read(&frame, &rma->put_range, sizeof rma->put_range);
+        rma->put_id = id;
+        rma->put_allowed = true;
+        (void)span_end(&rma->put_span, false);
     }
     /* Whoever sees these bytes, on any processor, sees those of earlier frames. */
     keep_order();
@@ -237,7 +238,7 @@ void rma_on_put(weft_peer *peer, uint64_t head, struct cursor frame) {
         else if (extent && extent_copy_slowly(extent, &range, bytes, false))
             refuse(rma, id, REFUSED_DEVICE, range.key);
     }
-    hazard_leave(&rma->hub->hazard);
+    hazard_leave(&rma->per_worker->hazard);
     if (frame.bad)
         peer_break(peer, "a put is cut short");
     else if (bits & RMA_ASK)
@@ -245,34 +246,36 @@ void rma_on_put(weft_peer *peer, uint64_t head, struct cursor frame) {
 }
 
 /* Where the body goes, inside its region; or NULL. Once refused, all the rest is. */
-static struct span *aim_at(weft_peer *peer, uint64_t offset, size_t size) {
+static struct span *put_destination(weft_peer *peer, uint64_t offset, size_t size) {
     struct rma *rma = peer->rma;
     if (peer->status != WEFT_OK)
         return NULL;
-    if (!rma || offset > rma->aim.length || size > rma->aim.length - offset) {
+    if (!rma || offset > rma->put_range.length || size > rma->put_range.length - offset) {
         peer_break(peer, "it sent bytes that its put does not have");
         return NULL;
     }
-    const struct extent *extent = rma->aimed ? enter_to_write(rma, rma->aim_id, &rma->aim) : NULL;
-    if ((rma->aimed = extent && extent_span(extent, &rma->aim, &rma->aim_span)))
-        return &rma->aim_span;
+    const struct extent *extent =
+        rma->put_allowed ? enter_to_write(rma, rma->put_id, &rma->put_range) : NULL;
+    rma->put_allowed = extent && extent_span(extent, &rma->put_range, &rma->put_span);
+    if (rma->put_allowed)
+        return &rma->put_span;
     if (extent)
-        refuse(rma, rma->aim_id, REFUSED_DEVICE, rma->aim.key);
-    hazard_leave(&rma->hub->hazard);
+        refuse(rma, rma->put_id, REFUSED_DEVICE, rma->put_range.key);
+    hazard_leave(&rma->per_worker->hazard);
     return NULL;
 }
 
 void *rma_place(weft_peer *peer, uint64_t offset, size_t size) {
-    struct span *span = aim_at(peer, offset, size);
+    struct span *span = put_destination(peer, offset, size);
     /* If nothing lands after all, no call of the sink follows. */
-    if (span && list_empty(&peer->rma->hub->exit.node))
-        list_append(&peer->worker->pollers, &peer->rma->hub->exit.node);
+    if (span && list_empty(&peer->rma->per_worker->clear_hazard.node))
+        list_append(&peer->worker->pollers, &peer->rma->per_worker->clear_hazard.node);
     return span ? span_place(span, offset, size) : NULL;
 }
 
 void rma_on_body(weft_peer *peer, uint64_t offset, const void *bytes, size_t size) {
     struct rma *rma = peer->rma;
-    struct span *span = aim_at(peer, offset, size);
+    struct span *span = put_destination(peer, offset, size);
     if (!span)
         return;
     if (span->layout)
@@ -280,8 +283,8 @@ void rma_on_body(weft_peer *peer, uint64_t offset, const void *bytes, size_t siz
     else if (span->base + offset != bytes)
         move_bytes(span->base + offset, bytes, size);
     if (offset + size == span->length && span_end(span, true) != WEFT_OK)
-        refuse(rma, rma->aim_id, REFUSED_DEVICE, rma->aim.key);
-    hazard_leave(&rma->hub->hazard);
+        refuse(rma, rma->put_id, REFUSED_DEVICE, rma->put_range.key);
+    hazard_leave(&rma->per_worker->hazard);
 }
 
 void rma_on_atomic(weft_peer *peer, uint64_t head, struct cursor frame) {
@@ -306,7 +309,7 @@ void rma_on_atomic(weft_peer *peer, uint64_t head, struct cursor frame) {
     }
     if (!rma)
         return;
-    const struct extent *extent = hazard_extent(&rma->hub->hazard, rest.key);
+    const struct extent *extent = hazard_extent(&rma->per_worker->hazard, rest.key);
     enum refusal why = update_check(&update, extent, rest.offset, rest.length);
     if (!why && extent_needs_look(extent))
         why = extent_update_slowly(extent, &(struct range){rest.key, rest.offset, size}, &update);
@@ -314,7 +317,7 @@ void rma_on_atomic(weft_peer *peer, uint64_t head, struct cursor frame) {
         update_apply(&update, extent_at(extent, rest.offset), size);
     if (why)
         refuse(rma, id, why, rest.key);
-    hazard_leave(&rma->hub->hazard);
+    hazard_leave(&rma->per_worker->hazard);
     if (bits & RMA_ASK)
         answer(rma, &(struct reply){.id = id, .bytes = old, .size = update.old && !why ? size : 0});
 }

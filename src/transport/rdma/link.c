@@ -17,14 +17,14 @@
 #define LAST_PACKETS_WAIT (5 * MILLISECOND) /* after the socket's end, or the latest of them */
 #define SOCKET_WAIT (100 * MILLISECOND)     /* after an error of the path */
 
-enum { PUMPS_PER_ASYNC = 64 };
+enum { POLLS_PER_ASYNC = 64 };
 
 void nic_request_async(struct nic_links *links) {
     if (links->pause > ASYNC_PAUSE) {
         links->pause = ASYNC_PAUSE;
         cm_worker_request_async(links->iface.poll_set->transports.cm_worker);
     }
-    links->stirred = true;
+    links->had_traffic = true;
 }
 
 static void watch_link(struct nic_link *link) {
@@ -34,8 +34,8 @@ static void watch_link(struct nic_link *link) {
 
 /* Out-of-band messages are few, so the socket has room for a whole one. If not, the reader ends the
  * link. */
-void nic_tell(struct nic_link *link, enum oob_kind kind, uint64_t value, const void *bytes,
-              size_t size) {
+void nic_send_oob(struct nic_link *link, enum oob_kind kind, uint64_t value, const void *bytes,
+                  size_t size) {
     struct oob_message oob_message = {
         .kind = (uint16_t)kind, .size = (uint32_t)size, .value = value};
     oob_message.failed = kind == OOB_END ? !link->goodbye : link->status != WEFT_OK;
@@ -105,7 +105,7 @@ static void link_free(struct nic_link *link) {
 static bool has_lingered(struct nic_link *link, uint64_t now) {
     if (link->end_due && !link->link.backlog.first && !link->over) {
         link->end_due = false;
-        nic_tell(link, OOB_END, link->sent, NULL, 0);
+        nic_send_oob(link, OOB_END, link->sent, NULL, 0);
     }
     if (link->confirmed == link->sent && !link->link.backlog.first)
         return true;
@@ -123,7 +123,8 @@ static void hang_up(struct nic_link *link) {
     link_free(link);
 }
 
-/* `now` is from before the latest pump, so all that had come by then has been seen. */
+/* `now` is from before the latest poll of the drivers, so all that had come by then has been seen.
+ */
 static void check_link(struct nic_link *link, uint64_t now) {
     if (link->hung_up && link->received != link->received_at_async)
         link->due = now + LAST_PACKETS_WAIT;
@@ -135,14 +136,14 @@ static void check_link(struct nic_link *link, uint64_t now) {
     }
     if (link->owes && !link->over && (int32_t)(link->received - link->owed) >= 0) {
         link->owes = false;
-        nic_tell(link, OOB_CONFIRM, link->owed, NULL, 0);
+        nic_send_oob(link, OOB_CONFIRM, link->owed, NULL, 0);
         if (link->parting && link->goodbye)
             nic_end(link, WEFT_ERR_PEER_CLOSED, "it said goodbye");
         else if (link->parting)
             nic_end(link, WEFT_ERR_PEER_LOST, "it hung up without a goodbye");
     }
     if (now >= link->due && !link->over) {
-        nic_tell(link, OOB_BROKEN, 0, NULL, 0);
+        nic_send_oob(link, OOB_BROKEN, 0, NULL, 0);
         nic_end(link, link->status, NULL);
     }
     if (link->over || (!link->owes && link->due == NEVER))
@@ -188,7 +189,7 @@ static void take_oob_message(struct nic_link *link) {
     }
 }
 
-static void hear_end(struct nic_link *link, int error) {
+static void on_socket_end(struct nic_link *link, int error) {
     bool silent = error && error != ECONNRESET && error != EPIPE;
     weft_status status = silent ? LINK_SILENT : WEFT_ERR_PEER_LOST;
     const char *why = silent          ? "its host has fallen silent; check the host and the network"
@@ -205,7 +206,7 @@ static void hear_end(struct nic_link *link, int error) {
     }
 }
 
-static void hear(struct nic_link *link) {
+static void read_socket(struct nic_link *link) {
     struct oob_message *oob_message = &link->oob_message;
     while (link->state != NIC_FAILED && !link->hung_up) {
         ssize_t got = recv(link->connection->socket, (char *)oob_message + link->oob_size,
@@ -213,10 +214,10 @@ static void hear(struct nic_link *link) {
         if (got < 0 && errno == EAGAIN && cm_worker_watch(link->connection))
             break;
         if (got <= 0) {
-            hear_end(link, got ? errno : 0);
+            on_socket_end(link, got ? errno : 0);
         } else if ((link->oob_size += (size_t)got) == sizeof *oob_message) {
             link->oob_size = 0;
-            (link->state == NIC_SETTING_UP ? nic_setup_hear : take_oob_message)(link);
+            (link->state == NIC_SETTING_UP ? nic_setup_on_oob : take_oob_message)(link);
         }
     }
     watch_link(link);
@@ -237,7 +238,7 @@ static bool safe_at_exit(struct iface *iface, uint64_t waited) {
             continue;
         nic_push(link);
         if (link->state == NIC_OPEN && link->asked != link->sent)
-            nic_tell(link, OOB_ASK, link->asked = link->sent, NULL, 0);
+            nic_send_oob(link, OOB_ASK, link->asked = link->sent, NULL, 0);
         all &= has_lingered(link, clock_now());
     }
     return all;
@@ -325,30 +326,30 @@ static weft_status open_link(struct iface *iface, struct connection *connection)
 
 /* ---- Async progress ---- */
 
-static void hear_all(struct nic_links *links) {
+static void read_sockets(struct nic_links *links) {
     struct cm_worker *cm_worker = links->iface.poll_set->transports.cm_worker;
     for (struct connection *connection;
          (connection = cm_worker_next_pending(cm_worker, links->iface.bits));) {
         if (!connection->link)
             adopt(links, connection);
         if (connection->link)
-            hear(nic_link_of(connection->link));
+            read_socket(nic_link_of(connection->link));
     }
 }
 
-static uint64_t do_chores(struct nic_links *links) {
-    hear_all(links);
+static uint64_t async_progress_locked(struct nic_links *links) {
+    read_sockets(links);
     uint64_t now = clock_now();
     unsigned events = 0;
     if (links->round == links->round_at_async || !list_empty(&links->watched))
-        for (unsigned i = 0, count = 1; count && i < PUMPS_PER_ASYNC; i++, events += count)
-            count = nic_pump(links, true);
+        for (unsigned i = 0, count = 1; count && i < POLLS_PER_ASYNC; i++, events += count)
+            count = nic_poll_drivers(links, true);
     links->round_at_async = links->round;
     if (events)
         poll_set_wake(links->iface.poll_set);
-    bool stirred = links->stirred || events;
-    uint64_t pause = min_u64(2 * links->pause, stirred ? ASYNC_PAUSE : ASYNC_PAUSE_MAX);
-    links->pause = 0; /* no further tick is asked for from within this one */
+    bool had_traffic = links->had_traffic || events;
+    uint64_t pause = min_u64(2 * links->pause, had_traffic ? ASYNC_PAUSE : ASYNC_PAUSE_MAX);
+    links->pause = 0; /* no further call is asked for from within this one */
     nic_push_all(links);
     LIST_EACH (node, &links->watched) {
         struct nic_link *link = CONTAINER_OF(node, struct nic_link, watched);
@@ -359,9 +360,9 @@ static uint64_t do_chores(struct nic_links *links) {
         else
             check_link(link, now);
     }
-    bool needed = stirred || !list_empty(&links->busy) || !list_empty(&links->watched) ||
+    bool needed = had_traffic || !list_empty(&links->busy) || !list_empty(&links->watched) ||
                   (links->manual && links->by_token.count);
-    links->stirred = false;
+    links->had_traffic = false;
     links->pause = needed ? pause : SECOND;
     return needed ? now + pause : NEVER;
 }
@@ -372,7 +373,7 @@ static uint64_t async_progress(struct iface *iface, uint64_t now) {
     atomic_store(&links->async_waits, true);
     pthread_mutex_lock(&links->lock);
     atomic_store(&links->async_waits, false);
-    uint64_t next = links->halted ? NEVER : do_chores(links);
+    uint64_t next = links->halted ? NEVER : async_progress_locked(links);
     pthread_mutex_unlock(&links->lock);
     return next;
 }
@@ -405,12 +406,12 @@ static void linger_all(struct iface *iface) {
     }
     /* Those that the owner never saw get a goodbye too. */
     if (links->iface.poll_set->transports.cm_worker)
-        hear_all(links);
+        read_sockets(links);
     LIST_EACH (node, &links->all) {
         struct nic_link *link = CONTAINER_OF(node, struct nic_link, node);
         link->goodbye = true;
         if (link->state == NIC_WAITING || link->state == NIC_SETTING_UP)
-            nic_tell(link, OOB_END, 0, NULL, 0);
+            nic_send_oob(link, OOB_END, 0, NULL, 0);
     }
     links->halted = true;
     pthread_mutex_unlock(&links->lock);

@@ -38,10 +38,10 @@ enum oob_kind {
     OOB_DEVICES = 1, /* value: how many; bytes: a struct offer for each */
     OOB_NAME,        /* value: the token; bytes: the path's name */
     OOB_CONNECTED,
-    OOB_VERDICT, /* the probe has come, unless `failed` */
-    OOB_ASK,     /* value: packets sent, to be confirmed once they are all there */
-    OOB_END,     /* the same, and no more will follow; `failed` if there is no goodbye */
-    OOB_CONFIRM, /* value: what was asked */
+    OOB_PROBE_RESULT, /* the probe has come, unless `failed` */
+    OOB_ASK,          /* value: packets sent, to be confirmed once they are all there */
+    OOB_END,          /* the same, and no more will follow; `failed` if there is no goodbye */
+    OOB_CONFIRM,      /* value: what was asked */
     OOB_BROKEN,
 };
 
@@ -91,7 +91,7 @@ struct nic_links {
     uint64_t round, round_at_async; /* counts the owner's polls and flushes */
     uint64_t pause;                 /* between rounds of async progress */
     bool manual;                    /* a device advances only when it is polled */
-    bool stirred;                   /* there was traffic since the last of those */
+    bool had_traffic;               /* there was traffic since the last of those */
     bool holding;                   /* an inbox may hold shared receives */
     bool relieved;                  /* a link that refused a frame has room */
     bool halted;
@@ -136,7 +136,7 @@ struct nic_link {
     struct nic_device *pairs[NIC_ALL_MAX];
     unsigned pair_count, pair;
     enum oob_kind expected;
-    bool probed, judged, approved, peer_judged;
+    bool probed, result_sent, approved, result_received;
 };
 
 static inline struct nic_link *nic_link_of(struct link *link) {
@@ -175,13 +175,13 @@ bool nic_arm(struct iface *iface, uint64_t *deadline);
 
 /* ---- link.c. From here on, the lock is held. ---- */
 
-void nic_tell(struct nic_link *link, enum oob_kind kind, uint64_t value, const void *bytes,
-              size_t size);
+void nic_send_oob(struct nic_link *link, enum oob_kind kind, uint64_t value, const void *bytes,
+                  size_t size);
 /* For an error of the path. The link ends a little later, since the socket may know better. */
 COLD void nic_fail(struct nic_link *link, const char *cause);
 COLD void nic_end(struct nic_link *link, weft_status status, const char *why);
 void nic_drop_path(struct nic_link *link);
-/* Makes sure that a tick comes within a millisecond. */
+/* Makes sure that async progress runs within a millisecond. */
 void nic_request_async(struct nic_links *links);
 
 /* For an owner that goes on working after the exit of the process has halted async progress. */
@@ -195,7 +195,7 @@ static inline void nic_resume(struct nic_links *links) {
 /* ---- wireup.c ---- */
 
 void nic_setup_begin(struct nic_link *link);
-void nic_setup_hear(struct nic_link *link);
+void nic_setup_on_oob(struct nic_link *link);
 void nic_setup_check(struct nic_link *link, uint64_t now);
 /* Hands the connection to the owner, without a link. */
 void nic_setup_abort(struct nic_link *link, weft_status status, const char *why);
@@ -230,5 +230,5 @@ void nic_push_all(struct nic_links *links);
 /* ---- recv.c ---- */
 
 /* Polls the drivers. With `spill`, packets are copied so that they hold no receive. */
-unsigned nic_pump(struct nic_links *links, bool spill);
+unsigned nic_poll_drivers(struct nic_links *links, bool spill);
 void nic_drop_inbox(struct nic_link *link);

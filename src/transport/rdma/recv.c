@@ -121,7 +121,7 @@ static void take_event(struct nic_links *links, const struct nic_event *event, b
     nic_packet_free(packet);
 }
 
-unsigned nic_pump(struct nic_links *links, bool spill) {
+unsigned nic_poll_drivers(struct nic_links *links, bool spill) {
     unsigned total = 0;
     if (UNLIKELY(spill && links->holding))
         LIST_EACH (ready, &links->ready)
@@ -208,7 +208,7 @@ unsigned nic_poll(struct iface *iface) {
     nic_resume(links);
     if (UNLIKELY(!list_empty(&links->busy)))
         nic_push_all(links);
-    unsigned work = list_empty(&links->ready) ? nic_pump(links, false) : 0;
+    unsigned work = list_empty(&links->ready) ? nic_poll_drivers(links, false) : 0;
     /* Those that are left over, or that async progress adds meanwhile, go behind the last of these.
      */
     for (struct list *last = links->ready.prev, *node = &links->ready; node != last;) {
@@ -234,7 +234,7 @@ bool nic_arm(struct iface *iface, uint64_t *deadline) {
         else if (links->iface.link_count)
             *deadline = min_u64(*deadline, clock_now() + NAP);
     }
-    idle &= !nic_pump(links, false) && list_empty(&links->ready) && !links->relieved;
+    idle &= !nic_poll_drivers(links, false) && list_empty(&links->ready) && !links->relieved;
     links->relieved = false;
     pthread_mutex_unlock(&links->lock);
     return idle;

@@ -8,7 +8,7 @@ enum { BURST_POSTS = 4, SHARED_MAX = NIC_PACKET / 4, PIECES_PER_POST = 4 };
 
 /* Where no more memory may be locked, completions may have freed some. */
 static COLD bool find_buffer(struct nic_link *link) {
-    if (!nic_port_grow(link->port) && nic_pump(link->links, true))
+    if (!nic_port_grow(link->port) && nic_poll_drivers(link->links, true))
         poll_set_wake(link->poll_set);
     return link->port->spare;
 }

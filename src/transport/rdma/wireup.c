@@ -27,28 +27,28 @@ void nic_setup_begin(struct nic_link *link) {
     make_offers(devices, offers);
     link->expected = OOB_DEVICES;
     link->due = clock_after(clock_now(), link->poll_set->settings->connect_ns);
-    nic_tell(link, OOB_DEVICES, devices->count, offers, devices->count * sizeof offers[0]);
+    nic_send_oob(link, OOB_DEVICES, devices->count, offers, devices->count * sizeof offers[0]);
 }
 
-/* Each of the dialler's devices gets the other side's best that is left. Those that share a subnet
- * choose first. */
+/* Each of the active side's devices gets the other side's best that is left. Those that share a
+ * subnet choose first. */
 static void pair_devices(struct nic_link *link) {
     const struct nic_devices *devices = link->links->devices;
-    bool dialled = link->connection->active;
-    struct offer offers[2][NIC_ALL_MAX], *first = offers[!dialled], *second = offers[dialled];
+    bool active = link->connection->active;
+    struct offer offers[2][NIC_ALL_MAX], *first = offers[!active], *second = offers[active];
     unsigned counts[2] = {devices->count, (unsigned)min_u64(link->oob_message.value, NIC_ALL_MAX)};
-    struct nic_device *ours[NIC_ALL_MAX] = {NULL}; /* in the dialler's order */
+    struct nic_device *ours[NIC_ALL_MAX] = {NULL}; /* in the active side's order */
     unsigned taken = 0;
     make_offers(devices, offers[0]);
     memcpy(offers[1], link->oob_message.bytes, sizeof offers[1]);
     for (int any_subnet = 0; any_subnet < 2; any_subnet++) {
-        for (unsigned i = 0; i < counts[!dialled]; i++) {
-            for (unsigned j = 0; j < counts[dialled] && !ours[i]; j++) {
+        for (unsigned i = 0; i < counts[!active]; i++) {
+            for (unsigned j = 0; j < counts[active] && !ours[i]; j++) {
                 if (!(taken >> j & 1) && first[i].driver == second[j].driver &&
                     first[i].network == second[j].network &&
                     (any_subnet || first[i].subnet == second[j].subnet)) {
                     taken |= 1U << j;
-                    ours[i] = devices->all[dialled ? i : j];
+                    ours[i] = devices->all[active ? i : j];
                 }
             }
         }
@@ -99,34 +99,35 @@ static void try_pair(struct nic_link *link) {
         return;
     }
     link->status = WEFT_OK;
-    link->probed = link->judged = link->peer_judged = false;
+    link->probed = link->result_sent = link->result_received = false;
     link->expected = OOB_NAME;
     link->due = clock_after(clock_now(), link->poll_set->settings->connect_ns);
     note_failure(link, open_path(link));
-    nic_tell(link, OOB_NAME, link->token, link->path ? link->path->name : NULL,
-             link->path ? link->path->name_size : 0);
+    nic_send_oob(link, OOB_NAME, link->token, link->path ? link->path->name : NULL,
+                 link->path ? link->path->name_size : 0);
 }
 
 void nic_setup_check(struct nic_link *link, uint64_t now) {
-    if (link->expected == OOB_VERDICT && !link->judged) {
+    if (link->expected == OOB_PROBE_RESULT && !link->result_sent) {
         if (now >= link->due && !link->probed)
             nic_fail(link, "no packet gets through; check the network, its MTU and the addresses");
-        link->judged = link->probed || link->status != WEFT_OK;
-        if (link->judged) {
+        link->result_sent = link->probed || link->status != WEFT_OK;
+        if (link->result_sent) {
             link->approved = link->status == WEFT_OK;
             link->due = clock_after(now, link->poll_set->settings->connect_ns);
-            nic_tell(link, OOB_VERDICT, 0, NULL, 0);
+            nic_send_oob(link, OOB_PROBE_RESULT, 0, NULL, 0);
         }
     } else if (now >= link->due) {
         nic_setup_abort(link, LINK_SILENT, "it did not answer within WEFT_CONNECT_TIMEOUT");
         return;
     }
-    if (!link->judged || !link->peer_judged)
+    if (!link->result_sent || !link->result_received)
         return;
     if (link->approved && !link->oob_message.failed) {
         link->state = NIC_WAITING;
         hand_over(link);
-        if (link->status != WEFT_OK) /* since our verdict, on which the other side relies */
+        if (link->status !=
+            WEFT_OK) /* since our OOB_PROBE_RESULT, on which the other side relies */
             link->due = now;
     } else {
         nic_drop_path(link);
@@ -135,13 +136,13 @@ void nic_setup_check(struct nic_link *link, uint64_t now) {
     }
 }
 
-void nic_setup_hear(struct nic_link *link) {
+void nic_setup_on_oob(struct nic_link *link) {
     struct oob_message *oob_message = &link->oob_message;
     if (oob_message->kind == OOB_END) {
         nic_setup_abort(link, WEFT_ERR_PEER_CLOSED, "that worker has closed");
         return;
     }
-    if (oob_message->kind != link->expected || link->peer_judged ||
+    if (oob_message->kind != link->expected || link->result_received ||
         oob_message->size > NIC_NAME_MAX) {
         nic_setup_abort(link, WEFT_ERR_UNREACHABLE, "its answer makes no sense");
         return;
@@ -159,15 +160,15 @@ void nic_setup_hear(struct nic_link *link) {
         if (link->status == WEFT_OK)
             note_failure(link, link->port->driver->connect(
                                    link->path, (uint8_t *)oob_message->bytes, oob_message->size));
-        nic_tell(link, OOB_CONNECTED, 0, NULL, 0);
+        nic_send_oob(link, OOB_CONNECTED, 0, NULL, 0);
     } else if (oob_message->kind == OOB_CONNECTED) {
-        link->expected = OOB_VERDICT;
+        link->expected = OOB_PROBE_RESULT;
         if (nic_may_fall_back(link) || link->pair + 1 < link->pair_count)
             link->due = min_u64(link->due, clock_now() + PROBE_WAIT);
         if (link->status == WEFT_OK)
             nic_send_probe(link);
     } else {
-        link->peer_judged = true;
+        link->result_received = true;
     }
     if (link->state == NIC_SETTING_UP)
         nic_setup_check(link, clock_now());

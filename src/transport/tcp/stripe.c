@@ -66,7 +66,7 @@ static bool may_close(const struct bundle *bundle) {
            linger_expired(&bundle->main->linger, clock_now());
 }
 
-/* While a piece may have to go again, the main link stays open behind the owner's back. */
+/* While a piece may have to go again, the main link stays open after its owner has closed it. */
 static void bundle_close(struct link *link, bool goodbye) {
     struct bundle *bundle = link->bundle;
     bundle->closing = bundle->end_owed = true;

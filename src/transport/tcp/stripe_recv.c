@@ -11,7 +11,7 @@
  * may come just after a time in which this worker was away. */
 #define LOOK_PAUSE (125 * MILLISECOND)
 
-enum { STRIKES = 2 };
+enum { IDLE_LOOKS_MAX = 2 };
 
 static struct item *next_held(const struct bundle *bundle) {
     return list_empty(&bundle->held) ? NULL : CONTAINER_OF(bundle->held.next, struct item, node);
@@ -95,7 +95,9 @@ static void release(struct bundle *bundle) {
                 return;
             item_free(bundle->bundles, slot->copy);
             *slot = (struct slot){0};
-            bundle->given = bundle->strikes = bundle->look_at = 0;
+            bundle->given = 0;
+            bundle->idle_looks = 0;
+            bundle->look_at = 0;
             bundle->delivered++;
             bundle->ack_owed = true;
             bundle->stalled = false;
@@ -118,7 +120,8 @@ static void on_signal(struct bundle *bundle, const struct signal *signal) {
         end_in_turn(bundle, WEFT_ERR_PEER_CLOSED, "it said goodbye");
     } else if (kind == SIGNAL_END) {
         end_in_turn(bundle, WEFT_ERR_PEER_LOST, "it hung up without a goodbye");
-    } else if (kind != SIGNAL_MARK || values[2] - 1 >= RAIL_PIECE || values[3] >= RAILS_MAX) {
+    } else if (kind != SIGNAL_MARK || !values[2] || values[2] > RAIL_PIECE ||
+               values[3] >= RAILS_MAX) {
         broken(bundle);
     } else if (listening(bundle)) {
         hold(bundle,
@@ -251,10 +254,10 @@ const struct transport_sink bundle_sink = {
 
 static void look_for_stall(struct bundle *bundle, const struct item *mark, uint64_t now) {
     uint64_t seen = bundle->received[mark->rail];
-    bundle->strikes = bundle->look_at && seen == bundle->seen ? bundle->strikes + 1 : 0;
+    bundle->idle_looks = bundle->look_at && seen == bundle->seen ? bundle->idle_looks + 1 : 0;
     bundle->seen = seen;
     bundle->look_at = now + LOOK_PAUSE;
-    if (bundle->strikes < STRIKES)
+    if (bundle->idle_looks < IDLE_LOOKS_MAX)
         return;
     if (bundle->all[0].ended)
         end_now(bundle, WEFT_ERR_PEER_LOST, "it ended with data still on a rail that has stalled");

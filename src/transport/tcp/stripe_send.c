@@ -83,7 +83,7 @@ static unsigned choose(const struct bundle *bundle, size_t piece, size_t *share)
     return best;
 }
 
-static void fade(struct bundle_rail *rail, double factor) {
+static void decay(struct bundle_rail *rail, double factor) {
     rail->bytes *= factor;
     rail->time *= factor;
 }
@@ -94,12 +94,14 @@ static void probe_others(struct bundle *bundle, unsigned chosen, const char *byt
     bundle->all[chosen].passed_over = 0;
     for (unsigned i = 0; i < bundle->count; i++) {
         struct bundle_rail *rail = &bundle->all[i];
-        if (i == chosen || !rail->sends || rail->sent != rail->acked ||
-            (rail->passed_over += taken) <= rail->probe_after)
+        if (i == chosen || !rail->sends || rail->sent != rail->acked)
+            continue;
+        rail->passed_over += taken;
+        if (rail->passed_over <= rail->probe_after)
             continue;
         rail->passed_over = 0;
         rail->probe_after = min_u64(2 * rail->probe_after + 4 * RAIL_PIECE, PROBE_AFTER_MAX);
-        fade(rail, 0.25);
+        decay(rail, 0.25);
         transmit_piece(bundle, i, RAIL_PROBE, 0, bytes, size);
     }
 }
@@ -121,8 +123,10 @@ static size_t send_piece(struct bundle *bundle, unsigned index, struct item *pie
     bundle->numbered++;
     bundle->unmarked = piece;
     if (!send_mark(bundle)) {
-        /* A body that is all taken needs no further call, so this one must not be. */
-        piece->size -= piece->size == size;
+        /* The caller would make no further call after the body's last byte, and the mark still has
+         * to go. So that byte is left to it. */
+        if (piece->size == size)
+            piece->size--;
         bundle_mark_busy(bundle);
     }
     return piece->size;
@@ -156,7 +160,9 @@ size_t bundle_send_body(struct link *link, uint64_t id, uint64_t offset, const v
         notes_count(link->notes, bundle->all[index].name, taken);
     if (large && taken)
         probe_others(bundle, index, bytes, piece_size, taken);
-    if (bundle->trial.rest && !(bundle->trial.rest -= min_u64(bundle->trial.rest, taken))) {
+    if (bundle->trial.rest > taken) {
+        bundle->trial.rest -= taken;
+    } else if (bundle->trial.rest) {
         bundle->trial = (struct trial){.at = clock_now()};
         bundle_mark_busy(bundle);
     }
@@ -193,11 +199,11 @@ static uint64_t measure(struct bundle_rail *rail, uint64_t acked, uint64_t now) 
     /* What a rail brings late, after an outage, says nothing of its speed. */
     if (rail->link->expendable) {
         rail->link->expendable = acked != rail->sent;
-        fade(rail, 0);
+        decay(rail, 0);
         return fresh;
     }
     if (rail->bytes > HISTORY)
-        fade(rail, HISTORY / rail->bytes);
+        decay(rail, HISTORY / rail->bytes);
     /* The first part of a probe may have passed in a burst. */
     if (acked != rail->sent && rail->bytes <= RAIL_PIECE * 2)
         return fresh;
@@ -218,14 +224,14 @@ static void end_turn(struct bundle *bundle) {
     if (turn == TRIAL_TURNS - 1) {
         /* A main link that is far slower than the sum has no chance. */
         trial->alone = trial->best[0] > TRIAL_SPEED && bundle->all[0].speed > trial->best[0] / 8;
-        trial->turn *= trial->alone;
+        if (!trial->alone)
+            trial->turn = 0;
     } else if (turn == 2 * TRIAL_TURNS - 1) {
         trial->alone = trial->best[1] > trial->best[0];
         trial->rest = trial->alone ? (uint64_t)TRIAL_PERIOD * TURN : 0;
         if (trial->alone)
             notes_fall_back(bundle->main->notes, "rails",
-                            "one link alone reaches %.1f GB/s, and all "
-                            "together %.1f",
+                            "one link alone reaches %.1f GB/s, and all together %.1f",
                             trial->best[1], trial->best[0]);
     }
 }
@@ -288,8 +294,9 @@ bool bundle_send_owed(struct bundle *bundle) {
         bundle->counted = count;
     if (!send_mark(bundle))
         return false;
-    bundle->repeating = bundle->repeating && !repeat_pieces(bundle);
-    bundle->end_owed =
-        bundle->end_owed && !bundle_signal(bundle, SIGNAL_END, &(uint64_t){bundle->goodbye}, 1);
+    if (bundle->repeating && repeat_pieces(bundle))
+        bundle->repeating = false;
+    if (bundle->end_owed && bundle_signal(bundle, SIGNAL_END, &(uint64_t){bundle->goodbye}, 1))
+        bundle->end_owed = false;
     return count == bundle->counted && !bundle->repeating && !bundle->end_owed;
 }

@@ -98,7 +98,7 @@ struct bundle {
     bool counts_main, ack_owed, stalled;
     uint64_t unacked, heard_at;
     uint64_t look_at, seen; /* for a stall: when, and what its rail had brought by the last look */
-    unsigned strikes;
+    unsigned idle_looks;
     weft_status ending; /* of the main link */
     bool ended;         /* the owner has been told */
     char why[200];

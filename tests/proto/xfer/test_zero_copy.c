@@ -22,7 +22,7 @@ static const char *const simulated[] = {"sim"};
 enum { BIG = 3 * MIB + 77, BLOCK = 100000 };
 
 static uint64_t flown(void) {
-    return sim_counts(sim).rail_bytes[0] + sim_counts(sim).rail_bytes[1];
+    return sim_counts(sim).nic_bytes[0] + sim_counts(sim).nic_bytes[1];
 }
 
 static void pass(weft_peer *to, const struct party *at, weft_peer *from, uint64_t size) {
@@ -35,9 +35,9 @@ static void pass(weft_peer *to, const struct party *at, weft_peer *from, uint64_
 /* The first body is streamed, while the lanes are wired up. */
 static void open_with(struct sim_options options) {
     static const char *const opt_in[] = {"WEFT_ZERO_COPY=on", NULL};
-    options.rails += !options.rails;
-    options.rails_shared = strstr(test_variant(), "-shared");
-    if (options.rails_shared) {
+    options.nics += !options.nics;
+    options.nics_shared = strstr(test_variant(), "-shared");
+    if (options.nics_shared) {
         assert_null(options.settings);
         options.settings = opt_in;
     }
@@ -59,10 +59,10 @@ static struct target *known_target(uint64_t size, uint64_t flags) {
 }
 
 static void until_a_request_is_posted(void) {
-    for (uint64_t before = sim_counts(sim).rail_jobs; sim_counts(sim).rail_jobs == before;) {
+    for (uint64_t before = sim_counts(sim).nic_requests; sim_counts(sim).nic_requests == before;) {
         weft_progress(a.worker);
         weft_progress(b.worker);
-        if (sim_counts(sim).rail_jobs == before)
+        if (sim_counts(sim).nic_requests == before)
             sim_run(sim, 100);
     }
 }
@@ -82,7 +82,7 @@ TEST_EACH(large_bodies_are_read_in_place_in_both_directions, kinds) {
 }
 
 TEST_EACH(a_nic_that_cannot_stop_a_write_moves_nothing_in_place_by_default, simulated) {
-    parties_open_simulated(3, (struct sim_options){.rails = 1, .rails_shared = true});
+    parties_open_simulated(3, (struct sim_options){.nics = 1, .nics_shared = true});
     struct target *target = known_target(BIG, 0);
     for (uint64_t round = 0; round < 3; round++) {
         pass(a.b, &b, b.a, BIG);
@@ -90,7 +90,7 @@ TEST_EACH(a_nic_that_cannot_stop_a_write_moves_nothing_in_place_by_default, simu
         assert_pattern(target->bytes, BIG, round);
         sim_run(sim, SECOND);
     }
-    assert_int_equal(sim_counts(sim).rail_jobs, 0);
+    assert_int_equal(sim_counts(sim).nic_requests, 0);
 }
 
 TEST_EACH(a_body_of_one_piece_takes_two_frames_and_one_read, simulated) {
@@ -98,11 +98,11 @@ TEST_EACH(a_body_of_one_piece_takes_two_frames_and_one_read, simulated) {
     struct sim_counts before = sim_counts(sim);
     pass(a.b, &b, b.a, MIB);
     assert_int_equal(sim_counts(sim).frames - before.frames, 2);
-    assert_int_equal(sim_counts(sim).rail_jobs - before.rail_jobs, 1);
+    assert_int_equal(sim_counts(sim).nic_requests - before.nic_requests, 1);
 }
 
 TEST_EACH(a_sender_that_stays_away_delays_no_receive, kinds) {
-    open_with((struct sim_options){.rails = 2});
+    open_with((struct sim_options){.nics = 2});
     struct post *early = start_recv(&b, b.a, BIG, 1);
     struct post *sends[] = {start_send(a.b, BIG, 1, 0), start_send(a.b, 9 * MIB, 2, 0)};
     sim_pause(sim_net_of(sim, a.worker), true);
@@ -120,7 +120,7 @@ TEST_EACH(a_sender_that_stays_away_delays_no_receive, kinds) {
 
 /* Its registration is cached, so only the lane's end keeps the receiver from reading. */
 TEST_EACH(a_send_that_was_cancelled_unmatched_is_not_taken_for_good, kinds) {
-    open_with((struct sim_options){.rails_on_demand = true, .latency_ns = 50 * MICROSECOND});
+    open_with((struct sim_options){.nics_on_demand = true, .latency_ns = 50 * MICROSECOND});
     struct post *send = start_send(a.b, BLOCK, 1, 0);
     await_message(&b, 1);
     weft_cancel(&send->op);
@@ -155,55 +155,55 @@ TEST_EACH(a_body_beyond_the_limit_on_locked_memory_is_read_in_parts, simulated) 
 }
 
 TEST_EACH(lanes_share_a_body_by_their_speed, simulated) {
-    open_with((struct sim_options){.rails = 2, .rail_bytes_per_us = {3000, 1000}});
+    open_with((struct sim_options){.nics = 2, .nic_bytes_per_us = {3000, 1000}});
     pass(a.b, &b, b.a, 8 * MIB);
     struct sim_counts before = sim_counts(sim);
     uint64_t start = sim_now(sim);
     pass(a.b, &b, b.a, 16 * MIB);
-    assert_in_range((sim_counts(sim).rail_bytes[1] - before.rail_bytes[1]) / MIB, 3, 5);
+    assert_in_range((sim_counts(sim).nic_bytes[1] - before.nic_bytes[1]) / MIB, 3, 5);
     assert_in_range(16 * MIB * MICROSECOND / (sim_now(sim) - start), 3600, 4000);
 }
 
 TEST_EACH(pieces_of_a_failed_lane_go_on_the_other_and_it_comes_back, kinds) {
-    open_with((struct sim_options){.rails = 2});
+    open_with((struct sim_options){.nics = 2});
     struct target *target = known_target(BIG, 0);
     uint64_t streamed = sim_counts(sim).body_bytes;
-    sim_cut_rail(sim, 1, true);
+    sim_cut_nic(sim, 1, true);
     pass(a.b, &b, b.a, BIG);
-    assert_true(sim_counts(sim).rail_failures);
-    sim_cut_rail(sim, 1, false);
+    assert_true(sim_counts(sim).nic_failures);
+    sim_cut_nic(sim, 1, false);
     for (int round = 0; round < 3; round++) {
         sim_run(sim, SECOND);
         assert_done(weft_put(a.b, patterned(BIG, 1), BIG, target->key, 0, fresh_op()));
     }
-    assert_true(sim_counts(sim).rail_bytes[1] > BIG / 4);
-    sim_cut_rail(sim, 0, true);
+    assert_true(sim_counts(sim).nic_bytes[1] > BIG / 4);
+    sim_cut_nic(sim, 0, true);
     assert_done(weft_put(a.b, patterned(BIG, 2), BIG, target->key, 0, fresh_op()));
     assert_pattern(target->bytes, BIG, 2);
     assert_int_equal(sim_counts(sim).body_bytes, streamed);
-    sim_cut_rail(sim, 1, true);
+    sim_cut_nic(sim, 1, true);
     pass(a.b, &b, b.a, BIG);
 }
 
 TEST_EACH(a_lane_that_leads_nowhere_gets_no_piece, simulated) {
-    parties_open_simulated(2, (struct sim_options){.rails = 2});
-    sim_cut_rail(sim, 1, true);
+    parties_open_simulated(2, (struct sim_options){.nics = 2});
+    sim_cut_nic(sim, 1, true);
     for (int round = 0; round < 4; round++) {
         uint64_t start = sim_now(sim);
         pass(a.b, &b, b.a, BIG);
         assert_true(!round || sim_now(sim) - start < MILLISECOND); /* which a failure takes */
         sim_run(sim, SECOND);
     }
-    assert_true(sim_counts(sim).rail_failures);
+    assert_true(sim_counts(sim).nic_failures);
     assert_int_equal(flown(), 3 * BIG);
 }
 
 /* A write that the lane still holds could otherwise land after a later one. */
 TEST_EACH(a_put_goes_again_only_once_its_target_has_closed_the_failed_lane, simulated) {
-    open_with((struct sim_options){.rails = 2});
+    open_with((struct sim_options){.nics = 2});
     struct target *target = known_target(BIG, 0);
     sim_pause(sim_net_of(sim, b.worker), true);
-    sim_cut_rail(sim, 1, true);
+    sim_cut_nic(sim, 1, true);
     weft_op *put = fresh_op();
     assert_status(weft_put(a.b, patterned(BIG, 1), BIG, target->key, 0, put), WEFT_PENDING);
     sim_run(sim, SECOND);
@@ -227,7 +227,7 @@ TEST_EACH(a_cancelled_send_is_not_read_again, kinds) {
 }
 
 TEST_EACH(a_receive_that_expires_or_loses_its_peer_is_not_written_again, kinds) {
-    open_with((struct sim_options){.rail_bytes_per_us = {100}});
+    open_with((struct sim_options){.nic_bytes_per_us = {100}});
     for (int closing = 0; closing < 2; closing++) {
         struct post *send = start_send(a.b, BIG, 1, 0), *receive = post_for_recv(BIG);
         receive->op.timeout_ns = closing ? 0 : MILLISECOND;
@@ -372,7 +372,7 @@ TEST_EACH(without_userfaultfd_only_regions_are_kept, simulated) {
 
 TEST_EACH(memory_that_is_paged_on_demand_is_registered_once, simulated) {
     deny_system_call(SYS_userfaultfd, EPERM);
-    open_with((struct sim_options){.rails_on_demand = true});
+    open_with((struct sim_options){.nics_on_demand = true});
     uint8_t *bytes = map_pattern(NULL, MAP_PRIVATE, 1);
     assert_int_equal(registrations_to_send(bytes, 1), 1);
     assert_int_equal(registrations_to_send(map_pattern(bytes, MAP_PRIVATE | MAP_FIXED, 2), 2), 0);
@@ -436,7 +436,7 @@ static void on_notice(void *user, weft_message *message, const weft_envelope *en
 }
 
 TEST_EACH(fences_flushes_and_notices_hold_across_nics_and_frames, kinds) {
-    open_with((struct sim_options){.rails = 2, .rail_bytes_per_us = {10000, 500}});
+    open_with((struct sim_options){.nics = 2, .nic_bytes_per_us = {10000, 500}});
     struct target *target = watched = known_target(BIG + 8, 0);
     uint64_t one = 1, word = 0;
 
@@ -486,7 +486,7 @@ TEST_EACH(what_an_rkey_does_not_allow_is_refused_as_ever, simulated) {
     assert_refused(weft_get(a.b, bytes, 8, hidden->key, 0, fresh_op()), "WEFT_DENY_READ");
     assert_refused(weft_get(a.b, bytes, 8, 12345, 0, fresh_op()), "no region");
     assert_int_equal(flown(), 0);
-    assert_int_equal(sim_counts(sim).rail_failures, 0);
+    assert_int_equal(sim_counts(sim).nic_failures, 0);
 }
 
 TEST_EACH(closing_a_region_stops_a_put_and_leaves_the_peer_usable, kinds) {
@@ -495,7 +495,7 @@ TEST_EACH(closing_a_region_stops_a_put_and_leaves_the_peer_usable, kinds) {
     target_close(other);
     settle();
     assert_refused(put_delivered(patterned(BLOCK, 1), BLOCK, other->key, 0), "no region");
-    assert_int_equal(sim_counts(sim).rail_failures, 0);
+    assert_int_equal(sim_counts(sim).nic_failures, 0);
 
     weft_status posted = put_delivered(patterned(BIG, 1), BIG, target->key, 0);
     sim_run(sim, 150 * MICROSECOND);
@@ -559,7 +559,7 @@ TEST_EACH(a_region_has_atomics_of_a_nic_or_of_processors_and_never_both, simulat
     assert_status(outcome(nic_atomic(b.b, WEFT_ATOMIC_ADD, &one, &old, target->key, 0)),
                   WEFT_ERR_UNSUPPORTED);
     assert_status(nic_atomic(a.b, WEFT_ATOMIC_MAX, &one, &old, target->key, 0), WEFT_ERR_INVALID);
-    sim_cut_rail(sim, 0, true);
+    sim_cut_nic(sim, 0, true);
     assert_status(outcome(nic_atomic(a.b, WEFT_ATOMIC_ADD, &one, &old, target->key, 0)),
                   WEFT_ERR_SYSTEM);
     assert_contains(weft_op_error(last_op()), "may have taken effect");
@@ -579,7 +579,7 @@ TEST_EACH(a_lane_that_one_side_gives_up_as_the_other_takes_it_down_is_not_waited
 /* Any mixture, with lanes that fail and ops that are cancelled: what reports success is right. */
 TEST_EACH(random_traffic_survives_failing_lanes, kinds) {
     enum { SLOTS = 6, SLOT = 600000 };
-    open_with((struct sim_options){.rails = 2, .jitter_ns = 20000, .capacity = 1});
+    open_with((struct sim_options){.nics = 2, .jitter_ns = 20000, .capacity = 1});
     struct target *target = known_target(SLOTS * SLOT, 0);
     uint8_t *out = test_alloc(SLOTS * SLOT), *in = test_alloc(SLOTS * SLOT);
     for (uint64_t round = 0; round < 40; round++) {
@@ -595,7 +595,7 @@ TEST_EACH(random_traffic_survives_failing_lanes, kinds) {
             assert_true(weft_put(a.b, out + i * SLOT, size, target->key, i * SLOT, &puts[i]) >= 0);
         }
         sim_run(sim, random_below(300 * MICROSECOND));
-        sim_cut_rail(sim, random_below(2), !random_below(4));
+        sim_cut_nic(sim, random_below(2), !random_below(4));
         if (!random_below(4))
             weft_cancel(&(random_below(2) ? sends : puts)[random_below(SLOTS)]);
         assert_done(flush());
