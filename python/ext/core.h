@@ -19,7 +19,7 @@
 /* ---- Arguments and errors (module.c) ---- */
 
 /* Raises the exception of this status, and returns NULL. */
-PyObject *raise_status(weft_status status, const char *sentence);
+PyObject *raise_status(weft_status status, const char *error_string);
 /* None, or the calling thread's last error. */
 PyObject *none_or_raise(weft_status status);
 
@@ -87,9 +87,9 @@ struct handle {
     unsigned forks;        /* when it was made */
     /* A worker. */
     weft_team *world;
-    struct desk *desks;
+    struct accept_queue *accept_queues;
     atomic_int watchers; /* sleepers that must hear of what other threads' calls did */
-    atomic_bool nudged;
+    atomic_bool interrupted;
     /* A region or a batch. */
     struct view *view;
     Py_ssize_t allocated, exports;
@@ -163,10 +163,10 @@ void ops_retain_sources(const struct handle *worker);
 
 /* ---- Listeners (listen.c) ---- */
 
-void desk_close(struct desk *desk);
+void accept_queue_close(struct accept_queue *queue);
 /* After their worker has closed. */
-void desks_free(struct desk *desks);
-void desks_close(struct desk *desks);
+void accept_queues_free(struct accept_queue *accept_queues);
+void accept_queues_close(struct accept_queue *accept_queues);
 
 extern PyMethodDef worker_functions[], message_functions[], team_functions[], rma_functions[],
     listen_functions[], op_functions[];

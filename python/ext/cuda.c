@@ -60,9 +60,10 @@ bool cuda_synchronize(int ordinal, void *stream) {
     if (!result)
         return true;
     const char *cause = NULL;
-    char sentence[256];
+    char error_string[256];
     driver.cuGetErrorString(result, &cause);
-    (void)snprintf(sentence, sizeof sentence, "cannot synchronize the tensor's CUDA stream: %s",
+    (void)snprintf(error_string, sizeof error_string,
+                   "cannot synchronize the tensor's CUDA stream: %s",
                    cause ? cause : "an unknown error");
-    return raise_status(WEFT_ERR_SYSTEM, sentence);
+    return raise_status(WEFT_ERR_SYSTEM, error_string);
 }

@@ -22,7 +22,7 @@ bool handle_is_ours(const struct handle *handle) {
 
 static void close_worker(const struct handle *handle, weft_worker *worker) {
     weft_context *context = weft_worker_context(worker);
-    desks_close(handle->desks);
+    accept_queues_close(handle->accept_queues);
     PyThreadState *thread = PyEval_SaveThread();
     if (handle->world) {
         weft_leave(handle->world);
@@ -31,7 +31,7 @@ static void close_worker(const struct handle *handle, weft_worker *worker) {
         weft_context_close(context);
     }
     PyEval_RestoreThread(thread);
-    desks_free(handle->desks);
+    accept_queues_free(handle->accept_queues);
     ops_sweep();
 }
 
@@ -81,7 +81,7 @@ static void close_pointer(const struct handle *handle, void *pointer) {
         break;
     case LISTENER:
         if (handle->worker->pointer)
-            desk_close(pointer);
+            accept_queue_close(pointer);
         break;
     case REQUEST:
         weft_reject(pointer, NULL, 0);
@@ -112,10 +112,10 @@ struct handle *handle_of(PyObject *object, enum kind kind) {
     }
     if (handle->pointer && (!handle->worker || handle->worker->pointer))
         return handle_is_ours(handle) ? handle : NULL;
-    char sentence[64];
-    (void)snprintf(sentence, sizeof sentence, "the %s is closed",
+    char error_string[64];
+    (void)snprintf(error_string, sizeof error_string, "the %s is closed",
                    names[handle->pointer ? WORKER : kind]);
-    raise_status(WEFT_ERR_CLOSED, sentence);
+    raise_status(WEFT_ERR_CLOSED, error_string);
     return NULL;
 }
 

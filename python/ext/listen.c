@@ -1,5 +1,5 @@
 /* Listening and connecting. A listener's handler runs without the GIL, so it only queues the
- * request at a desk and rings: it sends its own worker an empty message, which Python receives as
+ * request and sends its own worker an empty message, which Python receives as
  * any other. */
 #include "core.h"
 
@@ -12,8 +12,8 @@ struct client {
 };
 
 /* It lasts as long as its worker, since a handler may still run after the listener has closed. */
-struct desk {
-    struct desk *next;
+struct accept_queue {
+    struct accept_queue *next;
     weft_listener *listener;
     weft_peer *self;
     uint64_t tag;
@@ -30,15 +30,15 @@ static void free_op(weft_op *op) {
 }
 
 static void on_request(void *user, weft_request *request, const weft_request_info *info) {
-    struct desk *desk = user;
+    struct accept_queue *queue = user;
     struct client *client = malloc(sizeof *client);
     weft_op *ring = calloc(1, sizeof *ring);
     pthread_mutex_lock(&queues);
-    bool queued = client && ring && !desk->closed;
+    bool queued = client && ring && !queue->closed;
     if (queued) {
         *client = (struct client){.request = request, .info = *info};
-        *desk->last = client;
-        desk->last = &client->next;
+        *queue->last = client;
+        queue->last = &client->next;
     }
     pthread_mutex_unlock(&queues);
     if (!queued) {
@@ -48,39 +48,39 @@ static void on_request(void *user, weft_request *request, const weft_request_inf
         return;
     }
     ring->callback = free_op;
-    if (weft_send_with(desk->self,
-                       WEFT_ARGS(weft_send_args, .tag = desk->tag, .space = desk->space),
+    if (weft_send_with(queue->self,
+                       WEFT_ARGS(weft_send_args, .tag = queue->tag, .space = queue->space),
                        ring) != WEFT_PENDING)
         free(ring);
 }
 
-static struct client *next_client(struct desk *desk, bool closing) {
+static struct client *next_client(struct accept_queue *queue, bool closing) {
     pthread_mutex_lock(&queues);
-    desk->closed |= closing;
-    struct client *client = desk->first;
-    if (client && !(desk->first = client->next))
-        desk->last = &desk->first;
+    queue->closed |= closing;
+    struct client *client = queue->first;
+    if (client && !(queue->first = client->next))
+        queue->last = &queue->first;
     pthread_mutex_unlock(&queues);
     return client;
 }
 
-void desk_close(struct desk *desk) {
-    weft_listener_close(desk->listener);
-    desk->listener = NULL;
-    for (struct client *client; (client = next_client(desk, true)); free(client))
+void accept_queue_close(struct accept_queue *queue) {
+    weft_listener_close(queue->listener);
+    queue->listener = NULL;
+    for (struct client *client; (client = next_client(queue, true)); free(client))
         weft_reject(client->request, NULL, 0);
 }
 
-void desks_close(struct desk *desks) {
-    for (; desks; desks = desks->next)
-        desk_close(desks);
+void accept_queues_close(struct accept_queue *accept_queues) {
+    for (; accept_queues; accept_queues = accept_queues->next)
+        accept_queue_close(accept_queues);
 }
 
-void desks_free(struct desk *desks) {
-    for (struct desk *next; desks; desks = next) {
-        next = desks->next;
-        weft_peer_release(desks->self);
-        free(desks);
+void accept_queues_free(struct accept_queue *accept_queues) {
+    for (struct accept_queue *next; accept_queues; accept_queues = next) {
+        next = accept_queues->next;
+        weft_peer_release(accept_queues->self);
+        free(accept_queues);
     }
 }
 
@@ -98,28 +98,28 @@ static int to_port(PyObject *object, void *port) {
 static PyObject *open_listener(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *object;
     weft_listen_args given = {.size = sizeof given, .handler = on_request};
-    struct desk plan = {0};
+    struct accept_queue plan = {0};
     if (!PyArg_ParseTuple(args, "OzO&O&O&I", &object, &given.host, to_port, &given.port, to_u64,
                           &given.flags, to_u64, &plan.tag, &plan.space))
         return NULL;
     struct handle *self = handle_of(object, PEER);
     if (!self)
         return NULL;
-    struct desk *desk = given.user = malloc(sizeof *desk);
-    if (!desk)
+    struct accept_queue *queue = given.user = malloc(sizeof *queue);
+    if (!queue)
         return PyErr_NoMemory();
-    *desk = plan;
-    desk->last = &desk->first;
-    desk->self = weft_peer_retain(self->pointer);
-    weft_status status = weft_listen(self->worker->pointer, &given, &desk->listener);
+    *queue = plan;
+    queue->last = &queue->first;
+    queue->self = weft_peer_retain(self->pointer);
+    weft_status status = weft_listen(self->worker->pointer, &given, &queue->listener);
     if (status != WEFT_OK) {
-        desks_free(desk);
+        accept_queues_free(queue);
         return none_or_raise(status);
     }
-    desk->next = self->worker->desks;
-    self->worker->desks = desk;
-    int port = weft_listener_port(desk->listener);
-    return Py_BuildValue("Ni", handle_new(LISTENER, desk, self->worker), port);
+    queue->next = self->worker->accept_queues;
+    self->worker->accept_queues = queue;
+    int port = weft_listener_port(queue->listener);
+    return Py_BuildValue("Ni", handle_new(LISTENER, queue, self->worker), port);
 }
 
 /* After a ring: the request, and the client's host, port, whether it has the key, and data. */

@@ -3,8 +3,9 @@
 
 #include <pthread.h>
 
-PyObject *raise_status(weft_status status, const char *sentence) {
-    PyObject *text = PyUnicode_DecodeUTF8(sentence, (Py_ssize_t)strlen(sentence), "replace");
+PyObject *raise_status(weft_status status, const char *error_string) {
+    PyObject *text =
+        PyUnicode_DecodeUTF8(error_string, (Py_ssize_t)strlen(error_string), "replace");
     PyObject *errors = text ? PyImport_ImportModule("weft._errors") : NULL;
     PyObject *error = errors ? PyObject_CallMethod(errors, "of_status", "iO", status, text) : NULL;
     if (error)

@@ -348,7 +348,8 @@ static bool all_pending(PyObject *const *ops, Py_ssize_t count) {
     return true;
 }
 
-/* wait_any(worker, *ops): makes progress until one of them ends, a nudge comes or a slice is over.
+/* wait_any(worker, *ops): makes progress until one of them ends, interrupt() is called or a slice
+ * is over.
  */
 static PyObject *wait_any(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     struct handle *worker = handle_of(count ? args[0] : Py_None, WORKER);
@@ -361,7 +362,7 @@ static PyObject *wait_any(PyObject *Py_UNUSED(module), PyObject *const *args, Py
     uint64_t deadline = now() + SLICE;
     worker->watchers++;
     PyThreadState *thread = handle_enter(worker);
-    while (all_pending(args + 1, count - 1) && !atomic_exchange(&worker->nudged, false) &&
+    while (all_pending(args + 1, count - 1) && !atomic_exchange(&worker->interrupted, false) &&
            weft_worker_wait(pointer, SLICE) == WEFT_OK && now() < deadline)
         continue;
     worker->watchers--;
@@ -369,16 +370,16 @@ static PyObject *wait_any(PyObject *Py_UNUSED(module), PyObject *const *args, Py
     return Py_NewRef(Py_None);
 }
 
-static PyObject *nudge(PyObject *Py_UNUSED(module), PyObject *object) {
+static PyObject *interrupt(PyObject *Py_UNUSED(module), PyObject *object) {
     struct handle *worker = handle_of(object, WORKER);
     if (!worker)
         return NULL;
-    worker->nudged = true;
+    worker->interrupted = true;
     worker_tell_watchers(worker);
     return Py_NewRef(Py_None);
 }
 
 PyMethodDef op_functions[] = {
     {"wait_any", (PyCFunction)(void (*)(void))wait_any, METH_FASTCALL, NULL},
-    {"nudge", nudge, METH_O, NULL},
+    {"interrupt", interrupt, METH_O, NULL},
     {0}};

@@ -1,4 +1,4 @@
-"""An exception for each of Weft's statuses. Its text is Weft's sentence."""
+"""An exception for each of Weft's statuses. Its text is Weft's error string."""
 
 
 class Error(RuntimeError):
@@ -86,5 +86,5 @@ _BY_STATUS: dict[int, type[Exception]] = {
 }
 
 
-def of_status(status: int, sentence: str) -> Exception:
-    return _BY_STATUS.get(status, Error)(sentence)
+def of_status(status: int, error_string: str) -> Exception:
+    return _BY_STATUS.get(status, Error)(error_string)

@@ -18,11 +18,11 @@ def exchange(
     store: Any, rank: int, size: int, address: bytes, timeout: float
 ) -> tuple[list[bytes], int]:
     """Every rank's address, and an id that no other meeting gives."""
-    card = secrets.token_bytes(TOKEN) + address
+    entry = secrets.token_bytes(TOKEN) + address
     deadline = time.monotonic() + timeout
-    cards = lead(store, size, card, deadline) if rank == 0 else follow(store, rank, card, deadline)
-    addresses = [cards[at + TOKEN : at + len(card)] for at in range(0, len(cards), len(card))]
-    return addresses, int.from_bytes(cards[:8])
+    entries = lead(store, size, entry, deadline) if rank == 0 else follow(store, rank, entry, deadline)
+    addresses = [entries[at + TOKEN : at + len(entry)] for at in range(0, len(entries), len(entry))]
+    return addresses, int.from_bytes(entries[:8])
 
 
 def pause(turn: int, deadline: float, awaited: str) -> None:
@@ -31,29 +31,29 @@ def pause(turn: int, deadline: float, awaited: str) -> None:
     time.sleep(min(0.0002 * turn, 0.05))
 
 
-def lead(store: Any, size: int, card: bytes, deadline: float) -> bytes:
-    call = card[:TOKEN].hex()
+def lead(store: Any, size: int, entry: bytes, deadline: float) -> bytes:
+    call = entry[:TOKEN].hex()
     store.set("weft/call", call)
-    cards, turn = [card], 0
-    while len(cards) < size:
-        key = f"weft/{call}/{len(cards)}"
+    entries, turn = [entry], 0
+    while len(entries) < size:
+        key = f"weft/{call}/{len(entries)}"
         if store.check([key]):
-            cards.append(store.get(key))
+            entries.append(store.get(key))
         else:
-            pause(turn := turn + 1, deadline, f"rank {len(cards)}")
-    store.set(f"weft/{call}/all", b"".join(cards))
-    return b"".join(cards)
+            pause(turn := turn + 1, deadline, f"rank {len(entries)}")
+    store.set(f"weft/{call}/all", b"".join(entries))
+    return b"".join(entries)
 
 
-def follow(store: Any, rank: int, card: bytes, deadline: float) -> bytes:
+def follow(store: Any, rank: int, entry: bytes, deadline: float) -> bytes:
     answered, turn = None, 0
     while True:
         call = store.get("weft/call").decode() if store.check(["weft/call"]) else None
         if answered and store.check([f"weft/{answered}/all"]):
-            cards: bytes = store.get(f"weft/{answered}/all")
-            if card in cards:
-                return cards
+            entries: bytes = store.get(f"weft/{answered}/all")
+            if entry in entries:
+                return entries
         if call != answered:
-            store.set(f"weft/{call}/{rank}", card)
+            store.set(f"weft/{call}/{rank}", entry)
             answered = call
         pause(turn := turn + 1, deadline, "rank 0, or a rank that rank 0 waits for,")

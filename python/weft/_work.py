@@ -56,7 +56,7 @@ class Engine:
         if self._closing:
             return
         if self._polling:
-            _core.nudge(self.worker._handle)
+            _core.interrupt(self.worker._handle)
         elif self._concluding < len(self._threads):
             self._changed.notify()
         else:
@@ -115,7 +115,7 @@ class Engine:
         with self._changed:
             self._closing = True
             self._changed.notify_all()
-            _core.nudge(self.worker._handle)
+            _core.interrupt(self.worker._handle)
         self.worker.close()
         for work in self.pending():
             work.conclude()

@@ -54,7 +54,7 @@ class Connection(NamedTuple):
     data: bytes
 
 
-class Parcel(Closing):
+class ObjectReceive(Closing):
     """The receive of an object. If its caller gives up after the label, the next one goes on."""
 
     def __init__(self, receiver: Receiver, tag: int | None, timeout: float | None) -> None:
@@ -66,14 +66,14 @@ class Parcel(Closing):
         self._taken = False
 
     @staticmethod
-    def next_for(receiver: Receiver, tag: int | None, timeout: float | None) -> Parcel:
+    def next_for(receiver: Receiver, tag: int | None, timeout: float | None) -> ObjectReceive:
         worker = receiver._worker()
-        for order, parcel in sorted(worker._begun.copy().items()):
-            source, its_tag, _ = parcel.label.wait()
+        for order, receive in sorted(worker._begun.copy().items()):
+            source, its_tag, _ = receive.label.wait()
             suits = receiver in (worker, source) and tag in (None, its_tag)
-            if suits and worker._begun.pop(order, None) is parcel:
-                return parcel
-        return Parcel(receiver, tag, timeout)
+            if suits and worker._begun.pop(order, None) is receive:
+                return receive
+        return ObjectReceive(receiver, tag, timeout)
 
     def _receive(self, data: bytearray) -> Op[Envelope]:
         return self.label.wait().source.irecv(data, LABEL.unpack(self._label)[0], space=BODIES)
@@ -143,19 +143,19 @@ class Receiver(Closing):
 
     def recv_object(self, tag: int | None = 0, *, timeout: float | None = None) -> Any:
         """Receive what `send_object` sent. Unpickling runs code, so trust the sender."""
-        with Parcel.next_for(self, tag, timeout) as parcel:
-            parcel.label.wait()
-            parcel.body().done(timeout)
-            return parcel.load()
+        with ObjectReceive.next_for(self, tag, timeout) as receive:
+            receive.label.wait()
+            receive.body().done(timeout)
+            return receive.load()
 
     async def irecv_object(self, tag: int | None = 0, *, timeout: float | None = None) -> Any:
         """`recv_object` as a coroutine."""
         from . import _aio  # asyncio is slow to import
 
-        with Parcel.next_for(self, tag, timeout) as parcel:
-            await parcel.label
-            await _aio.done(parcel.body(), self._worker()._handle, timeout)
-            return parcel.load()
+        with ObjectReceive.next_for(self, tag, timeout) as receive:
+            await receive.label
+            await _aio.done(receive.body(), self._worker()._handle, timeout)
+            return receive.load()
 
 
 class Worker(Receiver):
@@ -173,7 +173,7 @@ class Worker(Receiver):
         # Weak, so that nothing is kept for a peer that has gone and that the program does not hold.
         self._peers: WeakValueDictionary[int, Peer] = WeakValueDictionary()
         self._adding_peer = threading.RLock()
-        self._begun: dict[int, Parcel] = {}
+        self._begun: dict[int, ObjectReceive] = {}
 
     def _worker(self) -> Worker:
         return self

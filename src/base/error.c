@@ -1,4 +1,4 @@
-/* Statuses as words, the thread's last sentence, and the reading of size-tagged structs. */
+/* Statuses as words, the thread's last error string, and the reading of size-tagged structs. */
 #include "base/error.h"
 
 #include <errno.h>
@@ -10,7 +10,7 @@
 #define TEXT(token) #token
 #define VERSION_TEXT(major, minor, patch) TEXT(major) "." TEXT(minor) "." TEXT(patch)
 
-static _Thread_local char sentence[ERROR_MAX];
+static _Thread_local char error_string[ERROR_MAX];
 
 const char *weft_version(void) {
     return VERSION_TEXT(WEFT_VERSION_MAJOR, WEFT_VERSION_MINOR, WEFT_VERSION_PATCH);
@@ -43,21 +43,22 @@ const char *weft_status_name(weft_status status) {
 }
 
 const char *weft_last_error(void) {
-    return sentence;
+    return error_string;
 }
 
-static PRINTF_LIKE(2, 0) void write_sentence(const char *cause, const char *format, va_list args) {
+static PRINTF_LIKE(2, 0) void write_error_string(const char *cause, const char *format,
+                                                 va_list args) {
     char text[ERROR_MAX];
     int length = vsnprintf(text, sizeof text, format, args);
     if (cause && length >= 0 && length < ERROR_MAX)
         (void)snprintf(text + length, sizeof text - (size_t)length, ": %s", cause);
-    memcpy(sentence, text, strlen(text) + 1);
+    memcpy(error_string, text, strlen(text) + 1);
 }
 
 void error_write(const char *format, ...) {
     va_list args;
     va_start(args, format);
-    write_sentence(NULL, format, args);
+    write_error_string(NULL, format, args);
     va_end(args);
 }
 
@@ -66,7 +67,7 @@ void error_write_errno(const char *format, ...) {
     char room[128];
     va_list args;
     va_start(args, format);
-    write_sentence(strerror_r(saved, room, sizeof room), format, args);
+    write_error_string(strerror_r(saved, room, sizeof room), format, args);
     va_end(args);
     errno = saved;
 }

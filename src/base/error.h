@@ -1,5 +1,6 @@
-/* The sentence behind weft_last_error(), one for each thread, and the check of argument structs.
- * A sentence names the cause and what to try. It starts in lower case and has no full stop. */
+/* The error string behind weft_last_error(), one for each thread, and the check of argument
+ * structs. An error string names the cause and what to try. It starts in lower case and has no full
+ * stop. */
 #pragma once
 
 #include <weft/core.h>
@@ -13,7 +14,7 @@ COLD PRINTF_LIKE(1, 2) void error_write(const char *format, ...);
 /* The same, followed by ": " and the text of errno. */
 COLD PRINTF_LIKE(1, 2) void error_write_errno(const char *format, ...);
 
-/* Each sets the sentence and yields the status. They are macros so that analysers see that. */
+/* Each sets the error string and yields the status. They are macros so that analysers see that. */
 #define error_set(status, ...) (error_write(__VA_ARGS__), (status))
 #define error_errno(...) (error_write_errno(__VA_ARGS__), WEFT_ERR_SYSTEM)
 #define error_null(call, what) error_set(WEFT_ERR_INVALID, "%s: the %s is NULL", call, what)

@@ -65,7 +65,7 @@ static weft_status meet_at(struct job *job, const char *host, uint16_t port) {
     return status;
 }
 
-/* `advice` ends the sentence that says that WEFT_MEET is needed. */
+/* `advice` ends the error string that says that WEFT_MEET is needed. */
 static weft_status meet_by_setting(struct job *job, const char *advice) {
     const char *text = job->settings->meet;
     if (!text && job->size == 1)

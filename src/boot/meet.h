@@ -4,7 +4,8 @@
  *     member -> root   CONN_REQ with its rank (4 bytes), the job's size (4) and its modex entry
  *     root -> member   once all are in, a CONN_REP that accepts, and then on the connection all
  *                      modex entries and a tag, sealed as one piece;
- *                      or a CONN_REP that rejects, with a negated status (1 byte) and a sentence
+ *                      or a CONN_REP that rejects, with a negated status (1 byte) and an error
+ * string
  *
  * HANDSHAKE_VERSION covers these formats too. Only the root knows who is missing, so it ends the
  * meeting at the earliest deadline of all. */
@@ -29,7 +30,7 @@ enum { MEET_IPS_MAX = 8, MEET_REQUEST_SIZE = 8 + sizeof(struct modex_entry) };
 struct meeting {
     struct job *job;
     struct credentials credentials;
-    char place[IP_HOST_MAX + 16]; /* "host:port", for sentences */
+    char place[IP_HOST_MAX + 16]; /* "host:port", for error strings */
     bool named; /* by a host name, which may stand for other addresses at the other ranks */
     union ip ips[MEET_IPS_MAX];
     size_t ip_count;

@@ -35,7 +35,7 @@ static void reject(const struct root *root, uint64_t request) {
     cm_reject(root->job->cm, request, root->rejection.data, root->rejection.length);
 }
 
-/* The first failure stands, with the thread's last sentence. All members that are in get it. */
+/* The first failure stands, with the thread's last error string. All members that are in get it. */
 static void fail(struct root *root, weft_status status) {
     if (root->failure != WEFT_OK)
         return;

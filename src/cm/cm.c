@@ -90,7 +90,7 @@ static void advertise_interfaces(struct cm *cm) {
 static weft_status set_up(struct cm *cm) {
     weft_status status = noise_setup();
     if (status == WEFT_OK)
-        status = machine_survey(&cm->machine, cm->settings->interfaces);
+        status = machine_discover(&cm->machine, cm->settings->interfaces);
     if (status != WEFT_OK)
         return status;
     cm->self.host = cm->machine.host;

@@ -52,7 +52,7 @@ enum event_kind {
     EVENT_UNREACHABLE, /* identity, status, why: a connect failed, and there is no connection */
     EVENT_GONE,        /* connection: a local peer hung up or died */
     EVENT_FETCHED,     /* id; fd, or status and why */
-    EVENT_INQUIRY,     /* fd: see debug_socket.h */
+    EVENT_DEBUG_QUERY, /* fd: see debug_socket.h */
     EVENT_CONN_REQ,    /* id, info: see listener.h */
     EVENT_CONN_REP,    /* id, info, status, why: see listener.h */
     /* Only a bootstrap listener has these. The last two come at most once. */
@@ -84,7 +84,7 @@ struct cm_worker_args {
      * and again at the time that it returns, unless that is NEVER. */
     uint64_t (*async_progress)(void *user, uint64_t now);
     void *user;
-    bool bootstrap; /* no worker is behind it, so it gets no EVENT_INQUIRY */
+    bool bootstrap; /* no worker is behind it, so it gets no EVENT_DEBUG_QUERY */
 };
 
 /* The settings outlive the CM. */

@@ -22,7 +22,7 @@
 #define PATIENCE (2 * SECOND) /* for a context's whole answer */
 
 enum {
-    INQUIRY_VERSION = 1,
+    DEBUG_QUERY_VERSION = 1,
     CONTEXTS_MAX = 64,
     QUEUED_MAX = 8, /* inquiries for a worker that makes no progress, each with a descriptor */
     PACKET_MAX = 2048,
@@ -49,7 +49,7 @@ static struct ucred other_end(int fd) {
 
 /* ---- Answering ---- */
 
-weft_fact inquiry_heading(uint64_t worker, int rank, char name[64]) {
+weft_fact debug_query_heading(uint64_t worker, int rank, char name[64]) {
     int length = rank < 0 ? 0 : snprintf(name, 64, "rank %d, ", rank);
     (void)snprintf(name + length, (size_t)(64 - length), "worker %016" PRIx64, worker);
     return (weft_fact){WEFT_FACT_WORKER, 1, "worker", "", "", name, .identity = worker};
@@ -58,7 +58,7 @@ weft_fact inquiry_heading(uint64_t worker, int rank, char name[64]) {
 static bool send_fact(int fd, uint64_t worker, const weft_fact *fact, int patience_ms) {
     char packet[PACKET_MAX];
     struct cursor out = cursor_over(packet, sizeof packet);
-    cursor_put(&out, INQUIRY_VERSION, 1);
+    cursor_put(&out, DEBUG_QUERY_VERSION, 1);
     cursor_put(&out, worker, 8);
     cursor_put(&out, fact->kind, 1);
     cursor_put(&out, fact->active != 0, 1);
@@ -73,7 +73,7 @@ static bool send_fact(int fd, uint64_t worker, const weft_fact *fact, int patien
     return true;
 }
 
-void inquiry_answer(int *fd, uint64_t worker, const weft_fact *fact) {
+void debug_query_answer(int *fd, uint64_t worker, const weft_fact *fact) {
     if (*fd >= 0 && !send_fact(*fd, worker, fact, READER_PATIENCE_MS))
         fd_close(fd);
 }
@@ -85,12 +85,12 @@ static void ask_workers(struct cm *cm, int fd) {
         struct cm_worker *cm_worker = cm->cm_workers.slots[i].value;
         if (!cm_worker || cm_worker->args.bootstrap)
             continue;
-        struct event *event = event_new(EVENT_INQUIRY, 0);
+        struct event *event = event_new(EVENT_DEBUG_QUERY, 0);
         if (!event)
             continue;
         if (fd >= 0) {
             char name[64];
-            weft_fact silent = inquiry_heading(cm_worker->identity, cm->settings->label, name);
+            weft_fact silent = debug_query_heading(cm_worker->identity, cm->settings->label, name);
             silent.active = 0;
             silent.note = "it makes no progress, so its thread computes, waits outside Weft, or is "
                           "still in weft_join()";
@@ -99,7 +99,7 @@ static void ask_workers(struct cm *cm, int fd) {
             event->fd = fd_end(fcntl(fd, F_DUPFD_CLOEXEC, 0));
         }
         event->id = id;
-        cm_worker_retract(cm_worker, EVENT_INQUIRY, id);
+        cm_worker_retract(cm_worker, EVENT_DEBUG_QUERY, id);
         cm_worker_post(cm_worker, event);
     }
 }
@@ -110,7 +110,7 @@ static void retract_inquiries(struct timer *timer) {
     struct cm *cm = CONTAINER_OF(timer, struct cm, inquiries.expiry);
     for (size_t i = 0; i < cm->cm_workers.capacity; i++)
         for (uint64_t id = 0; cm->cm_workers.slots[i].value && id < QUEUED_MAX; id++)
-            cm_worker_retract(cm->cm_workers.slots[i].value, EVENT_INQUIRY, id);
+            cm_worker_retract(cm->cm_workers.slots[i].value, EVENT_DEBUG_QUERY, id);
 }
 
 static void on_acceptable(struct watch *watch);
@@ -188,12 +188,12 @@ static weft_status read_packet(const char *bytes, size_t size, struct packet **r
     const char **texts[] = {&fact->subject, &fact->name, &fact->value, &fact->note};
     for (size_t i = 0; i < COUNT_OF(texts) && !in.bad; i++)
         *texts[i] = cursor_skip(&in, strlen((const char *)in.at) + 1);
-    if (in.bad && version == INQUIRY_VERSION)
+    if (in.bad && version == DEBUG_QUERY_VERSION)
         return error_set(WEFT_ERR_VERSION, "the answer is cut short; ask with the job's own Weft");
-    if (version != INQUIRY_VERSION)
+    if (version != DEBUG_QUERY_VERSION)
         return error_set(WEFT_ERR_VERSION,
                          "the answer is of version %d, and ours is %d; ask with the job's own Weft",
-                         (int)version, INQUIRY_VERSION);
+                         (int)version, DEBUG_QUERY_VERSION);
     return WEFT_OK;
 }
 

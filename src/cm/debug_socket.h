@@ -21,8 +21,8 @@ struct inquiries {
 void inquiries_open(struct cm *cm);
 void inquiries_close(struct cm *cm);
 
-/* Sends one fact about that worker to the descriptor of an EVENT_INQUIRY. It waits for a slow
+/* Sends one fact about that worker to the descriptor of an EVENT_DEBUG_QUERY. It waits for a slow
  * reader only briefly, and then closes the descriptor. */
-void inquiry_answer(int *fd, uint64_t worker, const weft_fact *fact);
+void debug_query_answer(int *fd, uint64_t worker, const weft_fact *fact);
 /* The fact that heads a worker's. `name` has room for its text. */
-weft_fact inquiry_heading(uint64_t worker, int rank, char name[64]);
+weft_fact debug_query_heading(uint64_t worker, int rank, char name[64]);

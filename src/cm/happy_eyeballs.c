@@ -1,5 +1,5 @@
-/* Candidate addresses, from connect() to the CONN_REP, and the sentence that lists them when none
- * works.
+/* Candidate addresses, from connect() to the CONN_REP, and the error string that lists them when
+ * none works.
  *
  * A bootstrap listener may not be open yet. So there a candidate that gets no answer is retried
  * until the deadline, and any other failure ends the whole search. */
@@ -52,7 +52,8 @@ static void append(char why[WHY_MAX], const char *first, const char *second) {
     (void)snprintf(why + used, WHY_MAX - used, "%s%s", first, second);
 }
 
-/* Candidates with one cause share its words, so that all of them fit in the sentence of an op. */
+/* Candidates with one cause share its words, so that all of them fit in the error string of an op.
+ */
 static void list_candidates(const struct eyeballs *eyeballs, char why[WHY_MAX]) {
     bool listed[CANDIDATES_MAX] = {0};
     for (size_t first = 0; first < eyeballs->candidate_count; first++) {

@@ -53,7 +53,7 @@ struct eyeballs {
     bool here; /* the other side is in our network namespace */
     uint64_t target;
     uint8_t key[NOISE_KEY], secret[ADDRESS_SECRET];
-    const char *advice;   /* ends the sentence if no candidate works; may be NULL */
+    const char *advice;   /* ends the error string if no candidate works; may be NULL */
     uint64_t retry_until; /* of CONN_BOOTSTRAP, in place of WEFT_CONNECT_TIMEOUT */
 
     struct candidate candidates[CANDIDATES_MAX];

@@ -16,7 +16,7 @@ union ip {
 };
 
 /* Splits "host", "host:port", "[v6]", "[v6]:port" or a bare IPv6 address. `*port` is -1 if there is
- * none. `what` names the text in the sentence of an error, as "WEFT_MEET". */
+ * none. `what` names the text in an error string, as "WEFT_MEET". */
 weft_status ip_split(const char *what, const char *text, char host[IP_HOST_MAX], int *port);
 /* The first `*count` addresses of a host at most. A name can block; `numeric` refuses names. */
 weft_status ip_resolve(const char *host, uint16_t port, bool numeric, union ip *ips, size_t *count);

@@ -1,4 +1,4 @@
-/* The survey of the host. It sends nothing and asks no name server: a hostname says little about
+/* The discovery of the host. It sends nothing and asks no name server: a hostname says little about
  * which address works. */
 #include "cm/netif.h"
 
@@ -194,7 +194,7 @@ static uint32_t hash_host(const struct machine *machine) {
     return hash & ADDRESS_HOST_MASK;
 }
 
-weft_status machine_survey(struct machine *machine, const char *interfaces) {
+weft_status machine_discover(struct machine *machine, const char *interfaces) {
     *machine = (struct machine){.boot = read_boot()};
     weft_status status = list_ips(machine, interfaces);
     if (status == WEFT_OK && interfaces)

@@ -23,7 +23,7 @@ struct machine {
 };
 
 /* `interfaces` is WEFT_INTERFACES or NULL. Leaves nothing to free after an error. */
-weft_status machine_survey(struct machine *machine, const char *interfaces);
+weft_status machine_discover(struct machine *machine, const char *interfaces);
 void machine_free(struct machine *machine);
 bool machine_owns(const struct machine *machine, const union ip *ip);
 /* The first entry of the interface by which packets to `ip` would leave, or NULL. Sends none. */

@@ -10,15 +10,17 @@
 struct transport_set;
 struct report;
 
-/* Messages of teams have a lane of their own, with its own matching and budget. These are the
- * public calls of the same names on that lane, with these differences: the arguments are trusted,
- * the op is required unless the flag is WEFT_NOW, and callbacks and handlers run with the worker
- * held. They too run only in progress, never inside a post or a cancel. Memory is the host's. */
-weft_status team_lane_send(weft_peer *to, const weft_send_args *args, weft_op *op);
-weft_status team_lane_recv(weft_worker *worker, const weft_recv_args *args, weft_op *op);
-#define TEAM_LANE_DIRECT (1ULL << 63) /* a receive's flag: skip the pipeline where that can be */
-weft_status team_lane_probe(weft_worker *worker, const weft_recv_args *args,
-                            weft_envelope *envelope, weft_message **claim);
+/* Messages of teams have a channel of their own, with its own matching and budget. These are the
+ * public calls of the same names on that channel, with these differences: the arguments are
+ * trusted, the op is required unless the flag is WEFT_NOW, and callbacks and handlers run with the
+ * worker held. They too run only in progress, never inside a post or a cancel. Memory is the
+ * host's. */
+weft_status team_channel_send(weft_peer *to, const weft_send_args *args, weft_op *op);
+weft_status team_channel_recv(weft_worker *worker, const weft_recv_args *args, weft_op *op);
+/* a receive's flag: skip the pipeline where that can be */
+#define TEAM_CHANNEL_DIRECT (1ULL << 63)
+weft_status team_channel_probe(weft_worker *worker, const weft_recv_args *args,
+                               weft_envelope *envelope, weft_message **claim);
 
 /* The public calls of these names, for a held worker, and with callbacks as above. */
 weft_status message_recv(weft_message *message, const weft_buffer *buffer, weft_op *public);
@@ -31,10 +33,10 @@ weft_status rma_get(weft_peer *from, void *buffer, uint64_t length, uint64_t key
                     weft_op *op);
 void rma_close_region(weft_worker *worker, weft_region *region);
 
-/* From now on sentences call the peer "rank N". */
+/* From now on error strings call the peer "rank N". */
 void peer_set_rank(weft_peer *peer, int rank);
 /* Wakes a connected peer's worker if it sleeps. */
-void peer_nudge(weft_peer *peer);
+void peer_wake(weft_peer *peer);
 /* Gets the descriptor that a local peer gave to context_offer() under this token, with no progress
  * needed there. Connects first if need be. On WEFT_OK the caller owns `*fd`. */
 weft_status peer_fetch(weft_peer *peer, uint64_t token, int *fd, weft_op *public);
@@ -48,7 +50,7 @@ const struct settings *context_settings(const weft_context *context);
 struct poller {
     struct list node;
     unsigned (*poll)(struct poller *poller); /* 0 if nothing happened */
-    /* Before a sleep. False if there is work; otherwise someone must peer_nudge() us for it. */
+    /* Before a sleep. False if there is work; otherwise someone must peer_wake() us for it. */
     bool (*arm)(struct poller *poller);
 };
 

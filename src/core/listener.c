@@ -156,7 +156,7 @@ static weft_peer *peer_at(weft_worker *worker, const weft_address *address) {
     weft_peer *peer = peer_get(worker, address_identity(address));
     if (!peer)
         return NULL;
-    if (!peer->dialled)
+    if (!peer->connect_started)
         peer->address = *address;
     peer_retain(peer);
     peer_connect(peer);

@@ -1,4 +1,4 @@
-/* How ops end: their statuses and sentences, ids, deadlines and cancellation. */
+/* How ops end: their statuses and error strings, ids, deadlines and cancellation. */
 #include "core/op.h"
 
 #include <inttypes.h>
@@ -23,7 +23,7 @@ weft_status op_posted_slowly(struct op *op) {
         op->bits |= OP_TIMED;
         worker_start_timer(op->worker, &op->timer, op->timeout_ns, expire);
     } else if (status != WEFT_OK) {
-        error_write("%s", op->sentence);
+        error_write("%s", op->error_string);
     }
     return status;
 }
@@ -63,7 +63,7 @@ void op_finish(struct op *op) {
 }
 
 void op_fail(struct op *op, weft_status status, const char *format, ...) {
-    char text[sizeof op->sentence]; /* the arguments may lie in the op */
+    char text[sizeof op->error_string]; /* the arguments may lie in the op */
     va_list args;
     va_start(args, format);
     (void)vsnprintf(text, sizeof text, format, args);
@@ -74,7 +74,7 @@ void op_fail(struct op *op, weft_status status, const char *format, ...) {
         (void)snprintf(text, sizeof text, "%.*s", (int)sizeof text - 1, weft_last_error());
     }
     detach(op);
-    memcpy(op->sentence, text, strlen(text) + 1);
+    memcpy(op->error_string, text, strlen(text) + 1);
     publish(op, status);
 }
 
@@ -86,7 +86,7 @@ void op_fail_early(struct op *op, weft_status status, const char *what, weft_pee
         op_fail(op, status, "%s %s did not end within its %g s; allow it more time", what, name,
                 (double)op->timeout_ns / (double)SECOND);
     } else if (peer) {
-        char cause[sizeof op->sentence];
+        char cause[sizeof op->error_string];
         peer_explain(peer, cause, sizeof cause);
         op_fail(op, status, "%s", cause);
     } else {
@@ -124,7 +124,8 @@ weft_status op_settle(weft_op *public, weft_status status) {
     if (!op)
         return status;
     if (status < WEFT_OK)
-        (void)snprintf(op->sentence, sizeof op->sentence, "%.*s", (int)sizeof op->sentence - 1,
+        (void)snprintf(op->error_string, sizeof op->error_string, "%.*s",
+                       (int)sizeof op->error_string - 1,
                        status == WEFT_AGAIN ? "it cannot be done at once" : weft_last_error());
     atomic_store_explicit(&op->status, status, memory_order_release);
     return status;
@@ -155,12 +156,13 @@ weft_status weft_test(const weft_op *public) {
         return error_null(__func__, "op");
     weft_status status = atomic_load_explicit(&op->status, memory_order_acquire);
     if (UNLIKELY(status < WEFT_OK))
-        error_write("%s", op->sentence);
+        error_write("%s", op->error_string);
     return status;
 }
 
 const char *weft_op_error(const weft_op *public) {
     const struct op *op = (const struct op *)public;
-    return op && atomic_load_explicit(&op->status, memory_order_acquire) < WEFT_OK ? op->sentence
-                                                                                   : "";
+    return op && atomic_load_explicit(&op->status, memory_order_acquire) < WEFT_OK
+               ? op->error_string
+               : "";
 }

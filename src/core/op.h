@@ -53,11 +53,11 @@ struct op {
     weft_worker *worker;
     struct list node; /* in one queue at most; ending the op removes it */
     uint16_t bits;
-    uint8_t lane;
+    uint8_t channel;
     int8_t outcome; /* the status, until the callback publishes it */
     union {
         uint32_t space;
-        uint32_t arrivals_before; /* while OP_ENDED: see worker_run_callbacks() */
+        uint32_t handlers_before; /* while OP_ENDED: see worker_run_callbacks() */
     };
     union {
         struct {
@@ -69,7 +69,7 @@ struct op {
             struct timer timer;
             _Alignas(8) char state[OP_STATE_SIZE]; /* the class's own */
         };
-        char sentence[sizeof(weft_op) - 96]; /* once it has failed */
+        char error_string[sizeof(weft_op) - 96]; /* once it has failed */
     };
 };
 
@@ -95,7 +95,7 @@ static inline struct op *op_begin(weft_op *public, weft_worker *worker,
 
 weft_status op_posted_slowly(struct op *op);
 
-/* What the posting call returns. Starts the deadline, or copies a failure's sentence. */
+/* What the posting call returns. Starts the deadline, or copies a failure's error string. */
 static inline weft_status op_posted(struct op *op) {
     if (UNLIKELY(atomic_load_explicit(&op->status, memory_order_relaxed) != WEFT_PENDING ||
                  op->timeout_ns))
@@ -108,7 +108,8 @@ static inline weft_status op_posted(struct op *op) {
  * the caller's again: do not touch it. Copies by a device end first, and their failure prevails. */
 void op_finish(struct op *op);
 COLD PRINTF_LIKE(3, 4) void op_fail(struct op *op, weft_status status, const char *format, ...);
-/* For withdraw(): with the usual sentence. `what` is as in "the send to"; `peer` may be NULL. */
+/* For withdraw(): with the usual error string. `what` is as in "the send to"; `peer` may be NULL.
+ */
 COLD void op_fail_early(struct op *op, weft_status status, const char *what, weft_peer *peer);
 
 /* Empties a queue, by withdrawing each op with this status. */
@@ -122,7 +123,7 @@ void op_unnumber(struct op *op);
 struct op *op_find(weft_peer *peer, uint64_t id);
 
 /* Stores the result of a call that ended without op_begin(), if there is an op. An error takes the
- * sentence of weft_last_error(). Returns `status`. */
+ * error string of weft_last_error(). Returns `status`. */
 weft_status op_settle(weft_op *public, weft_status status);
 
 /* The op for a blocking call: `op = op_or(op, &own)`, post, then `return op_await(...)`. */

@@ -31,8 +31,8 @@ weft_peer *peer_get(weft_worker *worker, uint64_t identity) {
     peer->status = WEFT_PENDING;
     peer->notes.subject = peer->name;
     (void)snprintf(peer->name, sizeof peer->name, "peer %016" PRIx64, identity);
-    for (int lane = 0; lane < LANES; lane++)
-        list_init(&peer->out[lane].queue);
+    for (int channel = 0; channel < CHANNELS; channel++)
+        list_init(&peer->out[channel].queue);
     for (int queue = 0; queue < QUEUES; queue++)
         list_init(&peer->queues[queue]);
     struct list *lists[] = {
@@ -76,7 +76,7 @@ void peer_free(weft_peer *peer) {
     list_remove(&peer->all);
     list_remove(&peer->busy);
     map_free(&peer->ops);
-    map_free(&peer->tickets);
+    map_free(&peer->send_refs);
     notes_free(&peer->notes);
     free(peer->why);
     if (peer->retires)
@@ -97,8 +97,8 @@ static bool awaits_callback(const weft_peer *peer) {
  * it is neither held nor lent, and is the source of no other message. */
 static bool has_orphaned_stream(const weft_peer *peer) {
     return peer->torn_down && peer->keyless && !list_empty(&peer->stream_messages) &&
-           !peer->handles && !peer->lent && !peer->ordered && !peer->in[LANE_TAG].held &&
-           !peer->in[LANE_AM].held;
+           !peer->handles && !peer->lent && !peer->ordered && !peer->in[CHANNEL_TAG].held &&
+           !peer->in[CHANNEL_AM].held;
 }
 
 void peer_drop_orphaned_stream(weft_peer *peer) {
@@ -110,7 +110,7 @@ void peer_drop_orphaned_stream(weft_peer *peer) {
 }
 
 void peer_collect(weft_peer *peer) {
-    bool unused = peer->status == WEFT_PENDING && !peer->dialled;
+    bool unused = peer->status == WEFT_PENDING && !peer->connect_started;
     if (has_orphaned_stream(peer))
         peer_mark_busy(peer); /* the caller may be going through its messages */
     if (!(peer->torn_down || unused) || peer->link || peer->handles || peer->messages ||
@@ -146,7 +146,7 @@ weft_status peer_open(weft_worker *worker, const weft_address *address, weft_pee
     *peer = map_get(&worker->peers, identity);
     if (!*peer && !(*peer = peer_get(worker, identity)))
         return error_no_memory("a peer");
-    if (!(*peer)->dialled)
+    if (!(*peer)->connect_started)
         (*peer)->address = *address;
     peer_retain(*peer);
     return WEFT_OK;
@@ -157,10 +157,10 @@ void peer_set_rank(weft_peer *peer, int rank) {
     peer->has_rank = true;
 }
 
-void peer_dial(weft_peer *peer) {
-    if (peer->dialled)
+void peer_start_connect(weft_peer *peer) {
+    if (peer->connect_started)
         return;
-    peer->dialled = true;
+    peer->connect_started = true;
     map_remove(&peer->worker->abandoned, peer->identity);
     struct transport_set *transports = peer->worker->transports;
     weft_status status = transports->ops->connect(transports, &peer->address);
@@ -195,9 +195,9 @@ void peer_end(weft_peer *peer, weft_status status, const char *why) {
         return;
     peer->status = status;
     peer->why = why ? strdup(why) : NULL;
-    for (int lane = 0; lane < LANES; lane++) {
-        peer->out[lane].sent.ledger -= (uint64_t)peer->out[lane].credit;
-        peer->out[lane].credit = 0;
+    for (int channel = 0; channel < CHANNELS; channel++) {
+        peer->out[channel].sent.granted -= (uint64_t)peer->out[channel].credit;
+        peer->out[channel].credit = 0;
     }
     peer_mark_busy(peer);
 }
@@ -224,8 +224,8 @@ void peer_tear_down(weft_peer *peer) {
         for (struct op *op; (op = peer->ops.slots[at].value);)
             op->class->withdraw(op, peer->status);
     }
-    for (int lane = 0; lane < LANES; lane++)
-        ops_withdraw(&peer->out[lane].queue, peer->status);
+    for (int channel = 0; channel < CHANNELS; channel++)
+        ops_withdraw(&peer->out[channel].queue, peer->status);
     for (int queue = 0; queue < QUEUES; queue++)
         ops_withdraw(&peer->queues[queue], peer->status);
     protocols_end_peer(peer);
@@ -246,16 +246,16 @@ void peer_unlink(weft_peer *peer) {
     peer->link->ops->close(peer->link, peer->status == WEFT_ERR_CLOSED);
     peer->link = NULL;
     worker->links--;
-    /* A successor's dial did nothing while this link stood. */
+    /* A successor's connect did nothing while this link stood. */
     weft_peer *next = map_get(&worker->peers, peer->identity);
-    if (next && next->status == WEFT_PENDING && next->dialled) {
-        next->dialled = false;
-        peer_dial(next);
+    if (next && next->status == WEFT_PENDING && next->connect_started) {
+        next->connect_started = false;
+        peer_start_connect(next);
     }
 }
 
 static void say_goodbye(weft_peer *peer, bool keep_messages) {
-    if (peer->status == WEFT_PENDING && peer->dialled)
+    if (peer->status == WEFT_PENDING && peer->connect_started)
         (void)map_put(&peer->worker->abandoned, peer->identity, peer->worker);
     peer->messages++;
     peer_end(peer, WEFT_ERR_CLOSED, peer->worker->closed ? "its worker was closed" : NULL);
@@ -402,8 +402,8 @@ static uint64_t linger_of(const weft_peer *peer) {
 }
 
 static bool wants_headers_only(const weft_peer *peer) {
-    const struct outbox *out = &peer->out[LANE_TAG];
-    return out->stretch > 0 && out->credit < CREDIT_FLOOR / 2 && list_empty(&out->queue);
+    const struct outbox *out = &peer->out[CHANNEL_TAG];
+    return out->header_credit > 0 && out->credit < CREDIT_FLOOR / 2 && list_empty(&out->queue);
 }
 
 weft_status weft_peer_query(weft_peer *peer, weft_peer_info *info) {

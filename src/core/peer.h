@@ -1,17 +1,17 @@
 /* A peer: an identity, its link once there is one, and all that waits to go over it.
- * It is freed once it has no link, dial, handle, message or callback due. If it is lent, that waits
- * until some hundreds more have ended, and then its address is retired: see peer_store.h. */
+ * It is freed once it has no link, connect, handle, message or callback due. If it is lent, that
+ * waits until some hundreds more have ended, and then its address is retired: see peer_store.h. */
 #pragma once
 
 #include "core/worker.h"
 
-/* The sender's side of one lane. */
+/* The sender's side of one channel. */
 struct outbox {
     int64_t credit; /* 0 without a working link, which keeps the fast path to two checks */
     struct list queue;
     struct traffic sent;
-    int64_t stretch; /* credit for headers only */
-    bool asked;      /* FRAME_STARVED has gone out since the last grant */
+    int64_t header_credit; /* credit for headers only */
+    bool asked;            /* FRAME_STARVED has gone out since the last grant */
 };
 
 /* Queues of ops that need no credit. Each is pushed in order, independently of the others. */
@@ -36,21 +36,21 @@ struct weft_peer {
                                   tries */
     bool lent;    /* a user has seen it as a source, and may still use it without a handle */
     bool retires; /* its lending has run out, and the user may still have its address */
-    bool dialled;
+    bool connect_started;
     bool torn_down;
     bool keyless;      /* it was admitted without the key, so it can be no member of a team */
     bool may_be_alive; /* it ended without a sign of its death */
     struct rma *rma;   /* NULL until the first one-sided access in either direction */
-    struct outbox out[LANES];
-    struct inbox in[LANES];
+    struct outbox out[CHANNELS];
+    struct inbox in[CHANNELS];
 
     struct list queues[QUEUES];
     uint64_t written; /* what the link's flush() last said */
     struct list watches;
     struct list stream_messages, stream_receives;
-    bool stream_polled; /* a receive with WEFT_NOW has found too little since bytes last came */
-    struct map ops;     /* our numbered ops, by id */
-    struct map tickets; /* its messages that wait for an answer, by id */
+    bool stream_polled;   /* a receive with WEFT_NOW has found too little since bytes last came */
+    struct map ops;       /* our numbered ops, by id */
+    struct map send_refs; /* its messages that wait for an answer, by id */
     struct paths paths;
     struct rdma_lanes *rdma_lanes; /* NULL until zero copy is first wanted */
     uint64_t device_process;       /* as in the shares of its device memory, or 0 */
@@ -81,11 +81,11 @@ void peer_collect(weft_peer *peer);
 void peer_free(weft_peer *peer);
 void peer_linked(weft_peer *peer, struct link *link);
 /* Starts the connection unless that has been done. A failure ends the peer. */
-void peer_dial(weft_peer *peer);
+void peer_start_connect(weft_peer *peer);
 
 static inline void peer_connect(weft_peer *peer) {
     if (UNLIKELY(peer->status == WEFT_PENDING))
-        peer_dial(peer);
+        peer_start_connect(peer);
 }
 
 /* For the short forms of calls: whether the user's peer is there, and its worker needs no guard. */
@@ -118,9 +118,9 @@ weft_worker *peer_enter_own(const weft_peer *peer);
  * nothing is held. */
 weft_status worker_enter_with(const char *call, weft_worker *worker, const weft_peer *peer);
 
-/* For the source of a message with these wire bits. No user sees those of a team's lane. */
+/* For the source of a message with these wire bits. No user sees those of a team's channel. */
 static inline void peer_lend(weft_peer *peer, unsigned bits) {
-    if ((bits & WIRE_LANE) != LANE_TEAM)
+    if ((bits & WIRE_CHANNEL) != CHANNEL_TEAM)
         peer->lent = true;
 }
 

@@ -41,37 +41,38 @@ struct matcher {
 /* Two of the dearest messages, so that a blocked sender has always used over half its window. */
 enum { CREDIT_FLOOR = 2 * (WIRE_EAGER_MAX + 256) };
 
-/* What has gone one way on a lane. Short messages add only to `messages`, since their bytes follow
- * from the credit spent: `ledger` is all credit granted, corrected for those that paid otherwise.
+/* What has gone one way on a channel. Short messages add only to `messages`, since their bytes
+ * follow from the credit spent: `granted` is all credit granted, corrected for those that paid
+ * otherwise.
  */
 struct traffic {
-    uint64_t messages, ledger;
+    uint64_t messages, granted;
 };
 
 static inline uint64_t traffic_bytes(struct traffic traffic, int64_t credit_left) {
-    return traffic.ledger - (uint64_t)credit_left - traffic.messages * (uint64_t)wire_cost(0, 0);
+    return traffic.granted - (uint64_t)credit_left - traffic.messages * (uint64_t)wire_cost(0, 0);
 }
 
 /* For a message of `bytes` that has lowered the credit by `paid`. */
 static inline void traffic_correct(struct traffic *traffic, uint64_t bytes, int64_t paid) {
-    traffic->ledger += bytes + (uint64_t)(wire_cost(0, 0) - paid);
+    traffic->granted += bytes + (uint64_t)(wire_cost(0, 0) - paid);
 }
 
-/* The receiver's account of one peer and lane. */
+/* The receiver's account of one peer and channel. */
 struct inbox {
     int64_t allowed;   /* credit that the sender has, or has spent on what is still on the way */
     int64_t refill_at; /* when `allowed` falls below this, more is due */
     struct traffic received;
-    int64_t window;   /* what `allowed` was last raised to */
-    int64_t stretch;  /* like `allowed`, for headers only */
-    int64_t held;     /* the cost of its messages that are in our memory */
-    int64_t departed; /* once the peer has ended: its share of the budget's `departed` */
-    bool newcomer;    /* it has had no credit yet */
-    bool stretched;   /* it has had credit for headers since its last window */
-    bool withheld;    /* credit is due, and the budget has no room for it */
-    bool asking;      /* the sender says that it waits */
-    bool lasting;     /* it was held up already when searches were last due */
-    bool in_cycle;    /* a search has come back from it while it was held up */
+    int64_t window;         /* what `allowed` was last raised to */
+    int64_t header_credit;  /* like `allowed`, for headers only */
+    int64_t held;           /* the cost of its messages that are in our memory */
+    int64_t departed;       /* once the peer has ended: its share of the budget's `departed` */
+    bool newcomer;          /* it has had no credit yet */
+    bool had_header_credit; /* it has had credit for headers since its last window */
+    bool withheld;          /* credit is due, and the budget has no room for it */
+    bool asking;            /* the sender says that it waits */
+    bool lasting;           /* it was held up already when searches were last due */
+    bool in_cycle;          /* a search has come back from it while it was held up */
 };
 
 struct budget {

@@ -16,10 +16,11 @@ void protocols_end_receives(weft_worker *worker);
 void protocols_close_worker(weft_worker *worker);
 void protocols_free_worker(weft_worker *worker);
 
-/* In progress: if `credits.review` is set; and for a message that was in the worker's `arrivals`.
+/* In progress: if `credits.review` is set; and for a message that was in the worker's
+ * `handler_queue`.
  */
 void credits_review(weft_worker *worker);
-void multishot_run(weft_worker *worker, struct list *arrival);
+void multishot_run(weft_worker *worker, struct list *queued);
 
 void protocols_start_peer(weft_peer *peer);
 /* For a peer that has ended, once the ops in its queues have: ends all else that depends on it. */

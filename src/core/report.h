@@ -28,5 +28,5 @@ void report_summarise(void (*describe)(struct report *report, void *subject), vo
 void report_worker(struct report *report, weft_worker *worker);
 /* Takes a weft_peer. */
 void report_peer(struct report *report, void *subject);
-/* An EVENT_INQUIRY. */
+/* An EVENT_DEBUG_QUERY. */
 void report_on_event(weft_worker *worker, struct event *event);

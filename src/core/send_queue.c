@@ -50,9 +50,9 @@ void peer_control(weft_peer *peer, enum frame_type type, const struct control *f
     peer_send_frame(peer, &whole, sizeof whole, type == FRAME_ACK);
 }
 
-void peer_nudge(weft_peer *peer) {
+void peer_wake(weft_peer *peer) {
     /* A link that is full has woken its reader already. */
-    peer_try_control(peer, FRAME_NUDGE, &(struct control){{0}});
+    peer_try_control(peer, FRAME_WAKE, &(struct control){{0}});
 }
 
 /* Returns whether it is empty. */
@@ -167,9 +167,9 @@ void peer_advance(weft_peer *peer) {
     bool idle = true;
     if (peer->status == WEFT_OK) {
         idle = flush_backlog(peer);
-        /* A lane that waits for credit is made busy again by the grant. */
-        for (int lane = 0; lane < LANES; lane++)
-            idle &= push_queue(peer, &peer->out[lane].queue) || peer->out[lane].asked;
+        /* A channel that waits for credit is made busy again by the grant. */
+        for (int channel = 0; channel < CHANNELS; channel++)
+            idle &= push_queue(peer, &peer->out[channel].queue) || peer->out[channel].asked;
         for (int queue = 0; queue < QUEUES; queue++)
             idle &= push_queue(peer, &peer->queues[queue]);
     }

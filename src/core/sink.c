@@ -44,7 +44,7 @@ static void on_ended(struct link *link, weft_status status, const char *why) {
 static void on_event(void *owner, struct event *event) {
     if (event->kind == EVENT_FETCHED)
         fetch_on_event(owner, event);
-    else if (event->kind == EVENT_INQUIRY)
+    else if (event->kind == EVENT_DEBUG_QUERY)
         report_on_event(owner, event);
     else
         listener_on_event(owner, event);

@@ -1,6 +1,6 @@
 /* The frames of the protocols. The handshake's version covers them.
  *
- * Each begins with 8 bytes: type (1), lane and flags (1), header length (2), space (4).
+ * Each begins with 8 bytes: type (1), channel and flags (1), header length (2), space (4).
  * A message goes on with its tag, the 8-byte fields that its flags call for in the order of the
  * flags, its header and its body. A control frame goes on with CONTROL_WORDS 8-byte words. */
 #pragma once
@@ -13,14 +13,14 @@ enum frame_type {
     FRAME_BODY,     /* id, offset, bytes: a piece of a body that had to be packed */
     FRAME_ACK,      /* send id, whether the receiver gave up */
     FRAME_CTS,      /* send id, receive id, offset, size, whether no FRAME_ACK will follow,
-                        whether the body that came unasked will do */
-    FRAME_HELP,     /* send id, receive id, offset, size, address, CMA slot and serial number */
-    FRAME_HELPED,   /* receive id */
+                        whether the body that came speculatively will do */
+    FRAME_PUSH,     /* send id, receive id, offset, size, address, CMA slot and serial number */
+    FRAME_PUSHED,   /* receive id */
     FRAME_WITHDRAW, /* send id, whether the generation word was raised for it */
-    FRAME_CREDIT,   /* lane, bytes, bytes for headers only */
-    FRAME_STARVED,  /* lane */
-    FRAME_REFUSE,   /* lane */
-    FRAME_NUDGE,
+    FRAME_CREDIT,   /* channel, bytes, bytes for headers only */
+    FRAME_STARVED,  /* channel */
+    FRAME_REFUSE,   /* channel */
+    FRAME_WAKE,
     FRAME_CLOCK, /* described in diag/tracer.c */
     FRAME_PUT,   /* these four are described in proto/rma/rma.h */
     FRAME_GET,
@@ -31,25 +31,26 @@ enum frame_type {
     FRAME_OFFER,         /* receive id, a struct rdma_offer */
     FRAME_PREFETCH,      /* send id, nothing, offset, size */
     FRAME_PREFETCHED,    /* send id, offset, bytes */
-    FRAME_SEARCH,        /* lane, the identity of the worker that began it, its number there */
+    FRAME_SEARCH,        /* channel, the identity of the worker that began it, its number there */
     FRAME_TYPES
 };
 
-/* Messages match, wait for credit and keep their order within a lane. */
-enum lane { LANE_TAG, LANE_AM, LANE_STREAM, LANE_TEAM, LANES };
+/* Messages match, wait for credit and keep their order within a channel. */
+enum channel { CHANNEL_TAG, CHANNEL_AM, CHANNEL_STREAM, CHANNEL_TEAM, CHANNELS };
 
 enum {
-    WIRE_LANE = LANES - 1,
+    WIRE_CHANNEL = CHANNELS - 1,
     WIRE_DATA = 1 << 2,        /* field: immediate data */
     WIRE_ACK_ARRIVAL = 1 << 3, /* this and the next two share one field: the send's id */
     WIRE_ACK_MATCH = 1 << 4,
-    WIRE_REMOTE = 1 << 5,    /* no body; fields: its length, and its address or a wire_offer */
-    WIRE_STRETCHED = 1 << 6, /* paid with the credit for headers */
-    WIRE_SHARED = 1 << 7,    /* with WIRE_REMOTE: a union remote_body follows the header */
+    WIRE_REMOTE = 1 << 5,        /* no body; fields: its length, and its address or a wire_offer */
+    WIRE_HEADER_CREDIT = 1 << 6, /* paid with the credit for headers */
+    WIRE_SHARED = 1 << 7,        /* with WIRE_REMOTE: a union remote_body follows the header */
     WIRE_NUMBERED = WIRE_ACK_ARRIVAL | WIRE_ACK_MATCH | WIRE_REMOTE,
 };
 
-/* An unasked body follows its envelope, as the pieces of the send's id with WIRE_SPECULATIVE set.
+/* A speculative body follows its envelope, as the pieces of the send's id with WIRE_SPECULATIVE
+ * set.
  */
 enum wire_offer { OFFER_NONE, OFFER_SPECULATIVE };
 #define WIRE_SPECULATIVE ((uint64_t)1 << 63)

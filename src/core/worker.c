@@ -78,9 +78,9 @@ static void run_callback(weft_worker *worker, struct op *op) {
 }
 
 static bool op_comes_first(const weft_worker *worker) {
-    return list_empty(&worker->arrivals) ||
+    return list_empty(&worker->handler_queue) ||
            (!list_empty(&worker->ended) &&
-            (int32_t)(op_of(worker->ended.next)->arrivals_before - worker->arrivals_out) <= 0);
+            (int32_t)(op_of(worker->ended.next)->handlers_before - worker->handlers_run) <= 0);
 }
 
 /* One thread at a time runs them, in the order of their causes: a send's callback before the
@@ -96,8 +96,8 @@ unsigned worker_run_callbacks(weft_worker *worker) {
         if (op_comes_first(worker)) {
             run_callback(worker, op_of(list_pop(&worker->ended)));
         } else {
-            worker->arrivals_out++;
-            multishot_run(worker, list_pop(&worker->arrivals));
+            worker->handlers_run++;
+            multishot_run(worker, list_pop(&worker->handler_queue));
         }
     }
     if (!--worker->callbacks_running && worker->closed && worker->locked)
@@ -162,8 +162,8 @@ weft_status worker_open_on(weft_context *context, struct transport_set *transpor
     worker->locked = worker->guarded = flags & (WEFT_LOCKED | WEFT_PROGRESS_THREAD);
     worker->references = 1;
     worker->fork_generation = fork_generation();
-    struct list *lists[] = {&worker->ended,   &worker->arrivals,  &worker->busy,
-                            &worker->pollers, &worker->all_peers, &worker->departed};
+    struct list *lists[] = {&worker->ended,   &worker->handler_queue, &worker->busy,
+                            &worker->pollers, &worker->all_peers,     &worker->departed};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
     worker->margin = clock_margin();

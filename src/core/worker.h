@@ -51,21 +51,21 @@ struct weft_worker {
     struct background *background; /* NULL without WEFT_BACKGROUND_SENDS */
     struct tracer *tracer;         /* NULL unless it is traced */
 
-    struct list ended;                  /* ops whose callbacks are to run */
-    struct list arrivals;               /* messages whose handlers are to run */
-    uint32_t arrivals_in, arrivals_out; /* how many have ever joined that list, and left it */
-    struct list busy;                   /* peers with something to send, to fetch or to tear down */
+    struct list ended;                      /* ops whose callbacks are to run */
+    struct list handler_queue;              /* messages whose handlers are to run */
+    uint32_t handlers_queued, handlers_run; /* how many have ever joined that list, and left it */
+    struct list busy; /* peers with something to send, to fetch or to tear down */
     struct list pollers;
     struct timers timers;
     uint64_t margin; /* see clock_margin() */
     unsigned work;   /* grows whenever a busy peer gets somewhere */
     struct credits credits;
-    struct matcher matchers[LANES];
+    struct matcher matchers[CHANNELS];
     struct pool pool;
 
     struct map peers;      /* by identity: the latest peer of each */
     struct list all_peers; /* also those that ended and were replaced */
-    struct map abandoned;  /* identities closed during their dial: that link gets a goodbye */
+    struct map abandoned;  /* identities closed while connecting: their link gets a goodbye */
     struct list departed;  /* peers that have ended and are only lent, oldest first */
     unsigned departed_count;
     struct peer_store peer_store;
@@ -98,7 +98,7 @@ static inline void worker_leave(weft_worker *worker) {
         worker_leave_guarded(worker);
 }
 
-/* WEFT_ERR_CLOSED, with its sentence. */
+/* WEFT_ERR_CLOSED, with its error string. */
 COLD weft_status worker_closed_error(const char *call);
 
 unsigned worker_fire_timers(weft_worker *worker);
@@ -108,7 +108,7 @@ unsigned worker_advance_pending(weft_worker *worker);
 unsigned worker_run_callbacks(weft_worker *worker);
 
 static inline bool worker_has_callbacks(const weft_worker *worker) {
-    return !list_empty(&worker->ended) || !list_empty(&worker->arrivals);
+    return !list_empty(&worker->ended) || !list_empty(&worker->handler_queue);
 }
 
 /* Whether another thread is running callbacks. It then runs those that are due, too. */
@@ -120,7 +120,7 @@ static inline bool worker_callbacks_taken(const weft_worker *worker) {
 static ALWAYS_INLINE void op_queue_callback(struct op *op, weft_status status) {
     op->outcome = (int8_t)status;
     op->bits |= OP_ENDED;
-    op->arrivals_before = op->worker->arrivals_in;
+    op->handlers_before = op->worker->handlers_queued;
     list_append(&op->worker->ended, &op->node);
 }
 

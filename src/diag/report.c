@@ -58,11 +58,11 @@ void report_peer(struct report *report, void *subject) {
     uint64_t messages_sent = 0, bytes_sent = 0, messages_received = 0, bytes_received = 0;
     if (!peer->transport)
         return;
-    for (int lane = 0; lane < LANES; lane++) {
-        messages_sent += peer->out[lane].sent.messages;
-        bytes_sent += traffic_bytes(peer->out[lane].sent, peer->out[lane].credit);
-        messages_received += peer->in[lane].received.messages;
-        bytes_received += traffic_bytes(peer->in[lane].received, peer->in[lane].allowed);
+    for (int channel = 0; channel < CHANNELS; channel++) {
+        messages_sent += peer->out[channel].sent.messages;
+        bytes_sent += traffic_bytes(peer->out[channel].sent, peer->out[channel].credit);
+        messages_received += peer->in[channel].received.messages;
+        bytes_received += traffic_bytes(peer->in[channel].received, peer->in[channel].allowed);
     }
     report->subject = peer->name;
     report->identity = peer->identity;
@@ -122,8 +122,8 @@ static bool program_waits(const weft_worker *worker) {
 /* Grows with all that moves but the teams' messages, which go on around a collective that hangs. */
 static uint64_t traffic_count(const weft_peer *peer) {
     uint64_t sum = peer->paths.landed + peer->accesses;
-    for (int lane = 0; lane < LANE_TEAM; lane++)
-        sum += peer->out[lane].sent.messages + peer->in[lane].received.messages;
+    for (int channel = 0; channel < CHANNEL_TEAM; channel++)
+        sum += peer->out[channel].sent.messages + peer->in[channel].received.messages;
     return sum;
 }
 
@@ -136,7 +136,7 @@ static void report_op(struct report *report, struct op *op, const char *name, co
     char tag[32] = "";
     uint64_t value;
     if (send_tag(op, &value)) {
-        if (op->lane == LANE_TEAM)
+        if (op->channel == CHANNEL_TEAM)
             return;
         name = "send";
         (void)snprintf(tag, sizeof tag, " with tag 0x%" PRIx64, value);
@@ -155,10 +155,10 @@ static void report_first(struct report *report, struct list *queue, const char *
 }
 
 static void report_peer_waits(struct report *report, weft_peer *peer) {
-    for (int lane = 0; lane < LANE_TEAM; lane++)
-        report_first(report, &peer->out[lane].queue, "send",
-                     peer->out[lane].asked ? "credit: the peer is full of unmatched messages"
-                                           : "room: the peer is not reading");
+    for (int channel = 0; channel < CHANNEL_TEAM; channel++)
+        report_first(report, &peer->out[channel].queue, "send",
+                     peer->out[channel].asked ? "credit: the peer is full of unmatched messages"
+                                              : "room: the peer is not reading");
     report_first(report, &peer->queues[QUEUE_UNSENT], "send", "room: the peer is not reading");
     report_first(report, &peer->queues[QUEUE_ACCESSES], "remote access", "earlier ones");
     report_first(report, &peer->queues[QUEUE_REQUESTS], "remote access", "the peer's progress");
@@ -210,7 +210,7 @@ static void report_unmatched(struct report *report, struct matcher *matcher, boo
 }
 
 static void report_waits(struct report *report, weft_worker *worker) {
-    struct matcher *matcher = &worker->matchers[LANE_TAG];
+    struct matcher *matcher = &worker->matchers[CHANNEL_TAG];
     uint64_t all_traffic = 0;
     unsigned listed = 0;
     LIST_EACH (node, &worker->all_peers) {
@@ -227,12 +227,13 @@ static void report_waits(struct report *report, weft_worker *worker) {
         report_wait(report, "other", true, all_traffic,
                     "the program waits for an op such as a watch, a shrink or one on a stream");
     report_unmatched(report, matcher, true);
-    report_unmatched(report, &worker->matchers[LANE_AM], false);
+    report_unmatched(report, &worker->matchers[CHANNEL_AM], false);
 }
 
 void report_worker(struct report *report, weft_worker *worker) {
     char name[64];
-    weft_fact heading = inquiry_heading(worker->identity, worker->context->settings.label, name);
+    weft_fact heading =
+        debug_query_heading(worker->identity, worker->context->settings.label, name);
     report->visit(report->user, &heading);
     for (int kind = 0; kind < EXTENSION_KINDS; kind++)
         if (worker->extensions[kind] && worker->extensions[kind]->describe)

@@ -1,5 +1,5 @@
 /* Slices, flows, and the alignment of clocks. Both ends of a message know it by its number in its
- * lane, so flows add nothing to the wire.
+ * channel, so flows add nothing to the wire.
  *
  * Processes follow the wall clock of the one that began first, along a tree that forms from the
  * links in use. A FRAME_CLOCK and its echo bound the sender's clock from both sides. A follower
@@ -80,8 +80,8 @@ void tracer_work(const char *name, const char *with, uint64_t bytes, uint64_t st
     trace_record(&event);
 }
 
-static uint64_t flow_of(uint64_t from, uint64_t to, enum lane lane, uint64_t number) {
-    return hash_u64(hash_u64(from + hash_u64(to + lane)) + number) | 1;
+static uint64_t flow_of(uint64_t from, uint64_t to, enum channel channel, uint64_t number) {
+    return hash_u64(hash_u64(from + hash_u64(to + channel)) + number) | 1;
 }
 
 static void mark(const char *name, enum trace_shape shape, const weft_peer *peer, uint64_t tag,
@@ -95,14 +95,15 @@ static void mark(const char *name, enum trace_shape shape, const weft_peer *peer
 void tracer_sent(struct op *op, uint64_t tag) {
     const weft_peer *to = op->peer;
     mark("sent", TRACE_DEPARTURE, to, tag, op->span.length,
-         flow_of(op->worker->identity, to->identity, op->lane, to->out[op->lane].sent.messages));
+         flow_of(op->worker->identity, to->identity, op->channel,
+                 to->out[op->channel].sent.messages));
 }
 
 void tracer_arrived(weft_message *message) {
     const weft_peer *from = message->source;
-    enum lane lane = message->bits & WIRE_LANE;
-    uintptr_t flow =
-        flow_of(from->identity, from->worker->identity, lane, from->in[lane].received.messages);
+    enum channel channel = message->bits & WIRE_CHANNEL;
+    uintptr_t flow = flow_of(from->identity, from->worker->identity, channel,
+                             from->in[channel].received.messages);
     (void)map_put(&from->worker->tracer->flows, (uintptr_t)message, (void *)flow);
 }
 

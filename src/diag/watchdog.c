@@ -28,7 +28,7 @@ struct watchdog {
 static void tell_clients(void *user, const weft_fact *fact) {
     struct watchdog *watchdog = user;
     for (unsigned i = 0; i < watchdog->client_count; i++)
-        inquiry_answer(&watchdog->clients[i], watchdog->worker->identity, fact);
+        debug_query_answer(&watchdog->clients[i], watchdog->worker->identity, fact);
 }
 
 static void watchdog_stop(struct extension *extension) {

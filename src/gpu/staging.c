@@ -43,9 +43,9 @@ weft_status device_queue_runs(struct device *device, const struct copy_runs *lis
     return status;
 }
 
-/* The longest regular stretch of the span from `offset` on, as the source of a copy. */
-static struct copy_runs stretch(const struct span *span, struct bookmark *bookmark, uint64_t offset,
-                                uint64_t size) {
+/* The longest regular part of the span from `offset` on, as the source of a copy. */
+static struct copy_runs regular_runs(const struct span *span, struct bookmark *bookmark,
+                                     uint64_t offset, uint64_t size) {
     const weft_layout *shape = span->shape;
     if (!shape)
         return (struct copy_runs){.from = span->base + offset, .size = size, .count = 1};
@@ -72,7 +72,7 @@ static weft_status queue(const struct span *span, struct bookmark *bookmark, uin
                          char *run, uint64_t size, bool to_run, bool near) {
     weft_status status = WEFT_OK;
     for (uint64_t done = 0; done < size && status == WEFT_OK;) {
-        struct copy_runs runs = stretch(span, bookmark, offset + done, size - done);
+        struct copy_runs runs = regular_runs(span, bookmark, offset + done, size - done);
         runs.to = to_run ? run + done : (char *)runs.from;
         runs.from = to_run ? runs.from : run + done;
         runs.to_stride = to_run ? (int64_t)runs.size : runs.from_stride;

@@ -44,7 +44,7 @@ static void on_packed_body(weft_peer *peer, uint64_t head, struct cursor frame) 
         protocols_on_body(peer->link, id, offset, frame.at, frame.left);
 }
 
-static void on_nudge(weft_peer *peer, const struct control *frame) {
+static void on_wake(weft_peer *peer, const struct control *frame) {
     (void)peer, (void)frame; /* its arrival was all */
 }
 
@@ -55,15 +55,15 @@ static const struct {
     [FRAME_BODY] = {.other = on_packed_body},
     [FRAME_ACK] = {.control = send_on_ack},
     [FRAME_CTS] = {.control = send_on_cts},
-    [FRAME_HELP] = {.control = send_on_help},
-    [FRAME_HELPED] = {.control = transfer_on_helped},
+    [FRAME_PUSH] = {.control = send_on_push},
+    [FRAME_PUSHED] = {.control = transfer_on_pushed},
     [FRAME_WITHDRAW] = {.control = message_on_withdraw},
     [FRAME_CREDIT] = {.control = credit_on_grant},
     [FRAME_STARVED] = {.control = credit_on_starved},
     [FRAME_REFUSE] = {.control = credit_on_refuse},
     [FRAME_SEARCH] = {.control = credit_on_search},
-    [FRAME_NUDGE] = {.control = on_nudge},
-    [FRAME_CLOCK] = {.control = on_nudge}, /* only a tracer reads it */
+    [FRAME_WAKE] = {.control = on_wake},
+    [FRAME_CLOCK] = {.control = on_wake}, /* only a tracer reads it */
     [FRAME_PUT] = {.other = rma_on_put},
     [FRAME_GET] = {.other = rma_on_get},
     [FRAME_ATOMIC] = {.other = rma_on_atomic},

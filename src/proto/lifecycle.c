@@ -21,8 +21,8 @@ void protocols_free_context(weft_context *context) {
 /* ---- Workers ---- */
 
 void protocols_open_worker(weft_worker *worker) {
-    for (int lane = 0; lane < LANES; lane++)
-        match_init(&worker->matchers[lane]);
+    for (int channel = 0; channel < CHANNELS; channel++)
+        match_init(&worker->matchers[channel]);
     credits_init(&worker->credits, worker->context->settings.budget);
 }
 
@@ -40,8 +40,8 @@ void protocols_close_worker(weft_worker *worker) {
 
 void protocols_free_worker(weft_worker *worker) {
     credits_free(&worker->credits);
-    for (int lane = 0; lane < LANES; lane++)
-        match_free(&worker->matchers[lane]);
+    for (int channel = 0; channel < CHANNELS; channel++)
+        match_free(&worker->matchers[channel]);
 }
 
 /* ---- Peers ---- */
@@ -51,10 +51,10 @@ void protocols_start_peer(weft_peer *peer) {
 }
 
 static void forget_senders(weft_peer *peer) {
-    for (size_t at = 0; at < peer->tickets.capacity; at++)
-        if (peer->tickets.slots[at].value)
-            message_ticket(peer->tickets.slots[at].value)->id = 0;
-    map_free(&peer->tickets);
+    for (size_t at = 0; at < peer->send_refs.capacity; at++)
+        if (peer->send_refs.slots[at].value)
+            message_send_ref(peer->send_refs.slots[at].value)->id = 0;
+    map_free(&peer->send_refs);
 }
 
 void protocols_end_peer(weft_peer *peer) {

@@ -76,8 +76,8 @@ struct link_ops {
     bool (*read)(struct link *link, void *to, uint64_t from, size_t size);
     bool (*write)(struct link *link, uint64_t to, const void *from, size_t size);
     /* The same for `count` pairs of pieces, under 2 GiB in all. The kernel itself reads `remote`,
-     * so that may lie where the peer can spoil it. WEFT_ERR_UNSUPPORTED, with a sentence, if no
-     * copy will work; WEFT_ERR_SYSTEM if this one failed, maybe half-way. With LINK_CMA and
+     * so that may lie where the peer can spoil it. WEFT_ERR_UNSUPPORTED, with an error string, if
+     * no copy will work; WEFT_ERR_SYSTEM if this one failed, maybe half-way. With LINK_CMA and
      * LINK_SHARED_MEMORY, between two workers that are not simulated. */
     weft_status (*copy)(struct link *link, bool write, const struct iovec *local,
                         const struct iovec *remote, size_t count);

@@ -103,7 +103,7 @@ static COLD unsigned take_events(struct poll_set *poll_set) {
         work++;
     }
     for (struct event *event; (event = cm_worker_next_event(transports->cm_worker));) {
-        work += event->kind != EVENT_INQUIRY; /* which must not end a weft_worker_wait() */
+        work += event->kind != EVENT_DEBUG_QUERY; /* which must not end a weft_worker_wait() */
         if (event->kind == EVENT_CONNECTED)
             open_link(poll_set, event->identity, event->connection);
         else if (event->kind == EVENT_UNREACHABLE)

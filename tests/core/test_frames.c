@@ -46,9 +46,12 @@ TEST_EACH(peer_that_breaks_the_protocol_is_lost_with_the_reason, simulated) {
         {{message}, 15, 1, "cut short"},
         {{FRAME_BRIEF}, 15, 1, "cut short"},
         {{wire_head(FRAME_MESSAGE, WIRE_DATA, 0, 0)}, 23, 1, "cut short"},
-        {{wire_head(FRAME_MESSAGE, LANE_AM, 9, 0)}, 24, 1, "cut short"},
+        {{wire_head(FRAME_MESSAGE, CHANNEL_AM, 9, 0)}, 24, 1, "cut short"},
         {{wire_head(FRAME_MESSAGE, WIRE_ACK_MATCH, 0, 0), 0, 77}, 24, 2, "one id"},
-        {{wire_head(FRAME_MESSAGE, WIRE_STRETCHED, 0, 0)}, 16, 1, "more headers than its credit"},
+        {{wire_head(FRAME_MESSAGE, WIRE_HEADER_CREDIT, 0, 0)},
+         16,
+         1,
+         "more headers than its credit"},
         {{message}, 64, 10000, "more than its credit"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
@@ -81,7 +84,7 @@ TEST_EACH(stranger_that_never_reads_cannot_grow_the_backlog_without_limit, simul
     sim_pause(a.worker->transports, false);
 }
 
-/* Mostly what could be the id of an op, a tag, a lane or a length. */
+/* Mostly what could be the id of an op, a tag, a channel or a length. */
 static uint64_t plausible_word(void) {
     const uint64_t words[] = {0,
                               random_below(4),
@@ -105,7 +108,7 @@ TEST_EACH(random_frames_write_outside_no_buffer_and_disturb_no_other_peer, simul
             uint64_t words[12], type = random_below(2) ? FRAME_MESSAGE : random_below(FRAME_TYPES);
             for (size_t i = 0; i < COUNT_OF(words); i++)
                 words[i] = plausible_word();
-            words[0] = wire_head(type, (unsigned)random_below(WIRE_STRETCHED), 0, 0);
+            words[0] = wire_head(type, (unsigned)random_below(WIRE_HEADER_CREDIT), 0, 0);
             inject(words, random_below(8) ? sizeof words : 1 + random_below(sizeof words));
             sim_run(sim, random_below(10 * MICROSECOND));
         }

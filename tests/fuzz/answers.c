@@ -65,7 +65,7 @@ static void put_fact(struct cursor *out, uint64_t worker, weft_fact fact) {
     char packet[INPUT_MAX];
     int ends[2];
     assert_int_equal(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends), 0);
-    inquiry_answer(&ends[0], worker, &fact);
+    debug_query_answer(&ends[0], worker, &fact);
     ssize_t size = recv(ends[1], packet, sizeof packet, MSG_DONTWAIT);
     assert_true(size > 0);
     piece_put(out, packet, (size_t)size);
@@ -78,11 +78,11 @@ static void samples(sample_taker take) {
     uint8_t input[INPUT_MAX];
     struct cursor out = cursor_over(input, sizeof input);
     char name[64];
-    weft_fact silent = inquiry_heading(1, 0, name);
+    weft_fact silent = debug_query_heading(1, 0, name);
     silent.active = 0;
     put_fact(&out, 1, silent);
     put_fact(&out, 2, silent);
-    put_fact(&out, 1, inquiry_heading(1, 0, name));
+    put_fact(&out, 1, debug_query_heading(1, 0, name));
     put_fact(&out, 1, (weft_fact){WEFT_FACT_WAIT, 1, "receive", "", "tag 7", "rank 1", .count = 3});
     run(input, sizeof input - out.left);
     assert_int_equal(fact_count, 3);

@@ -11,7 +11,7 @@
 #include "fuzz/fake_nic.h"
 
 enum { RDMA = TRANSPORT_VERBS | TRANSPORT_FABRIC };
-enum { DIALLED = 1, NO_TCP = 2, FIRST_IS_DOWN = 4, OWNER_AWAY = 8 };
+enum { ACTIVE_SIDE = 1, NO_TCP = 2, FIRST_IS_DOWN = 4, OWNER_AWAY = 8 };
 /* A out-of-band message's piece is filled up with zeros, and other bytes go as they are. */
 enum step { STEP_MEMO, STEP_BYTES, STEP_PACKET, STEP_TIME_UP, STEP_SEND, STEP_CLOSE, STEPS };
 
@@ -142,8 +142,8 @@ static void open_world(void) {
     struct conn_message peer = {.address = address_simulated(5, 0),
                                 .transports = options & NO_TCP ? RDMA : RDMA | TRANSPORT_TCP};
     union ip ip = ip_loopback(AF_INET, 1);
-    struct admission admission = {&handshake, .peer = &peer, .ip = &ip, .active = options & DIALLED,
-                                  .trusted = true};
+    struct admission admission = {&handshake, .peer = &peer, .ip = &ip,
+                                  .active = options & ACTIVE_SIDE, .trusted = true};
     assert_int_equal(cm_worker_admit(poll_set.transports.cm_worker, &admission), ends[0]);
     handshake_end(&handshake);
     async_progress(false);
@@ -208,8 +208,8 @@ static void put_ending(struct cursor *out, unsigned sample) {
 }
 
 static void samples(sample_taker take) {
-    static const uint8_t all[] = {0,          DIALLED,          FIRST_IS_DOWN, NO_TCP,
-                                  OWNER_AWAY, NO_TCP | DIALLED, OWNER_AWAY,    FIRST_IS_DOWN};
+    static const uint8_t all[] = {0,          ACTIVE_SIDE,          FIRST_IS_DOWN, NO_TCP,
+                                  OWNER_AWAY, NO_TCP | ACTIVE_SIDE, OWNER_AWAY,    FIRST_IS_DOWN};
     for (unsigned sample = 0; sample < COUNT_OF(all); sample++) {
         uint8_t input[INPUT_MAX] = {all[sample]};
         struct cursor out = cursor_over(input + 1, sizeof input - 1);

@@ -51,7 +51,7 @@ TEST(a_handler_gets_no_header_beyond_the_limit) {
     connect_client();
     assert_ok(weft_am_handle(server, 0, note_header, &seen));
     for (size_t size = WEFT_MAX_HEADER; size <= WEFT_MAX_HEADER + 1; size++) {
-        send_frame(wire_head(FRAME_MESSAGE, LANE_AM, size, 0), test_alloc(size), size);
+        send_frame(wire_head(FRAME_MESSAGE, CHANNEL_AM, size, 0), test_alloc(size), size);
         assert_int_equal(seen, WEFT_MAX_HEADER);
     }
     assert_contains(to_client->why, "header is too long");
@@ -119,8 +119,8 @@ TEST(letters_from_a_client_without_the_key_cost_nothing) {
         uint8_t news[43] = {2, CONTROL_FAILED, [6] = keyless};
         uint64_t envelope[] = {1 + keyless, 10 * MIB, 0};
         to_client->keyless = keyless;
-        send_frame(wire_head(FRAME_MESSAGE, LANE_TEAM, 0, 0), news, sizeof news);
-        send_frame(wire_head(FRAME_MESSAGE, LANE_TEAM | WIRE_REMOTE, 0, 0), envelope,
+        send_frame(wire_head(FRAME_MESSAGE, CHANNEL_TEAM, 0, 0), news, sizeof news);
+        send_frame(wire_head(FRAME_MESSAGE, CHANNEL_TEAM | WIRE_REMOTE, 0, 0), envelope,
                    sizeof envelope);
         assert_int_equal(team->module->registry.records.count, records + !keyless);
         assert_int_equal(to_client->ops.count, fetches + !keyless);

@@ -313,14 +313,14 @@ static void before_copy(weft_worker *worker, const void *bytes) {
     program.copying = false;
 }
 
-/* Beyond the budget, each lane of each peer has a small window, and each message a header. */
+/* Beyond the budget, each channel of each peer has a small window, and each message a header. */
 static void check_memory(int at) {
     const weft_worker *worker = worker_at(at);
     int64_t most = BUDGET + 256 * (program.end - jobs);
     LIST_EACH (node, &worker->all_peers)
-        for (int lane = 0; lane < LANE_TEAM; lane++)
-            if (CONTAINER_OF(node, weft_peer, all)->in[lane].held)
-                most += 3 * CREDIT_FLOOR / 2 + (lane == LANE_AM ? BUDGET / 4 : 0);
+        for (int channel = 0; channel < CHANNEL_TEAM; channel++)
+            if (CONTAINER_OF(node, weft_peer, all)->in[channel].held)
+                most += 3 * CREDIT_FLOOR / 2 + (channel == CHANNEL_AM ? BUDGET / 4 : 0);
     assert_in_range(worker->credits.users.held, 0, most);
 }
 

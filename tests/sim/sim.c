@@ -11,7 +11,7 @@
 
 enum { TURNS_PER_RUN = 256 };
 
-struct dial {
+struct attempt {
     struct list in_node;
     struct timer timer;
     struct node *from;
@@ -128,52 +128,52 @@ void sim_run(struct sim *sim, uint64_t duration) {
         sim->now = max_u64(sim->now, limit);
 }
 
-/* ---- Dials ---- */
+/* ---- Connection attempts ---- */
 
-static void dial_free(struct dial *dial) {
-    timer_stop(&dial->from->sim->timers, &dial->timer);
-    list_remove(&dial->in_node);
-    free(dial);
+static void attempt_free(struct attempt *attempt) {
+    timer_stop(&attempt->from->sim->timers, &attempt->timer);
+    list_remove(&attempt->in_node);
+    free(attempt);
 }
 
-static void dial_fail(struct dial *dial, weft_status status, const char *why) {
-    dial->status = status;
-    dial->why = why;
-    list_remove(&dial->in_node);
-    list_append(&dial->from->failures, &dial->in_node);
-    node_alert(dial->from);
+static void attempt_fail(struct attempt *attempt, weft_status status, const char *why) {
+    attempt->status = status;
+    attempt->why = why;
+    list_remove(&attempt->in_node);
+    list_append(&attempt->from->failures, &attempt->in_node);
+    node_alert(attempt->from);
 }
 
-static void dial_arrive(struct timer *timer) {
-    struct dial *dial = CONTAINER_OF(timer, struct dial, timer);
-    struct node *from = dial->from, *to = map_get(&from->sim->by_identity, dial->identity);
-    if (map_get(&from->links, dial->identity)) {
-        dial_free(dial);
+static void attempt_arrive(struct timer *timer) {
+    struct attempt *attempt = CONTAINER_OF(timer, struct attempt, timer);
+    struct node *from = attempt->from, *to = map_get(&from->sim->by_identity, attempt->identity);
+    if (map_get(&from->links, attempt->identity)) {
+        attempt_free(attempt);
     } else if (!to || to->dead || from->dead) {
-        dial_fail(dial, WEFT_ERR_UNREACHABLE, "nothing answers at its address");
+        attempt_fail(attempt, WEFT_ERR_UNREACHABLE, "nothing answers at its address");
     } else if (to->closed) {
-        dial_fail(dial, WEFT_ERR_PEER_CLOSED, "its worker is closed");
+        attempt_fail(attempt, WEFT_ERR_PEER_CLOSED, "its worker is closed");
     } else if (map_get(&to->links, from->identity)) {
         /* It has yet to close its end of our last link. */
-        timer_start(&from->sim->timers, timer, from->sim->now + 100 * MICROSECOND, dial_arrive);
+        timer_start(&from->sim->timers, timer, from->sim->now + 100 * MICROSECOND, attempt_arrive);
     } else {
         links_connect(from, to);
-        dial_free(dial);
+        attempt_free(attempt);
     }
 }
 
-static weft_status net_dial(struct transport_set *transports, const weft_address *address) {
+static weft_status net_connect(struct transport_set *transports, const weft_address *address) {
     struct node *node = node_of(transports);
     struct sim *sim = node->sim;
-    struct dial *dial = sim_alloc(sizeof *dial);
-    dial->from = node;
-    dial->identity = address_identity(address);
-    list_append(&node->dials, &dial->in_node);
+    struct attempt *attempt = sim_alloc(sizeof *attempt);
+    attempt->from = node;
+    attempt->identity = address_identity(address);
+    list_append(&node->attempts, &attempt->in_node);
     uint64_t delay = 2 * sim->options.latency_ns + sim_draw(sim, sim->options.jitter_ns);
-    if (dial->identity == node->identity)
-        dial_arrive(&dial->timer);
+    if (attempt->identity == node->identity)
+        attempt_arrive(&attempt->timer);
     else
-        timer_start(&sim->timers, &dial->timer, sim->now + delay, dial_arrive);
+        timer_start(&sim->timers, &attempt->timer, sim->now + delay, attempt_arrive);
     return WEFT_OK;
 }
 
@@ -184,9 +184,10 @@ static unsigned net_poll(struct transport_set *transports) {
     node_enqueue(node);
     unsigned work = links_poll(node);
     for (struct list *next; (next = list_pop(&node->failures)); work++) {
-        struct dial *dial = CONTAINER_OF(next, struct dial, in_node);
-        transports->sink->unreachable(transports->owner, dial->identity, dial->status, dial->why);
-        dial_free(dial);
+        struct attempt *attempt = CONTAINER_OF(next, struct attempt, in_node);
+        transports->sink->unreachable(transports->owner, attempt->identity, attempt->status,
+                                      attempt->why);
+        attempt_free(attempt);
     }
     return work;
 }
@@ -239,14 +240,14 @@ static void net_close(struct transport_set *transports) {
     struct node *node = node_of(transports);
     node->closed = true;
     links_close_rest(node);
-    list_move_all(&node->dials, &node->failures);
-    LIST_EACH (entry, &node->dials)
-        dial_free(CONTAINER_OF(entry, struct dial, in_node));
+    list_move_all(&node->attempts, &node->failures);
+    LIST_EACH (entry, &node->attempts)
+        attempt_free(CONTAINER_OF(entry, struct attempt, in_node));
     timer_stop(&node->sim->timers, &node->occupied);
     timer_stop(&node->sim->timers, &node->alarm);
 }
 
-static const struct transport_set_ops transport_set_ops = {.connect = net_dial,
+static const struct transport_set_ops transport_set_ops = {.connect = net_connect,
                                                            .poll = net_poll,
                                                            .now = net_now,
                                                            .arm = net_arm,
@@ -304,7 +305,7 @@ struct transport_set *sim_net(struct sim *sim, uint32_t host) {
                                               .simulated = true};
     list_init(&node->in_runnable);
     list_init(&node->arrivals);
-    list_init(&node->dials);
+    list_init(&node->attempts);
     list_init(&node->failures);
     list_append(&sim->nodes, &node->in_sim);
     sim_put(&sim->by_identity, node->identity, node);

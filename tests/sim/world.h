@@ -30,8 +30,8 @@ struct node {
     struct list in_sim, in_runnable;
     struct map links;     /* by the peer's identity */
     struct list arrivals; /* links that have something to hand over */
-    struct list dials;    /* in flight */
-    struct list failures; /* dials to report */
+    struct list attempts; /* in flight */
+    struct list failures; /* attempts to report */
     struct timer alarm, occupied;
     uint64_t busy_until; /* with what it has already sent */
     bool alerted, woken; /* since arm(), and since the last sleep */

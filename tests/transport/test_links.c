@@ -139,7 +139,7 @@ static void on_ended(struct link *link, weft_status status, const char *why) {
 
 static void on_event(void *owner, struct event *event) {
     (void)owner;
-    bool checkup = event->kind == EVENT_INQUIRY && event->fd < 0; /* a long test gets those */
+    bool checkup = event->kind == EVENT_DEBUG_QUERY && event->fd < 0; /* a long test gets those */
     if (!checkup)
         test_fail("an event of kind %d that nobody asked for", event->kind);
 }

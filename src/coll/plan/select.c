@@ -123,7 +123,7 @@ uint64_t selection_hash(const struct selection *selection) {
     return hash_u64(hash);
 }
 
-/* ---- Reading a line. A function that returns false has set the sentence. ---- */
+/* ---- Reading a line. A function that returns false has set the error string. ---- */
 
 struct line {
     const char *at, *end; /* without its comment */
@@ -212,7 +212,7 @@ static uint64_t take_unit(struct line *line) {
     return unit;
 }
 
-/* Sets no sentence. Fifteen digits keep clear of overflow. */
+/* Sets no error string. Fifteen digits keep clear of overflow. */
 static bool take_number(struct line *line, uint64_t *value) {
     skip_blanks(line);
     const char *start = line->at;

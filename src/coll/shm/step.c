@@ -103,7 +103,7 @@ static COLD void wake_watchers(struct shm_engine *engine) {
             continue;
         weft_peer *peer = engine->team->members[member].peer;
         if (peer && peer->status == WEFT_OK)
-            peer_nudge(peer);
+            peer_wake(peer);
         else
             team_control_send(engine->team, member, (struct team_control){.kind = CONTROL_HELLO});
     }

@@ -83,7 +83,7 @@ static void send_control(weft_peer *to, const struct team_control *control,
     cursor_write(&out, control->bytes, control->size);
     const weft_send_args *args =
         WEFT_ARGS(weft_send_args, .buffer = {.base = packed->bytes, .length = packed->size});
-    if (team_lane_send(to, args, &packed->op) != WEFT_PENDING) {
+    if (team_channel_send(to, args, &packed->op) != WEFT_PENDING) {
         free(packed);
     } else if (failed_team) {
         packed->failed_team = failed_team;
@@ -219,9 +219,9 @@ static void team_control_arrived(void *user, weft_message *message, const weft_e
 
 weft_status team_control_open(struct team_module *module) {
     module->control_receive.user = module;
-    weft_status status =
-        team_lane_recv(module->worker, WEFT_ARGS(weft_recv_args, .handler = team_control_arrived),
-                       &module->control_receive);
+    weft_status status = team_channel_recv(
+        module->worker, WEFT_ARGS(weft_recv_args, .handler = team_control_arrived),
+        &module->control_receive);
     return status == WEFT_PENDING ? WEFT_OK : status;
 }
 

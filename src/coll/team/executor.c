@@ -135,7 +135,7 @@ static weft_status step_request_post(struct step_request *request, weft_peer *pe
     request->op.callback = step_request_ended;
     request->op.timeout_ns = 0;
     if (step->kind == PLAN_SEND)
-        return team_lane_send(
+        return team_channel_send(
             peer,
             WEFT_ARGS(weft_send_args, .flags = WEFT_HAS_DATA,
                       .buffer = {.base = plan_address(bases, step->a), .length = step->length},
@@ -150,9 +150,9 @@ static weft_status step_request_post(struct step_request *request, weft_peer *pe
     /* Only a receive that has a deadline can be withdrawn once it is matched. */
     if (UNLIKELY(call->op->timeout_ns))
         request->op.timeout_ns = WEFT_FOREVER;
-    return team_lane_recv(
+    return team_channel_recv(
         call->team->worker,
-        WEFT_ARGS(weft_recv_args, .flags = request->run->direct ? TEAM_LANE_DIRECT : 0,
+        WEFT_ARGS(weft_recv_args, .flags = request->run->direct ? TEAM_CHANNEL_DIRECT : 0,
                   .buffer = {.base = plan_address(bases, step->to), .length = step->length},
                   .source = peer, .tag = call->tag | step->tag, .space = space),
         &request->op);

@@ -208,7 +208,7 @@ static bool found_stray(struct call *call) {
     const weft_recv_args *args =
         WEFT_ARGS(weft_recv_args, .tag = call->tag, .ignore = TAG_STEP_MASK,
                   .space = team_space(team->identity));
-    if (!call->whole || team_lane_probe(team->worker, args, &envelope, NULL) != WEFT_OK ||
+    if (!call->whole || team_channel_probe(team->worker, args, &envelope, NULL) != WEFT_OK ||
         envelope.data == call->signature.sent)
         return false;
     int rank = team_rank_of(team, envelope.source);

@@ -167,7 +167,7 @@ static inline const weft_address *team_address(const weft_team *team, int rank) 
     return &team->table->entries[team->members[rank].entry].address;
 }
 
-/* The space of the team's messages on the team lane. Space 0 is for control messages. */
+/* The space of the team's messages on the team channel. Space 0 is for control messages. */
 static inline uint32_t team_space(uint64_t identity) {
     return (uint32_t)identity | 1;
 }

@@ -83,14 +83,14 @@ static void comparison_post(struct call *call, int index, bool sends) {
     uint64_t tag = call->tag | PLAN_TAG_UNUSED;
     uint32_t space = team_space(team->identity);
     weft_status status =
-        sends
-            ? team_lane_send(peer,
-                             WEFT_ARGS(weft_send_args, .flags = WEFT_HAS_DATA, .tag = tag,
-                                       .data = call->signature.sent, .space = space),
-                             &comparison->op)
-            : team_lane_recv(team->worker,
-                             WEFT_ARGS(weft_recv_args, .source = peer, .tag = tag, .space = space),
-                             &comparison->op);
+        sends ? team_channel_send(peer,
+                                  WEFT_ARGS(weft_send_args, .flags = WEFT_HAS_DATA, .tag = tag,
+                                            .data = call->signature.sent, .space = space),
+                                  &comparison->op)
+              : team_channel_recv(
+                    team->worker,
+                    WEFT_ARGS(weft_recv_args, .source = peer, .tag = tag, .space = space),
+                    &comparison->op);
     if (status != WEFT_PENDING)
         comparison_ended(&comparison->op);
 }

@@ -277,7 +277,7 @@ void team_drop_messages(weft_worker *worker, uint64_t identity) {
         WEFT_ARGS(weft_recv_args, .ignore = WEFT_ANY_TAG, .space = team_space(identity));
     weft_envelope envelope;
     weft_message *message;
-    while (team_lane_probe(worker, args, &envelope, &message) == WEFT_OK)
+    while (team_channel_probe(worker, args, &envelope, &message) == WEFT_OK)
         message_release(message);
 }
 

@@ -7,26 +7,26 @@
 
 /* A client that waits for an answer: the handle of an FI_CONNREQ event. Its passive endpoint owns
  * it until an endpoint is made from it. */
-struct knock {
+struct conn_request {
     struct fid fid;
     struct chain link;
     struct endpoint *passive;
     weft_request *request;
 };
 
-static void knock_reject(struct knock *knock, const void *data, size_t size) {
-    weft_reject(knock->request, data, size);
-    chain_remove(&knock->link);
-    free(knock);
+static void conn_request_reject(struct conn_request *conn_request, const void *data, size_t size) {
+    weft_reject(conn_request->request, data, size);
+    chain_remove(&conn_request->link);
+    free(conn_request);
 }
 
-static int knock_close(struct fid *fid) {
-    struct knock *knock = (struct knock *)fid;
-    if (!knock->passive)
+static int conn_request_close(struct fid *fid) {
+    struct conn_request *conn_request = (struct conn_request *)fid;
+    if (!conn_request->passive)
         return refuse(FI_EBUSY, "the request belongs to the endpoint that was made from it");
-    struct guard *guard = knock->passive->guard;
+    struct guard *guard = conn_request->passive->guard;
     guard_enter(guard);
-    knock_reject(knock, NULL, 0);
+    conn_request_reject(conn_request, NULL, 0);
     guard_leave(guard);
     return 0;
 }
@@ -60,21 +60,22 @@ static struct fi_info *describe_client(const struct endpoint *ep, const weft_req
 }
 
 static void on_client(void *user, weft_request *request, const weft_request_info *client) {
-    static struct fi_ops fid_ops = FID_OPS(knock_close, no_bind, no_control);
+    static struct fi_ops fid_ops = FID_OPS(conn_request_close, no_bind, no_control);
     struct endpoint *ep = user;
-    struct knock *knock = ep->closing ? NULL : malloc(sizeof *knock);
-    struct fi_info *info = knock ? describe_client(ep, client) : NULL;
+    struct conn_request *conn_request = ep->closing ? NULL : malloc(sizeof *conn_request);
+    struct fi_info *info = conn_request ? describe_client(ep, client) : NULL;
     if (!info) {
-        free(knock);
+        free(conn_request);
         weft_reject(request, NULL, 0);
         return;
     }
-    *knock = (struct knock){{FI_CLASS_CONNREQ, NULL, &fid_ops}, .passive = ep, request};
-    chain_append(&ep->knocks, &knock->link);
-    info->handle = &knock->fid;
+    *conn_request =
+        (struct conn_request){{FI_CLASS_CONNREQ, NULL, &fid_ops}, .passive = ep, request};
+    chain_append(&ep->conn_requests, &conn_request->link);
+    info->handle = &conn_request->fid;
     if (!eq_add_connection(ep->eq, FI_CONNREQ, &ep->handle.fid.fid, info, client->data,
                            client->length))
-        knock_reject(knock, NULL, 0);
+        conn_request_reject(conn_request, NULL, 0);
 }
 
 static void on_peer(void *user, weft_request *request, const weft_request_info *client) {
@@ -107,25 +108,25 @@ int connection_adopt(struct endpoint *ep, struct fid *handle) {
     }
     if (handle->fclass != FI_CLASS_CONNREQ || !ep->connection_oriented)
         return refuse(FI_EINVAL, "the fi_info's handle is not that of an FI_CONNREQ event");
-    struct knock *knock = (struct knock *)handle;
-    struct endpoint *passive = knock->passive;
+    struct conn_request *conn_request = (struct conn_request *)handle;
+    struct endpoint *passive = conn_request->passive;
     if (!passive || weft_worker_context(passive->worker) != ep->domain->context)
         return refuse(FI_EINVAL,
                       "the request has an endpoint already, or the domain is not one for "
                       "FI_EP_MSG on the passive endpoint's fabric");
     guard_enter(passive->guard);
-    chain_remove(&knock->link);
+    chain_remove(&conn_request->link);
     guard_leave(passive->guard);
-    chain_init(&knock->link);
-    knock->passive = NULL;
-    ep->knock = knock;
+    chain_init(&conn_request->link);
+    conn_request->passive = NULL;
+    ep->conn_request = conn_request;
     return 0;
 }
 
-/* ---- One connection. Its dial's op first connects, and then watches. ---- */
+/* ---- One connection. Its connector's op first connects, and then watches. ---- */
 
 static void on_disconnected(weft_op *op) {
-    struct endpoint *ep = ((struct dial *)op)->ep;
+    struct endpoint *ep = ((struct connector *)op)->ep;
     if (ep->closing)
         return;
     /* What was posted before there was a peer waits for any source, and would outlast it. */
@@ -134,24 +135,25 @@ static void on_disconnected(weft_op *op) {
 }
 
 static void on_connected(weft_op *op) {
-    struct dial *dial = (struct dial *)op;
-    struct endpoint *ep = dial->ep;
+    struct connector *connector = (struct connector *)op;
+    struct endpoint *ep = connector->ep;
     struct fid *fid = &ep->handle.fid.fid;
-    ep->peer = dial->peer;
+    ep->peer = connector->peer;
     if (ep->closing)
         return;
     if (op->status != WEFT_OK) {
         bool rejected = op->status == WEFT_ERR_REJECTED;
         bool absent = op->status == WEFT_ERR_UNREACHABLE || op->status == WEFT_ERR_PEER_CLOSED ||
                       op->status == WEFT_ERR_PEER_LOST;
-        const char *sentence = weft_op_error(op);
+        const char *error_string = weft_op_error(op);
         eq_add_error(ep->eq, (struct fi_eq_entry){fid, fid->context, 0},
                      absent ? FI_ECONNREFUSED : error_of(op->status), op->status,
-                     rejected ? (const void *)dial->reply.data : sentence,
-                     rejected ? dial->reply.length : strlen(sentence) + 1);
+                     rejected ? (const void *)connector->reply.data : error_string,
+                     rejected ? connector->reply.length : strlen(error_string) + 1);
         return;
     }
-    eq_add_connection(ep->eq, FI_CONNECTED, fid, NULL, dial->reply.data, dial->reply.length);
+    eq_add_connection(ep->eq, FI_CONNECTED, fid, NULL, connector->reply.data,
+                      connector->reply.length);
     op->callback = on_disconnected;
     if (weft_peer_watch(ep->peer, op) != WEFT_PENDING)
         on_disconnected(op);
@@ -164,20 +166,20 @@ static int check_private(const void *data, size_t size) {
                : 0;
 }
 
-/* Enables the endpoint, and gives it its dial. */
+/* Enables the endpoint, and gives it its connector. */
 static int begin(struct endpoint *ep, const void *data, size_t size) {
     if (check_private(data, size))
         return -FI_EINVAL;
-    if (!ep->connection_oriented || !ep->domain || ep->dial)
+    if (!ep->connection_oriented || !ep->domain || ep->connector)
         return refuse(FI_EOPBADSTATE, "only an active FI_EP_MSG endpoint connects, and only once");
 
     int error = endpoint_enable(ep);
     if (error)
         return error;
-    if (!(ep->dial = calloc(1, sizeof *ep->dial)))
+    if (!(ep->connector = calloc(1, sizeof *ep->connector)))
         return -FI_ENOMEM;
-    ep->dial->op.callback = on_connected;
-    ep->dial->ep = ep;
+    ep->connector->op.callback = on_connected;
+    ep->connector->ep = ep;
     return 0;
 }
 
@@ -194,28 +196,30 @@ static int connection_connect(struct fid_ep *fid, const void *address, const voi
     ep->remote = name;
     name_make_reachable(&name, ep->domain->context);
     weft_connect_args args = {sizeof args, WEFT_KEYLESS, name_host(&name, host), name_port(&name),
-                              data,        size,         &ep->dial->reply};
+                              data,        size,         &ep->connector->reply};
     guard_enter(ep->guard);
-    if (weft_connect_with(ep->worker, &args, &ep->dial->peer, &ep->dial->op) != WEFT_PENDING)
-        on_connected(&ep->dial->op);
+    if (weft_connect_with(ep->worker, &args, &ep->connector->peer, &ep->connector->op) !=
+        WEFT_PENDING)
+        on_connected(&ep->connector->op);
     guard_leave(ep->guard);
     return 0;
 }
 
 static int connection_accept(struct fid_ep *fid, const void *data, size_t size) {
     struct endpoint *ep = endpoint_of(fid);
-    if (!ep->knock)
+    if (!ep->conn_request)
         return refuse(FI_EOPBADSTATE, "the endpoint was not made from an FI_CONNREQ event, or has "
                                       "answered it");
     int error = begin(ep, data, size);
     if (error)
         return error;
     guard_enter(ep->guard);
-    weft_status status = weft_accept(ep->worker, ep->knock->request, data, size, &ep->dial->peer);
-    free(ep->knock);
-    ep->knock = NULL;
+    weft_status status =
+        weft_accept(ep->worker, ep->conn_request->request, data, size, &ep->connector->peer);
+    free(ep->conn_request);
+    ep->conn_request = NULL;
     if (status == WEFT_OK)
-        on_connected(&ep->dial->op);
+        on_connected(&ep->connector->op);
     guard_leave(ep->guard);
     return status == WEFT_OK ? 0 : refuse(FI_ECONNABORTED, "%s", weft_last_error());
 }
@@ -226,12 +230,12 @@ static int connection_reject(struct fid_pep *fid, struct fid *handle, const void
     if (check_private(data, size))
         return -FI_EINVAL;
     guard_enter(ep->guard);
-    struct chain *link = ep->knocks.next;
-    while (link != &ep->knocks && &OWNER(link, struct knock, link)->fid != handle)
+    struct chain *link = ep->conn_requests.next;
+    while (link != &ep->conn_requests && &OWNER(link, struct conn_request, link)->fid != handle)
         link = link->next;
-    bool found = link != &ep->knocks;
+    bool found = link != &ep->conn_requests;
     if (found)
-        knock_reject((struct knock *)handle, data, size);
+        conn_request_reject((struct conn_request *)handle, data, size);
     guard_leave(ep->guard);
     return found ? 0
                  : refuse(FI_EINVAL, "the request is not waiting at this passive endpoint; if "
@@ -245,12 +249,12 @@ static int connection_start_listening(struct fid_pep *fid) {
 static int connection_shut_down(struct fid_ep *fid, uint64_t flags) {
     struct endpoint *ep = endpoint_of(fid);
     guard_enter(ep->guard);
-    bool begun = ep->dial;
+    bool begun = ep->connector;
     if (ep->peer) {
         endpoint_linger(ep);
         weft_peer_close(ep->peer);
     } else if (begun) {
-        weft_cancel(&ep->dial->op);
+        weft_cancel(&ep->connector->op);
     }
     while (begun && endpoint_progress(ep) && !chain_empty(&ep->receives))
         continue;
@@ -259,15 +263,16 @@ static int connection_shut_down(struct fid_ep *fid, uint64_t flags) {
 }
 
 void connection_close(struct endpoint *ep) {
-    for (struct chain *link = ep->knocks.next, *next; link != &ep->knocks; link = next) {
+    for (struct chain *link = ep->conn_requests.next, *next; link != &ep->conn_requests;
+         link = next) {
         next = link->next;
-        knock_reject(OWNER(link, struct knock, link), NULL, 0);
+        conn_request_reject(OWNER(link, struct conn_request, link), NULL, 0);
     }
-    if (ep->knock)
-        knock_reject(ep->knock, NULL, 0);
+    if (ep->conn_request)
+        conn_request_reject(ep->conn_request, NULL, 0);
     weft_listener_close(ep->listener);
     weft_peer_release(ep->peer);
-    free(ep->dial);
+    free(ep->connector);
 }
 
 /* ---- Names ---- */
@@ -298,8 +303,8 @@ static int connection_get_name(struct fid *fid, void *address, size_t *size) {
 
 static int connection_get_peer(struct fid_ep *fid, void *address, size_t *size) {
     struct endpoint *ep = endpoint_of(fid);
-    return ep->dial ? name_write(&ep->remote, FI_SOCKADDR, address, size)
-                    : refuse(FI_ENOTCONN, "the endpoint is not connected");
+    return ep->connector ? name_write(&ep->remote, FI_SOCKADDR, address, size)
+                         : refuse(FI_ENOTCONN, "the endpoint is not connected");
 }
 
 struct fi_ops_cm connection_ops = {sizeof connection_ops, connection_set_name,

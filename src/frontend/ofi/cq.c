@@ -16,24 +16,25 @@ bool cq_grow(struct cq *cq) {
     return true;
 }
 
-/* These come with no sentence: some programs read them into an entry whose err_data is not set. */
+/* These come with no error string: some programs read them into an entry whose err_data is not set.
+ */
 static bool error_is_routine(int error) {
     return error == FI_ECANCELED || error == FI_ENOMSG || error == FI_ETRUNC;
 }
 
 void cq_add_error(struct cq *cq, struct completion completion, int error, weft_status status,
-                  size_t overflow, const char *sentence) {
+                  size_t overflow, const char *error_string) {
     if (!cq || (cq_is_full(cq) && !cq_grow(cq)))
         return;
     if (error_is_routine(error))
-        sentence = "";
-    size_t size = strlen(sentence) + 1;
+        error_string = "";
+    size_t size = strlen(error_string) + 1;
     if (!(completion.failure = malloc(sizeof *completion.failure + size))) {
         cq->overrun = true;
         return;
     }
     *completion.failure = (struct failure){error, status, overflow};
-    memcpy(completion.failure->sentence, sentence, size);
+    memcpy(completion.failure->error_string, error_string, size);
     cq_append(cq, completion);
 }
 
@@ -91,7 +92,8 @@ static ssize_t cq_read_error(struct fid_cq *fid, struct fi_cq_err_entry *entry, 
         entry->olen = next->failure->overflow;
         entry->err = next->failure->error;
         entry->prov_errno = next->failure->status;
-        error_data_give(version, next->failure->sentence, &entry->err_data, &entry->err_data_size);
+        error_data_give(version, next->failure->error_string, &entry->err_data,
+                        &entry->err_data_size);
         /* Version 1.20 added the source. */
         if (version >= FI_VERSION(1, 20))
             memcpy(&entry->err_data_size + 1, &next->source, sizeof next->source);

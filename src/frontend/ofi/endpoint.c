@@ -361,8 +361,8 @@ static struct endpoint *endpoint_new(struct fabric *fabric, struct domain *domai
     ep->domain = domain;
     ep->min_multi_recv = MIN_MULTI_RECV;
     ep->receive_args.size = sizeof ep->receive_args;
-    struct chain *chains[] = {&ep->transmits, &ep->receives, &ep->claims,
-                              &ep->buffers,   &ep->knocks,   &ep->groups};
+    struct chain *chains[] = {&ep->transmits, &ep->receives,      &ep->claims,
+                              &ep->buffers,   &ep->conn_requests, &ep->groups};
     for (size_t i = 0; i < count_of(chains); i++)
         chain_init(chains[i]);
     ++*(domain ? &domain->users : &fabric->users);

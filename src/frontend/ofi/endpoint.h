@@ -14,9 +14,9 @@ struct handle {
 struct route {
     weft_peer *peer;
     uint64_t serial;
-    bool was_dialled;
-    bool is_source;    /* it is in the endpoint's tree of sources */
-    struct dial *dial; /* while a host and port become a peer, or once that has failed */
+    bool was_connected_by_name;
+    bool is_source;              /* it is in the endpoint's tree of sources */
+    struct connector *connector; /* while a host and port become a peer, or once that has failed */
 };
 
 /* Indexes of counters. */
@@ -64,9 +64,9 @@ struct endpoint {
     struct fi_info *info;
     union name local, remote;
     weft_listener *listener;
-    struct chain knocks; /* clients that wait for an answer */
-    struct knock *knock; /* the client that this endpoint was made for */
-    struct dial *dial;
+    struct chain conn_requests;        /* clients that wait for an answer */
+    struct conn_request *conn_request; /* the client that this endpoint was made for */
+    struct connector *connector;
     weft_peer *peer;
 
     struct chain groups;
@@ -118,7 +118,7 @@ static inline bool endpoint_progress(struct endpoint *ep) {
 /* ---- route.c ---- */
 
 /* A connection by host and port. */
-struct dial {
+struct connector {
     weft_op op;
     struct endpoint *ep;
     weft_peer *peer;
@@ -126,7 +126,8 @@ struct dial {
     bool pending, abandoned;
 };
 
-/* 0 with a peer, -FI_EAGAIN, or another error. A peer of NULL says that the route's dial failed. */
+/* 0 with a peer, -FI_EAGAIN, or another error. A peer of NULL says that the route's connector
+ * failed. */
 int route_find_slowly(struct endpoint *ep, fi_addr_t address, weft_peer **peer);
 
 static ALWAYS_INLINE int route_find(struct endpoint *ep, fi_addr_t address, weft_peer **peer) {
@@ -141,12 +142,13 @@ static ALWAYS_INLINE int route_find(struct endpoint *ep, fi_addr_t address, weft
 weft_peer *route_peer(struct endpoint *ep, fi_addr_t address);
 /* If nobody has answered at the address, ends the request by `fail` and returns true. */
 bool route_report(struct endpoint *ep, fi_addr_t address, struct request *request,
-                  void (*fail)(struct request *request, weft_status status, const char *sentence));
+                  void (*fail)(struct request *request, weft_status status,
+                               const char *error_string));
 /* FI_ADDR_NOTAVAIL without FI_SOURCE. */
 fi_addr_t route_source(struct endpoint *ep, weft_peer *peer);
 /* For a peer that has ended: the next operation asks again who is at its host and port. Any
  * progress may call this, so a peer from route_find() that is used after one needs a hold. */
-void routes_forget_dialled(struct endpoint *ep, const weft_peer *peer);
+void routes_forget_connected(struct endpoint *ep, const weft_peer *peer);
 void routes_close(struct endpoint *ep);
 
 /* ---- request.c ---- */
@@ -249,7 +251,7 @@ static ALWAYS_INLINE void request_set_buffer(struct request *request, const stru
 bool request_copy_buffer(struct request *request);
 /* Reports the failure of a request that is on no chain, and frees it. */
 COLD void request_fail(struct request *request, int error, weft_status status,
-                       const char *sentence);
+                       const char *error_string);
 /* For a request to an address that route_find() gave no peer for. Returns 0. */
 COLD int request_unreachable(struct request *request, fi_addr_t address);
 int request_posted_slowly(struct request *request, weft_status status);

@@ -142,7 +142,7 @@ static void give_error(uint32_t version, const struct event *event, struct fi_eq
     memcpy(entry, &event->error, offsetof(struct fi_eq_err_entry, err_data_size));
     if (room)
         entry->err_data = memcpy(room, event->bytes, size);
-    /* All but a rejection's data is a sentence, which stays terminated. */
+    /* All but a rejection's data is an error string, which stays terminated. */
     if (room && size && event->error.prov_errno != WEFT_ERR_REJECTED)
         ((char *)room)[size - 1] = 0;
     if (has_size)

@@ -133,15 +133,15 @@ void group_collective_ended(struct group *group) {
 static void on_joined(weft_op *op) {
     struct group *group = OWNER(op, struct group, op);
     struct fi_eq_entry entry = {&group->fid.fid, group->fid.fid.context, 0};
-    const char *sentence = weft_op_error(op);
+    const char *error_string = weft_op_error(op);
     group->joining = false;
     if (group->closed)
         finish_closing(group);
     else if (group->ep && op->status == WEFT_OK)
         eq_add(group->ep->eq, FI_JOIN_COMPLETE, entry);
     else if (group->ep)
-        eq_add_error(group->ep->eq, entry, error_of(op->status), op->status, sentence,
-                     strlen(sentence) + 1);
+        eq_add_error(group->ep->eq, entry, error_of(op->status), op->status, error_string,
+                     strlen(error_string) + 1);
 }
 
 void groups_close(struct endpoint *ep) {

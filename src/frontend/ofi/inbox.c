@@ -24,21 +24,21 @@ static void retire(struct request *buffer) {
 }
 
 /* A shared context reports where its first endpoint does. */
-static void fail(struct request *buffer, weft_status status, const char *sentence) {
+static void fail(struct request *buffer, weft_status status, const char *error_string) {
     struct endpoint *inbox = buffer->ep;
     if (!inbox->worker && !inbox->rx_cq && inbox->sharers.count && !inbox->closing)
         cq_add_error(
             ((struct endpoint *)inbox->sharers.items[0])->rx_cq,
             (struct completion){{buffer->context, buffer->flags, .buf = buffer->buffer.base},
                                 .source = FI_ADDR_NOTAVAIL},
-            error_of(status), status, 0, sentence);
-    request_fail(buffer, error_of(status), status, sentence);
+            error_of(status), status, 0, error_string);
+    request_fail(buffer, error_of(status), status, error_string);
 }
 
-static void end_early(struct request *buffer, weft_status status, const char *sentence) {
+static void end_early(struct request *buffer, weft_status status, const char *error_string) {
     retire(buffer);
     if (!buffer->pieces_left)
-        fail(buffer, status, sentence);
+        fail(buffer, status, error_string);
 }
 
 void inbox_cancel(struct request *buffer) {

@@ -69,9 +69,9 @@ static bool has_bits(const char *field, uint64_t asked, uint64_t offered, enum f
     return !lacking;
 }
 
-static bool holds(bool condition, const char *sentence) {
+static bool holds(bool condition, const char *error_string) {
     if (!condition)
-        FI_INFO(&provider, FI_LOG_CORE, "%s\n", sentence);
+        FI_INFO(&provider, FI_LOG_CORE, "%s\n", error_string);
     return condition;
 }
 

@@ -53,12 +53,12 @@ int error_of(weft_status status) {
 }
 
 int refuse(int error, const char *format, ...) {
-    char sentence[512];
+    char error_string[512];
     va_list args;
     va_start(args, format);
-    (void)vsnprintf(sentence, sizeof sentence, format, args);
+    (void)vsnprintf(error_string, sizeof error_string, format, args);
     va_end(args);
-    FI_WARN(&provider, FI_LOG_CORE, "%s\n", sentence);
+    FI_WARN(&provider, FI_LOG_CORE, "%s\n", error_string);
     return -error;
 }
 
@@ -66,21 +66,22 @@ int refuse_as_weft(weft_status status) {
     return refuse(error_of(status), "%s", weft_last_error());
 }
 
-void error_data_give(uint32_t version, char *sentence, void **data, size_t *size) {
-    size_t needed = *sentence ? strlen(sentence) + 1 : 0;
+void error_data_give(uint32_t version, char *error_string, void **data, size_t *size) {
+    size_t needed = *error_string ? strlen(error_string) + 1 : 0;
     if (version >= FI_VERSION(1, 5) && *size && *data && needed) {
-        (void)snprintf(*data, *size, "%s", sentence);
+        (void)snprintf(*data, *size, "%s", error_string);
         *size = needed < *size ? needed : *size;
         return;
     }
     if (needed || version < FI_VERSION(1, 5) || !*size) /* a caller's buffer stays the caller's */
-        *data = needed ? sentence : NULL;
+        *data = needed ? error_string : NULL;
     if (version >= FI_VERSION(1, 5))
         *size = needed;
 }
 
-const char *error_text(int status, const void *sentence, char *buffer, size_t size) {
-    const char *text = sentence && *(const char *)sentence ? sentence : weft_status_name(status);
+const char *error_text(int status, const void *error_string, char *buffer, size_t size) {
+    const char *text =
+        error_string && *(const char *)error_string ? error_string : weft_status_name(status);
     if (!buffer || !size)
         return text;
     if (buffer != text)

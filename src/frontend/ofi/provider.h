@@ -93,12 +93,13 @@ extern struct fi_provider provider;
 
 /* The positive libfabric error for a status. */
 int error_of(weft_status status);
-/* Both log a sentence as a warning and return a negative error. The second takes Weft's last. */
+/* Both log an error string as a warning and return a negative error. The second takes Weft's last.
+ */
 COLD int refuse(int error, const char *format, ...) FI_FORMAT_PRINTF(2, 3);
 COLD int refuse_as_weft(weft_status status);
-/* Hands a sentence to the reader of an error entry. */
-void error_data_give(uint32_t version, char *sentence, void **data, size_t *size);
-const char *error_text(int status, const void *sentence, char *buffer, size_t size);
+/* Hands an error string to the reader of an error entry. */
+void error_data_give(uint32_t version, char *error_string, void **data, size_t *size);
+const char *error_text(int status, const void *error_string, char *buffer, size_t size);
 /* For the tables of objects that lack these calls. */
 int no_bind(struct fid *fid, struct fid *other, uint64_t flags);
 int no_control(struct fid *fid, int command, void *argument);
@@ -229,7 +230,7 @@ struct failure {
     int error;
     weft_status status;
     size_t overflow;
-    char sentence[];
+    char error_string[];
 };
 
 struct completion {
@@ -281,7 +282,7 @@ static ALWAYS_INLINE void cq_add(struct cq *cq, struct completion completion) {
 }
 
 COLD void cq_add_error(struct cq *cq, struct completion completion, int error, weft_status status,
-                       size_t overflow, const char *sentence);
+                       size_t overflow, const char *error_string);
 
 struct counter {
     struct fid_cntr fid;

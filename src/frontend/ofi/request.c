@@ -63,7 +63,8 @@ static ALWAYS_INLINE struct completion describe_receive(struct request *request,
         .source = source};
 }
 
-void request_fail(struct request *request, int error, weft_status status, const char *sentence) {
+void request_fail(struct request *request, int error, weft_status status,
+                  const char *error_string) {
     struct endpoint *ep = request->ep;
     bool receive = request->direction == RECEIVED;
     struct completion completion = {{request->context, .flags = request->flags},
@@ -78,12 +79,12 @@ void request_fail(struct request *request, int error, weft_status status, const 
         completion.entry.tag = request->op.tag;
     }
     if (!receive && (status == WEFT_ERR_PEER_LOST || status == WEFT_ERR_PEER_CLOSED))
-        routes_forget_dialled(ep, request->peer);
+        routes_forget_connected(ep, request->peer);
     if (request->is_piece)
         completion.entry.flags |= inbox_release(request);
     if (!ep->closing) {
         cq_add_error(receive ? ep->rx_cq : ep->tx_cq, completion, error, status, overflow,
-                     sentence);
+                     error_string);
         if (request->flags && error != FI_ENOMSG)
             counter_count(ep->counters[request->direction], false);
     }

@@ -16,28 +16,28 @@ static void forget_sources(struct endpoint *ep) {
         ep->routes[i].is_source = false;
 }
 
-static void dial_ended(weft_op *op) {
-    struct dial *dial = (struct dial *)op;
-    dial->pending = false;
-    dial->ep->sources_version = 0;
-    if (!dial->abandoned)
+static void connector_ended(weft_op *op) {
+    struct connector *connector = (struct connector *)op;
+    connector->pending = false;
+    connector->ep->sources_version = 0;
+    if (!connector->abandoned)
         return;
-    weft_peer_release(dial->peer);
-    free(dial);
+    weft_peer_release(connector->peer);
+    free(connector);
 }
 
 static void route_clear(struct endpoint *ep, struct route *route) {
-    struct dial *dial = route->dial;
+    struct connector *connector = route->connector;
     requests_hold_peer(ep, route->peer);
     weft_peer_release(route->peer);
     *route = (struct route){0};
-    if (!dial)
+    if (!connector)
         return;
-    dial->abandoned = true;
-    if (dial->pending)
-        weft_cancel(&dial->op);
+    connector->abandoned = true;
+    if (connector->pending)
+        weft_cancel(&connector->op);
     else
-        dial_ended(&dial->op);
+        connector_ended(&connector->op);
 }
 
 static void drop_removed(struct endpoint *ep) {
@@ -53,15 +53,15 @@ static void drop_removed(struct endpoint *ep) {
 
 /* Only those who know the job's key get through, and they become the peers that their addresses
  * would give. */
-static int start_dial(struct endpoint *ep, struct route *route, const union name *name) {
+static int start_connector(struct endpoint *ep, struct route *route, const union name *name) {
     char host[INET6_ADDRSTRLEN];
-    struct dial *dial = route->dial = calloc(1, sizeof *dial);
-    if (!dial)
+    struct connector *connector = route->connector = calloc(1, sizeof *connector);
+    if (!connector)
         return -FI_ENOMEM;
-    dial->op.callback = dial_ended;
-    dial->ep = ep;
-    dial->pending = weft_connect(ep->worker, name_host(name, host), name_port(name), &dial->peer,
-                                 &dial->op) == WEFT_PENDING;
+    connector->op.callback = connector_ended;
+    connector->ep = ep;
+    connector->pending = weft_connect(ep->worker, name_host(name, host), name_port(name),
+                                      &connector->peer, &connector->op) == WEFT_PENDING;
     return 0;
 }
 
@@ -77,16 +77,16 @@ static int route_open(struct endpoint *ep, fi_addr_t address, const struct av_en
     }
     struct route *route = &ep->routes[address];
     route->serial = entry->serial;
-    if (route->dial && !route->dial->pending && route->dial->peer) {
-        route->peer = route->dial->peer;
-        route->was_dialled = true;
-        free(route->dial);
-        route->dial = NULL;
+    if (route->connector && !route->connector->pending && route->connector->peer) {
+        route->peer = route->connector->peer;
+        route->was_connected_by_name = true;
+        free(route->connector);
+        route->connector = NULL;
     }
-    if (route->peer || route->dial)
+    if (route->peer || route->connector)
         return 0;
     if (name_is_socket(&entry->name))
-        return start_dial(ep, route, &entry->name);
+        return start_connector(ep, route, &entry->name);
     weft_status status =
         weft_peer_open(ep->worker, &entry->name.worker, sizeof entry->name.worker, &route->peer);
     return status == WEFT_OK ? 0 : refuse_as_weft(status);
@@ -108,7 +108,7 @@ int route_find_slowly(struct endpoint *ep, fi_addr_t address, weft_peer **peer) 
         return error;
     const struct route *route = &ep->routes[address];
     *peer = route->peer;
-    if (!route->dial || !route->dial->pending)
+    if (!route->connector || !route->connector->pending)
         return 0;
     endpoint_progress(ep);
     return -FI_EAGAIN;
@@ -124,18 +124,20 @@ weft_peer *route_peer(struct endpoint *ep, fi_addr_t address) {
 
 /* The next operation tries again, since a server may only be late. */
 bool route_report(struct endpoint *ep, fi_addr_t address, struct request *request,
-                  void (*fail)(struct request *request, weft_status status, const char *sentence)) {
-    const struct dial *dial = address < ep->route_count ? ep->routes[address].dial : NULL;
-    if (!dial || dial->pending || dial->peer)
+                  void (*fail)(struct request *request, weft_status status,
+                               const char *error_string)) {
+    const struct connector *connector =
+        address < ep->route_count ? ep->routes[address].connector : NULL;
+    if (!connector || connector->pending || connector->peer)
         return false;
-    fail(request, dial->op.status, weft_op_error(&dial->op));
+    fail(request, connector->op.status, weft_op_error(&connector->op));
     route_clear(ep, &ep->routes[address]);
     return true;
 }
 
-static void fail_unposted(struct request *request, weft_status status, const char *sentence) {
+static void fail_unposted(struct request *request, weft_status status, const char *error_string) {
     request->peer = NULL;
-    request_fail(request, error_of(status), status, sentence);
+    request_fail(request, error_of(status), status, error_string);
 }
 
 int request_unreachable(struct request *request, fi_addr_t address) {
@@ -143,9 +145,9 @@ int request_unreachable(struct request *request, fi_addr_t address) {
     return 0;
 }
 
-void routes_forget_dialled(struct endpoint *ep, const weft_peer *peer) {
+void routes_forget_connected(struct endpoint *ep, const weft_peer *peer) {
     for (size_t i = 0; i < ep->route_count; i++) {
-        if (ep->routes[i].was_dialled && ep->routes[i].peer == peer) {
+        if (ep->routes[i].was_connected_by_name && ep->routes[i].peer == peer) {
             forget_sources(ep);
             route_clear(ep, &ep->routes[i]);
         }

@@ -1,4 +1,4 @@
-/* The library handle, versions, statuses and the sentences of errors. */
+/* The library handle, versions, statuses and error strings. */
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,7 +9,7 @@
 
 /* ---- Errors ---- */
 
-/* A failed team gives its cause to every later call, so a repeated sentence is left out. */
+/* A failed team gives its cause to every later call, so a repeated error string is left out. */
 ucc_status_t complain(ucc_status_t status, const char *format, ...) {
     static _Thread_local char last[512];
     char text[sizeof last];
@@ -47,8 +47,8 @@ static ucc_status_t status_of(weft_status status) {
     }
 }
 
-ucc_status_t complain_of(weft_status status, const char *sentence) {
-    return complain(status_of(status), "%s", sentence);
+ucc_status_t complain_of(weft_status status, const char *error_string) {
+    return complain(status_of(status), "%s", error_string);
 }
 
 ucc_status_t complain_of_null(const char *function) {

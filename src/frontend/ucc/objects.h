@@ -73,18 +73,19 @@ struct ucc_team {
     ucc_coll_sync_type_t sync_type;
     atomic_uint inits; /* numbers the collectives where they are posted in any order */
 
-    /* While it is being made: by an allgather if there are cards, and otherwise by a split. */
+    /* While it is being made: by an allgather if there is a modex, and otherwise by a split. */
     ucc_oob_coll_t oob;
-    struct team_card *cards; /* ours, then everyone's */
+    struct team_modex *modex; /* ours, then everyone's */
     bool gathering;
     void *oob_request;
     weft_op split;
 };
 
-/* UCC has no room for a sentence, so these write it to standard error. They return the status. */
+/* UCC has no room for an error string, so these write it to standard error. They return the status.
+ */
 __attribute__((cold, format(printf, 2, 3))) ucc_status_t complain(ucc_status_t status,
                                                                   const char *format, ...);
-__attribute__((cold)) ucc_status_t complain_of(weft_status status, const char *sentence);
+__attribute__((cold)) ucc_status_t complain_of(weft_status status, const char *error_string);
 __attribute__((cold)) ucc_status_t complain_of_null(const char *function);
 __attribute__((cold)) ucc_status_t complain_of_memory(void);
 

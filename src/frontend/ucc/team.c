@@ -12,7 +12,7 @@ enum { DESTROY_PATIENCE_S = 5 };
 
 /* Threads may finish making teams of the same members in different orders, so such a team takes its
  * id from rank 0. */
-struct team_card {
+struct team_modex {
     weft_address address;
     uint64_t id;
 };
@@ -100,28 +100,28 @@ static ucc_status_t open_addresses(struct ucc_team *team, const weft_address *ad
     return settle(team, weft_team_open(team->context->worker, args, &team->team, NULL));
 }
 
-static ucc_status_t write_card(struct ucc_team *team, const ucc_oob_coll_t *oob) {
+static ucc_status_t write_modex(struct ucc_team *team, const ucc_oob_coll_t *oob) {
     if (oob_check(oob, "ucc_team_create_post") != UCC_OK)
         return UCC_ERR_INVALID_PARAM;
     team->oob = *oob;
     team->rank = (int)oob->oob_ep;
     team->size = (int)oob->n_oob_eps;
-    team->cards = calloc((size_t)team->size + 1, sizeof *team->cards);
-    if (!team->cards)
+    team->modex = calloc((size_t)team->size + 1, sizeof *team->modex);
+    if (!team->modex)
         return complain_of_memory();
-    team->cards->address = team->context->address;
-    team->cards->id = (uint64_t)atomic_fetch_add(&team->context->teams_made, 1) + 1;
+    team->modex->address = team->context->address;
+    team->modex->id = (uint64_t)atomic_fetch_add(&team->context->teams_made, 1) + 1;
     return UCC_INPROGRESS;
 }
 
-static ucc_status_t open_cards(struct ucc_team *team) {
-    const struct team_card *cards = team->cards + 1;
+static ucc_status_t open_modex(struct ucc_team *team) {
+    const struct team_modex *modex = team->modex + 1;
     weft_address *addresses = malloc((size_t)team->size * sizeof *addresses);
     if (!addresses)
         return complain_of_memory();
     for (int rank = 0; rank < team->size; rank++)
-        addresses[rank] = cards[rank].address;
-    ucc_status_t status = open_addresses(team, addresses, team->size, cards[0].id, WEFT_UNIQUE_ID);
+        addresses[rank] = modex[rank].address;
+    ucc_status_t status = open_addresses(team, addresses, team->size, modex[0].id, WEFT_UNIQUE_ID);
     free(addresses);
     return status;
 }
@@ -130,7 +130,7 @@ static ucc_status_t test_allgather(struct ucc_team *team) {
     const ucc_oob_coll_t *oob = &team->oob;
     ucc_status_t status = UCC_OK;
     if (!team->gathering)
-        status = oob->allgather(team->cards, team->cards + 1, sizeof *team->cards, oob->coll_info,
+        status = oob->allgather(team->modex, team->modex + 1, sizeof *team->modex, oob->coll_info,
                                 &team->oob_request);
     if (status >= UCC_OK) {
         team->gathering = true;
@@ -142,7 +142,7 @@ static ucc_status_t test_allgather(struct ucc_team *team) {
     if (status != UCC_OK)
         return complain(status, "ucc_team_create_test: the client's allgather failed: %s",
                         ucc_status_string(status));
-    return open_cards(team);
+    return open_modex(team);
 }
 
 /* ---- Creating ---- */
@@ -164,7 +164,7 @@ void front_team_release(struct ucc_team *team) {
     if (atomic_fetch_sub(&team->references, 1) != 1)
         return;
     front_context_release(team->context);
-    free(team->cards);
+    free(team->modex);
     free(team);
 }
 
@@ -201,7 +201,7 @@ static ucc_status_t find_members(struct ucc_team *team, const ucc_team_params_t 
     else if (params->mask & UCC_TEAM_PARAM_FIELD_EP_LIST)
         map = (ucc_ep_map_t){UCC_EP_MAP_ARRAY, size, .array = {params->ep_list, sizeof(uint64_t)}};
     if (params->mask & UCC_TEAM_PARAM_FIELD_OOB)
-        return write_card(team, &params->oob);
+        return write_modex(team, &params->oob);
     if (map.type && team->context->world) {
         team->foreign = spans_jobs(team->context, &map);
         return team->foreign ? UCC_OK : select_members(team, &map, id);
@@ -277,7 +277,7 @@ ucc_status_t ucc_team_create_test(ucc_team_h team) {
         return team->status;
     if (team->context->worker)
         weft_progress(team->context->worker);
-    if (team->cards)
+    if (team->modex)
         return team->status = test_allgather(team);
     weft_status status = weft_test(&team->split);
     return team->status = status == WEFT_PENDING ? UCC_INPROGRESS : settle(team, status);
@@ -297,7 +297,7 @@ static bool await_requests(struct ucc_team *team) {
 ucc_status_t ucc_team_destroy(ucc_team_h team) {
     if (!team)
         return complain_of_null(__func__);
-    bool begun = team->cards ? team->gathering : weft_test(&team->split) == WEFT_PENDING;
+    bool begun = team->modex ? team->gathering : weft_test(&team->split) == WEFT_PENDING;
     if (team->status == UCC_INPROGRESS && begun)
         return complain(UCC_ERR_INVALID_PARAM, "ucc_team_destroy: the team is still being made; "
                                                "call ucc_team_create_test until it ends");

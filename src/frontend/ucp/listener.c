@@ -17,7 +17,7 @@ struct ucp_listener {
 };
 
 /* The private data of a client. That of the answer is the client's address. */
-struct greeting {
+struct private_data {
     struct sockaddr_storage server;
     uint64_t client_id; /* or 0 */
 };
@@ -25,7 +25,7 @@ struct greeting {
 struct ucp_conn_request {
     weft_request *weft;
     struct sockaddr_storage client;
-    struct greeting greeting;
+    struct private_data private_data;
     LIST_ENTRY(ucp_conn_request) link;
 };
 
@@ -96,24 +96,24 @@ static void on_connected(weft_op *op) {
 
 ucs_status_t socket_connect(ucp_ep_h ep, const ucp_ep_params_t *params) {
     char host[NI_MAXHOST];
-    struct greeting greeting = {.client_id = params->flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID
-                                                 ? ep->worker->client_id
-                                                 : 0};
+    struct private_data private_data = {
+        .client_id =
+            params->flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID ? ep->worker->client_id : 0};
     if (!(params->field_mask & UCP_EP_PARAM_FIELD_SOCK_ADDR) ||
-        !read_address(&params->sockaddr, &greeting.server, host))
+        !read_address(&params->sockaddr, &private_data.server, host))
         return UCS_ERR_INVALID_PARAM;
     struct connecting *connecting = give_addresses(ep) ? calloc(1, sizeof *connecting) : NULL;
     if (!connecting)
         return UCS_ERR_NO_MEMORY;
-    ep->addresses[1] = greeting.server;
+    ep->addresses[1] = private_data.server;
     connecting->op.callback = on_connected;
     connecting->op.user = ep;
     weft_connect_args args = {.size = sizeof args,
                               .flags = WEFT_ANONYMOUS | WEFT_KEY_IF_SET,
                               .host = host,
-                              .port = ntohs(*port_of(&greeting.server)),
-                              .data = &greeting,
-                              .length = sizeof greeting,
+                              .port = ntohs(*port_of(&private_data.server)),
+                              .data = &private_data,
+                              .length = sizeof private_data,
                               .reply = &connecting->reply};
     weft_status status =
         weft_connect_with(ep->worker->weft, &args, &connecting->peer, &connecting->op);
@@ -150,7 +150,7 @@ ucs_status_t socket_accept(ucp_ep_h ep, ucp_conn_request_h request) {
         reject(request);
         return UCS_ERR_NO_MEMORY;
     }
-    ep->addresses[0] = request->greeting.server;
+    ep->addresses[0] = request->private_data.server;
     ep->addresses[1] = request->client;
     weft_status accepted = weft_accept(ep->worker->weft, request->weft, &request->client,
                                        sizeof request->client, &peer);
@@ -170,7 +170,7 @@ ucs_status_t socket_accept(ucp_ep_h ep, ucp_conn_request_h request) {
 
 static void on_request(void *user, weft_request *weft, const weft_request_info *info) {
     ucp_listener_h listener = user;
-    bool ours = info->length == sizeof(struct greeting);
+    bool ours = info->length == sizeof(struct private_data);
     ucp_conn_request_h request = ours ? malloc(sizeof *request) : NULL;
     if (!request) {
         weft_reject(weft, NULL, 0);
@@ -178,7 +178,7 @@ static void on_request(void *user, weft_request *weft, const weft_request_info *
     }
     *request =
         (struct ucp_conn_request){.weft = weft, .client = address_for(info->host, info->port)};
-    memcpy(&request->greeting, info->data, sizeof request->greeting);
+    memcpy(&request->private_data, info->data, sizeof request->private_data);
     pthread_mutex_lock(&requests_lock);
     LIST_INSERT_HEAD(&listener->worker->conn_requests, request, link);
     pthread_mutex_unlock(&requests_lock);
@@ -196,7 +196,7 @@ ucs_status_t ucp_conn_request_query(ucp_conn_request_h conn_request,
     if (attr->field_mask & UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR)
         attr->client_address = conn_request->client;
     if (attr->field_mask & UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID)
-        attr->client_id = conn_request->greeting.client_id;
+        attr->client_id = conn_request->private_data.client_id;
     return UCS_OK;
 }
 

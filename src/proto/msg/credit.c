@@ -1,5 +1,5 @@
-/* The granting of credit, the stretch of the budget by headers, and what ends a stall: the budget
- * grows, or the sends are refused. */
+/* The granting of credit, the credit for headers beyond the budget, and what ends a stall: the
+ * budget grows, or the sends are refused. */
 #include "proto/msg/credit.h"
 
 #include <inttypes.h>
@@ -14,8 +14,8 @@
 
 enum {
     WINDOW_MAX = 4 << 20,
-    STRETCH_MIN = 64 << 10,
-    STRETCH_MAX = 2 << 20,
+    HEADER_CREDIT_MIN = 64 << 10,
+    HEADER_CREDIT_MAX = 2 << 20,
     HARD_LIMIT_FACTOR = 3,
     PEER_COST = sizeof(weft_peer) + 1024, /* with its notes and the cause of its end */
     /* A stall takes many checks, so that a worker which was only away does not find one. */
@@ -37,26 +37,26 @@ void credits_free(struct credits *credits) {
 }
 
 void credit_start(weft_peer *peer) {
-    for (int lane = 0; lane < LANES; lane++) {
-        struct inbox *in = &peer->in[lane];
-        peer->out[lane].credit = peer->link->no_credit_taken ? 0 : CREDIT_FLOOR;
-        peer->out[lane].sent.ledger = (uint64_t)peer->out[lane].credit;
+    for (int channel = 0; channel < CHANNELS; channel++) {
+        struct inbox *in = &peer->in[channel];
+        peer->out[channel].credit = peer->link->no_credit_taken ? 0 : CREDIT_FLOOR;
+        peer->out[channel].sent.granted = (uint64_t)peer->out[channel].credit;
         in->newcomer = peer->link->no_credit_given;
         in->allowed = in->newcomer ? 0 : CREDIT_FLOOR;
-        in->received.ledger = (uint64_t)in->allowed;
+        in->received.granted = (uint64_t)in->allowed;
         in->window = CREDIT_FLOOR;
         in->refill_at = CREDIT_FLOOR / 2;
         if (in->newcomer)
-            credit_refill(peer, lane);
+            credit_refill(peer, channel);
     }
 }
 
 void credit_stop(weft_peer *peer) {
     struct credits *credits = &peer->worker->credits;
-    for (int lane = 0; lane < LANES; lane++) {
-        if (peer->in[lane].window)
-            credits_budget(credits, lane)->promised -= peer->in[lane].window - CREDIT_FLOOR;
-        peer->in[lane].window = peer->out[lane].credit = peer->out[lane].stretch = 0;
+    for (int channel = 0; channel < CHANNELS; channel++) {
+        if (peer->in[channel].window)
+            credits_budget(credits, channel)->promised -= peer->in[channel].window - CREDIT_FLOOR;
+        peer->in[channel].window = peer->out[channel].credit = peer->out[channel].header_credit = 0;
     }
     list_remove(&peer->starved);
     credits_request_review(credits);
@@ -68,9 +68,9 @@ static bool full_of_departed(const struct budget *budget) {
 
 void credit_count_departed(weft_peer *peer) {
     struct credits *credits = &peer->worker->credits;
-    for (int lane = 0; lane < LANES; lane++) {
-        struct inbox *in = &peer->in[lane];
-        struct budget *budget = credits_budget(credits, lane);
+    for (int channel = 0; channel < CHANNELS; channel++) {
+        struct inbox *in = &peer->in[channel];
+        struct budget *budget = credits_budget(credits, channel);
         int64_t record = in->held ? PEER_COST : 0;
         budget->held += record - (in->departed ? PEER_COST : 0);
         budget->relieved |= in->held + record < in->departed;
@@ -89,9 +89,9 @@ static int64_t demand(const struct budget *budget) {
 
 /* Windows double as they are used, so quiet peers tie up none of the budget. Together they take
  * half of it at most, since a window that is no longer used cannot be taken back. */
-static bool grant(weft_peer *peer, enum lane lane) {
-    struct inbox *in = &peer->in[lane];
-    struct budget *budget = credits_budget(&peer->worker->credits, lane);
+static bool grant(weft_peer *peer, enum channel channel) {
+    struct inbox *in = &peer->in[channel];
+    struct budget *budget = credits_budget(&peer->worker->credits, channel);
     while (UNLIKELY(budget->limit > budget->base) && demand(budget) < budget->limit / 4)
         budget->limit /= 2;
     int64_t others = budget->promised - (in->window - CREDIT_FLOOR);
@@ -107,20 +107,21 @@ static bool grant(weft_peer *peer, enum lane lane) {
     if (window < in->allowed)
         window = in->allowed;
     budget->promised = others + window - CREDIT_FLOOR;
-    peer_control(peer, FRAME_CREDIT, &(struct control){{lane, (uint64_t)(window - in->allowed)}});
-    in->received.ledger += (uint64_t)(window - in->allowed);
+    peer_control(peer, FRAME_CREDIT,
+                 &(struct control){{channel, (uint64_t)(window - in->allowed)}});
+    in->received.granted += (uint64_t)(window - in->allowed);
     in->allowed = in->window = window;
     in->refill_at = window / 2;
-    in->withheld = in->asking = in->newcomer = in->stretched = false;
+    in->withheld = in->asking = in->newcomer = in->had_header_credit = false;
     in->lasting = in->in_cycle = false;
     return true;
 }
 
-void credit_refill(weft_peer *peer, enum lane lane) {
-    struct inbox *in = &peer->in[lane];
+void credit_refill(weft_peer *peer, enum channel channel) {
+    struct inbox *in = &peer->in[channel];
     if (in->allowed < 0) {
         peer_break(peer, "it sent more than its credit allows");
-    } else if (!grant(peer, lane)) {
+    } else if (!grant(peer, channel)) {
         in->withheld = true;
         in->refill_at = 0;
         if (list_empty(&peer->starved))
@@ -134,12 +135,12 @@ static int64_t room_for_headers(const struct budget *budget) {
 }
 
 static bool at_hard_limit(const struct budget *budget) {
-    return room_for_headers(budget) < STRETCH_MIN;
+    return room_for_headers(budget) < HEADER_CREDIT_MIN;
 }
 
-static bool is_awaited(weft_peer *peer, enum lane lane) {
-    return lane == LANE_STREAM ? stream_awaits(peer)
-                               : match_awaits(&peer->worker->matchers[lane], peer);
+static bool is_awaited(weft_peer *peer, enum channel channel) {
+    return channel == CHANNEL_STREAM ? stream_awaits(peer)
+                                     : match_awaits(&peer->worker->matchers[channel], peer);
 }
 
 /* ---- Stalls ---- */
@@ -151,21 +152,21 @@ static bool may_grow(const weft_peer *peer, const struct budget *budget) {
 
 /* The peer waits if it says so, and perhaps if it has sent headers alone, since a blocking send
  * then ends only once it is matched. */
-static bool is_held_up(const weft_peer *peer, enum lane lane) {
-    const struct inbox *in = &peer->in[lane];
-    return peer->status == WEFT_OK && in->withheld && (in->asking || in->stretched);
+static bool is_held_up(const weft_peer *peer, enum channel channel) {
+    const struct inbox *in = &peer->in[channel];
+    return peer->status == WEFT_OK && in->withheld && (in->asking || in->had_header_credit);
 }
 
 /* Whether the peer and this worker may be waiting for each other: a receive waits for it, our own
- * sends on that lane wait for its credit, or a search has found a longer cycle. */
-static bool may_be_deadlocked(weft_peer *peer, enum lane lane) {
-    return is_held_up(peer, lane) &&
-           (peer->in[lane].in_cycle || peer->out[lane].asked || is_awaited(peer, lane));
+ * sends on that channel wait for its credit, or a search has found a longer cycle. */
+static bool may_be_deadlocked(weft_peer *peer, enum channel channel) {
+    return is_held_up(peer, channel) &&
+           (peer->in[channel].in_cycle || peer->out[channel].asked || is_awaited(peer, channel));
 }
 
-static bool waits_for_room(weft_peer *peer, enum lane lane) {
-    return may_be_deadlocked(peer, lane) &&
-           (peer->in[lane].asking || prefetch_has_candidates(peer, lane));
+static bool waits_for_room(weft_peer *peer, enum channel channel) {
+    return may_be_deadlocked(peer, channel) &&
+           (peer->in[channel].asking || prefetch_has_candidates(peer, channel));
 }
 
 static void grow(struct credits *credits, struct budget *budget, const weft_peer *peer) {
@@ -184,9 +185,10 @@ static void end_stall(weft_worker *worker, struct budget *budget) {
     int64_t room = 0; /* for bodies that are to be fetched */
     LIST_EACH (node, &worker->credits.starved) {
         weft_peer *peer = CONTAINER_OF(node, weft_peer, starved);
-        for (int lane = 0; lane < LANES; lane++) {
-            struct inbox *in = &peer->in[lane];
-            if (credits_budget(&worker->credits, lane) != budget || !waits_for_room(peer, lane))
+        for (int channel = 0; channel < CHANNELS; channel++) {
+            struct inbox *in = &peer->in[channel];
+            if (credits_budget(&worker->credits, channel) != budget ||
+                !waits_for_room(peer, channel))
                 continue;
             if (budget->limit == limit_before && may_grow(peer, budget)) {
                 grow(&worker->credits, budget, peer);
@@ -194,24 +196,24 @@ static void end_stall(weft_worker *worker, struct budget *budget) {
             }
             if (budget->limit != limit_before && peer->link->trusted) {
                 if (!in->asking)
-                    room -= prefetch_small_bodies(peer, lane, room);
-            } else if (in->asking && at_hard_limit(budget) && is_awaited(peer, lane)) {
+                    room -= prefetch_small_bodies(peer, channel, room);
+            } else if (in->asking && at_hard_limit(budget) && is_awaited(peer, channel)) {
                 in->asking = false;
-                peer_control(peer, FRAME_REFUSE, &(struct control){{lane}});
+                peer_control(peer, FRAME_REFUSE, &(struct control){{channel}});
             }
         }
     }
     /* A probe counts for one growth. Whoever still waits probes again when more has come. */
-    for (int lane = 0; lane < LANES; lane++)
-        if (budget->limit != limit_before && credits_budget(&worker->credits, lane) == budget)
-            worker->matchers[lane].probe_failed = false;
+    for (int channel = 0; channel < CHANNELS; channel++)
+        if (budget->limit != limit_before && credits_budget(&worker->credits, channel) == budget)
+            worker->matchers[channel].probe_failed = false;
 }
 
 static bool is_stalled(weft_worker *worker, const struct budget *budget) {
     LIST_EACH (node, &worker->credits.starved)
-        for (int lane = 0; lane < LANES; lane++)
-            if (credits_budget(&worker->credits, lane) == budget &&
-                may_be_deadlocked(CONTAINER_OF(node, weft_peer, starved), lane))
+        for (int channel = 0; channel < CHANNELS; channel++)
+            if (credits_budget(&worker->credits, channel) == budget &&
+                may_be_deadlocked(CONTAINER_OF(node, weft_peer, starved), channel))
                 return true;
     return false;
 }
@@ -242,13 +244,13 @@ static void check_for_stalls(struct timer *timer) {
  * waiting for, and each passes it on likewise, once. A peer from which the search comes back is in
  * a cycle. */
 
-/* Receives count only on the lane that is searched. One that is always posted for other traffic
+/* Receives count only on the channel that is searched. One that is always posted for other traffic
  * must not take away the back pressure on a stream. */
-static bool may_wait_for(weft_peer *peer, enum lane lane) {
-    for (int each = 0; each < LANES; each++)
+static bool may_wait_for(weft_peer *peer, enum channel channel) {
+    for (int each = 0; each < CHANNELS; each++)
         if (peer->out[each].asked)
             return true;
-    return peer->ops.count || is_awaited(peer, lane);
+    return peer->ops.count || is_awaited(peer, channel);
 }
 
 static void mark_awaited(weft_peer *peer) {
@@ -262,7 +264,7 @@ static void pass_search(weft_worker *worker, const struct control *search) {
     LIST_EACH (node, &worker->all_peers) {
         weft_peer *peer = CONTAINER_OF(node, weft_peer, all);
         if (peer->status == WEFT_OK && peer->link->trusted &&
-            (peer->in_collective || may_wait_for(peer, search->words[0] & WIRE_LANE)))
+            (peer->in_collective || may_wait_for(peer, search->words[0] & WIRE_CHANNEL)))
             peer_control(peer, FRAME_SEARCH, search);
         peer->in_collective = false;
     }
@@ -273,17 +275,17 @@ static void search_for_cycles(struct timer *timer) {
     weft_worker *worker = CONTAINER_OF(timer, weft_worker, credits.search);
     struct credits *credits = &worker->credits;
     bool again = false;
-    for (int lane = 0; lane < LANES; lane++) {
+    for (int channel = 0; channel < CHANNELS; channel++) {
         bool due = false;
         LIST_EACH (node, &credits->starved) {
             weft_peer *peer = CONTAINER_OF(node, weft_peer, starved);
-            if (!is_held_up(peer, lane) || !may_grow(peer, credits_budget(credits, lane)))
+            if (!is_held_up(peer, channel) || !may_grow(peer, credits_budget(credits, channel)))
                 continue;
-            due |= peer->in[lane].lasting && !may_be_deadlocked(peer, lane);
-            again = peer->in[lane].lasting = true;
+            due |= peer->in[channel].lasting && !may_be_deadlocked(peer, channel);
+            again = peer->in[channel].lasting = true;
         }
         if (due)
-            pass_search(worker, &(struct control){{lane, worker->identity, ++worker->next_id}});
+            pass_search(worker, &(struct control){{channel, worker->identity, ++worker->next_id}});
     }
     if (again)
         worker_start_timer(worker, timer, SEARCH_PAUSE, search_for_cycles);
@@ -302,11 +304,11 @@ static bool is_new_search(weft_worker *worker, const struct control *search) {
 
 void credit_on_search(weft_peer *peer, const struct control *frame) {
     weft_worker *worker = peer->worker;
-    enum lane lane = frame->words[0] & WIRE_LANE;
+    enum channel channel = frame->words[0] & WIRE_CHANNEL;
     if (!peer->link->trusted)
         return;
     if (frame->words[1] == worker->identity) {
-        peer->in[lane].in_cycle = is_held_up(peer, lane);
+        peer->in[channel].in_cycle = is_held_up(peer, channel);
         credits_request_review(&worker->credits);
     } else if (is_new_search(worker, frame)) {
         pass_search(worker, frame);
@@ -315,18 +317,18 @@ void credit_on_search(weft_peer *peer, const struct control *frame) {
 
 /* ---- Reviews ---- */
 
-static void stretch(weft_peer *peer, enum lane lane) {
-    struct inbox *in = &peer->in[lane];
-    struct budget *budget = credits_budget(&peer->worker->credits, lane);
-    if (!in->asking || at_hard_limit(budget) || !is_awaited(peer, lane))
+static void grant_header_credit(weft_peer *peer, enum channel channel) {
+    struct inbox *in = &peer->in[channel];
+    struct budget *budget = credits_budget(&peer->worker->credits, channel);
+    if (!in->asking || at_hard_limit(budget) || !is_awaited(peer, channel))
         return;
     /* Each grant takes a round trip, so a peer that has much waiting gets more at a time. */
     uint64_t share = min_u64((uint64_t)in->held, (uint64_t)room_for_headers(budget)) / 16;
-    uint64_t size = min_u64(max_u64(share, STRETCH_MIN), STRETCH_MAX);
-    in->stretch += (int64_t)size;
+    uint64_t size = min_u64(max_u64(share, HEADER_CREDIT_MIN), HEADER_CREDIT_MAX);
+    in->header_credit += (int64_t)size;
     in->asking = false;
-    in->stretched = budget->relieved = true;
-    peer_control(peer, FRAME_CREDIT, &(struct control){{lane, 0, size}});
+    in->had_header_credit = budget->relieved = true;
+    peer_control(peer, FRAME_CREDIT, &(struct control){{channel, 0, size}});
 }
 
 void credits_review(weft_worker *worker) {
@@ -335,11 +337,11 @@ void credits_review(weft_worker *worker) {
     LIST_EACH (node, &credits->starved) {
         weft_peer *peer = CONTAINER_OF(node, weft_peer, starved);
         bool still = false;
-        for (int lane = 0; lane < LANES; lane++) {
-            if (!peer->in[lane].withheld || grant(peer, lane))
+        for (int channel = 0; channel < CHANNELS; channel++) {
+            if (!peer->in[channel].withheld || grant(peer, channel))
                 continue;
             still = true;
-            stretch(peer, lane);
+            grant_header_credit(peer, channel);
         }
         if (!still)
             list_remove(node);
@@ -355,22 +357,22 @@ void credits_review(weft_worker *worker) {
 /* ---- Frames ---- */
 
 void credit_on_grant(weft_peer *peer, const struct control *frame) {
-    struct outbox *out = &peer->out[frame->words[0] & WIRE_LANE];
+    struct outbox *out = &peer->out[frame->words[0] & WIRE_CHANNEL];
     out->credit += (int64_t)min_u64(frame->words[1], WINDOW_MAX);
-    out->sent.ledger += min_u64(frame->words[1], WINDOW_MAX);
-    out->stretch += (int64_t)min_u64(frame->words[2], STRETCH_MAX);
+    out->sent.granted += min_u64(frame->words[1], WINDOW_MAX);
+    out->header_credit += (int64_t)min_u64(frame->words[2], HEADER_CREDIT_MAX);
     out->asked = false;
     peer_mark_busy(peer);
 }
 
 void credit_on_starved(weft_peer *peer, const struct control *frame) {
-    struct inbox *in = &peer->in[frame->words[0] & WIRE_LANE];
+    struct inbox *in = &peer->in[frame->words[0] & WIRE_CHANNEL];
     in->asking = in->withheld; /* otherwise a grant has crossed the question */
     credits_request_review(&peer->worker->credits);
 }
 
 void credit_on_refuse(weft_peer *peer, const struct control *frame) {
-    struct outbox *out = &peer->out[frame->words[0] & WIRE_LANE];
+    struct outbox *out = &peer->out[frame->words[0] & WIRE_CHANNEL];
     out->asked = false;
     for (struct list *node; (node = list_pop(&out->queue));)
         op_fail(op_of(node), WEFT_ERR_LIMIT,

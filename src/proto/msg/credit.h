@@ -13,13 +13,13 @@ void credit_stop(weft_peer *peer);
 /* Charges a peer that has ended to the budget, whenever what it has waiting has changed. */
 void credit_count_departed(weft_peer *peer);
 /* When `allowed` has fallen below `refill_at`. */
-void credit_refill(weft_peer *peer, enum lane lane);
+void credit_refill(weft_peer *peer, enum channel channel);
 
 void credit_on_grant(weft_peer *peer, const struct control *frame);
 void credit_on_starved(weft_peer *peer, const struct control *frame);
 void credit_on_search(weft_peer *peer, const struct control *frame);
 void credit_on_refuse(weft_peer *peer, const struct control *frame);
 
-static inline struct budget *credits_budget(struct credits *credits, enum lane lane) {
-    return lane == LANE_TEAM ? &credits->teams : &credits->users;
+static inline struct budget *credits_budget(struct credits *credits, enum channel channel) {
+    return channel == CHANNEL_TEAM ? &credits->teams : &credits->users;
 }

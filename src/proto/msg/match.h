@@ -1,4 +1,4 @@
-/* Matching for one lane: receives that wait for a message, and messages that wait for a receive.
+/* Matching for one channel: receives that wait for a message, and messages that wait for a receive.
  * Both are plain lists until a search gets long. Then there is a hash for each shape of receive in
  * use, a shape being a mask and whether the source is given. */
 #pragma once

@@ -20,17 +20,17 @@ struct arrival {
 };
 
 static size_t record_size(unsigned bits, uint64_t header_length, uint64_t length) {
-    return sizeof(weft_message) + (bits & WIRE_NUMBERED ? sizeof(struct ticket) : 0) +
+    return sizeof(weft_message) + (bits & WIRE_NUMBERED ? sizeof(struct send_ref) : 0) +
            round_up(header_length, 8) + bytes_kept(bits, length);
 }
 
 static ALWAYS_INLINE void charge(weft_message *message, int sign) {
     weft_peer *peer = message->source;
-    enum lane lane = message->bits & WIRE_LANE;
+    enum channel channel = message->bits & WIRE_CHANNEL;
     int64_t cost = sign * wire_cost(message->bits, message->header_length +
                                                        bytes_kept(message->bits, message->length));
-    peer->in[lane].held += cost;
-    credits_budget(&peer->worker->credits, lane)->held += cost;
+    peer->in[channel].held += cost;
+    credits_budget(&peer->worker->credits, channel)->held += cost;
     peer->messages += (size_t)sign;
 }
 
@@ -38,9 +38,9 @@ static ALWAYS_INLINE weft_message *message_new(weft_peer *peer, const struct arr
     size_t size = record_size(arrival->bits, arrival->header_length, arrival->length);
     weft_message *message = pool_get(&peer->worker->pool, size);
     uint64_t id = arrival->id;
-    if (UNLIKELY(id && map_get(&peer->tickets, id)))
+    if (UNLIKELY(id && map_get(&peer->send_refs, id)))
         peer_break(peer, "it gave two messages one id");
-    else if (UNLIKELY(!message || (id && !map_put(&peer->tickets, id, message))))
+    else if (UNLIKELY(!message || (id && !map_put(&peer->send_refs, id, message))))
         peer_end(peer, WEFT_ERR_NO_MEMORY, "this process has no memory for its messages");
     if (UNLIKELY(!message || peer->status != WEFT_OK)) {
         free(message);
@@ -56,7 +56,7 @@ static ALWAYS_INLINE weft_message *message_new(weft_peer *peer, const struct arr
     message->bits = (uint8_t)arrival->bits;
     message->state = MESSAGE_HELD;
     if (arrival->bits & WIRE_NUMBERED)
-        *message_ticket(message) = (struct ticket){.id = id, .address = arrival->address};
+        *message_send_ref(message) = (struct send_ref){.id = id, .address = arrival->address};
     copy_bytes(message_header(message), arrival->header, arrival->header_length);
     copy_bytes(message_body(message), arrival->body, bytes_kept(arrival->bits, arrival->length));
     charge(message, 1);
@@ -64,8 +64,8 @@ static ALWAYS_INLINE weft_message *message_new(weft_peer *peer, const struct arr
 }
 
 weft_message *message_copy_part(weft_message *message, const void *bytes, uint64_t size,
-                                bool take_ticket) {
-    struct arrival arrival = {.bits = message->bits & (WIRE_LANE | WIRE_DATA),
+                                bool take_send_ref) {
+    struct arrival arrival = {.bits = message->bits & (WIRE_CHANNEL | WIRE_DATA),
                               .space = message->space,
                               .header_length = message->header_length,
                               .tag = message->tag,
@@ -73,27 +73,27 @@ weft_message *message_copy_part(weft_message *message, const void *bytes, uint64
                               .length = size,
                               .header = message_header(message),
                               .body = bytes};
-    if (take_ticket) {
+    if (take_send_ref) {
         arrival.bits |= WIRE_ACK_MATCH;
-        arrival.id = message_ticket(message)->id;
-        message_void_ticket(message);
+        arrival.id = message_send_ref(message)->id;
+        message_clear_send_ref(message);
     }
     return message_new(message->source, &arrival);
 }
 
-void message_void_ticket(weft_message *message) {
-    if (!(message->bits & WIRE_NUMBERED) || !message_ticket(message)->id)
+void message_clear_send_ref(weft_message *message) {
+    if (!(message->bits & WIRE_NUMBERED) || !message_send_ref(message)->id)
         return;
-    map_remove(&message->source->tickets, message_ticket(message)->id);
-    message_ticket(message)->id = 0;
+    map_remove(&message->source->send_refs, message_send_ref(message)->id);
+    message_send_ref(message)->id = 0;
 }
 
 void message_answer(weft_message *message, bool gave_up) {
-    if (LIKELY(!(message->bits & WIRE_NUMBERED)) || !message_ticket(message)->id)
+    if (LIKELY(!(message->bits & WIRE_NUMBERED)) || !message_send_ref(message)->id)
         return;
     peer_control(message->source, FRAME_ACK,
-                 &(struct control){{message_ticket(message)->id, gave_up}});
-    message_void_ticket(message);
+                 &(struct control){{message_send_ref(message)->id, gave_up}});
+    message_clear_send_ref(message);
 }
 
 void message_free(weft_message *message) {
@@ -101,10 +101,10 @@ void message_free(weft_message *message) {
     weft_worker *worker = peer->worker;
     if (UNLIKELY(worker->tracer))
         tracer_taken(message);
-    message_void_ticket(message);
+    message_clear_send_ref(message);
     charge(message, -1);
-    if (UNLIKELY(peer->in[message->bits & WIRE_LANE].withheld))
-        credits_budget(&worker->credits, message->bits & WIRE_LANE)->relieved = true;
+    if (UNLIKELY(peer->in[message->bits & WIRE_CHANNEL].withheld))
+        credits_budget(&worker->credits, message->bits & WIRE_CHANNEL)->relieved = true;
     credits_request_review(&worker->credits);
     pool_put(&worker->pool, message,
              record_size(message->bits, message->header_length, message->length));
@@ -166,10 +166,10 @@ void message_deliver(weft_message *message, struct op *op) {
 }
 
 void messages_drop(weft_worker *worker, const weft_peer *source) {
-    for (int lane = 0; lane < LANES; lane++) {
-        LIST_EACH (node, &worker->matchers[lane].unmatched) {
+    for (int channel = 0; channel < CHANNELS; channel++) {
+        LIST_EACH (node, &worker->matchers[channel].unmatched) {
             if (!source || message_of(node)->source == source) {
-                match_remove_message(&worker->matchers[lane], message_of(node));
+                match_remove_message(&worker->matchers[channel], message_of(node));
                 message_free(message_of(node));
             }
         }
@@ -178,16 +178,16 @@ void messages_drop(weft_worker *worker, const weft_peer *source) {
 
 void message_on_withdraw(weft_peer *peer, const struct control *frame) {
     peer->paths.withdrawals += frame->words[1] != 0;
-    weft_message *message = map_get(&peer->tickets, frame->words[0]);
+    weft_message *message = map_get(&peer->send_refs, frame->words[0]);
     if (!message)
         return;
-    message_void_ticket(message);
+    message_clear_send_ref(message);
     if (message->state == MESSAGE_UNMATCHED) {
-        match_remove_message(&peer->worker->matchers[message->bits & WIRE_LANE], message);
+        match_remove_message(&peer->worker->matchers[message->bits & WIRE_CHANNEL], message);
         message_free(message);
-    } else if (message_ticket(message)->taker) {
-        transfer_abort(message_ticket(message)->taker);
-    } else if ((message->bits & WIRE_LANE) == LANE_STREAM) {
+    } else if (message_send_ref(message)->taker) {
+        transfer_abort(message_send_ref(message)->taker);
+    } else if ((message->bits & WIRE_CHANNEL) == CHANNEL_STREAM) {
         stream_withdraw(message);
     }
 }
@@ -200,10 +200,10 @@ static ALWAYS_INLINE void keep(weft_peer *peer, const struct arrival *arrival, s
         return;
     if (traced && peer->worker->tracer)
         tracer_arrived(message);
-    struct matcher *matcher = &peer->worker->matchers[arrival->bits & WIRE_LANE];
+    struct matcher *matcher = &peer->worker->matchers[arrival->bits & WIRE_CHANNEL];
     if ((arrival->bits & (WIRE_ACK_ARRIVAL | WIRE_REMOTE)) == WIRE_ACK_ARRIVAL)
         message_answer(message, false);
-    if ((arrival->bits & WIRE_LANE) == LANE_STREAM) {
+    if ((arrival->bits & WIRE_CHANNEL) == CHANNEL_STREAM) {
         stream_add(peer, message);
     } else if (!op) {
         peer->unexpected++;
@@ -221,16 +221,16 @@ static ALWAYS_INLINE void keep(weft_peer *peer, const struct arrival *arrival, s
 }
 
 static ALWAYS_INLINE void pay(weft_peer *peer, unsigned bits, int64_t cost) {
-    struct inbox *in = &peer->in[bits & WIRE_LANE];
+    struct inbox *in = &peer->in[bits & WIRE_CHANNEL];
     in->received.messages++;
-    if (UNLIKELY(bits & WIRE_STRETCHED)) {
-        in->received.ledger += (uint64_t)cost;
-        in->stretched = true;
+    if (UNLIKELY(bits & WIRE_HEADER_CREDIT)) {
+        in->received.granted += (uint64_t)cost;
+        in->had_header_credit = true;
         credits_request_review(&peer->worker->credits);
-        if ((in->stretch -= cost) < 0)
+        if ((in->header_credit -= cost) < 0)
             peer_break(peer, "it sent more headers than its credit allows");
     } else if (UNLIKELY((in->allowed -= cost) < in->refill_at)) {
-        credit_refill(peer, bits & WIRE_LANE);
+        credit_refill(peer, bits & WIRE_CHANNEL);
     }
 }
 
@@ -259,10 +259,10 @@ NOINLINE void message_arrive(weft_peer *peer, uint64_t head, const void *bytes, 
         peer_break(peer, "a message is cut short, or its header is too long");
         return;
     }
-    struct matcher *matcher = &peer->worker->matchers[bits & WIRE_LANE];
+    struct matcher *matcher = &peer->worker->matchers[bits & WIRE_CHANNEL];
     keep(peer, &arrival, match_find_receive(matcher, peer, arrival.tag, arrival.space), true);
     if (bits & WIRE_NUMBERED)
-        traffic_correct(&peer->in[bits & WIRE_LANE].received,
+        traffic_correct(&peer->in[bits & WIRE_CHANNEL].received,
                         arrival.header_length + arrival.length, cost);
     pay(peer, bits, cost);
 }
@@ -276,7 +276,7 @@ static NOINLINE void keep_whole(weft_peer *peer, struct op *op, uint64_t head, u
                               .data = data,
                               .length = body.left,
                               .body = (const char *)body.at};
-    if ((arrival.bits & WIRE_LANE) != LANE_STREAM || !stream_fill(peer, body.at, body.left))
+    if ((arrival.bits & WIRE_CHANNEL) != CHANNEL_STREAM || !stream_fill(peer, body.at, body.left))
         keep(peer, &arrival, op, false);
     pay(peer, arrival.bits, wire_cost(0, body.left));
 }
@@ -284,7 +284,7 @@ static NOINLINE void keep_whole(weft_peer *peer, struct op *op, uint64_t head, u
 static ALWAYS_INLINE void take_whole(weft_peer *peer, uint64_t head, uint64_t tag, uint64_t data,
                                      const void *body, size_t length) {
     unsigned bits = (uint8_t)(head >> 8);
-    struct matcher *matcher = &peer->worker->matchers[bits & WIRE_LANE];
+    struct matcher *matcher = &peer->worker->matchers[bits & WIRE_CHANNEL];
     struct op *op = match_find_receive(matcher, peer, tag, (uint32_t)(head >> 32));
     if (UNLIKELY(!op || (op->bits & OP_MULTISHOT) || length > op->span.length)) {
         keep_whole(peer, op, head, tag, data, cursor_over(body, length));
@@ -303,8 +303,8 @@ void message_on_frame(weft_peer *peer, const uint64_t *words, size_t size) {
     uint64_t head = words[0];
     size_t fields = head & wire_head(0, WIRE_DATA, 0, 0) ? 3 : 2;
     if ((uint8_t)head == FRAME_BRIEF && size >= 16)
-        take_whole(peer, wire_head(FRAME_MESSAGE, LANE_TAG | WIRE_DATA, 0, 0), words[1], head >> 32,
-                   words + 2, size - 16);
+        take_whole(peer, wire_head(FRAME_MESSAGE, CHANNEL_TAG | WIRE_DATA, 0, 0), words[1],
+                   head >> 32, words + 2, size - 16);
     else if (size >= 8 * fields && !(head & wire_head(0, WIRE_NUMBERED, UINT16_MAX, 0)))
         take_whole(peer, head, words[1], fields == 3 ? words[2] : 0, words + fields,
                    size - 8 * fields);

@@ -13,7 +13,7 @@ enum message_state {
 };
 
 /* What a message carries if its sender waits for an answer. */
-struct ticket {
+struct send_ref {
     uint64_t id;          /* of the send; 0 once it needs no answer, or cannot get one */
     uint64_t address;     /* of the body at the sender, or 0 */
     struct op *taker;     /* the receive that is fetching the body */
@@ -39,19 +39,19 @@ struct weft_message {
     uint16_t header_length;
     uint8_t bits; /* as on the wire */
     uint8_t state;
-    _Alignas(8) char rest[]; /* a ticket if WIRE_NUMBERED, the header, the body */
+    _Alignas(8) char rest[]; /* a send_ref if WIRE_NUMBERED, the header, the body */
 };
 
 static inline weft_message *message_of(struct list *node) {
     return CONTAINER_OF(node, weft_message, node);
 }
 
-static inline struct ticket *message_ticket(weft_message *message) {
-    return (struct ticket *)message->rest;
+static inline struct send_ref *message_send_ref(weft_message *message) {
+    return (struct send_ref *)message->rest;
 }
 
 static inline char *message_header(weft_message *message) {
-    return message->rest + (message->bits & WIRE_NUMBERED ? sizeof(struct ticket) : 0);
+    return message->rest + (message->bits & WIRE_NUMBERED ? sizeof(struct send_ref) : 0);
 }
 
 static inline char *message_body(weft_message *message) {
@@ -70,15 +70,15 @@ void message_arrive(weft_peer *peer, uint64_t head, const void *bytes, size_t si
 void message_on_withdraw(weft_peer *peer, const struct control *frame);
 
 /* A new held message with the envelope of a remote one, and these bytes as its body. With
- * `take_ticket`, it is the new one whose receive ends the send. NULL if the peer had to be ended.
+ * `take_send_ref`, it is the new one whose receive ends the send. NULL if the peer had to be ended.
  */
 weft_message *message_copy_part(weft_message *message, const void *bytes, uint64_t size,
-                                bool take_ticket);
+                                bool take_send_ref);
 void message_describe(weft_message *message, bool held, weft_envelope *envelope);
 /* Ends the send that waits for this message, if there is one. */
 void message_answer(weft_message *message, bool gave_up);
 /* The sender is not to be answered, or has ended by itself. */
-void message_void_ticket(weft_message *message);
+void message_clear_send_ref(weft_message *message);
 void message_free(weft_message *message);
 /* Gives a held message to a receive whose buffer is set, and ends it now or after a transfer. */
 void message_deliver(weft_message *message, struct op *op);

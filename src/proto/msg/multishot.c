@@ -1,4 +1,4 @@
-/* Receives that stay posted, and active messages, whose handlers are such receives on a lane of
+/* Receives that stay posted, and active messages, whose handlers are such receives on a channel of
  * their own. The op ends only after its handler has had every message that it matched. */
 #include "core/peer.h"
 #include "core/protocols.h"
@@ -30,10 +30,10 @@ static void end_if_due(struct op *op) {
 static void withdraw(struct op *op, weft_status status) {
     if (multishot_of(op)->ending != WEFT_OK)
         return;
-    match_remove_receive(&op->worker->matchers[op->lane], op);
+    match_remove_receive(&op->worker->matchers[op->channel], op);
     multishot_of(op)->ending = status;
     if (op->source)
-        op->source->messages++; /* it is needed for the sentence */
+        op->source->messages++; /* it is needed for the error string */
     end_if_due(op);
 }
 
@@ -42,15 +42,15 @@ void multishot_take(struct op *op, weft_message *message) {
         message_answer(message, false);
     message->multishot = op;
     multishot_of(op)->unfinished++;
-    list_append(&op->worker->arrivals, &message->node);
-    op->worker->arrivals_in++;
+    list_append(&op->worker->handler_queue, &message->node);
+    op->worker->handlers_queued++;
     op->worker->needs_wakeup = true;
 }
 
 void multishot_post(struct op *op, weft_handler handler) {
     static const struct op_class multishot_class = {.withdraw = withdraw};
     weft_worker *worker = op->worker;
-    struct matcher *matcher = &worker->matchers[op->lane];
+    struct matcher *matcher = &worker->matchers[op->channel];
     struct pattern pattern = op_pattern(op);
     op->class = &multishot_class;
     op->bits |= OP_MULTISHOT;
@@ -69,11 +69,11 @@ void multishot_post(struct op *op, weft_handler handler) {
         withdraw(op, WEFT_ERR_CLOSED);
 }
 
-void multishot_run(weft_worker *worker, struct list *arrival) {
-    weft_message *message = message_of(arrival);
+void multishot_run(weft_worker *worker, struct list *queued) {
+    weft_message *message = message_of(queued);
     struct op *op = message->multishot;
     weft_handler handler = multishot_of(op)->handler;
-    bool users = op->lane != LANE_TEAM;
+    bool users = op->channel != CHANNEL_TEAM;
     weft_envelope envelope;
     message_describe(message, true, &envelope);
     worker_retain(worker); /* for the holder */
@@ -117,12 +117,12 @@ static struct handlers *handlers_of(weft_worker *worker) {
  * of this id, so they keep their order. */
 static void remove_handler(struct op *op) {
     weft_worker *worker = op->worker;
-    LIST_EACH (node, &worker->arrivals) {
+    LIST_EACH (node, &worker->handler_queue) {
         if (message_of(node)->multishot == op) {
             list_remove(node);
-            worker->arrivals_out++;
+            worker->handlers_run++;
             multishot_of(op)->unfinished--;
-            match_add_message(&worker->matchers[LANE_AM], message_of(node));
+            match_add_message(&worker->matchers[CHANNEL_AM], message_of(node));
         }
     }
     withdraw(op, WEFT_ERR_CANCELLED);
@@ -146,7 +146,7 @@ static weft_status set_handler(weft_worker *worker, uint64_t id, weft_handler ha
     }
     *new = (weft_op){.callback = free_op, .user = user, .tag = id};
     struct op *op = op_begin(new, worker, NULL, OP_INTERNAL);
-    op->lane = LANE_AM;
+    op->channel = CHANNEL_AM;
     op->mask = UINT64_MAX;
     multishot_post(op, handler);
     op_posted(op);

@@ -5,7 +5,7 @@
 #include "proto/msg/stream.h"
 
 static bool of_stream(const weft_message *message) {
-    return (message->bits & WIRE_LANE) == LANE_STREAM;
+    return (message->bits & WIRE_CHANNEL) == CHANNEL_STREAM;
 }
 
 /* Where the bytes begin that nothing has taken yet. */
@@ -14,35 +14,35 @@ static uint64_t next_offset(const weft_message *message) {
 }
 
 void prefetch_next(weft_message *message) {
-    struct ticket *ticket = message_ticket(message);
+    struct send_ref *send_ref = message_send_ref(message);
     weft_peer *peer = message->source;
-    if (ticket->prefetching)
+    if (send_ref->prefetching)
         return;
     uint64_t offset = next_offset(message);
-    ticket->prefetching = (uint32_t)min_u64(message->length - offset, peer->eager_max);
+    send_ref->prefetching = (uint32_t)min_u64(message->length - offset, peer->eager_max);
     peer_control(peer, FRAME_PREFETCH,
-                 &(struct control){{ticket->id, 0, offset, ticket->prefetching}});
+                 &(struct control){{send_ref->id, 0, offset, send_ref->prefetching}});
 }
 
-static bool is_candidate(weft_message *message, enum lane lane) {
-    unsigned bits = WIRE_LANE | WIRE_REMOTE | WIRE_STRETCHED | WIRE_ACK_MATCH;
-    return message && (message->bits & bits) == (lane | WIRE_REMOTE | WIRE_STRETCHED) &&
-           message->state == MESSAGE_UNMATCHED && !message_ticket(message)->prefetching &&
+static bool is_candidate(weft_message *message, enum channel channel) {
+    unsigned bits = WIRE_CHANNEL | WIRE_REMOTE | WIRE_HEADER_CREDIT | WIRE_ACK_MATCH;
+    return message && (message->bits & bits) == (channel | WIRE_REMOTE | WIRE_HEADER_CREDIT) &&
+           message->state == MESSAGE_UNMATCHED && !message_send_ref(message)->prefetching &&
            message->length <= message->source->eager_max - message->header_length;
 }
 
-bool prefetch_has_candidates(weft_peer *peer, enum lane lane) {
-    for (size_t at = 0; at < peer->tickets.capacity; at++)
-        if (is_candidate(peer->tickets.slots[at].value, lane))
+bool prefetch_has_candidates(weft_peer *peer, enum channel channel) {
+    for (size_t at = 0; at < peer->send_refs.capacity; at++)
+        if (is_candidate(peer->send_refs.slots[at].value, channel))
             return true;
     return false;
 }
 
-int64_t prefetch_small_bodies(weft_peer *peer, enum lane lane, int64_t room) {
+int64_t prefetch_small_bodies(weft_peer *peer, enum channel channel, int64_t room) {
     int64_t asked = 0;
-    for (size_t at = 0; at < peer->tickets.capacity && asked < room; at++) {
-        weft_message *message = peer->tickets.slots[at].value;
-        if (is_candidate(message, lane)) {
+    for (size_t at = 0; at < peer->send_refs.capacity && asked < room; at++) {
+        weft_message *message = peer->send_refs.slots[at].value;
+        if (is_candidate(message, channel)) {
             prefetch_next(message);
             asked += (int64_t)message->length;
         }
@@ -52,16 +52,16 @@ int64_t prefetch_small_bodies(weft_peer *peer, enum lane lane, int64_t room) {
 
 void prefetch_on_frame(weft_peer *peer, uint64_t head, struct cursor frame) {
     (void)head;
-    weft_message *message = map_get(&peer->tickets, cursor_get(&frame, 8));
+    weft_message *message = map_get(&peer->send_refs, cursor_get(&frame, 8));
     uint64_t offset = cursor_get(&frame, 8);
     if (frame.bad) {
         peer_break(peer, "a prefetched piece is cut short");
         return;
     }
-    if (!message || !frame.left || frame.left > message_ticket(message)->prefetching ||
+    if (!message || !frame.left || frame.left > message_send_ref(message)->prefetching ||
         offset != next_offset(message))
         return;
-    message_ticket(message)->prefetching = 0;
+    message_send_ref(message)->prefetching = 0;
     bool last = offset + frame.left == message->length;
     if (!of_stream(message) && (message->state != MESSAGE_UNMATCHED || !last))
         return;

@@ -9,8 +9,8 @@
 void prefetch_next(weft_message *message);
 
 /* These two are about the unmatched messages that would have come whole, had there been credit. */
-bool prefetch_has_candidates(weft_peer *peer, enum lane lane);
+bool prefetch_has_candidates(weft_peer *peer, enum channel channel);
 /* Asks for their bodies, as far as `room` goes. Returns how many bytes that is. */
-int64_t prefetch_small_bodies(weft_peer *peer, enum lane lane, int64_t room);
+int64_t prefetch_small_bodies(weft_peer *peer, enum channel channel, int64_t room);
 
 void prefetch_on_frame(weft_peer *peer, uint64_t head, struct cursor frame);

@@ -7,7 +7,7 @@
 #include "proto/msg/match.h"
 
 static void withdraw(struct op *op, weft_status status) {
-    match_remove_receive(&op->worker->matchers[op->lane], op);
+    match_remove_receive(&op->worker->matchers[op->channel], op);
     op_fail_early(op, status, "the receive from", op->source);
 }
 
@@ -16,8 +16,8 @@ static const struct op_class receive_class = {.withdraw = withdraw};
 void receives_withdraw(weft_worker *worker, const weft_peer *source, weft_status status) {
     struct list ops;
     list_init(&ops);
-    for (int lane = 0; lane < LANES; lane++)
-        match_extract_receives(&worker->matchers[lane], source, &ops);
+    for (int channel = 0; channel < CHANNELS; channel++)
+        match_extract_receives(&worker->matchers[channel], source, &ops);
     ops_withdraw(&ops, status);
 }
 
@@ -25,10 +25,10 @@ static struct pattern args_pattern(const weft_recv_args *args) {
     return (struct pattern){args->source, args->tag, ~args->ignore, args->space};
 }
 
-static ALWAYS_INLINE struct op *begin(weft_op *public, weft_worker *worker, enum lane lane,
+static ALWAYS_INLINE struct op *begin(weft_op *public, weft_worker *worker, enum channel channel,
                                       struct pattern pattern, unsigned bits) {
     struct op *op = op_begin(public, worker, &receive_class, bits);
-    op->lane = (uint8_t)lane;
+    op->channel = (uint8_t)channel;
     op->source = pattern.source;
     op->tag = pattern.tag;
     op->mask = pattern.mask;
@@ -39,7 +39,7 @@ static ALWAYS_INLINE struct op *begin(weft_op *public, weft_worker *worker, enum
 /* For a receive that has begun and has its buffer. */
 static weft_status post(struct op *op, bool now) {
     weft_worker *worker = op->worker;
-    struct matcher *matcher = &worker->matchers[op->lane];
+    struct matcher *matcher = &worker->matchers[op->channel];
     struct pattern pattern = op_pattern(op);
     weft_message *message = match_find_message(matcher, &pattern);
     if (message && !(now && (message->bits & WIRE_REMOTE))) {
@@ -64,24 +64,24 @@ static weft_status post(struct op *op, bool now) {
     return op_posted(op);
 }
 
-static weft_status post_with(weft_worker *worker, enum lane lane, const weft_recv_args *args,
+static weft_status post_with(weft_worker *worker, enum channel channel, const weft_recv_args *args,
                              const struct span *span, weft_op *public, unsigned bits) {
-    struct op *op = begin(public, worker, lane, args_pattern(args), bits);
+    struct op *op = begin(public, worker, channel, args_pattern(args), bits);
     if (args->handler) {
         multishot_post(op, args->handler);
         return op_posted(op);
     }
     op->span = *span;
-    trace_op(op, lane == LANE_TEAM ? "step: receive" : "receive", args->source, args->tag);
+    trace_op(op, channel == CHANNEL_TEAM ? "step: receive" : "receive", args->source, args->tag);
     return post(op, args->flags & WEFT_NOW);
 }
 
-weft_status team_lane_recv(weft_worker *worker, const weft_recv_args *args, weft_op *op) {
+weft_status team_channel_recv(weft_worker *worker, const weft_recv_args *args, weft_op *op) {
     struct span span = {
         .base = args->buffer.base, .length = args->buffer.length, .layout = args->buffer.layout};
     weft_op own;
-    return post_with(worker, LANE_TEAM, args, &span, op_or(op, &own),
-                     OP_INTERNAL | (args->flags & TEAM_LANE_DIRECT ? OP_DIRECT : 0));
+    return post_with(worker, CHANNEL_TEAM, args, &span, op_or(op, &own),
+                     OP_INTERNAL | (args->flags & TEAM_CHANNEL_DIRECT ? OP_DIRECT : 0));
 }
 
 weft_status receive_check(const char *call, const weft_recv_args **args, weft_recv_args *copy,
@@ -102,7 +102,7 @@ weft_status receive_check(const char *call, const weft_recv_args **args, weft_re
 
 static weft_status start_later(void *args, weft_op *op) {
     struct later_receive *later = args;
-    return post_with(later->worker, LANE_TAG, &later->args, &later->span, op, OP_INTERNAL);
+    return post_with(later->worker, CHANNEL_TAG, &later->args, &later->span, op, OP_INTERNAL);
 }
 
 static weft_status receive_public(const char *call, weft_worker *worker, const weft_recv_args *args,
@@ -126,7 +126,7 @@ static weft_status receive_public(const char *call, weft_worker *worker, const w
         return op_settle(op, status);
     weft_op own;
     op = op_or(op, &own);
-    status = post_with(worker, LANE_TAG, args, &span, op, 0);
+    status = post_with(worker, CHANNEL_TAG, args, &span, op, 0);
     worker_leave(worker);
     return op_await(status, op, &own);
 }
@@ -141,9 +141,9 @@ static NOINLINE weft_status receive_slowly(weft_worker *worker, weft_peer *from,
 
 static ALWAYS_INLINE weft_status receive_short(weft_worker *worker, struct pattern pattern,
                                                void *buffer, uint64_t capacity, weft_op *public) {
-    struct op *op = begin(public, worker, LANE_TAG, pattern, 0);
+    struct op *op = begin(public, worker, CHANNEL_TAG, pattern, 0);
     const weft_peer *from = pattern.source;
-    struct matcher *matcher = &worker->matchers[LANE_TAG];
+    struct matcher *matcher = &worker->matchers[CHANNEL_TAG];
     span_contiguous(&op->span, buffer, capacity);
     if (UNLIKELY(!list_empty(&matcher->unmatched) || (from && from->status != WEFT_OK) ||
                  !list_empty(&worker->credits.starved) || op->timeout_ns))
@@ -181,9 +181,9 @@ weft_status weft_recv_with(weft_worker *worker, const weft_recv_args *args, weft
 
 /* ---- Probes and held messages ---- */
 
-static weft_status probe(weft_worker *worker, enum lane lane, const weft_recv_args *args,
+static weft_status probe(weft_worker *worker, enum channel channel, const weft_recv_args *args,
                          weft_envelope *envelope, weft_message **claim) {
-    struct matcher *matcher = &worker->matchers[lane];
+    struct matcher *matcher = &worker->matchers[channel];
     struct pattern pattern = args_pattern(args);
     weft_message *message = match_find_message(matcher, &pattern);
     matcher->probe_failed = !message;
@@ -210,9 +210,9 @@ static weft_status probe(weft_worker *worker, enum lane lane, const weft_recv_ar
     return error_set(args->source->status, "%s", cause);
 }
 
-weft_status team_lane_probe(weft_worker *worker, const weft_recv_args *args,
-                            weft_envelope *envelope, weft_message **claim) {
-    return probe(worker, LANE_TEAM, args, envelope, claim);
+weft_status team_channel_probe(weft_worker *worker, const weft_recv_args *args,
+                               weft_envelope *envelope, weft_message **claim) {
+    return probe(worker, CHANNEL_TEAM, args, envelope, claim);
 }
 
 weft_status weft_probe(weft_worker *worker, const weft_recv_args *args, weft_envelope *envelope,
@@ -222,7 +222,7 @@ weft_status weft_probe(weft_worker *worker, const weft_recv_args *args, weft_env
     if (status != WEFT_OK ||
         (status = worker_enter_with(__func__, worker, args->source)) != WEFT_OK)
         return status;
-    status = probe(worker, LANE_TAG, args, envelope, claim);
+    status = probe(worker, CHANNEL_TAG, args, envelope, claim);
     worker_leave(worker);
     return status;
 }

@@ -17,11 +17,12 @@ static ALWAYS_INLINE void receive_set_result(struct op *op, weft_peer *source, u
 
 /* False, with nothing done, for any other frame. */
 static ALWAYS_INLINE bool message_take_short(weft_peer *peer, const uint64_t *words, size_t size) {
-    struct matcher *matcher = &peer->worker->matchers[LANE_TAG];
-    struct inbox *in = &peer->in[LANE_TAG];
+    struct matcher *matcher = &peer->worker->matchers[CHANNEL_TAG];
+    struct inbox *in = &peer->in[CHANNEL_TAG];
     struct op *op = op_of(matcher->posted.next);
     uint64_t length = size - 16;
-    if (length < 8 || length > 16 || (uint32_t)words[0] != wire_head(FRAME_MESSAGE, LANE_TAG, 0, 0))
+    if (length < 8 || length > 16 ||
+        (uint32_t)words[0] != wire_head(FRAME_MESSAGE, CHANNEL_TAG, 0, 0))
         return false;
     uint64_t tag = words[1];
     int64_t allowed = in->allowed - wire_cost(0, length);

@@ -36,7 +36,8 @@ struct transfer {
     uint64_t landed;
     struct xfer_trial trial;
     int slot;
-    _Atomic uint64_t own_claims; /* in place of a slot, when the sender is not asked to help */
+    _Atomic uint64_t
+        own_claims; /* in place of a slot, when the sender is not asked to push chunks */
     bool read_failed;
     uint64_t landed_seen;
     struct timer stall_timer;
@@ -83,8 +84,8 @@ static bool copy_chunk(struct op *op, bool write, char *local, uint64_t address,
                     &part, (struct rdma_position){0}) == WEFT_OK;
 }
 
-bool transfer_help(struct op *send, uint64_t slot_and_serial, uint64_t receive_id, uint64_t to,
-                   char *from, uint64_t size) {
+bool transfer_push_chunk(struct op *send, uint64_t slot_and_serial, uint64_t receive_id,
+                         uint64_t to, char *from, uint64_t size) {
     weft_peer *peer = send->peer;
     struct link *link = peer->link;
     struct cma_slot *slot = &link->cma_out->slots[(slot_and_serial >> 16) % CMA_SLOTS];
@@ -96,7 +97,7 @@ bool transfer_help(struct op *send, uint64_t slot_and_serial, uint64_t receive_i
     /* Pairs with the load in sender_has_finished(). The slot may be reused at once. */
     atomic_fetch_add(&slot->pushed, 1 + (peer->paths.cannot_write ? PUSH_FAILED : 0));
     /* Said after each chunk, since the receiver may take all the others while we are away. */
-    peer_control(peer, FRAME_HELPED, &(struct control){{receive_id}});
+    peer_control(peer, FRAME_PUSHED, &(struct control){{receive_id}});
     return !peer->paths.cannot_write && left.front < left.back;
 }
 
@@ -174,7 +175,7 @@ static void conclude(struct op *op, weft_status status) {
     worker_stop_timer(op->worker, &transfer->stall_timer);
     unpark(op->peer);
     op_unnumber(op);
-    message_ticket(message)->taker = NULL;
+    message_send_ref(message)->taker = NULL;
     if (status == WEFT_OK)
         transfer->hooks->done(op, message, transfer->size, transfer->unanswered);
     else
@@ -188,7 +189,7 @@ static union remote_body *remote_body_of(struct op *op) {
 /* The best path on which the sender has offered the body. */
 static enum xfer_path best_path(struct op *op) {
     struct transfer *transfer = transfer_of(op);
-    unsigned offered = (message_ticket(transfer->message)->address ? XFER_CMA : 0) |
+    unsigned offered = (message_send_ref(transfer->message)->address ? XFER_CMA : 0) |
                        (transfer->message->bits & WIRE_SHARED ? XFER_GPU_IPC | XFER_NIC : 0);
     return xfer_choose(op->peer, XFER_MESSAGE, &op->span, transfer->size, 1, offered);
 }
@@ -206,12 +207,12 @@ static void ask_for_help(struct op *op, union claims claims) {
     claims.serial = paths->next_serial;
     atomic_store_explicit(&slot_of(op)->pushed, 0, memory_order_relaxed);
     atomic_store_explicit(&slot_of(op)->claims, claims.word, memory_order_release);
-    struct control frame = {{message_ticket(transfer->message)->id, op->id, transfer->from,
+    struct control frame = {{message_send_ref(transfer->message)->id, op->id, transfer->from,
                              transfer->size, (uintptr_t)(op->span.base + transfer->at),
                              (uint64_t)slot << 16 | claims.serial}};
     /* Only requests that fit in the link use up a serial number, so a stale one cannot come round.
      */
-    paths->next_serial += peer_try_control(op->peer, FRAME_HELP, &frame);
+    paths->next_serial += peer_try_control(op->peer, FRAME_PUSH, &frame);
 }
 
 static void start_reading(struct op *op, bool with_help) {
@@ -253,7 +254,7 @@ static void start_streaming(struct op *op, bool may_take_over) {
     transfer->unanswered =
         transfer->hooks->whole && !may_take_over && !(message->bits & WIRE_ACK_ARRIVAL);
     peer_control(op->peer, FRAME_CTS,
-                 &(struct control){{message_ticket(message)->id, op->id, transfer->from,
+                 &(struct control){{message_send_ref(message)->id, op->id, transfer->from,
                                     transfer->size, transfer->unanswered, transfer->speculative}});
     transfer->landed_seen = op->peer->paths.landed;
     if (may_take_over)
@@ -293,7 +294,7 @@ static bool read_chunk(struct op *op) {
     if (withdrawal_pending(op->peer))
         return false;
     if (claim_front(op, &chunk)) {
-        uint64_t address = message_ticket(transfer->message)->address + transfer->from;
+        uint64_t address = message_send_ref(transfer->message)->address + transfer->from;
         if (!copy_chunk(op, false, op->span.base + transfer->at, address, transfer->size, chunk)) {
             /* A withdrawn buffer may be unmapped, which says nothing of the next one. */
             op->peer->paths.cannot_read = !withdrawal_pending(op->peer);
@@ -386,7 +387,7 @@ static void request_offer(struct op *op) {
     transfer->asked_at = transfer->landed;
     peer_control(
         op->peer, FRAME_OFFER_REQUEST,
-        &(struct control){{message_ticket(transfer->message)->id, op->id,
+        &(struct control){{message_send_ref(transfer->message)->id, op->id,
                            transfer->from + transfer->landed, transfer->size - transfer->landed}});
 }
 
@@ -484,15 +485,15 @@ void transfer_start(struct op *op, weft_message *message, uint64_t from, uint64_
     op->peer = peer;
     *transfer_of(op) = (struct transfer){
         .message = message, .hooks = hooks, .from = from, .at = at, .size = size, .slot = NO_SLOT};
-    message_ticket(message)->taker = op;
-    message_ticket(message)->prefetching = 0;
-    if (message_ticket(message)->address == OFFER_SPECULATIVE) {
+    message_send_ref(message)->taker = op;
+    message_send_ref(message)->prefetching = 0;
+    if (message_send_ref(message)->address == OFFER_SPECULATIVE) {
         transfer_of(op)->speculative = size == message->length;
-        message_ticket(message)->address = OFFER_NONE;
+        message_send_ref(message)->address = OFFER_NONE;
     }
     if (peer->status != WEFT_OK)
         conclude(op, peer->status);
-    else if (!message_ticket(message)->id)
+    else if (!message_send_ref(message)->id)
         conclude(op, WEFT_ERR_CANCELLED);
     else if (!size)
         conclude(op, WEFT_OK);
@@ -503,13 +504,13 @@ void transfer_start(struct op *op, weft_message *message, uint64_t from, uint64_
 }
 
 struct op *transfer_of_speculative(weft_peer *peer, uint64_t send_id) {
-    weft_message *message = map_get(&peer->tickets, send_id);
+    weft_message *message = map_get(&peer->send_refs, send_id);
     if (!message)
         return NULL;
-    struct ticket *ticket = message_ticket(message);
-    if (ticket->address == OFFER_SPECULATIVE)
-        ticket->address = OFFER_NONE; /* a receive that comes later has missed the start */
-    return ticket->taker && transfer_of(ticket->taker)->speculative ? ticket->taker : NULL;
+    struct send_ref *send_ref = message_send_ref(message);
+    if (send_ref->address == OFFER_SPECULATIVE)
+        send_ref->address = OFFER_NONE; /* a receive that comes later has missed the start */
+    return send_ref->taker && transfer_of(send_ref->taker)->speculative ? send_ref->taker : NULL;
 }
 
 void transfer_abort(struct op *op) {
@@ -520,7 +521,7 @@ void transfer_abort(struct op *op) {
 }
 
 void transfer_fail(struct op *op, weft_message *message, weft_status status) {
-    if (status == WEFT_ERR_CANCELLED && !message_ticket(message)->id)
+    if (status == WEFT_ERR_CANCELLED && !message_send_ref(message)->id)
         op_fail(op, status, "%s withdrew the message before it had arrived", message->source->name);
     else if (status == WEFT_ERR_NO_MEMORY)
         op_fail(op, status, "out of memory for a receive from %s", message->source->name);
@@ -528,7 +529,7 @@ void transfer_fail(struct op *op, weft_message *message, weft_status status) {
         op_fail_early(op, status, "the receive from", message->source);
 }
 
-void transfer_on_helped(weft_peer *peer, const struct control *frame) {
+void transfer_on_pushed(weft_peer *peer, const struct control *frame) {
     struct op *op = op_find(peer, frame->words[0]);
     if (op && op->class == &transfer_class && transfer_of(op)->phase == AWAITING_HELP)
         finish_reading(op);

@@ -17,7 +17,7 @@ struct transfer_hooks {
     /* The bytes are in place. `answered` says that the sender has ended by itself. */
     void (*done)(struct op *op, weft_message *message, uint64_t size, bool answered);
     /* It has stopped, and no one will write to the buffer. WEFT_ERR_CANCELLED with a message whose
-     * ticket is void means that the sender withdrew. The hook must end the op. */
+     * send_ref is cleared means that the sender withdrew. The hook must end the op. */
     void (*stopped)(struct op *op, weft_message *message, weft_status status);
     bool whole; /* no later transfer of this message will follow */
 };
@@ -27,13 +27,13 @@ void transfer_start(struct op *op, weft_message *message, uint64_t from, uint64_
                     const struct transfer_hooks *hooks);
 /* The sender has withdrawn the message. */
 void transfer_abort(struct op *op);
-/* For stopped(): ends the op with the right sentence. */
+/* For stopped(): ends the op with the right error string. */
 void transfer_fail(struct op *op, weft_message *message, weft_status status);
 void transfer_on_offer(weft_peer *peer, uint64_t head, struct cursor frame);
 /* The receive for a piece of a speculative body, or NULL if the piece is to be dropped. */
 struct op *transfer_of_speculative(weft_peer *peer, uint64_t send_id);
-void transfer_on_helped(weft_peer *peer, const struct control *frame);
+void transfer_on_pushed(weft_peer *peer, const struct control *frame);
 
 /* The sender's part of a transfer by CMA: writes one chunk. Returns whether to call it again. */
-bool transfer_help(struct op *send, uint64_t slot_and_serial, uint64_t receive_id, uint64_t to,
-                   char *from, uint64_t size);
+bool transfer_push_chunk(struct op *send, uint64_t slot_and_serial, uint64_t receive_id,
+                         uint64_t to, char *from, uint64_t size);

@@ -14,13 +14,14 @@
 #include "proto/xfer/xfer.h"
 
 enum {
-    STRETCHED_BODY_MAX = 96, /* by wire_cost(), no dearer than the ticket that would replace it */
-    PUSH_MAX = 1 << 20,      /* bytes of one body in one turn */
+    /* By wire_cost(), no dearer than the send_ref that would replace it */
+    HEADER_CREDIT_BODY_MAX = 96,
+    PUSH_MAX = 1 << 20, /* bytes of one body in one turn */
     SPECULATIVE_MAX = 1 << 20,
     SPECULATION_PAUSE = 32,
 };
 
-enum phase { QUEUED, RTS_SENT, STREAMING, HELPING, PREFETCHING };
+enum phase { QUEUED, RTS_SENT, STREAMING, PUSHING_CHUNKS, PREFETCHING };
 
 struct send {
     enum phase phase;
@@ -33,7 +34,7 @@ struct send {
     /* The part of the body that the receiver has asked for. */
     bool unanswered;
     uint64_t receive_id, from, size, sent;
-    uint64_t address, slot_and_serial; /* of a FRAME_HELP */
+    uint64_t address, slot_and_serial; /* of a FRAME_PUSH */
     struct rdma_offer offer;           /* for the envelope */
 };
 
@@ -47,14 +48,14 @@ static struct send *send_of(struct op *op) {
 static ALWAYS_INLINE bool send_plain(weft_peer *to, uint64_t limit, unsigned bits, uint32_t space,
                                      uint64_t tag, uint64_t data, const void *body,
                                      uint64_t length) {
-    struct outbox *out = &to->out[bits & WIRE_LANE];
+    struct outbox *out = &to->out[bits & WIRE_CHANNEL];
     if (UNLIKELY(length >= limit || out->credit < wire_cost(0, length) || !list_empty(&out->queue)))
         return false;
     struct link *link = to->link;
     uint64_t head = wire_head(FRAME_MESSAGE, bits, 0, space);
-    if (bits == (LANE_TAG | WIRE_DATA) && !(space | data >> 32)) {
+    if (bits == (CHANNEL_TAG | WIRE_DATA) && !(space | data >> 32)) {
         head = wire_head(FRAME_BRIEF, 0, 0, data);
-        bits = LANE_TAG;
+        bits = CHANNEL_TAG;
     }
     if (UNLIKELY(bits & WIRE_DATA)) {
         uint64_t *words = link->ops->reserve(link, 24 + length);
@@ -85,8 +86,8 @@ static ALWAYS_INLINE bool send_at_once(weft_peer *to, unsigned bits, uint32_t sp
  */
 static bool goes_speculatively(struct op *op) {
     const struct link *link = op->peer->link;
-    return op->lane == LANE_TEAM && !link_has(link, LINK_CMA | LINK_RDMA) && !op->span.layout &&
-           op->span.length <= SPECULATIVE_MAX && !op->peer->speculation_pause;
+    return op->channel == CHANNEL_TEAM && !link_has(link, LINK_CMA | LINK_RDMA) &&
+           !op->span.layout && op->span.length <= SPECULATIVE_MAX && !op->peer->speculation_pause;
 }
 
 static uint64_t offer(struct op *op) {
@@ -165,7 +166,7 @@ static uint64_t bytes_carried(struct op *op, unsigned bits) {
 
 /* Picks the form of the message, and the credit to pay with. NULL if there is not enough. */
 static int64_t *choose_credit(struct op *op, unsigned *bits) {
-    struct outbox *out = &op->peer->out[op->lane];
+    struct outbox *out = &op->peer->out[op->channel];
     *bits = send_of(op)->bits;
     if (span_device(&op->span) && !op->span.shape && link_has(op->peer->link, LINK_CMA))
         *bits |= WIRE_SHARED;
@@ -173,11 +174,11 @@ static int64_t *choose_credit(struct op *op, unsigned *bits) {
         *bits |= WIRE_REMOTE | (nic_may_read(op) ? WIRE_SHARED : 0);
     if (out->credit >= wire_cost(*bits, bytes_carried(op, *bits)))
         return &out->credit;
-    *bits |= WIRE_STRETCHED | (op->span.length > STRETCHED_BODY_MAX ? WIRE_REMOTE : 0);
-    if (out->stretch >= wire_cost(*bits, bytes_carried(op, *bits)))
-        return &out->stretch;
+    *bits |= WIRE_HEADER_CREDIT | (op->span.length > HEADER_CREDIT_BODY_MAX ? WIRE_REMOTE : 0);
+    if (out->header_credit >= wire_cost(*bits, bytes_carried(op, *bits)))
+        return &out->header_credit;
     if (!out->asked) {
-        peer_control(op->peer, FRAME_STARVED, &(struct control){{op->lane}});
+        peer_control(op->peer, FRAME_STARVED, &(struct control){{op->channel}});
         credits_request_review(&op->worker->credits); /* the peer may be waiting for ours */
         op->peer->credit_stalls++;
     }
@@ -221,7 +222,7 @@ static bool send_envelope(struct op *op, bool must_finish) {
     struct link *link = op->peer->link;
     size_t size = 16 + (bits & WIRE_DATA ? 8 : 0) + (bits & WIRE_NUMBERED ? 8 : 0) +
                   (bits & WIRE_REMOTE ? 16 : 0) + bytes_carried(op, bits);
-    op->peer->out[op->lane].asked = false;
+    op->peer->out[op->channel].asked = false;
     if (!(bits & WIRE_REMOTE) && !span_fetch(&op->span)) {
         op_finish(op); /* which tells of the failure */
         return true;
@@ -245,9 +246,9 @@ static bool send_envelope(struct op *op, bool must_finish) {
     if (UNLIKELY(op->worker->tracer) && must_finish) /* which is only now sure to have gone */
         tracer_sent(op, send_of(op)->tag);
     int64_t cost = wire_cost(bits, bytes_carried(op, bits));
-    struct traffic *sent = &op->peer->out[op->lane].sent;
+    struct traffic *sent = &op->peer->out[op->channel].sent;
     *credit -= cost;
-    traffic_correct(sent, bytes_carried(op, 0), bits & WIRE_STRETCHED ? 0 : cost);
+    traffic_correct(sent, bytes_carried(op, 0), bits & WIRE_HEADER_CREDIT ? 0 : cost);
     sent->messages++;
     list_remove(&op->node);
     send_of(op)->phase = RTS_SENT;
@@ -265,10 +266,10 @@ static bool send_envelope(struct op *op, bool must_finish) {
     return true;
 }
 
-static bool help(struct op *op) {
+static bool push_chunk(struct op *op) {
     struct send *send = send_of(op);
-    if (transfer_help(op, send->slot_and_serial, send->receive_id, send->address,
-                      op->span.base + send->from, send->size))
+    if (transfer_push_chunk(op, send->slot_and_serial, send->receive_id, send->address,
+                            op->span.base + send->from, send->size))
         return false;
     list_remove(&op->node);
     send->phase = RTS_SENT;
@@ -313,7 +314,7 @@ static bool push(struct op *op) {
     case PREFETCHING:
         return send_prefetched(op);
     default:
-        return help(op);
+        return push_chunk(op);
     }
 }
 
@@ -363,7 +364,7 @@ static struct send *serve(weft_peer *peer, const struct control *frame, enum pha
         return NULL;
     struct send *send = send_of(op);
     if (frame->words[2] > op->span.length || frame->words[3] > op->span.length - frame->words[2] ||
-        (phase == HELPING && (!send->exposed || op->span.layout)) ||
+        (phase == PUSHING_CHUNKS && (!send->exposed || op->span.layout)) ||
         (phase == PREFETCHING && (!frame->words[3] || frame->words[3] > peer->eager_max))) {
         peer_break(peer, "it asked for bytes that the message does not have");
         return NULL;
@@ -388,8 +389,8 @@ void send_on_cts(weft_peer *peer, const struct control *frame) {
     }
 }
 
-void send_on_help(weft_peer *peer, const struct control *frame) {
-    struct send *send = serve(peer, frame, HELPING);
+void send_on_push(weft_peer *peer, const struct control *frame) {
+    struct send *send = serve(peer, frame, PUSHING_CHUNKS);
     if (send) {
         send->address = frame->words[4];
         send->slot_and_serial = frame->words[5];
@@ -417,17 +418,17 @@ void send_on_offer_request(weft_peer *peer, const struct control *frame) {
     peer_send_frame(peer, &answer, sizeof answer, false);
 }
 
-static unsigned wire_bits(enum lane lane, uint64_t flags) {
+static unsigned wire_bits(enum channel channel, uint64_t flags) {
     unsigned answer = flags & WEFT_MATCHED     ? WIRE_ACK_MATCH
                       : flags & WEFT_DELIVERED ? WIRE_ACK_ARRIVAL
                                                : 0;
-    return lane | answer | (flags & WEFT_HAS_DATA ? WIRE_DATA : 0);
+    return channel | answer | (flags & WEFT_HAS_DATA ? WIRE_DATA : 0);
 }
 
-static weft_status post(weft_peer *to, enum lane lane, const weft_send_args *args,
+static weft_status post(weft_peer *to, enum channel channel, const weft_send_args *args,
                         const struct span *span, weft_op *public) {
-    static const char *const names[LANES] = {"send", "am send", "stream send", "step: send"};
-    unsigned bits = wire_bits(lane, args->flags);
+    static const char *const names[CHANNELS] = {"send", "am send", "stream send", "step: send"};
+    unsigned bits = wire_bits(channel, args->flags);
     bool plain =
         !span->layout && !args->header_length && !(bits & WIRE_NUMBERED) && !to->worker->tracer;
     if (plain &&
@@ -437,7 +438,7 @@ static weft_status post(weft_peer *to, enum lane lane, const weft_send_args *arg
     weft_op own;
     struct op *op = op_begin(op_or(public, &own), to->worker, &send_class, OP_INTERNAL);
     op->peer = to;
-    op->lane = (uint8_t)lane;
+    op->channel = (uint8_t)channel;
     op->space = args->space;
     op->span = *span;
     bool now = args->flags & WEFT_NOW;
@@ -456,9 +457,9 @@ static weft_status post(weft_peer *to, enum lane lane, const weft_send_args *arg
     send->header_length = args->header_length;
     send->exposed = false;
     send->exposure = NULL;
-    trace_op(op, names[lane], to, args->tag);
+    trace_op(op, names[channel], to, args->tag);
     peer_connect(to);
-    struct list *queue = &to->out[lane].queue;
+    struct list *queue = &to->out[channel].queue;
     if (to->status < WEFT_OK) {
         op_fail_early(op, to->status, "the send to", to);
     } else if (to->status != WEFT_OK || !list_empty(queue) || !send_envelope(op, now)) {
@@ -471,36 +472,36 @@ static weft_status post(weft_peer *to, enum lane lane, const weft_send_args *arg
 
 void send_notice(struct op *op, uint64_t id, const void *header, uint32_t length) {
     weft_peer *to = op->peer;
-    struct list *queue = &to->out[LANE_AM].queue;
+    struct list *queue = &to->out[CHANNEL_AM].queue;
     op_unnumber(op);
     op->class = &send_class;
-    op->lane = LANE_AM;
+    op->channel = CHANNEL_AM;
     op->space = 0;
     span_contiguous(&op->span, "", 0);
     *send_of(op) = (struct send){
-        .phase = QUEUED, .bits = LANE_AM, .tag = id, .header = header, .header_length = length};
+        .phase = QUEUED, .bits = CHANNEL_AM, .tag = id, .header = header, .header_length = length};
     if (to->status != WEFT_OK || !list_empty(queue) || !send_envelope(op, false))
         peer_enqueue(to, queue, op);
 }
 
-weft_status team_lane_send(weft_peer *to, const weft_send_args *args, weft_op *op) {
+weft_status team_channel_send(weft_peer *to, const weft_send_args *args, weft_op *op) {
     struct span span = {
         .base = args->buffer.base, .length = args->buffer.length, .layout = args->buffer.layout};
-    return post(to, LANE_TEAM, args, &span, op);
+    return post(to, CHANNEL_TEAM, args, &span, op);
 }
 
-static weft_status check_send(const char *call, enum lane lane, const weft_send_args *args) {
+static weft_status check_send(const char *call, enum channel channel, const weft_send_args *args) {
     if ((args->flags & WEFT_NOW) && (args->flags & (WEFT_DELIVERED | WEFT_MATCHED)))
         return error_set(WEFT_ERR_INVALID,
                          "%s: WEFT_NOW cannot wait for WEFT_DELIVERED or WEFT_MATCHED", call);
-    if (args->header_length > (lane == LANE_AM ? WEFT_MAX_HEADER : 0))
+    if (args->header_length > (channel == CHANNEL_AM ? WEFT_MAX_HEADER : 0))
         return error_set(WEFT_ERR_INVALID,
                          "%s: the header has %" PRIu32 " bytes; active messages take up to %d, "
                          "and other messages none",
                          call, args->header_length, WEFT_MAX_HEADER);
     if (args->header_length && !args->header)
         return error_null(call, "header");
-    if (lane != LANE_TAG && args->space)
+    if (channel != CHANNEL_TAG && args->space)
         return error_set(WEFT_ERR_INVALID, "%s: only tagged messages have a space", call);
     weft_status status =
         args->header_length ? device_refuse(call, "header", args->header) : WEFT_OK;
@@ -509,14 +510,14 @@ static weft_status check_send(const char *call, enum lane lane, const weft_send_
 
 struct later_send {
     weft_peer *to;
-    enum lane lane;
+    enum channel channel;
     weft_send_args args;
     struct span span;
 };
 
 static weft_status start_later(void *args, weft_op *op) {
     struct later_send *later = args;
-    return post(later->to, later->lane, &later->args, &later->span, op);
+    return post(later->to, later->channel, &later->args, &later->span, op);
 }
 
 /* For a pending send: whether its envelope or its body has yet to reach the link. */
@@ -525,10 +526,10 @@ static bool needs_progress(struct op *op) {
 }
 
 /* Checks the arguments, takes the worker, and may block. */
-static weft_status send_public(const char *call, weft_peer *to, enum lane lane,
+static weft_status send_public(const char *call, weft_peer *to, enum channel channel,
                                const weft_send_args *args, weft_op *op) {
     uint64_t flags =
-        WEFT_NOW | WEFT_DELIVERED | WEFT_MATCHED | (lane == LANE_STREAM ? 0 : WEFT_HAS_DATA);
+        WEFT_NOW | WEFT_DELIVERED | WEFT_MATCHED | (channel == CHANNEL_STREAM ? 0 : WEFT_HAS_DATA);
     if (!to || !args)
         return op_settle(op, error_null(call, to ? "argument struct" : "peer"));
     weft_send_args copy;
@@ -538,21 +539,21 @@ static weft_status send_public(const char *call, weft_peer *to, enum lane lane,
         status = args_read(call, &copy, sizeof copy, args, flags);
         args = &copy;
     }
-    if (status != WEFT_OK || (status = check_send(call, lane, args)) != WEFT_OK ||
+    if (status != WEFT_OK || (status = check_send(call, channel, args)) != WEFT_OK ||
         (status = span_init(&span, call, &args->buffer, SPAN_READ)) != WEFT_OK)
         return op_settle(op, status);
     static const struct ordered_verb verb = {.start = start_later};
     if (UNLIKELY(args->buffer.stream))
         return ordered_post(to->worker, to, args->buffer.stream, &verb,
-                            &(struct later_send){to, lane, *args, span}, sizeof(struct later_send),
-                            op);
+                            &(struct later_send){to, channel, *args, span},
+                            sizeof(struct later_send), op);
     weft_worker *worker = peer_enter(to);
     if (UNLIKELY(!worker))
         return op_settle(op, peer_retired_error());
     weft_op own;
     op = op_or(op, &own);
     peer_set_urgent(to, op == &own);
-    status = op_for_user(op, post(to, lane, args, &span, op));
+    status = op_for_user(op, post(to, channel, args, &span, op));
     peer_set_urgent(to, false);
     if (status == WEFT_PENDING && worker->background && needs_progress((struct op *)op))
         background_add((struct op *)op);
@@ -561,19 +562,19 @@ static weft_status send_public(const char *call, weft_peer *to, enum lane lane,
 }
 
 static NOINLINE weft_status send_slowly(weft_peer *to, const void *buffer, uint64_t length,
-                                        uint64_t tag, weft_op *op, enum lane lane) {
+                                        uint64_t tag, weft_op *op, enum channel channel) {
     static const char *const calls[] = {"weft_send", "weft_am_send", "weft_stream_send"};
     weft_send_args args = {.size = sizeof args, .tag = tag};
     args.buffer.base = (void *)buffer;
     args.buffer.length = length;
-    return send_public(calls[lane], to, lane, &args, op);
+    return send_public(calls[channel], to, channel, &args, op);
 }
 
 static ALWAYS_INLINE weft_status send_short(weft_peer *to, const void *buffer, uint64_t length,
-                                            uint64_t tag, weft_op *op, enum lane lane) {
+                                            uint64_t tag, weft_op *op, enum channel channel) {
     if (UNLIKELY(!peer_is_unguarded(to) || !buffer || device_suspected() ||
-                 !send_at_once(to, lane, 0, tag, 0, buffer, length)))
-        return send_slowly(to, buffer, length, tag, op, lane);
+                 !send_at_once(to, channel, 0, tag, 0, buffer, length)))
+        return send_slowly(to, buffer, length, tag, op, channel);
     if (op)
         op->status = WEFT_OK;
     return WEFT_OK;
@@ -581,35 +582,35 @@ static ALWAYS_INLINE weft_status send_short(weft_peer *to, const void *buffer, u
 
 weft_status weft_send(weft_peer *to, const void *buffer, uint64_t length, uint64_t tag,
                       weft_op *op) {
-    return send_short(to, buffer, length, tag, op, LANE_TAG);
+    return send_short(to, buffer, length, tag, op, CHANNEL_TAG);
 }
 
 weft_status weft_am_send(weft_peer *to, uint64_t id, const void *buffer, uint64_t length,
                          weft_op *op) {
-    return send_short(to, buffer, length, id, op, LANE_AM);
+    return send_short(to, buffer, length, id, op, CHANNEL_AM);
 }
 
 weft_status weft_stream_send(weft_peer *to, const void *buffer, uint64_t length, weft_op *op) {
-    return send_short(to, buffer, length, 0, op, LANE_STREAM);
+    return send_short(to, buffer, length, 0, op, CHANNEL_STREAM);
 }
 
 weft_status weft_send_with(weft_peer *to, const weft_send_args *args, weft_op *op) {
     if (UNLIKELY(!peer_is_unguarded(to) || !args || args->size != sizeof *args ||
                  ((args->flags & ~(WEFT_NOW | WEFT_HAS_DATA)) | args->header_length) ||
                  !buffer_is_plain(&args->buffer) ||
-                 !send_at_once(to, args->flags & WEFT_HAS_DATA ? LANE_TAG | WIRE_DATA : LANE_TAG,
-                               args->space, args->tag, args->data, args->buffer.base,
-                               args->buffer.length)))
-        return send_public(__func__, to, LANE_TAG, args, op);
+                 !send_at_once(
+                     to, args->flags & WEFT_HAS_DATA ? CHANNEL_TAG | WIRE_DATA : CHANNEL_TAG,
+                     args->space, args->tag, args->data, args->buffer.base, args->buffer.length)))
+        return send_public(__func__, to, CHANNEL_TAG, args, op);
     if (op)
         op->status = WEFT_OK;
     return WEFT_OK;
 }
 
 weft_status weft_am_send_with(weft_peer *to, const weft_send_args *args, weft_op *op) {
-    return send_public(__func__, to, LANE_AM, args, op);
+    return send_public(__func__, to, CHANNEL_AM, args, op);
 }
 
 weft_status weft_stream_send_with(weft_peer *to, const weft_send_args *args, weft_op *op) {
-    return send_public(__func__, to, LANE_STREAM, args, op);
+    return send_public(__func__, to, CHANNEL_STREAM, args, op);
 }

@@ -12,6 +12,6 @@ void send_on_ack(weft_peer *peer, const struct control *frame);
 void send_on_prefetch(weft_peer *peer, const struct control *frame);
 void send_on_cts(weft_peer *peer, const struct control *frame);
 void send_on_offer_request(weft_peer *peer, const struct control *frame);
-void send_on_help(weft_peer *peer, const struct control *frame);
+void send_on_push(weft_peer *peer, const struct control *frame);
 /* False if the op is no send. */
 bool send_tag(struct op *op, uint64_t *tag);

@@ -60,7 +60,7 @@ static void on_fetched(struct op *op, weft_message *message, uint64_t size, bool
  * taken, the receive fails, to mark the gap. */
 static void on_stopped(struct op *op, weft_message *message, weft_status status) {
     weft_peer *peer = op->peer;
-    bool withdrawn = peer->status == WEFT_OK && !message_ticket(message)->id;
+    bool withdrawn = peer->status == WEFT_OK && !message_send_ref(message)->id;
     bool traceless = withdrawn && !message->tag;
     if (!traceless)
         transfer_fail(op, message, status);
@@ -79,14 +79,14 @@ static void serve(weft_peer *peer) {
         weft_message *message =
             list_empty(&peer->stream_messages) ? NULL : message_of(peer->stream_messages.next);
         bool remote = message && (message->bits & WIRE_REMOTE);
-        if (remote && message_ticket(message)->taker)
+        if (remote && message_send_ref(message)->taker)
             return;
         if (op->length == op->span.length ||
             (satisfied(op) && (!message || remote || (op->mask & WEFT_ONE_SEND)))) {
             op_finish(op);
             continue;
         }
-        if (!message || (remote && (op->mask & WEFT_NOW) && message_ticket(message)->id))
+        if (!message || (remote && (op->mask & WEFT_NOW) && message_send_ref(message)->id))
             return;
         uint64_t size = min_u64(message->length - message->tag, op->span.length - op->length);
         if (remote) {
@@ -156,9 +156,9 @@ static bool available(weft_peer *peer, uint64_t wanted) {
     LIST_EACH (node, &peer->stream_messages) {
         weft_message *message = message_of(node);
         if (message->bits & WIRE_REMOTE) {
-            if (message_ticket(message)->taker || !list_empty(&peer->stream_receives))
+            if (message_send_ref(message)->taker || !list_empty(&peer->stream_receives))
                 return false;
-            if (found >= wanted || !message_ticket(message)->id)
+            if (found >= wanted || !message_send_ref(message)->id)
                 return true; /* the receive fails at the gap that a withdrawn send has left */
             prefetch_next(message);
             return false;

@@ -1,4 +1,4 @@
-/* Byte streams: messages on a lane of their own, whose boundaries the receiver ignores. */
+/* Byte streams: messages on a channel of their own, whose boundaries the receiver ignores. */
 #pragma once
 
 #include "proto/msg/message.h"

@@ -48,7 +48,7 @@ void access_refuse(struct op *op, struct refused refused) {
     static const char *const names[] = {"a put", "a get", "an atomic", "an earlier access"};
     const struct access *access = access_of(op);
     char what[96];
-    char text[sizeof op->sentence];
+    char text[sizeof op->error_string];
     if (access->batch || access->kind == ACCESS_FLUSH)
         (void)snprintf(what, sizeof what, "%s%s", names[access->kind],
                        access->batch ? " of a batch" : "");
@@ -330,7 +330,7 @@ weft_status access_set(struct access *access, const char *call, uint64_t flags,
 /* For WEFT_AFTER_SENDS. Messages are frames too, so they count as a request without an answer. */
 static NOINLINE void fence_sends(struct rma *rma) {
     uint64_t sends = 0;
-    for (int lane = 0; lane < LANES; lane++)
+    for (int lane = 0; lane < CHANNELS; lane++)
         sends += rma->peer->out[lane].sent.messages;
     if (sends != rma->sends_followed) {
         rma->sends_followed = sends;

@@ -174,7 +174,7 @@ static void withdraw_all(struct op *op, weft_status status) {
         /* A part that failed has taken news that no later flush would have. */
         if (ended < WEFT_OK) {
             status = ended;
-            why = part->sentence;
+            why = part->error_string;
         }
         op_cancel(&flushes->parts[i]);
     }

@@ -365,7 +365,7 @@ bool rma_copy_between_devices(struct op *op, uint64_t key, const struct mapping 
 
 /* Whether a put or get can go that way now. If not, a later one may. */
 bool nic_access_suits(struct op *op, const struct piece *piece);
-/* Whether an atomic can: WEFT_OK, WEFT_AGAIN, or an error with its sentence. */
+/* Whether an atomic can: WEFT_OK, WEFT_AGAIN, or an error with its string. */
 weft_status nic_atomic_check(struct op *op);
 /* Right after either, for an op that is in no queue. */
 void nic_access_start(struct op *op);

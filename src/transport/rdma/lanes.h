@@ -170,13 +170,13 @@ struct rdma_request {
 };
 
 /* Queues a read or write of the first of `*size` bytes on the lane that would end it soonest, and
- * says how many. WEFT_AGAIN while there is no room; an error has a sentence. */
+ * says how many. WEFT_AGAIN while there is no room; an error has its string. */
 weft_status rdma_queue_copy(struct rdma_lanes *lanes, const struct rdma_request *request,
                             const struct rdma_target *target, uint64_t *size);
 /* Atomics take the first lane, and so keep their order. WEFT_OK if it is ready for them, WEFT_AGAIN
- * while it is wired up, or WEFT_ERR_UNSUPPORTED with no sentence. */
+ * while it is wired up, or WEFT_ERR_UNSUPPORTED with no error string. */
 weft_status rdma_atomics_ready(struct rdma_lanes *lanes);
-/* WEFT_OK if an atomic can be queued now, WEFT_AGAIN, or an error with a sentence. */
+/* WEFT_OK if an atomic can be queued now, WEFT_AGAIN, or an error with its string. */
 weft_status rdma_atomics_room(struct rdma_lanes *lanes);
 /* Right after that. Adds `operand`, or swaps it in if there is a `compare`. The old value goes to
  * the request's `local`, unless that is NULL. False without memory. */

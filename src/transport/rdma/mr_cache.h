@@ -44,13 +44,13 @@ void mr_cache_close(struct mr_cache *cache);
 /* Lets go of what belongs to regions that have closed. */
 void mr_cache_sweep(struct mr_cache *cache);
 
-/* An MR with at least these bytes and these rights, or NULL with a sentence. */
+/* An MR with at least these bytes and these rights, or NULL with an error string. */
 struct mr *mr_acquire(struct mr_cache *cache, const void *bytes, size_t size, unsigned access);
-/* The same, but only inside a region. It has no sentence. */
+/* The same, but only inside a region. It has no error string. */
 struct mr *mr_acquire_in_region(struct mr_cache *cache, const void *start, size_t size,
                                 unsigned access);
 void mr_release(struct mr *mr);
 /* Registers a region for peers, with its rights. WEFT_ERR_DENIED if there is none with that key.
- * Other errors have a sentence. */
+ * Other errors have their strings. */
 weft_status mr_export_region(struct mr_cache *cache, uint64_t key,
                              struct rdma_remote_region *remote);

@@ -1,4 +1,4 @@
-/* Flow control: the budget for unmatched messages, its stretch by headers, its hard limit and its
+/* Flow control: the budget for unmatched messages, the credit for headers, its hard limit and its
  * growth. */
 #include "core/context.h"
 #include "core/peer.h"

@@ -8,14 +8,14 @@ static const char *const networks[] = {"sim", "tcp"};
 
 static struct post *team_send(uint64_t size, uint64_t tag) {
     struct post *post = post_for_send(size, tag);
-    post->posted = team_lane_send(
+    post->posted = team_channel_send(
         a.b, WEFT_ARGS(weft_send_args, .buffer = buffer_of(post), .tag = tag), &post->op);
     return post;
 }
 
 static struct post *team_recv(uint64_t capacity, uint64_t tag) {
     struct post *post = post_for_recv(capacity);
-    post->posted = team_lane_recv(
+    post->posted = team_channel_recv(
         b.worker, WEFT_ARGS(weft_recv_args, .buffer = buffer_of(post), .source = b.a, .tag = tag),
         &post->op);
     return post;

@@ -516,7 +516,7 @@ TEST(a_burst_shares_packets_and_needs_no_further_call) {
     for (uint64_t *numbers = test_alloc(8 * COUNT); sent < COUNT; sent++) {
         numbers[sent] = sent;
         assert_true(weft_send(peer, &numbers[sent], 8, 1, &ops[sent]) >= WEFT_OK);
-        if (!list_empty(&peer->out[LANE_TAG].queue))
+        if (!list_empty(&peer->out[CHANNEL_TAG].queue))
             break; /* the window is full */
     }
     for (uint64_t i = 0, got; i < sent; i++) {
