@@ -5,12 +5,13 @@
 
 #include "core/peer.h"
 
-enum { SLOT = (sizeof(weft_peer) + 63) / 64 * 64, FIRST_SLOTS = 256 };
+enum { SLOT = (sizeof(weft_peer) + 63) / 64 * 64, FIRST_SLOTS = 2048 };
 
 /* The first word of a slot is 0 only if the slot is retired, or has never been used. */
 _Static_assert(offsetof(weft_peer, worker) == 0, "a peer begins with its worker");
 
-/* A mapping, of which this takes the first slot. Each is twice as large as the last. */
+/* A mapping, of which this takes the first slot. Each is twice as large as the last, and only the
+ * slots that have been used take memory. */
 struct peer_chunk {
     size_t slots;
     struct peer_chunk *older;
