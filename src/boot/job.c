@@ -12,32 +12,8 @@
 
 #include "base/clock.h"
 #include "base/error.h"
-#include "base/log.h"
 
 enum { SIZE_MOST = 1 << 24, RANKS_NAMED = 8 };
-
-weft_status job_find(const struct settings *settings, struct cm *cm, const struct modex_entry *mine,
-                     struct job *job) {
-    *job = (struct job){.settings = settings,
-                        .cm = cm,
-                        .mine = *mine,
-                        .deadline = clock_after(clock_now(), settings->join_ns)};
-    const struct boot_method *method = launcher_find(settings);
-    if (method) {
-        weft_status status = method->gather(job);
-        if (status == WEFT_OK) {
-            log_line(LOG_INFO, "joined as rank %d of %d by %s", job->rank, job->size, method->name);
-        } else {
-            free(job->modex_entries);
-            job->modex_entries = NULL;
-        }
-        return status;
-    }
-    if (settings->meet)
-        return error_set(WEFT_ERR_INVALID, "WEFT_MEET is set, but WEFT_RANK and WEFT_SIZE are not; "
-                                           "set all three, or none to run alone");
-    return job_place(job, "the rank", 0, "the size", 1);
-}
 
 weft_status job_place(struct job *job, const char *rank_name, long rank, const char *size_name,
                       long size) {

@@ -37,11 +37,8 @@ extern const struct boot_method boot_by_settings, boot_by_torchrun, boot_by_pmix
 extern const struct boot_method boot_by_open_mpi_numbers, boot_by_pmi_numbers,
     boot_by_slurm_numbers;
 
-/* The method of the innermost launcher, or NULL if none has started the process. */
-const struct boot_method *launcher_find(const struct settings *settings);
-
-/* Uses that method, or else makes a job of one. On WEFT_OK the caller frees `job->modex_entries`.
- */
+/* Uses the method of the innermost launcher, or else makes a job of one. On WEFT_OK the caller
+ * frees `job->modex_entries`. */
 weft_status job_find(const struct settings *settings, struct cm *cm, const struct modex_entry *mine,
                      struct job *job);
 

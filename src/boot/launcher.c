@@ -5,6 +5,9 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/log.h"
 #include "base/process.h"
 #include "boot/job.h"
 
@@ -207,7 +210,8 @@ static enum launcher innermost(unsigned set) {
     return first_of(set);
 }
 
-const struct boot_method *launcher_find(const struct settings *settings) {
+/* NULL if no launcher has started the process. */
+static const struct boot_method *launcher_find(const struct settings *settings) {
     if (placed_by_program(settings))
         return &boot_by_settings;
     unsigned set = 0;
@@ -217,4 +221,27 @@ const struct boot_method *launcher_find(const struct settings *settings) {
         return NULL;
     bool several = set & (set - 1);
     return launchers[several ? innermost(set) : (enum launcher)__builtin_ctz(set)].method;
+}
+
+weft_status job_find(const struct settings *settings, struct cm *cm, const struct modex_entry *mine,
+                     struct job *job) {
+    *job = (struct job){.settings = settings,
+                        .cm = cm,
+                        .mine = *mine,
+                        .deadline = clock_after(clock_now(), settings->join_ns)};
+    const struct boot_method *method = launcher_find(settings);
+    if (method) {
+        weft_status status = method->gather(job);
+        if (status == WEFT_OK) {
+            log_line(LOG_INFO, "joined as rank %d of %d by %s", job->rank, job->size, method->name);
+        } else {
+            free(job->modex_entries);
+            job->modex_entries = NULL;
+        }
+        return status;
+    }
+    if (settings->meet)
+        return error_set(WEFT_ERR_INVALID, "WEFT_MEET is set, but WEFT_RANK and WEFT_SIZE are not; "
+                                           "set all three, or none to run alone");
+    return job_place(job, "the rank", 0, "the size", 1);
 }

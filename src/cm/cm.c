@@ -113,7 +113,7 @@ weft_status cm_open(const struct settings *settings, struct cm **opened) {
     if (!cm)
         return error_no_memory("a connection manager");
     cm->settings = settings;
-    cm->spare_fd = cm->inquiries.socket = -1;
+    cm->spare_fd = cm->debug_socket.socket = -1;
     cm->local_socket.socket = cm->tcp_socket.socket = -1;
     clock_condition_init(&cm->changed);
     accept_queues_init(cm);
@@ -121,7 +121,7 @@ weft_status cm_open(const struct settings *settings, struct cm **opened) {
     if (status == WEFT_OK) {
         loop_lock(&cm->loop);
         status = set_up(cm);
-        inquiries_open(cm);
+        debug_socket_open(cm);
         loop_unlock(&cm->loop);
     }
     if (status == WEFT_OK)
@@ -135,7 +135,7 @@ void cm_close(struct cm *cm) {
     loop_halt(&cm->loop);
     listen_socket_close(&cm->local_socket);
     listen_socket_close(&cm->tcp_socket);
-    inquiries_close(cm);
+    debug_socket_close(cm);
     loop_close(&cm->loop);
     fd_close(&cm->spare_fd);
     for (size_t i = 0; i < cm->offers.capacity; i++)
@@ -198,16 +198,4 @@ void cm_mark_on_exit(struct cm *cm, _Atomic uint32_t *word) {
 int cm_offered(const struct cm *cm, uint64_t token) {
     const int *offer = map_get(&cm->offers, token);
     return offer ? *offer : -1;
-}
-
-bool cm_short_of(struct cm *cm, int error) {
-    bool of_fds = error == EMFILE || error == ENFILE;
-    if (!of_fds && error != ENOMEM && error != ENOBUFS && error != ENOSPC)
-        return false;
-    if (!cm->warned_of_shortage)
-        log_line(LOG_WARN, "out of %s: new connections wait until some are free%s",
-                 of_fds ? "file descriptors" : "memory or socket buffers",
-                 of_fds ? "; raise ulimit -n" : "");
-    cm->warned_of_shortage = true;
-    return true;
 }

@@ -24,7 +24,7 @@
 enum {
     DEBUG_QUERY_VERSION = 1,
     CONTEXTS_MAX = 64,
-    QUEUED_MAX = 8, /* inquiries for a worker that makes no progress, each with a descriptor */
+    QUEUED_MAX = 8, /* debug_socket for a worker that makes no progress, each with a descriptor */
     PACKET_MAX = 2048,
     READER_PATIENCE_MS = 250
 };
@@ -80,7 +80,7 @@ void debug_query_answer(int *fd, uint64_t worker, const weft_fact *fact) {
 
 /* `fd` is the asker's socket, or -1 for the periodic check for stalled waits. */
 static void ask_workers(struct cm *cm, int fd) {
-    uint64_t id = fd < 0 ? QUEUED_MAX : cm->inquiries.count++ % QUEUED_MAX;
+    uint64_t id = fd < 0 ? QUEUED_MAX : cm->debug_socket.count++ % QUEUED_MAX;
     for (size_t i = 0; i < cm->cm_workers.capacity; i++) {
         struct cm_worker *cm_worker = cm->cm_workers.slots[i].value;
         if (!cm_worker || cm_worker->args.bootstrap)
@@ -104,10 +104,10 @@ static void ask_workers(struct cm *cm, int fd) {
     }
 }
 
-/* Drops the inquiries whose askers have timed out. Each holds a descriptor, and would still make
+/* Drops the debug_socket whose askers have timed out. Each holds a descriptor, and would still make
  * teams query their members. */
-static void retract_inquiries(struct timer *timer) {
-    struct cm *cm = CONTAINER_OF(timer, struct cm, inquiries.expiry);
+static void retract_queries(struct timer *timer) {
+    struct cm *cm = CONTAINER_OF(timer, struct cm, debug_socket.expiry);
     for (size_t i = 0; i < cm->cm_workers.capacity; i++)
         for (uint64_t id = 0; cm->cm_workers.slots[i].value && id < QUEUED_MAX; id++)
             cm_worker_retract(cm->cm_workers.slots[i].value, EVENT_DEBUG_QUERY, id);
@@ -116,52 +116,52 @@ static void retract_inquiries(struct timer *timer) {
 static void on_acceptable(struct watch *watch);
 
 static void watch_socket(struct timer *timer) {
-    struct cm *cm = CONTAINER_OF(timer, struct cm, inquiries.pause);
-    struct inquiries *inquiries = &cm->inquiries;
-    (void)loop_watch(&cm->loop, &inquiries->watch, inquiries->socket, EPOLLIN, on_acceptable);
+    struct cm *cm = CONTAINER_OF(timer, struct cm, debug_socket.pause);
+    struct debug_socket *debug_socket = &cm->debug_socket;
+    (void)loop_watch(&cm->loop, &debug_socket->watch, debug_socket->socket, EPOLLIN, on_acceptable);
 }
 
 static void on_acceptable(struct watch *watch) {
-    struct cm *cm = CONTAINER_OF(watch, struct cm, inquiries.watch);
+    struct cm *cm = CONTAINER_OF(watch, struct cm, debug_socket.watch);
     fd_begin();
     int fd = fd_end(accept4(watch->fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK));
     if (fd < 0) { /* without a descriptor to spare, the socket would stay readable */
         loop_unwatch(&cm->loop, watch);
-        loop_after(&cm->loop, &cm->inquiries.pause, PATIENCE / 4, watch_socket);
+        loop_after(&cm->loop, &cm->debug_socket.pause, PATIENCE / 4, watch_socket);
     } else if (other_end(fd).uid == geteuid()) {
         ask_workers(cm, fd);
-        loop_after(&cm->loop, &cm->inquiries.expiry, PATIENCE, retract_inquiries);
+        loop_after(&cm->loop, &cm->debug_socket.expiry, PATIENCE, retract_queries);
     }
     fd_close(&fd);
 }
 
 static void check_up(struct timer *timer) {
-    struct cm *cm = CONTAINER_OF(timer, struct cm, inquiries.checkup);
+    struct cm *cm = CONTAINER_OF(timer, struct cm, debug_socket.checkup);
     uint64_t period = max_u64(cm->settings->warn_ns / CHECKUPS_TO_WARN, 10 * MILLISECOND);
     ask_workers(cm, -1);
     loop_after(&cm->loop, timer, period, check_up);
 }
 
-void inquiries_open(struct cm *cm) {
-    struct inquiries *inquiries = &cm->inquiries;
+void debug_socket_open(struct cm *cm) {
+    struct debug_socket *debug_socket = &cm->debug_socket;
     struct sockaddr_un name;
     if (cm->settings->warn_ns)
-        check_up(&inquiries->checkup);
-    inquiries->socket = new_socket();
-    for (int number = 0; inquiries->socket >= 0 && number < CONTEXTS_MAX; number++) {
+        check_up(&debug_socket->checkup);
+    debug_socket->socket = new_socket();
+    for (int number = 0; debug_socket->socket >= 0 && number < CONTEXTS_MAX; number++) {
         socklen_t size = socket_name(&name, getpid(), number);
-        if (!bind(inquiries->socket, (struct sockaddr *)&name, size) &&
-            !listen(inquiries->socket, QUEUED_MAX)) {
-            watch_socket(&inquiries->pause);
+        if (!bind(debug_socket->socket, (struct sockaddr *)&name, size) &&
+            !listen(debug_socket->socket, QUEUED_MAX)) {
+            watch_socket(&debug_socket->pause);
             return;
         }
     }
-    fd_close(&inquiries->socket);
+    fd_close(&debug_socket->socket);
 }
 
-void inquiries_close(struct cm *cm) {
-    loop_unwatch(&cm->loop, &cm->inquiries.watch);
-    fd_close(&cm->inquiries.socket);
+void debug_socket_close(struct cm *cm) {
+    loop_unwatch(&cm->loop, &cm->debug_socket.watch);
+    fd_close(&cm->debug_socket.socket);
 }
 
 /* ---- Asking ---- */

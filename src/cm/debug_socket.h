@@ -10,7 +10,7 @@ enum { CHECKUPS_TO_WARN = 4 };
 
 struct cm;
 
-struct inquiries {
+struct debug_socket {
     int socket; /* or -1 */
     struct watch watch;
     struct timer checkup, pause, expiry;
@@ -18,8 +18,8 @@ struct inquiries {
 };
 
 /* With the loop's lock held. A context works without the socket, so this cannot fail. */
-void inquiries_open(struct cm *cm);
-void inquiries_close(struct cm *cm);
+void debug_socket_open(struct cm *cm);
+void debug_socket_close(struct cm *cm);
 
 /* Sends one fact about that worker to the descriptor of an EVENT_DEBUG_QUERY. It waits for a slow
  * reader only briefly, and then closes the descriptor. */

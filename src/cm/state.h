@@ -51,7 +51,7 @@ struct cm {
     struct map offers;                           /* of int, by token */
     struct map requests; /* acceptors that wait for a listener's owner, by number */
     uint64_t last_request;
-    struct inquiries inquiries;
+    struct debug_socket debug_socket;
     struct accept_queue unauthenticated; /* have proved no key yet */
     struct accept_queue authenticated;   /* have, by an AUTH_REQ that could be a replay */
     int spare_fd; /* given up for a moment to tell a peer that there are no more */

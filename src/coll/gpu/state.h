@@ -79,7 +79,11 @@ static inline char *gpu_task_target(const struct gpu_task *task, int member) {
 /* ---- task.c ---- */
 
 /* Fails the call with the message of weft_last_error(). */
-COLD enum gpu_task_outcome gpu_task_fail(struct gpu_task *task, weft_status status);
+static inline enum gpu_task_outcome gpu_task_fail(struct gpu_task *task, weft_status status) {
+    weft_team *team = task->call->team;
+    call_fail(task->call, status, "at %s: %s", team_name(team, team->rank).text, weft_last_error());
+    return TASK_FAILED;
+}
 
 /* ---- staging.c ---- */
 

@@ -10,12 +10,6 @@
 /* Flips a bit of the signature, so that a member that does not use NCCL sees a mismatch. */
 #define SIGNED_FOR_NCCL ((uint64_t)1 << 63)
 
-enum gpu_task_outcome gpu_task_fail(struct gpu_task *task, weft_status status) {
-    weft_team *team = task->call->team;
-    call_fail(task->call, status, "at %s: %s", team_name(team, team->rank).text, weft_last_error());
-    return TASK_FAILED;
-}
-
 /* Lets the next call of the sequence go on. */
 static void leave_pending(struct gpu_task *task) {
     weft_team *team = task->call->team;

@@ -243,3 +243,9 @@ void layout_receive(struct builder *b, const struct ranks *group, int peer,
                     const struct layout *layout, int index) {
     build_receive(b, group, peer, layout_at(layout, index), layout_bytes(layout, index));
 }
+
+void plan_free(struct plan *plan) {
+    free(plan->steps);
+    free(plan->next);
+    *plan = (struct plan){0};
+}

@@ -215,12 +215,6 @@ weft_status plan_build(struct plan *plan, const struct plan_spec *spec, uint64_t
     return builder_close(&builder, plan);
 }
 
-void plan_free(struct plan *plan) {
-    free(plan->steps);
-    free(plan->next);
-    *plan = (struct plan){0};
-}
-
 /* ---- Local steps ---- */
 
 bool plan_step_run(const struct plan_step *step, void *const bases[PLAN_SPACES],
