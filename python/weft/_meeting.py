@@ -20,7 +20,10 @@ def exchange(
     """Every rank's address, and an id that no other meeting gives."""
     entry = secrets.token_bytes(TOKEN) + address
     deadline = time.monotonic() + timeout
-    entries = lead(store, size, entry, deadline) if rank == 0 else follow(store, rank, entry, deadline)
+    if rank == 0:
+        entries = lead(store, size, entry, deadline)
+    else:
+        entries = follow(store, rank, entry, deadline)
     addresses = [entries[at + TOKEN : at + len(entry)] for at in range(0, len(entries), len(entry))]
     return addresses, int.from_bytes(entries[:8])
 

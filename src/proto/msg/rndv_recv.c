@@ -23,7 +23,7 @@ union claims {
     };
 };
 
-enum phase { WAITING, STREAMED, CMA_READING, AWAITING_HELP, NIC_READING, AWAITING_OFFER };
+enum phase { WAITING, STREAMED, CMA_READING, AWAITING_PUSH, NIC_READING, AWAITING_OFFER };
 
 struct transfer {
     weft_message *message;
@@ -270,7 +270,7 @@ static bool withdrawal_pending(const weft_peer *peer) {
 static void finish_reading(struct op *op) {
     struct transfer *transfer = transfer_of(op);
     list_remove(&op->node);
-    transfer->phase = AWAITING_HELP;
+    transfer->phase = AWAITING_PUSH;
     if (!sender_has_finished(op))
         return;
     bool push_failed =
@@ -531,7 +531,7 @@ void transfer_fail(struct op *op, weft_message *message, weft_status status) {
 
 void transfer_on_pushed(weft_peer *peer, const struct control *frame) {
     struct op *op = op_find(peer, frame->words[0]);
-    if (op && op->class == &transfer_class && transfer_of(op)->phase == AWAITING_HELP)
+    if (op && op->class == &transfer_class && transfer_of(op)->phase == AWAITING_PUSH)
         finish_reading(op);
 }
 
