@@ -195,7 +195,7 @@ static enum xfer_path best_path(struct op *op) {
 }
 
 /* A receive that may end early must never have a second writer. */
-static void ask_for_help(struct op *op, union claims claims) {
+static void ask_to_push(struct op *op, union claims claims) {
     struct transfer *transfer = transfer_of(op);
     struct paths *paths = &op->peer->paths;
     int slot = __builtin_ctz(~paths->slots_taken);
@@ -215,14 +215,14 @@ static void ask_for_help(struct op *op, union claims claims) {
     paths->next_serial += peer_try_control(op->peer, FRAME_PUSH, &frame);
 }
 
-static void start_reading(struct op *op, bool with_help) {
+static void start_reading(struct op *op, bool with_push) {
     struct transfer *transfer = transfer_of(op);
     union claims claims = {.back = chunk_count(transfer->size)};
     transfer->phase = CMA_READING;
     transfer->read_failed = false;
     atomic_store_explicit(&transfer->own_claims, claims.word, memory_order_relaxed);
-    if (with_help)
-        ask_for_help(op, claims);
+    if (with_push)
+        ask_to_push(op, claims);
     if (list_empty(&op->node))
         peer_enqueue(op->peer, &op->peer->queues[QUEUE_FETCHES], op);
 }
@@ -466,7 +466,8 @@ static void withdraw(struct op *op, weft_status status) {
         op->bits |= OP_CANCELLED;
         return;
     }
-    /* Only the end of the peer comes here with a helper, and its chunk must land first. */
+    /* Only the end of the peer comes here while the sender pushes, and its chunk must land first.
+     */
     if (transfer_of(op)->slot != NO_SLOT) {
         struct link *link = op->peer->link;
         close_claims(op);
