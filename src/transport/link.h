@@ -13,7 +13,6 @@
 #include "base/notes.h"
 #include "transport/backlog.h"
 
-struct bundle;
 struct cm_worker;
 struct event;
 struct link;
@@ -126,11 +125,6 @@ struct link {
     const char *where; /* for messages: "pid 412" or "10.0.0.2:4100" */
     /* The connection's until linked(), then the peer's, and NULL in close(). */
     struct notes *notes;
-    /* For transport/tcp/stripe.h, on links that can be striped. */
-    const struct transport_sink *sink; /* which the link calls, in place of the transport set's */
-    struct bundle *bundle;
-    bool expendable; /* what it still holds need not arrive */
-    bool forged;     /* it ended because its data was not authentic */
 };
 
 /* Whether it has any of these capabilities. */

@@ -9,7 +9,7 @@
 #include "support/command.h"
 #include "support/isolate.h"
 #include "support/ranks.h"
-#include "transport/tcp/stripe_state.h"
+#include "transport/tcp/multirail_state.h"
 
 enum { DEPTH = 4 };
 
@@ -72,10 +72,10 @@ double tracks_stream(struct side *side, weft_peer *peer, int rank, size_t size, 
 void tracks_warm(struct side *side, weft_peer *peer, int rank) {
     for (bool ready[2] = {false}; !ready[0];) {
         tracks_stream(side, peer, rank, 256 << 10, 2);
-        const struct bundle *bundle = peer->link->bundle;
-        bool measured = bundle;
-        for (unsigned i = 0; bundle && i < bundle->count; i++)
-            measured &= !bundle->all[i].sends || bundle->all[i].speed > 0;
+        const struct multirail *rails = multirail_of(peer->link);
+        bool measured = rails;
+        for (unsigned i = 0; rails && i < rails->count; i++)
+            measured &= !rails->all[i].sends || rails->all[i].stripe.speed > 0;
         ranks_share(&measured, sizeof measured, ready);
     }
 }

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "fuzz/targets.h"
-#include "transport/tcp/stripe_state.h"
+#include "transport/tcp/multirail_state.h"
 #include "transport/tcp/tcp.h"
 
 /* A padded piece has zeros after it, up to the length in its first two bytes, times 4. */
@@ -92,8 +92,9 @@ static void run(const uint8_t *bytes, size_t size) {
     } worker = {.poll_set = {.transports.fd = -1, .settings = &(struct settings){0}}};
     struct tcp_links links = {
         .iface = {.poll_set = &worker.poll_set, .link_count = 1, .hot_count = 1}};
-    struct link rail = {.ops = &ops};
-    struct tcp_link tcp = {.link = {.ops = &ops, .sink = &sink, .notes = &notes},
+    struct tcp_link rail = {.link.ops = &ops};
+    struct tcp_link tcp = {.link = {.ops = &ops, .notes = &notes},
+                           .sink = &sink,
                            .poll_set = &worker.poll_set,
                            .links = &links,
                            .socket = ends[0],
@@ -103,7 +104,7 @@ static void run(const uint8_t *bytes, size_t size) {
     assert_ok(tcp_transport.open(&links.iface, NULL, NULL));
     list_append(&links.reading, &tcp.reading);
     if (options & RAILS)
-        bundles_add_rail(&links.bundles, &tcp.link, &rail, NULL, NULL);
+        multirail_add_rail(&links.multirail, &tcp.link, &rail.link, NULL, NULL);
     while (input.left)
         write_piece(&tcp, ends[1], &ciphers.out, piece_get(&input));
     close(ends[1]);
@@ -111,7 +112,7 @@ static void run(const uint8_t *bytes, size_t size) {
         continue;
     assert_true(ended || tcp.ended);
     tcp.link.ops->close(&tcp.link, false);
-    bundles_stop(&links.bundles);
+    multirail_stop(&links.multirail);
     notes_free(&notes);
     close(ends[0]);
 }
@@ -122,12 +123,12 @@ static void samples(sample_taker take) {
     // clang-format off
     static const uint64_t stream[] = {
         RECORD(RECORD_FRAME, 13), 1, 2,
-        RECORD(RECORD_FRAME, 40), RAIL_WORD | SIGNAL_MARK << 8, 5, 0, 16, 1,
+        RECORD(RECORD_FRAME, 40), RAIL_WORD | RAIL_MARKER << 8, 5, 0, 16, 1,
         RECORD(RECORD_PADDING, 8), 0,
         RECORD(RECORD_BODY, 7), 5, 16, 3,
         RECORD(RECORD_BODY, 8), RAIL_WORD | 1, 0, 3,
         RECORD(RECORD_BODY, 16), RAIL_WORD, 0, 3, 4,
-        RECORD(RECORD_FRAME, 24), RAIL_WORD | SIGNAL_ACK << 8, 0, 0,
+        RECORD(RECORD_FRAME, 24), RAIL_WORD | RAIL_ACK << 8, 0, 0,
         RECORD(RECORD_BODY, 9000), 5, 0};
     // clang-format on
     static const uint8_t all[] = {0, ENCRYPTED | SEALED, RAILS, PADDED | PLACES,

@@ -86,6 +86,7 @@ static void close_path(struct rdma_lane *lane, bool tell) {
     if (lane->path)
         lane->port->device->driver->path_close(lane->path);
     lane_fail_unposted(lane);
+    stripe_fail(&lane->stripe);
     lane->path = NULL;
     lane->connected = lane->ready = false;
     lane->name_size = 0;
@@ -246,6 +247,7 @@ struct rdma_lanes *rdma_lanes_open(struct rdma_worker *worker, const struct link
         struct rdma_lane *lane = &lanes->each[i];
         *lane = (struct rdma_lane){
             .lanes = lanes, .port = port_get(worker, link->devices[i]), .index = (uint8_t)i};
+        lanes->stripes[i] = &lane->stripe;
         list_init(&lane->in_port);
         list_init(&lane->in_worker);
         list_init(&lane->requests);

@@ -7,6 +7,7 @@
 
 #include "transport/rdma/lanes.h"
 #include "transport/rdma/mr_cache.h"
+#include "transport/striper.h"
 
 _Static_assert((int)RDMA_LANES_MAX == (int)NIC_DEVICES_MAX, "each device can have a lane");
 
@@ -49,12 +50,6 @@ struct lane_port {
     uint64_t bounce_taken; /* a bit for each slot */
 };
 
-/* What is under way on a lane, and how fast its requests have lately been. */
-struct lane_load {
-    uint64_t bytes, count;
-    uint64_t since, timed_bytes, timed_ns;
-};
-
 struct rdma_lane {
     struct rdma_lanes *lanes;
     struct lane_port *port;
@@ -67,8 +62,10 @@ struct rdma_lane {
     bool broken; /* it cannot be made */
     unsigned failures;
     uint64_t retry_at;
-    struct lane_load load;
+    struct stripe_path stripe;
+    uint64_t arrived; /* bytes that this poll has yet to report to the striper */
     struct list requests;
+    unsigned request_count;
     struct nic_work *unposted, **unposted_end;
     unsigned exposures;
     struct map rkeys;    /* by a region's key: its struct rdma_remote_region */
@@ -83,6 +80,7 @@ struct rdma_lanes {
     void *owner;
     unsigned count;
     unsigned cuts; /* CONTROL_CUT messages that have not been answered: see rdma_may_write() */
+    struct stripe_path *stripes[RDMA_LANES_MAX]; /* those of `each` */
     struct rdma_lane each[];
 };
 

@@ -1,4 +1,4 @@
-/* Work requests on RDMA lanes: striping by measured speed, bounce buffers, posting and polling. */
+/* Work requests on RDMA lanes: their windows, bounce buffers, posting and polling. */
 #include <stdlib.h>
 
 #include "base/error.h"
@@ -30,57 +30,47 @@ static struct work_request *request_of(struct list *node) {
 /* ---- Striping ---- */
 
 static void load_add(struct rdma_lane *lane, uint64_t size) {
-    if (!lane->load.count && lane->lanes->count > 1)
-        lane->load.since = lanes_now(lane->lanes);
-    lane->load.count++;
-    lane->load.bytes += size;
+    if (!lane->stripe.in_flight && lane->lanes->count > 1)
+        stripe_start_timing(&lane->stripe, lanes_now(lane->lanes));
+    stripe_add(&lane->stripe, size);
+    lane->request_count++;
     lane->port->requests++;
 }
 
 static void load_remove(struct rdma_lane *lane, uint64_t size, bool arrived) {
-    struct lane_load *load = &lane->load;
-    load->count--;
-    load->bytes -= size;
+    lane->request_count--;
     lane->port->requests--;
     if (arrived)
         lane->failures = 0;
-    if (arrived && size >= TIMED_MIN && lane->lanes->count > 1) {
-        uint64_t now = lanes_now(lane->lanes);
-        load->timed_bytes += size - load->timed_bytes / 16;
-        load->timed_ns += now - load->since - load->timed_ns / 16;
-        load->since = now;
-    }
+    if (arrived && size >= TIMED_MIN && lane->lanes->count > 1)
+        lane->arrived += size;
+    else
+        stripe_remove(&lane->stripe, size);
 }
 
-/* Of these lanes, the one that would end a request first; NULL if that one has no room yet. `*size`
- * is cut to what one request takes. */
+/* The completions of one poll make one sample, since the times between them mean nothing. */
+static void report_arrived(struct rdma_lane *lane) {
+    if (lane->arrived)
+        stripe_delivered(&lane->stripe, lane->arrived, lanes_now(lane->lanes));
+    lane->arrived = 0;
+}
+
+/* Of these lanes, the one for the next request; NULL if that one has no room yet. `*size` is cut to
+ * what one request takes. An idle lane is probed with the request itself. */
 static struct rdma_lane *choose_lane(struct rdma_lanes *lanes, unsigned among, uint64_t *size) {
-    struct rdma_lane *best = NULL;
-    double soonest = 0;
-    bool all_timed = true;
-    *size = min_u64(*size, among & (among - 1) ? STRIPE_MAX : MR_BLOCK);
-    for (unsigned rest = among; rest; rest &= rest - 1)
-        all_timed &= lanes->each[__builtin_ctz(rest)].load.timed_bytes != 0;
-    for (unsigned rest = among; rest; rest &= rest - 1) {
-        struct rdma_lane *lane = &lanes->each[__builtin_ctz(rest)];
-        double time = (double)(lane->load.bytes + *size);
-        if (all_timed)
-            time *= (double)lane->load.timed_ns / (double)lane->load.timed_bytes;
-        if (!best || time < soonest) {
-            best = lane;
-            soonest = time;
-        }
-    }
-    if (!best || best->load.bytes >= WINDOW_BYTES || best->load.count >= WINDOW_REQUESTS)
+    if (!among)
         return NULL;
-    /* One that stands idle looks ever better, so that a bad measurement does not last. */
-    for (unsigned rest = among & ~(1U << best->index); rest; rest &= rest - 1) {
-        struct lane_load *load = &lanes->each[__builtin_ctz(rest)].load;
-        if (!load->count)
-            load->timed_ns -= load->timed_ns / 64;
-    }
-    *size = min_u64(*size, best->port->device->max_access);
-    return best;
+    bool several = among & (among - 1);
+    *size = min_u64(*size, several ? STRIPE_MAX : MR_BLOCK);
+    struct rdma_lane *lane =
+        &lanes->each[several ? stripe_choose(lanes->stripes, among, *size, NULL)
+                             : (unsigned)__builtin_ctz(among)];
+    if (lane->stripe.in_flight >= WINDOW_BYTES || lane->request_count >= WINDOW_REQUESTS)
+        return NULL;
+    if (several && *size >= TIMED_MIN)
+        lane = &lanes->each[stripe_next_probe(lanes->stripes, among, lane->index, *size)];
+    *size = min_u64(*size, lane->port->device->max_access);
+    return lane;
 }
 
 /* ---- Bounce buffers ---- */
@@ -252,10 +242,12 @@ void lane_fail_requests(struct list *requests) {
 
 unsigned lane_port_poll(struct lane_port *port) {
     struct nic_event events[EVENTS_MAX];
+    struct rdma_lane *lanes[EVENTS_MAX];
     unsigned count = port->device->driver->poll(port->nic, events, EVENTS_MAX);
     for (struct nic_event *event = events; event < events + count; event++) {
         struct work_request *wr = (struct work_request *)event->work;
         struct rdma_lane *lane = wr ? wr->lane : event->path->owner;
+        lanes[event - events] = lane;
         if (wr)
             request_end(wr, event->error);
         if (event->error && lane->path && lane->connected) {
@@ -266,6 +258,8 @@ unsigned lane_port_poll(struct lane_port *port) {
             list_append(&port->worker->failed, &lane->in_worker);
         }
     }
+    for (unsigned i = 0; i < count; i++)
+        report_arrived(lanes[i]);
     return count;
 }
 

@@ -75,7 +75,7 @@ static bool has_lingered(struct tcp_link *tcp, uint64_t now) {
     struct link_linger *linger = &tcp->link.linger;
     int unacknowledged = 0;
     tcp_write(tcp);
-    if (tcp->link.expendable || ioctl(tcp->socket, SIOCOUTQ, &unacknowledged) != 0)
+    if (tcp->expendable || ioctl(tcp->socket, SIOCOUTQ, &unacknowledged) != 0)
         return true;
     size_t left = (size_t)unacknowledged + tcp->out.end - tcp->out.start;
     if (tcp->error == ETIMEDOUT && left && linger->since)
@@ -144,14 +144,14 @@ static void close_link(struct link *link, bool goodbye) {
 static void linger_all(struct iface *iface) {
     struct tcp_links *links = tcp_links_of(iface);
     uint64_t start = clock_now();
-    for (uint64_t idle_since = start; !list_empty(&links->bundles.busy);) {
+    for (uint64_t idle_since = start; !list_empty(&links->multirail.busy);) {
         iface->poll_set->polls++;
         if (tcp_poll(iface))
             idle_since = clock_now();
         else
             linger_pause(idle_since);
     }
-    bundles_stop(&links->bundles);
+    multirail_stop(&links->multirail);
     for (bool done = false; !done;) {
         pthread_mutex_lock(&links->lock);
         LIST_EACH (node, &links->closing)
@@ -217,6 +217,10 @@ static void free_identity(struct link *link) {
     cm_worker_forget(tcp_of(link)->poll_set->transports.cm_worker, tcp_of(link)->connection);
 }
 
+static bool is_tcp(const struct link *link) {
+    return strcmp(link->ops->name, "tcp") == 0;
+}
+
 static void announce(struct tcp_link *tcp) {
     struct connection *connection = tcp->connection;
     struct link *main = connection->main ? connection->main->link : NULL;
@@ -228,9 +232,9 @@ static void announce(struct tcp_link *tcp) {
                                        : "ChaCha20-Poly1305, since one side lacks AES");
     if (!main)
         poll_set_announce(tcp->poll_set, &tcp->link, connection);
-    else if (main->sink)
-        bundles_add_rail(&tcp->links->bundles, main, &tcp->link, connection->interface,
-                         free_identity);
+    else if (is_tcp(main))
+        multirail_add_rail(&tcp->links->multirail, main, &tcp->link, connection->interface,
+                           free_identity);
     else
         close_link(&tcp->link, false);
 }
@@ -255,8 +259,8 @@ static weft_status open_link(struct iface *iface, struct connection *connection)
     *tcp = (struct tcp_link){.link = {.ops = &ops,
                                       .max_frame = TCP_FRAME_MAX,
                                       .capabilities = LINK_BUFFERED,
-                                      .linger = linger_for(poll_set, connection),
-                                      .sink = poll_set->transports.sink},
+                                      .linger = linger_for(poll_set, connection)},
+                             .sink = poll_set->transports.sink,
                              .poll_set = poll_set,
                              .connection = connection,
                              .socket = connection->socket,
@@ -296,7 +300,7 @@ static weft_status open_iface(struct iface *iface, const void *context,
     struct list *lists[] = {&links->reading, &links->open, &links->unsent, &links->closing};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
-    bundles_start(&links->bundles);
+    multirail_start(&links->multirail);
     links->round = 1;
     links->pause = ASYNC_PAUSE;
     pthread_mutex_init(&links->lock, NULL);

@@ -43,7 +43,7 @@ void tcp_stop_reading(struct tcp_link *tcp) {
 static COLD void end(struct tcp_link *tcp, weft_status status, const char *why) {
     tcp->ended = true;
     tcp_stop_reading(tcp);
-    tcp->link.sink->ended(&tcp->link, status, why);
+    tcp->sink->ended(&tcp->link, status, why);
 }
 
 /* `error` is 0 at the end of the stream. A write may have taken the real one first. */
@@ -68,7 +68,7 @@ static COLD void end_by_socket(struct tcp_link *tcp, int error) {
 }
 
 static void deliver_body(struct tcp_link *tcp, const void *bytes, size_t size) {
-    tcp->link.sink->body(&tcp->link, tcp->body.id, tcp->body.offset, bytes, size);
+    tcp->sink->body(&tcp->link, tcp->body.id, tcp->body.offset, bytes, size);
     tcp->body.offset += size;
     tcp->body.left -= size;
 }
@@ -93,7 +93,7 @@ static ALWAYS_INLINE bool take_record(struct tcp_link *tcp, size_t have) {
         if (round_up(size, 8) > in.left)
             return false;
         tcp->in.start += TCP_HEAD + round_up(size, 8);
-        tcp->link.sink->frame(&tcp->link, in.at, size);
+        tcp->sink->frame(&tcp->link, in.at, size);
     } else if (kind == RECORD_BODY) {
         tcp->body.id = cursor_get(&in, 8);
         tcp->body.offset = cursor_get(&in, 8);
@@ -125,7 +125,7 @@ static NOINLINE bool take_sealed(struct tcp_link *tcp) {
         if (in.bad || (sound && size > in.left))
             return false;
         if (!sound || !noise_unseal(&tcp->ciphers->in, in.at, size, tag)) {
-            tcp->link.forged = true;
+            tcp->forged = true;
             end(tcp, LINK_BROKEN,
                 "its data is not authentic: something on the network changed, repeated, dropped "
                 "or reordered it");
@@ -183,7 +183,7 @@ static bool read_socket(struct tcp_link *tcp) {
     void *place =
         tcp->body.left < IN_PLACE_MIN || tcp->ciphers
             ? NULL
-            : tcp->link.sink->place(&tcp->link, tcp->body.id, tcp->body.offset, tcp->body.left);
+            : tcp->sink->place(&tcp->link, tcp->body.id, tcp->body.offset, tcp->body.left);
     /* What comes in one read with a body's header has to be copied. A wrong guess costs one more
      * read, and is not made again until there has been another body. */
     size_t room = TCP_IN_SIZE - in->end;
@@ -293,7 +293,7 @@ static unsigned poll_cold_links(struct tcp_links *links) {
                       : local_links_are_hot(links) ? POLLS_PER_EPOLL_BESIDE_SHM - 1
                                                    : 0;
     /* If nothing else is to be polled either, those polls need not come here at all. */
-    if (list_empty(&links->reading) && list_empty(&links->bundles.busy) &&
+    if (list_empty(&links->reading) && list_empty(&links->multirail.busy) &&
         poll_set_pause_remote(&links->iface, links->epoll_in))
         links->epoll_in = 0;
     return work;
@@ -324,8 +324,8 @@ static unsigned poll_sockets(struct tcp_links *links) {
 unsigned tcp_poll(struct iface *iface) {
     struct tcp_links *links = tcp_links_of(iface);
     unsigned work = poll_sockets(links);
-    if (UNLIKELY(!list_empty(&links->bundles.busy)))
-        bundles_poll(&links->bundles);
+    if (UNLIKELY(!list_empty(&links->multirail.busy)))
+        multirail_poll(&links->multirail);
     return work;
 }
 
@@ -333,7 +333,7 @@ bool tcp_arm(struct iface *iface, uint64_t *deadline) {
     struct tcp_links *links = tcp_links_of(iface);
     if (!iface->link_count)
         return true;
-    *deadline = min_u64(*deadline, bundles_arm(&links->bundles));
+    *deadline = min_u64(*deadline, multirail_arm(&links->multirail));
     links->epoll_in = 0;
     tcp_flush(&links->iface);
     LIST_EACH (node, &links->reading) {

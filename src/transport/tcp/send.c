@@ -186,7 +186,7 @@ static void end_record(struct tcp_link *tcp, size_t size) {
 
 static void add_record(struct tcp_link *tcp, size_t size) {
     end_record(tcp, size);
-    if (UNLIKELY(tcp->link.body_follows) && !tcp->link.bundle) /* where it may take another rail */
+    if (UNLIKELY(tcp->link.body_follows) && !tcp->rails) /* where it may take another rail */
         return;
     enum ending ending = ending_of_next(tcp);
     if (write_is_due(tcp, ending)) {

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "transport/poll_set_state.h"
-#include "transport/tcp/stripe.h"
+#include "transport/tcp/multirail.h"
 
 enum record_kind { RECORD_FRAME = 1, RECORD_BODY, RECORD_GOODBYE, RECORD_PADDING };
 
@@ -33,7 +33,7 @@ struct tcp_buffer {
 /* A worker's TCP links. */
 struct tcp_links {
     struct iface iface;
-    struct bundles bundles;
+    struct multirail_iface multirail;
     struct list reading;            /* hot links, and those with frames left in their buffer */
     unsigned epoll_in;              /* polls until the others are asked about */
     uint64_t quiet_since, asked_at; /* of those others; the first is 0 after news from them */
@@ -53,7 +53,11 @@ struct tcp_link {
     struct tcp_links *links;
     struct connection *connection;
     int socket;
-    struct noise_ciphers *ciphers; /* or NULL; `out` is under the lock */
+    struct noise_ciphers *ciphers;     /* or NULL; `out` is under the lock */
+    const struct transport_sink *sink; /* the transport set's, or with rails multirail_sink */
+    struct multirail *rails;           /* of a rail, and of a main link that has any */
+    bool expendable;                   /* what it still holds need not arrive */
+    bool forged;                       /* it ended because its data was not authentic */
 
     struct tcp_buffer in;
     struct {

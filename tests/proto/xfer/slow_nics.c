@@ -208,7 +208,7 @@ TEST_EACH(both_lanes_carry_a_body_and_one_may_go_down, verbs) {
     uint8_t *from = patterned(2 * MIB, 1);
     move(from, test_alloc(2 * MIB), 2 * MIB, 1);
     for (int i = 0; i < 2; i++)
-        assert_true(b.a->rdma_lanes->each[i].load.timed_bytes >= 256 * KIB);
+        assert_true(b.a->rdma_lanes->each[i].stripe.bytes >= 256 * KIB);
     char number = b.a->rdma_lanes->each[1].port->device->name[3];
     command_ok("ip link set rail%c down", number);
     move(from, test_alloc(2 * MIB), 2 * MIB, 1);

@@ -11,7 +11,7 @@
 #include "core/peer.h"
 #include "support/isolate.h"
 #include "support/ranks.h"
-#include "transport/tcp/stripe_state.h"
+#include "transport/tcp/multirail_state.h"
 #include "transport/tcp/tcp.h"
 
 static struct side *side;
@@ -142,7 +142,7 @@ TEST_EACH(puts_notices_and_gets_keep_their_order, lags) {
 /* ---- Failures ---- */
 
 static int rail_socket(void) {
-    return tcp_of(peer->link->bundle->all[1].link)->socket;
+    return tcp_of(multirail_of(peer->link)->all[1].link)->socket;
 }
 
 static void lose_rail(int rank, void *arg) {
@@ -154,7 +154,7 @@ static void lose_rail(int rank, void *arg) {
         netns_run(1, "ip link set eth1 down");
     assert_true(tracks_stream(side, peer, rank, MIB, 6) < 5);
     if (rank == 0)
-        assert_true(peer->link->bundle->all[1].speed == 0);
+        assert_true(multirail_of(peer->link)->all[1].stripe.speed == 0);
     double start = now_seconds();
     finish();
     assert_true(now_seconds() - start < 5);
@@ -170,20 +170,20 @@ TEST_EACH(pieces_go_again_when_a_rail_goes_down, losses) {
 /* One piece of the next MiB is to take the rail, however a busy machine has timed it. A probe could
  * fill its socket first, and a second piece could wait there until the first has gone again. */
 static void steer_one_piece_to_rail(void) {
-    struct bundle_rail *rails = peer->link->bundle->all;
-    while (rails[0].acked != rails[0].sent || rails[1].acked != rails[1].sent)
+    struct rail *rails = multirail_of(peer->link)->all;
+    while (rails[0].stripe.in_flight || rails[1].stripe.in_flight)
         weft_progress(side->worker);
-    rails[1].speed = rails[0].speed / 4;
-    rails[1].probe_after = UINT64_MAX;
+    rails[1].stripe.speed = rails[0].stripe.speed / 4;
+    rails[1].stripe.probe_after = UINT64_MAX;
 }
 
 /* Whether the rail's kernel has all of the oldest piece that is kept, and nothing else does. */
 static bool piece_is_stranded(void) {
-    const struct list *kept = &peer->link->bundle->kept;
+    const struct list *kept = &multirail_of(peer->link)->kept;
     const struct item *piece = CONTAINER_OF(kept->next, struct item, node);
     int queued;
     assert_int_equal(ioctl(rail_socket(), SIOCOUTQ, &queued), 0);
-    return !list_empty(kept) && !piece->repeats && (size_t)queued >= piece->size;
+    return !list_empty(kept) && !piece->resend && (size_t)queued >= piece->size;
 }
 
 /* A send ends only once a kernel has all of it, so a piece that does not fit goes again first. */
@@ -228,8 +228,8 @@ static void spoil_rail(int rank, void *arg) {
     begin_warm(rank);
     const uint64_t stray[] = {(uint64_t)RECORD_BODY << 32 | 8, RAIL_WORD | 1000000, 0, 0};
     if (rank == 0) {
-        const struct bundle_rail *rail = &peer->link->bundle->all[1];
-        while (rail->acked != rail->sent)
+        const struct rail *rail = &multirail_of(peer->link)->all[1];
+        while (rail->stripe.in_flight)
             weft_progress(side->worker);
         assert_int_equal(send(rail_socket(), stray, sizeof stray, 0), sizeof stray);
     }
@@ -254,7 +254,7 @@ static void stream_without_rails(int rank, void *arg) {
     for (int i = 0; i < 3; i++, sleep_ms(10))
         tracks_stream(side, peer, rank, variant_has("short") ? 1000 : MIB, 4);
     require_main_link_on_eth0();
-    assert_null(peer->link->bundle);
+    assert_null(multirail_of(peer->link));
     double start = now_seconds();
     finish();
     assert_true(now_seconds() - start < 5);
