@@ -1,8 +1,9 @@
 /* One-sided communication: a peer's memory, named by a region's key and an offset from its start.
  *
- * A local peer maps a region that Weft allocated, and then needs nothing of its owner. Nor do its
- * large puts and gets on other memory, where the kernel allows CMA, nor does a NIC with RDMA. Every
- * other access is carried out by the target's worker, inside its progress.
+ * A local peer maps a region that Weft allocated, and then needs nothing of its owner. Nor does a
+ * NIC with RDMA. Nor, where the kernel allows CMA, do a local peer's gets and puts on other memory,
+ * except aligned puts of 4 or 8 bytes. Every other access is carried out by the target's worker,
+ * inside its progress.
  *
  * Accesses take effect in any order, except that atomics on one region keep theirs, and that a
  * fence separates those before it from those after. An access that the region does not allow fails

@@ -31,6 +31,19 @@ struct cma_control {
         _Atomic uint64_t pushed;
     } slots[CMA_SLOTS];
     APART struct iovec target[2]; /* of a write: see cma_write() */
+    /* For one-sided accesses: see proto/rma/claim.h. */
+    APART _Atomic uint64_t write_claim;
+    _Atomic uint64_t last_refused, answered;
+};
+
+enum { LINK_UNREAD_MAX = 2048 };
+
+/* A frame, or a piece of a body, that still lies in a link. */
+struct link_item {
+    const void *bytes;
+    size_t size;
+    bool is_body;
+    uint64_t id, offset; /* of a body */
 };
 
 /* What a link can do besides moving frames and bodies. None changes after linked(). */
@@ -80,6 +93,11 @@ struct link_ops {
      * LINK_SHARED_MEMORY, between two workers that are not simulated. */
     weft_status (*copy)(struct link *link, bool write, const struct iovec *local,
                         const struct iovec *remote, size_t count);
+    /* With copy(): visits, in order, what the peer has not read, after some of what it has; at most
+     * LINK_UNREAD_MAX items. Once the peer has read one, single bytes of it may become 0, and after
+     * the call all may change. visit() must send nothing. */
+    void (*each_unread)(struct link *link, void (*visit)(void *user, struct link_item item),
+                        void *user);
     /* With LINK_CMA: makes the peer's write() fail from now on. Returns true once no write that
      * began earlier can still land. Otherwise it sleeps for a moment, and the caller asks again. */
     bool (*revoke)(struct link *link);

@@ -21,7 +21,15 @@ static void leave_queue(struct op *op) {
     list_remove(&op->node);
 }
 
+static struct trials *trials_of(struct op *op) {
+    struct rma *rma = op->peer->rma;
+    return access_of(op)->kind == ACCESS_PUT ? rma->put_trials : rma->get_trials;
+}
+
 static void release_access(struct op *op) {
+    struct rma *rma = op->peer->rma;
+    if (UNLIKELY(rma && rma->timed.op == op))
+        rma->timed.op = NULL;
     if (UNLIKELY(access_of(op)->on_nic))
         nic_access_stop(op);
     leave_queue(op);
@@ -83,6 +91,8 @@ void access_succeed(struct op *op) {
     }
     if (UNLIKELY(access->probes))
         mapping_note_reopened(rma, access->key);
+    if (UNLIKELY(rma->timed.op == op))
+        xfer_access_trial_record(op->peer, trials_of(op), rma->timed.size, &rma->timed.trial);
     if (access->delivered)
         fence_full();
     release_access(op);
@@ -178,20 +188,51 @@ static enum refusal carry_out(struct op *op, const struct piece *piece,
     return ALLOWED;
 }
 
-/* As cma_copy_pieces(). Behind a fence and frames that are under way, it is frames that keep the
- * order without a wait. */
+/* For a large access to a target that polls. WEFT_OK if CMA is the faster path, or is to be timed;
+ * WEFT_AGAIN while another is being timed. */
+static weft_status choose_cma(struct op *op, const struct piece *piece) {
+    struct access *access = access_of(op);
+    struct rma *rma = op->peer->rma;
+    if (access_path(op, piece, XFER_CMA) != XFER_CMA || !cma_lists(rma, piece->range.key))
+        return WEFT_ERR_UNSUPPORTED;
+    if (rma->timed.op && rma->timed.op != op)
+        return WEFT_AGAIN;
+    if (!rma->timed.op) {
+        bool alone = rma_settled(rma) && !rma->superseded && !access->out.piece;
+        if (__builtin_mul_overflow(piece->range.length, access->pieces, &rma->timed.size))
+            rma->timed.size = UINT64_MAX;
+        rma->timed.trial = xfer_access_trial_begin(op->peer, trials_of(op), rma->timed.size, alone);
+        rma->timed.op = rma->timed.trial.start ? op : NULL;
+        access->delivered |= rma->timed.op && access->kind == ACCESS_PUT;
+    }
+    return rma->timed.trial.path == PATH_DIRECT ? WEFT_OK : WEFT_ERR_UNSUPPORTED;
+}
+
+/* WEFT_OK if it has copied some pieces by CMA, WEFT_AGAIN if it has to wait, and otherwise the
+ * piece goes by frames. Behind a fence and frames that are under way, it is frames that keep the
+ * order without a wait. The first access of any kind fetches the table, while the target can give
+ * it. */
 static NOINLINE weft_status try_cma(struct op *op, const struct piece *piece) {
     struct access *access = access_of(op);
     struct rma *rma = op->peer->rma;
-    if (!rma->directory || access_path(op, piece, XFER_CMA) != XFER_CMA ||
+    weft_status status = cma_get_table(rma);
+    if (status != WEFT_OK)
+        return access->now ? WEFT_ERR_UNSUPPORTED : status;
+    if (access->kind == ACCESS_ATOMIC || !xfer_cma_allowed(op->peer, &op->span) ||
+        (access->now && !request_is_immediate(op)) ||
         ((access->fenced || rma->behind) && !rma_settled(rma)))
         return WEFT_ERR_UNSUPPORTED;
+    if (!takeback_target_is_away(rma) && (status = choose_cma(op, piece)) != WEFT_OK)
+        return status;
     if (!pass_fence(rma, access, true) || rma_peer_is_ending(rma))
         return WEFT_AGAIN;
-    weft_status status = cma_copy_pieces(op);
-    if (status == WEFT_OK && access->kind == ACCESS_PUT)
-        rma_mark_written(rma);
-    return status;
+    return cma_copy_pieces(op, &access->out) ? WEFT_OK : WEFT_ERR_UNSUPPORTED;
+}
+
+static bool cma_is_worth_a_try(const struct rma *rma, const struct piece *piece) {
+    return rma->directory && rma->cma.state != CMA_REFUSED &&
+           (piece->range.length >= XFER_CMA_PIECE_MIN || rma->takeback.away ||
+            rma->cma.state != CMA_READY);
 }
 
 /* Pieces are copied for as long as they can be reached. From the first that cannot, the rest go by
@@ -207,7 +248,7 @@ static bool admit_pieces(struct op *op) {
             enum route route = mapping_route(rma, key, &mapping);
             if (UNLIKELY(link_has(op->peer->link, LINK_RDMA)) && nic_access_suits(op, &piece))
                 return go_by_nic(op);
-            if (UNLIKELY(piece.range.length >= XFER_CMA_PIECE_MIN) && route == ROUTE_FRAMES) {
+            if (route == ROUTE_FRAMES && UNLIKELY(cma_is_worth_a_try(rma, &piece))) {
                 weft_status status = try_cma(op, &piece);
                 if (status == WEFT_AGAIN)
                     return false;
@@ -299,7 +340,7 @@ struct access *access_begin(weft_op *public, weft_peer *peer, enum access_kind k
     op->peer = peer;
     span_contiguous(&op->span, NULL, 0);
     access->kind = (uint8_t)kind;
-    access->now = access->delivered = access->has_notice = false;
+    access->now = access->delivered = access->has_notice = access->awaiting = false;
     access->fenced = access->requested = access->in_body = access->on_nic = access->probes = false;
     access->pieces = 1;
     access->out = access->in = (struct walk){0};
@@ -334,7 +375,7 @@ static NOINLINE void fence_sends(struct rma *rma) {
         sends += rma->peer->out[lane].sent.messages;
     if (sends != rma->sends_followed) {
         rma->sends_followed = sends;
-        rma->unconfirmed = true;
+        rma->unconfirmed = rma->takeback.follows_sends = true;
         rma_mark_unflushed(rma);
     }
     rma->fence = true;

@@ -26,10 +26,12 @@ struct cma_entry {
 struct cma_origin_slot {
     APART _Atomic uint64_t thread; /* its thread_id(), or 0 while the slot is free */
     _Atomic uint64_t serial;       /* of the entry that it accesses */
+    _Atomic uint8_t landed;        /* the system call that does a claimed write sets it */
     struct iovec iovecs[1 + XFER_IOVECS];
 };
 
 struct cma_table {
+    uint64_t address; /* where the owner has it */
     struct cma_entry entries[CMA_ENTRIES];
     struct cma_origin_slot slots[CMA_ORIGINS];
 };
@@ -42,6 +44,9 @@ void cma_list_region(weft_region *region);
 void cma_unlist_region(weft_region *region);
 /* After that, without the lock: waits until no origin can touch the region. */
 void cma_await_origins(const weft_region *region);
+/* For a claim that an origin holds in this slot: waits until its copy is over or cannot begin.
+ * Returns whether it has been made. */
+bool cma_await_claim(weft_context *context, uint8_t slot);
 void cma_table_free(struct regions *regions);
 
 /* ---- The origin, in cma_origin.c ---- */
@@ -52,12 +57,23 @@ struct cma_origin {
     struct cma_table *table;
     uint64_t table_size;
     uint32_t pid_namespace; /* ours */
+    unsigned attempts;      /* at claims */
     int fd;
     weft_op fetch;
 };
 
-/* For a put or get to a peer with a directory, given the piece at `out`. WEFT_OK if it has copied
- * some pieces and moved `out` past them, WEFT_AGAIN while the table is on its way, and otherwise
- * WEFT_ERR_UNSUPPORTED: the piece has to go by frames, which also tell of any refusal. */
-weft_status cma_copy_pieces(struct op *op);
+struct range;
+struct walk;
+
+/* For a peer with a directory. WEFT_AGAIN while the table is on its way, and WEFT_ERR_UNSUPPORTED
+ * if there is none. The functions below need it. */
+weft_status cma_get_table(struct rma *rma);
+bool cma_lists(const struct rma *rma, uint64_t key);
+/* Copies pieces of one key of a put or get from `walk` on, and moves that past them. False if it
+ * finished none: the piece has to go by frames, which also tell of any refusal. */
+bool cma_copy_pieces(struct op *op, struct walk *walk);
+/* Claims and does the range that `word` stands for: `size` bytes from `inside` on. False if it
+ * cannot, or the link's `write_claim` is no longer that word. */
+bool cma_write_claimed(struct rma *rma, uint64_t word, const struct range *range, uint64_t inside,
+                       const void *bytes, size_t size);
 void cma_origin_drop(struct cma_origin *origin);

@@ -37,9 +37,11 @@ static void finish_fetch(struct rma *rma) {
 }
 
 /* The owner's async thread hands it over, once. */
-static weft_status get_table(struct rma *rma) {
+weft_status cma_get_table(struct rma *rma) {
     struct cma_origin *origin = &rma->cma;
     uint64_t token_address = rma->directory->cma_token_address;
+    if (origin->state == CMA_UNTRIED && !xfer_cma_allowed(rma->peer, &(struct span){0}))
+        origin->state = CMA_REFUSED;
     if (origin->state == CMA_UNTRIED && token_address)
         start_fetch(rma, token_address);
     if (origin->state == CMA_FETCHING && origin->fetch.status != WEFT_PENDING)
@@ -74,6 +76,11 @@ static struct cma_entry *find_entry(struct cma_table *table, uint64_t key, uint6
             return entry;
     }
     return NULL;
+}
+
+bool cma_lists(const struct rma *rma, uint64_t key) {
+    uint64_t serial;
+    return find_entry(rma->cma.table, key, &serial);
 }
 
 static struct cma_origin_slot *take_slot(struct cma_origin *origin) {
@@ -114,54 +121,134 @@ static bool enter(struct cma_origin *origin, uint64_t key, struct entered *enter
 
 /* ---- Copying ---- */
 
-/* Goes as far as the pieces have this key and are allowed. `out` follows what has been copied. */
-static weft_status copy_run(struct xfer *xfer, uint64_t key, const struct extent *extent) {
+/* The kernel does not promise to write a word in one store, which a flag needs. */
+static bool may_copy(const struct extent *extent, const struct range *range, bool write) {
+    if (extent_check(extent, range->offset, range->length, write ? TO_WRITE : TO_READ))
+        return false;
+    bool word = (range->length == 4 || range->length == 8) &&
+                (uintptr_t)extent_at(extent, range->offset) % range->length == 0;
+    return !(write && word);
+}
+
+static weft_status add(struct xfer *xfer, char *local, const void *remote, uint64_t *size) {
+    return xfer_add(xfer, local, &(struct xfer_remote){.address = (uintptr_t)remote}, size,
+                    (struct rdma_position){0});
+}
+
+/* Goes as far as the pieces have this key and are allowed. `done` follows the pieces that have been
+ * copied. */
+static weft_status copy_run(struct xfer *xfer, uint64_t key, const struct extent *extent,
+                            struct walk *done) {
     struct access *access = access_of(xfer->op);
-    struct walk walk = access->out;
+    struct walk walk = *done;
     weft_status status = WEFT_OK;
     while (status == WEFT_OK && walk.piece < access->pieces) {
         struct piece piece = access_piece(xfer->op, &walk);
         struct range *range = &piece.range;
-        if (range->key != key ||
-            extent_check(extent, range->offset, range->length, xfer->write ? TO_WRITE : TO_READ))
+        if (range->key != key || !may_copy(extent, range, xfer->write))
             break;
-        struct xfer_remote remote = {.address =
-                                         (uintptr_t)extent_at(extent, range->offset + walk.inside)};
         uint64_t size = range->length - walk.inside;
-        status =
-            xfer_add(xfer, piece.local + walk.inside, &remote, &size, (struct rdma_position){0});
+        if (size)
+            status = add(xfer, piece.local + walk.inside,
+                         extent_at(extent, range->offset + walk.inside), &size);
         if (status == WEFT_OK)
             walk_advance(&walk, &piece, size);
-        else if (status == WEFT_AGAIN && (status = xfer_post(xfer)) == WEFT_OK)
-            access->out.piece = walk.piece;
+        else if (status == WEFT_AGAIN && (status = xfer_post(xfer)) == WEFT_OK &&
+                 walk.piece > done->piece)
+            *done = (struct walk){.piece = walk.piece};
     }
     if (status == WEFT_OK && (status = xfer_post(xfer)) == WEFT_OK)
-        access->out = walk;
+        *done = walk;
     return status;
 }
 
-weft_status cma_copy_pieces(struct op *op) {
+/* For one piece whose local side is not contiguous. */
+static weft_status copy_packed(struct xfer *xfer, const struct extent *extent, struct walk *done) {
+    enum { PACKED_MAX = 64 << 10 };
+    struct op *op = xfer->op;
+    struct range range = access_piece(op, done).range;
+    char *packed = may_copy(extent, &range, xfer->write) ? malloc(PACKED_MAX) : NULL;
+    weft_status status = packed ? WEFT_OK : WEFT_ERR_SYSTEM;
+    for (uint64_t at = done->inside; status == WEFT_OK && at < range.length; at += PACKED_MAX) {
+        uint64_t size = min_u64(range.length - at, PACKED_MAX);
+        if (xfer->write)
+            span_pack(&op->span, at, packed, size);
+        if ((status = add(xfer, packed, extent_at(extent, range.offset + at), &size)) == WEFT_OK)
+            status = xfer_post(xfer);
+        if (status == WEFT_OK && !xfer->write)
+            span_unpack(&op->span, at, packed, size);
+    }
+    free(packed);
+    if (status == WEFT_OK)
+        *done = (struct walk){.piece = 1};
+    return status;
+}
+
+static void account(struct rma *rma, weft_status status, bool write, uint64_t copied) {
+    if (status == WEFT_ERR_UNSUPPORTED)
+        refuse(rma, weft_last_error());
+    if (copied)
+        notes_count(&rma->peer->notes, PATH_CMA_ACCESSES, copied);
+    if (copied && write)
+        rma_mark_written(rma);
+}
+
+bool cma_copy_pieces(struct op *op, struct walk *walk) {
     struct access *access = access_of(op);
     struct rma *rma = op->peer->rma;
-    uint64_t first = access->out.piece;
-    uint64_t key = access_piece(op, &access->out).range.key;
+    uint64_t first = walk->piece;
+    uint64_t key = access_piece(op, walk).range.key;
     struct entered entered;
-    weft_status status = get_table(rma);
-    if (status != WEFT_OK)
-        return status;
     if (!enter(&rma->cma, key, &entered))
-        return WEFT_ERR_UNSUPPORTED;
+        return false;
     struct xfer_gather gather = {.remote = entered.slot->iovecs};
     struct xfer xfer = {.op = op,
                         .path = XFER_CMA,
                         .use = access_use(access),
                         .write = access->kind == ACCESS_PUT,
                         .gather = &gather};
-    status = copy_run(&xfer, key, &entered.extent);
+    weft_status status = op->span.layout ? copy_packed(&xfer, &entered.extent, walk)
+                                         : copy_run(&xfer, key, &entered.extent, walk);
     leave(&entered);
-    if (status == WEFT_ERR_UNSUPPORTED)
-        refuse(rma, weft_last_error());
-    if (gather.copied)
-        notes_count(&op->peer->notes, PATH_CMA_ACCESSES, gather.copied);
-    return access->out.piece > first ? WEFT_OK : WEFT_ERR_UNSUPPORTED;
+    account(rma, status, xfer.write, gather.copied);
+    return walk->piece > first;
+}
+
+/* ---- Writes that are taken back ---- */
+
+/* One system call writes the bytes and then `landed`. So a target that finds us stopped with the
+ * claim can tell whether the write is done. */
+static weft_status write_and_mark(struct rma *rma, struct cma_origin_slot *slot, void *to,
+                                  const void *bytes, size_t size) {
+    struct link *link = rma->peer->link;
+    const struct cma_table *table = rma->cma.table;
+    uint8_t one = 1;
+    struct iovec local[] = {{0}, {(void *)bytes, size}, {&one, 1}};
+    slot->iovecs[1] = (struct iovec){to, size};
+    slot->iovecs[2] =
+        (struct iovec){(void *)(table->address + ((uintptr_t)&slot->landed - (uintptr_t)table)), 1};
+    return link->ops->copy(link, true, local, slot->iovecs, COUNT_OF(local));
+}
+
+bool cma_write_claimed(struct rma *rma, uint64_t word, const struct range *range, uint64_t inside,
+                       const void *bytes, size_t size) {
+    _Atomic uint64_t *claim = &rma->peer->link->cma_out->write_claim;
+    struct entered entered;
+    if (!enter(&rma->cma, range->key, &entered))
+        return false;
+    uint64_t held = word | CLAIM_BY_ORIGIN |
+                    (uint64_t)(entered.slot - rma->cma.table->slots) << CLAIM_SLOT_SHIFT |
+                    (uint64_t)(rma->cma.attempts++ % CLAIM_COUNTS) << CLAIM_ATTEMPT_SHIFT;
+    weft_status status = WEFT_AGAIN;
+    entered.slot->landed = 0;
+    if (may_copy(&entered.extent, range, true) &&
+        atomic_compare_exchange_strong(claim, &word, held)) {
+        status = write_and_mark(rma, entered.slot,
+                                extent_at(&entered.extent, range->offset + inside), bytes, size);
+        /* If this fails, the target has taken the claim from us, and has looked at `landed`. */
+        atomic_compare_exchange_strong(claim, &held, word + claim_word(0, status == WEFT_OK));
+    }
+    leave(&entered);
+    account(rma, status, true, status == WEFT_OK ? size : 0);
+    return status == WEFT_OK;
 }

@@ -26,14 +26,14 @@ static bool make_table(weft_context *context) {
         cma_table_free(regions);
         return false;
     }
+    regions->cma.table->address = (uintptr_t)regions->cma.table;
     regions->directory->cma_token_address = (uintptr_t)&regions->cma.token;
     return true;
 }
 
 void cma_list_region(weft_region *region) {
     struct regions *regions = &region->context->regions;
-    if (!region->context->settings.cma || region->extent.length < XFER_CMA_PIECE_MIN ||
-        (!regions->cma.table && !make_table(region->context)))
+    if (!region->context->settings.cma || (!regions->cma.table && !make_table(region->context)))
         return;
     for (uint64_t probe = 0; probe < CMA_PROBES; probe++) {
         struct cma_entry *entry =
@@ -71,14 +71,28 @@ static void await_slot(struct cma_origin_slot *slot, uint64_t serial, uint64_t d
     }
 }
 
+static uint64_t await_deadline(const weft_context *context) {
+    return clock_after(clock_now(), max_u64(context->settings.linger_ns, SECOND));
+}
+
+bool cma_await_claim(weft_context *context, uint8_t slot) {
+    _Static_assert(CMA_ORIGINS == UINT8_MAX + 1, "any byte names a slot");
+    pthread_mutex_lock(&context->regions.lock);
+    struct cma_table *table = context->regions.cma.table;
+    pthread_mutex_unlock(&context->regions.lock);
+    if (!table)
+        return false;
+    await_slot(&table->slots[slot], table->slots[slot].serial, await_deadline(context));
+    return table->slots[slot].landed;
+}
+
 /* The store in cma_unlist_region() and these loads pair with their opposites in enter(): either the
  * origin sees that the region has gone, or we see its slot. */
 void cma_await_origins(const weft_region *region) {
     if (!region->cma_entry || !region->cma_entry->users)
         return;
     struct cma_table *table = region->context->regions.cma.table;
-    uint64_t deadline =
-        clock_after(clock_now(), max_u64(region->context->settings.linger_ns, SECOND));
+    uint64_t deadline = await_deadline(region->context);
     for (struct cma_origin_slot *slot = table->slots; slot < table->slots + CMA_ORIGINS; slot++)
         if (slot->serial == region->cma_serial)
             await_slot(slot, region->cma_serial, deadline);

@@ -27,15 +27,24 @@ struct request {
     bool asks;
 };
 
+static void note_room(struct rma *rma, bool found) {
+    rma->takeback.heard |= found && rma->takeback.full;
+    rma->takeback.full = !found;
+    if (!found)
+        takeback_watch(rma);
+}
+
 /* False if the link or the window is full. Otherwise request_end() follows at once. */
 static bool request_begin(struct rma *rma, struct request *request, uint64_t head, uint64_t id,
                           size_t size) {
     struct link *link = rma->peer->link;
     request->size = RMA_REQUEST_HEAD + size;
     request->asks = (head >> 8) & RMA_ASK;
-    if (request->asks && rma->unanswered >= RMA_WINDOW)
-        return false;
-    void *room = link->ops->reserve(link, request->size);
+    void *room = request->asks && rma->unanswered >= RMA_WINDOW
+                     ? NULL
+                     : link->ops->reserve(link, request->size);
+    if (UNLIKELY(!room || rma->takeback.full))
+        note_room(rma, room);
     if (!room)
         return false;
     request->to = cursor_over(room, request->size);
@@ -51,14 +60,27 @@ static bool request_end(struct rma *rma, const struct request *request, bool now
     rma->peer->worker->work++;
     rma->unconfirmed = !request->asks;
     rma->unanswered += request->asks;
+    if (request->asks)
+        takeback_watch(rma);
     return true;
 }
 
-void request_answer(struct rma *rma) {
+static bool ask(struct rma *rma) {
     struct request request;
-    if (rma->unconfirmed && list_empty(&rma->peer->queues[QUEUE_REQUESTS]) &&
-        request_begin(rma, &request, wire_head(FRAME_PUT, RMA_ASK, 0, 0), 0, 0))
-        request_end(rma, &request, false);
+    return list_empty(&rma->peer->queues[QUEUE_REQUESTS]) &&
+           request_begin(rma, &request, wire_head(FRAME_PUT, RMA_ASK, 0, 0), 0, 0) &&
+           request_end(rma, &request, false);
+}
+
+void request_answer(struct rma *rma) {
+    if (rma->unconfirmed)
+        ask(rma);
+}
+
+void request_sign_of_life(struct rma *rma) {
+    bool settled = rma_settled(rma);
+    if (!rma->unanswered && ask(rma))
+        rma->superseded = settled;
 }
 
 static uint64_t id_of(const struct op *op) {
@@ -79,6 +101,7 @@ static enum step step_body(struct op *op, const struct piece *piece, uint64_t *m
             return STEP_WAIT;
         cursor_write(&request.to, &piece->range, sizeof piece->range);
         request_end(rma, &request, false);
+        takeback_note_body(&rma->takeback, &piece->range);
         access->in_body = true;
     }
     struct walk *walk = &access->out;
@@ -86,6 +109,9 @@ static enum step step_body(struct op *op, const struct piece *piece, uint64_t *m
     uint64_t sent = peer_send_body(op->peer, RMA_BODY, walk->inside,
                                    op->span.layout ? piece_span(op, piece) : &whole, walk->inside,
                                    piece->range.length - walk->inside);
+    note_room(rma, sent);
+    rma->takeback.writes += sent != 0;
+    rma->unconfirmed |= sent != 0;
     *moved += sent;
     walk->inside += sent;
     if (walk->inside < piece->range.length)
@@ -132,6 +158,7 @@ static enum step step_put(struct op *op, uint64_t *moved) {
     }
     if (!request_end(op->peer->rma, &request, access->now))
         return STEP_WAIT;
+    op->peer->rma->takeback.writes += size != 0;
     access->unanswered += request.asks;
     *moved += size;
     return last ? STEP_LAST : STEP_MORE;
@@ -179,6 +206,7 @@ static enum step step_atomic(struct op *op, uint64_t *moved) {
         cursor_write(&request.to, update->compare + done, size);
     if (!request_end(op->peer->rma, &request, access->now))
         return STEP_WAIT;
+    op->peer->rma->takeback.writes++;
     access->unanswered += request.asks;
     access->bytes_due += update->old ? size : 0;
     access->out.inside += size;
@@ -201,12 +229,17 @@ bool request_push(struct op *op) {
         access_withdraw(op, WEFT_ERR_CANCELLED);
         return true;
     }
-    if (step != STEP_LAST)
+    if (step != STEP_LAST) {
+        takeback_watch(op->peer->rma);
         return false;
+    }
     if (access->kind == ACCESS_PUT)
         (void)span_end(&op->span, false);
     list_remove(&op->node);
-    if (!access->unanswered)
+    access->awaiting = access->unanswered;
+    if (access->awaiting)
+        list_append(&op->peer->rma->awaiting, &op->node);
+    else
         access_succeed(op);
     return true;
 }
@@ -234,6 +267,7 @@ void request_body(struct op *op, uint64_t offset, const void *bytes, size_t size
         peer_break(op->peer, "it answered with more bytes than were asked for");
         return;
     }
+    op->peer->rma->takeback.heard = true;
     access->bytes_due -= size;
     for (const char *from = bytes; size;) {
         struct piece piece = access_piece(op, walk);
@@ -256,6 +290,15 @@ void rma_on_answer(weft_peer *peer, uint64_t head, struct cursor frame) {
         return;
     }
     rma->unanswered -= last;
+    rma->superseded -= last && rma->superseded;
+    rma->takeback.heard = true;
+    rma->takeback.away = false;
+    if (!rma->unanswered && !rma->unconfirmed) {
+        rma->takeback.writes_confirmed = rma->takeback.writes;
+        rma->takeback.follows_sends = false;
+        if (list_empty(&peer->queues[QUEUE_REQUESTS]))
+            takeback_stop(rma); /* sooner than its poller would, which the op would wait for */
+    }
     if (stray.why && !rma->unreported.why)
         rma->unreported = stray;
     struct op *op = op_find(peer, id);
@@ -270,7 +313,7 @@ void rma_on_answer(weft_peer *peer, uint64_t head, struct cursor frame) {
     if (peer->status != WEFT_OK || !last)
         return;
     access->unanswered--;
-    if (access->unanswered || !list_empty(&op->node))
+    if (access->unanswered || !access->awaiting)
         return;
     if (access->bytes_due)
         peer_break(peer, "it answered with fewer bytes than were asked for");

@@ -54,6 +54,8 @@ struct rma *rma_make(weft_peer *peer) {
     list_init(&rma->unflushed);
     list_init(&rma->written);
     list_init(&rma->all_mappings);
+    list_init(&rma->awaiting);
+    takeback_init(&rma->takeback);
     return peer->rma = rma;
 }
 
@@ -81,6 +83,7 @@ static void settle_writes(struct rma *rma, bool died) {
 
 void rma_tear_down(weft_peer *peer) {
     settle_writes(peer->rma, peer->status == WEFT_ERR_PEER_LOST);
+    takeback_stop(peer->rma);
     mappings_drop(peer->rma, false);
     (void)span_end(&peer->rma->put_span, false);
     (void)span_end(&peer->rma->read_span, false);

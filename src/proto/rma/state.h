@@ -3,12 +3,14 @@
  * An access first waits in QUEUE_ACCESSES, in order: for the connection, for a mapping, for a
  * fence. Then it is carried out on memory that we can map or reach by CMA, or moves on to
  * QUEUE_REQUESTS and travels as frames. So a full link never holds up an access to mapped memory.
- * One that a NIC carries out waits for room in QUEUE_NIC_ACCESSES. */
+ * One that a NIC carries out waits for room in QUEUE_NIC_ACCESSES. Frames that a local target
+ * leaves unread are taken back: see takeback.c. */
 #pragma once
 
 #include <linux/futex.h>
 
 #include "base/fence.h"
+#include "proto/rma/claim.h"
 #include "proto/rma/cma.h"
 #include "proto/rma/region.h"
 #include "proto/rma/rma.h"
@@ -63,6 +65,27 @@ static ALWAYS_INLINE bool mapping_closed(const struct mapping *mapping) {
     return atomic_load_explicit(&mapping->trailer->closed, memory_order_relaxed);
 }
 
+enum { TAKEBACK_BODIES = 10 }; /* more than fit in a ring */
+
+/* The origin's watch on a local target that owes it answers or room. */
+struct takeback {
+    struct poller poller;
+    struct timer timer;
+    unsigned polls;
+    uint64_t silent_since, patience;
+    uint64_t answered;                 /* the link's, at the last look */
+    bool heard;                        /* of the target, since the last poll */
+    bool full;                         /* the last request found no room */
+    bool away;                         /* it was silent for too long, and has not answered since */
+    bool follows_sends;                /* accesses wait for messages that it may not have read */
+    uint64_t writes, writes_confirmed; /* see claim.h: those sent, and those known to be done */
+    uint64_t body_count;
+    struct sent_body {
+        uint64_t first_write;
+        struct range range;
+    } bodies[TAKEBACK_BODIES]; /* the last puts that went as bodies */
+};
+
 /* A peer's part. */
 struct rma {
     const struct mapping *hot; /* the last one used, while nothing has to go before an access */
@@ -74,11 +97,13 @@ struct rma {
 
     /* As the origin. */
     unsigned unanswered;
-    unsigned on_nic;  /* accesses that NICs are carrying out */
-    bool unconfirmed; /* frames have gone out since the last that will be answered */
-    bool reading;     /* a get may still be under way */
-    bool fence;       /* the next access comes after a fence */
-    bool behind;      /* frames from before a fence may still be under way */
+    unsigned superseded;  /* the first of those, whose work we have done ourselves */
+    struct list awaiting; /* ops that have sent all their requests, and wait for answers */
+    unsigned on_nic;      /* accesses that NICs are carrying out */
+    bool unconfirmed;     /* frames have gone out since the last that will be answered */
+    bool reading;         /* a get may still be under way */
+    bool fence;           /* the next access comes after a fence */
+    bool behind;          /* frames from before a fence may still be under way */
     struct refused unreported;
     uint64_t sends_followed; /* the messages sent before the last access with WEFT_AFTER_SENDS */
 
@@ -94,8 +119,17 @@ struct rma {
         weft_op op;
     } fetch;
     struct cma_origin cma;
+    struct takeback takeback;
+    struct trials put_trials[SIZE_CLASSES], get_trials[SIZE_CLASSES];
+    struct {
+        const struct op *op; /* or NULL */
+        uint64_t size;
+        struct xfer_trial trial;
+    } timed; /* the access that a trial is timing */
 
     /* As the target. */
+    struct cma_control *claims; /* the link's, if the origin may take writes back */
+    uint64_t writes_seen, answered;
     unsigned replies; /* that wait in QUEUE_ANSWERS */
     struct refused stray, owned;
     uint64_t owner;         /* the op that `owned` is for */
@@ -135,7 +169,8 @@ static ALWAYS_INLINE void rma_mark_written(struct rma *rma) {
 
 /* Whether all that was sent as frames has taken effect. */
 static inline bool rma_settled(const struct rma *rma) {
-    return !rma->unconfirmed && !rma->unanswered && list_empty(&rma->peer->queues[QUEUE_REQUESTS]);
+    return !rma->unconfirmed && rma->unanswered == rma->superseded &&
+           list_empty(&rma->peer->queues[QUEUE_REQUESTS]);
 }
 
 /* A word moves as one, so that it can serve as a flag. Regions may overlap local buffers. */
@@ -193,6 +228,7 @@ struct access {
     bool now, delivered, has_notice;
     bool fenced;               /* it comes after a fence not yet passed, or has WEFT_AFTER_SENDS */
     bool requested;            /* it has left QUEUE_ACCESSES to go by frames */
+    bool awaiting;             /* it has sent them all */
     bool in_body;              /* its current piece is going as a body */
     bool on_nic;               /* a NIC carries it out; see nic.c */
     bool probes;               /* it asks for an answer only because its key was closed */
@@ -345,6 +381,29 @@ void request_body(struct op *op, uint64_t offset, const void *bytes, size_t size
 bool request_is_immediate(struct op *op);
 /* Sees to it, if the link has room, that what has been sent will be answered. */
 void request_answer(struct rma *rma);
+/* Sees to it, if the link has room, that a target which is away answers once it is back. */
+void request_sign_of_life(struct rma *rma);
+
+/* ---- Taking accesses back from a local target that is away, in takeback.c ---- */
+
+void takeback_init(struct takeback *takeback);
+void takeback_stop(struct rma *rma);
+/* Whether accesses should go straight by CMA. It sees to it that the target's return will show. */
+bool takeback_target_is_away(struct rma *rma);
+
+static inline void takeback_note_body(struct takeback *takeback, const struct range *range) {
+    takeback->bodies[takeback->body_count++ % TAKEBACK_BODIES] =
+        (struct sent_body){takeback->writes, *range};
+}
+
+/* Whenever something begins to wait for the target. */
+static inline void takeback_watch(struct rma *rma) {
+    if (rma->directory && rma->cma.state != CMA_REFUSED && list_empty(&rma->takeback.poller.node) &&
+        link_has_claims(rma->peer->link)) {
+        rma->takeback.heard = true;
+        worker_add_poller(rma->peer->worker, &rma->takeback.poller);
+    }
+}
 
 /* ---- Devices, in gpu.c ---- */
 

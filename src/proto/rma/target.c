@@ -23,11 +23,49 @@ static struct rma *serving(weft_peer *peer) {
     struct rma *rma = rma_of(peer);
     if (UNLIKELY(!rma))
         peer_end(peer, WEFT_ERR_NO_MEMORY, "this process is out of memory");
+    else if (UNLIKELY(!rma->writes_seen) && link_has_claims(peer->link))
+        rma->claims = peer->link->cma_in;
     return rma;
+}
+
+/* ---- Claims: see claim.h ---- */
+
+/* An origin that is stopped or dead loses its claim. Returns the word as it is afterwards. */
+static COLD uint64_t await_origin(struct rma *rma, uint64_t word) {
+    hazard_leave(&rma->per_worker->hazard); /* a closer waits for it with the regions' lock held */
+    bool landed = cma_await_claim(rma->peer->worker->context, (uint8_t)(word >> CLAIM_SLOT_SHIFT));
+    uint64_t freed = claim_word(claim_number(word), claim_ranges(word) + landed);
+    return atomic_compare_exchange_strong(&rma->claims->write_claim, &word, freed) ? freed : word;
+}
+
+enum { ALL_TAKEN = CLAIM_COUNTS };
+
+/* Returns how many ranges of the next write its origin has done. write_end() follows. */
+static ALWAYS_INLINE unsigned write_begin(struct rma *rma) {
+    uint32_t number = (uint32_t)rma->writes_seen++;
+    if (!rma->claims)
+        return 0;
+    for (uint64_t word = rma->claims->write_claim; claim_number(word) == number;) {
+        if (UNLIKELY(word & CLAIM_BY_ORIGIN))
+            word = await_origin(rma, word);
+        else if (atomic_compare_exchange_strong(&rma->claims->write_claim, &word,
+                                                word | CLAIM_BY_TARGET))
+            return claim_ranges(word);
+    }
+    return ALL_TAKEN;
+}
+
+/* Pairs with the loads in takeback.c. */
+static ALWAYS_INLINE void write_end(struct rma *rma, unsigned taken) {
+    if (rma->claims && taken != ALL_TAKEN)
+        atomic_store_explicit(&rma->claims->write_claim, claim_word(rma->writes_seen, 0),
+                              memory_order_release);
 }
 
 /* Keeps a refusal for the answer to this op, or without one for the next answer of all. */
 static COLD void refuse(struct rma *rma, uint64_t id, enum refusal why, uint64_t key) {
+    if (rma->claims)
+        rma->claims->last_refused = rma->writes_seen;
     if (id && rma->owner != id) {
         rma->owner = id;
         rma->owned = (struct refused){why, key};
@@ -135,6 +173,8 @@ static bool send_reply(struct rma *rma, struct reply *reply) {
         if (!sent)
             break;
         rma->peer->worker->work++;
+        if (rma->claims)
+            atomic_store_explicit(&rma->claims->answered, ++rma->answered, memory_order_relaxed);
         moved += sent;
         done = !body && !reply->count;
     }
@@ -226,19 +266,22 @@ void rma_on_put(weft_peer *peer, uint64_t head, struct cursor frame) {
         rma->put_allowed = true;
         (void)span_end(&rma->put_span, false);
     }
+    unsigned taken = frame.left ? write_begin(rma) : ALL_TAKEN;
     /* Whoever sees these bytes, on any processor, sees those of earlier frames. */
     keep_order();
-    while (frame.left) {
+    for (unsigned index = 0; frame.left; index++) {
         struct range range;
         cursor_read(&frame, &range, sizeof range);
         void *bytes = cursor_skip(&frame, range.length);
-        const struct extent *extent = frame.bad ? NULL : enter_to_write(rma, id, &range);
+        const struct extent *extent =
+            frame.bad || index < taken ? NULL : enter_to_write(rma, id, &range);
         if (extent && !extent_needs_look(extent))
             move_bytes(extent_at(extent, range.offset), bytes, range.length);
         else if (extent && extent_copy_slowly(extent, &range, bytes, false))
             refuse(rma, id, REFUSED_DEVICE, range.key);
     }
     hazard_leave(&rma->per_worker->hazard);
+    write_end(rma, taken);
     if (frame.bad)
         peer_break(peer, "a put is cut short");
     else if (bits & RMA_ASK)
@@ -273,7 +316,7 @@ void *rma_place(weft_peer *peer, uint64_t offset, size_t size) {
     return span ? span_place(span, offset, size) : NULL;
 }
 
-void rma_on_body(weft_peer *peer, uint64_t offset, const void *bytes, size_t size) {
+static void land_body(weft_peer *peer, uint64_t offset, const void *bytes, size_t size) {
     struct rma *rma = peer->rma;
     struct span *span = put_destination(peer, offset, size);
     if (!span)
@@ -285,6 +328,17 @@ void rma_on_body(weft_peer *peer, uint64_t offset, const void *bytes, size_t siz
     if (offset + size == span->length && span_end(span, true) != WEFT_OK)
         refuse(rma, rma->put_id, REFUSED_DEVICE, rma->put_range.key);
     hazard_leave(&rma->per_worker->hazard);
+}
+
+void rma_on_body(weft_peer *peer, uint64_t offset, const void *bytes, size_t size) {
+    struct rma *rma = peer->status == WEFT_OK ? serving(peer) : NULL;
+    if (!rma)
+        return;
+    unsigned taken = write_begin(rma);
+    if (!taken)
+        land_body(peer, offset, bytes, size);
+    if (peer->status == WEFT_OK)
+        write_end(rma, taken);
 }
 
 void rma_on_atomic(weft_peer *peer, uint64_t head, struct cursor frame) {
@@ -309,6 +363,7 @@ void rma_on_atomic(weft_peer *peer, uint64_t head, struct cursor frame) {
     }
     if (!rma)
         return;
+    rma->writes_seen++; /* no origin claims an atomic, or goes past one that is not done */
     const struct extent *extent = hazard_extent(&rma->per_worker->hazard, rest.key);
     enum refusal why = update_check(&update, extent, rest.offset, rest.length);
     if (!why && extent_needs_look(extent))
@@ -318,6 +373,7 @@ void rma_on_atomic(weft_peer *peer, uint64_t head, struct cursor frame) {
     if (why)
         refuse(rma, id, why, rest.key);
     hazard_leave(&rma->per_worker->hazard);
+    write_end(rma, 0);
     if (bits & RMA_ASK)
         answer(rma, &(struct reply){.id = id, .bytes = old, .size = update.old && !why ? size : 0});
 }

@@ -15,13 +15,16 @@ enum xfer_path { XFER_FRAMES = 0, XFER_GPU_IPC = 1 << 0, XFER_CMA = 1 << 1, XFER
 
 enum xfer_use { XFER_MESSAGE, XFER_PUT, XFER_GET, XFER_BATCH, XFER_USES };
 
-/* No access whose first piece is smaller goes by CMA. */
+/* While its target polls, no access whose first piece is smaller goes by CMA. */
 enum { XFER_CMA_PIECE_MIN = 4096 };
 
 /* The best of the `offered` paths that the link has, and that suits this buffer. The body has
  * `pieces` pieces, and this one `size` bytes. */
 enum xfer_path xfer_choose(const weft_peer *peer, enum xfer_use use, const struct span *local,
                            uint64_t size, uint64_t pieces, unsigned offered);
+
+/* Whether an access with this buffer can go by CMA, as it does while its target is away. */
+bool xfer_cma_allowed(const weft_peer *peer, const struct span *local);
 
 /* Between local peers a message goes by CMA or through the ring. Each pair times both on its own
  * messages now and then, and keeps to the faster. This is one message's part in that. */
@@ -34,6 +37,14 @@ struct xfer_trial {
 bool xfer_trial_begin(weft_peer *peer, uint64_t size, struct xfer_trial *trial);
 /* For one that was timed and has arrived. */
 void xfer_trial_record(weft_peer *peer, uint64_t size, const struct xfer_trial *trial);
+
+/* The same for puts or for gets that xfer_choose() would give to CMA, each with their own
+ * `classes`. Only one that is `alone` on its link is timed. */
+struct xfer_trial xfer_access_trial_begin(weft_peer *peer, struct trials classes[SIZE_CLASSES],
+                                          uint64_t size, bool alone);
+/* For one that was timed, and has become complete on its path. */
+void xfer_access_trial_record(weft_peer *peer, struct trials classes[SIZE_CLASSES], uint64_t size,
+                              const struct xfer_trial *trial);
 
 /* ---- Copies, in copy.c ---- */
 

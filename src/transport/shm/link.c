@@ -318,6 +318,31 @@ static weft_status copy_peer(struct link *link, bool write, const struct iovec *
     return cma_copy(&shm_of(link)->cma, write, local, remote, count);
 }
 
+/* The lock keeps async progress from writing a backlog over them. */
+static void each_unread(struct link *link, void (*visit)(void *user, struct link_item item),
+                        void *user) {
+    struct shm_link *shm = shm_of(link);
+    _Static_assert((int)RING_SLOTS <= LINK_UNREAD_MAX, "each item has a slot");
+    pthread_mutex_lock(&shm->links->lock);
+    struct ring_end reader = {.ring = shm->out.ring, .at = shm->out.read};
+    for (uint32_t word; reader.at.slots != shm->out.at.slots && ring_peek(&reader, &word);
+         ring_pass_slot(&reader, word)) {
+        struct ring_slot *slot = ring_slot(&reader);
+        uint32_t size = word & ~(uint32_t)(RING_BODY | RING_SHARED);
+        struct link_item item = {ring_inline(slot), size, word & RING_BODY, 0, 0};
+        if (item.is_body || size > ring_inline_room(&reader)) {
+            item.bytes = ring_bytes(&reader, size);
+            ring_pass_bytes(&reader, size);
+        }
+        if (item.is_body) {
+            item.id = slot->bytes[0];
+            item.offset = slot->bytes[1];
+        }
+        visit(user, item);
+    }
+    pthread_mutex_unlock(&shm->links->lock);
+}
+
 static bool revoke_peer(struct link *link) {
     return cma_revoke(&shm_of(link)->cma, shm_of(link)->poll_set->settings->linger_ns);
 }
@@ -365,6 +390,7 @@ static const struct link_ops shm_ops = {.name = "shm",
                                         .read = read_peer,
                                         .write = write_peer,
                                         .copy = copy_peer,
+                                        .each_unread = each_unread,
                                         .revoke = revoke_peer,
                                         SENDING_OPS};
 static const struct link_ops self_ops = {

@@ -13,6 +13,8 @@
 
 static const char *const shm[] = {"shm"};
 
+#define ALWAYS_DIRECT "WEFT_SHM_COPY=direct"
+
 enum { BIG = 9 * MIB + 77, BLOCK = 100000, KEY = 7 };
 
 static uint64_t by_cma(const weft_peer *peer) {
@@ -24,9 +26,9 @@ static uint64_t by_cma(const weft_peer *peer) {
 
 /* ---- In one process ---- */
 
-/* Opens the parties. The first large access fetches the table. */
+/* Opens the parties. The first access fetches the table. */
 static struct target *open_target(uint64_t size) {
-    parties_open(2, NULL);
+    parties_open(2, ALWAYS_DIRECT);
     struct target *target = target_open(&b, size, 0);
     assert_done(weft_get(a.b, test_alloc(BLOCK), BLOCK, target->key, 0, fresh_op()));
     if (a.b->rma->cma.state == CMA_REFUSED)
@@ -35,7 +37,7 @@ static struct target *open_target(uint64_t size) {
     return target;
 }
 
-TEST_EACH(only_large_accesses_go_by_cma, shm) {
+TEST_EACH(only_large_accesses_go_by_cma_while_the_target_polls, shm) {
     struct target *target = open_target(BLOCK);
     uint8_t *back = test_alloc(BLOCK);
     for (uint64_t size = 8; size <= 64 * KIB; size *= 2) {
@@ -86,7 +88,8 @@ TEST_EACH(a_large_access_behind_a_fence_does_not_overtake_frames, shm) {
     assert_ok(weft_put(a.b, "earlier", 8, target->key, 0, NULL));
     assert_ok(weft_fence(a.worker, a.b));
     assert_true(weft_put(a.b, patterned(BLOCK, 1), BLOCK, target->key, 0, fresh_op()) >= WEFT_OK);
-    run_origin();
+    assert_true(all_zero(target->bytes, BLOCK));
+    run_origin(); /* a word is the target's to write */
     assert_true(all_zero(target->bytes, BLOCK));
     assert_done(flush());
     assert_pattern(target->bytes, BLOCK, 1);
@@ -152,8 +155,9 @@ static void open_region(struct rank *rank, uint64_t key) {
 
 static struct rank rank_open(int me) {
     struct rank rank = {.bytes = me ? test_alloc(BIG) : patterned(BIG, 1)};
+    const char *const settings[] = {ALWAYS_DIRECT, NULL};
     weft_address mine, all[2];
-    assert_ok(weft_context_open(NULL, &rank.context));
+    assert_ok(weft_context_open(WEFT_ARGS(weft_context_args, .settings = settings), &rank.context));
     assert_ok(weft_worker_open(rank.context, NULL, &rank.worker));
     open_region(&rank, KEY);
     assert_ok(weft_worker_address(rank.worker, &mine));
