@@ -33,7 +33,7 @@ struct cma_control {
     APART struct iovec target[2]; /* of a write: see cma_write() */
     /* For one-sided accesses: see proto/rma/claim.h. */
     APART _Atomic uint64_t write_claim;
-    _Atomic uint64_t last_refused, answered;
+    _Atomic uint64_t read_claim, last_refused, answered;
 };
 
 enum { LINK_UNREAD_MAX = 2048 };

@@ -5,7 +5,10 @@
  * effect once and in order. The target claims a whole write, and the origin one range at a time.
  *
  * Beside it the target publishes `last_refused`, the count of writes at its last refusal, and
- * `answered`, which grows with each piece of an answer and so shows that it polls. */
+ * `answered`, which grows with each piece of an answer and so shows that it polls.
+ *
+ * The owner may unmap memory once a get from it has ended. So `read_claim` has the id of the last
+ * get that the origin took back, and the target reads nothing more for that or an earlier one. */
 #pragma once
 
 #include "transport/link.h"
@@ -20,6 +23,10 @@ enum {
     CLAIM_RANGES_SHIFT = 21,
     CLAIM_COUNTS = 1 << 11, /* of attempts, and of ranges */
 };
+
+/* In `read_claim`, below the id: the target is reading from a region of all its memory, where no
+ * close of the region would wait for it. */
+enum { READ_BY_TARGET = 1, READ_ID_SHIFT = 1 };
 
 static inline uint64_t claim_word(uint64_t number, uint64_t ranges) {
     return number << 32 | ranges << CLAIM_RANGES_SHIFT;

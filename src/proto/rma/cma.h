@@ -44,9 +44,9 @@ void cma_list_region(weft_region *region);
 void cma_unlist_region(weft_region *region);
 /* After that, without the lock: waits until no origin can touch the region. */
 void cma_await_origins(const weft_region *region);
-/* For a claim that an origin holds in this slot: waits until its copy is over or cannot begin.
+/* For a claim that an origin holds as `word`: waits until its copy is over or cannot begin.
  * Returns whether it has been made. */
-bool cma_await_claim(weft_context *context, uint8_t slot);
+bool cma_await_claim(weft_context *context, const _Atomic uint64_t *claim, uint64_t word);
 void cma_table_free(struct regions *regions);
 
 /* ---- The origin, in cma_origin.c ---- */

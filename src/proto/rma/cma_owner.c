@@ -8,6 +8,7 @@
 #include "base/process.h"
 #include "core/context.h"
 #include "mem/segment.h"
+#include "proto/rma/claim.h"
 #include "proto/rma/cma.h"
 
 void cma_table_free(struct regions *regions) {
@@ -58,11 +59,13 @@ void cma_unlist_region(weft_region *region) {
 }
 
 /* A thread that is stopped is outside the system call, and its next one will fail. One that we
- * cannot see gets as long as a CMA write of a message does. */
-static void await_slot(struct cma_origin_slot *slot, uint64_t serial, uint64_t deadline) {
+ * cannot see gets as long as a CMA write of a message does. The copy is over once `sign` no longer
+ * has this value. */
+static void await_slot(struct cma_origin_slot *slot, const _Atomic uint64_t *sign, uint64_t value,
+                       uint64_t deadline) {
     slot->iovecs[0].iov_len = SIZE_MAX;
     fence_full();
-    for (uint64_t thread; (thread = slot->thread) && slot->serial == serial; sched_yield()) {
+    for (uint64_t thread; (thread = slot->thread) && *sign == value; sched_yield()) {
         enum thread_state state = thread_look(thread);
         if (state == THREAD_GONE)
             atomic_compare_exchange_strong(&slot->thread, &thread, 0);
@@ -75,15 +78,16 @@ static uint64_t await_deadline(const weft_context *context) {
     return clock_after(clock_now(), max_u64(context->settings.linger_ns, SECOND));
 }
 
-bool cma_await_claim(weft_context *context, uint8_t slot) {
+bool cma_await_claim(weft_context *context, const _Atomic uint64_t *claim, uint64_t word) {
     _Static_assert(CMA_ORIGINS == UINT8_MAX + 1, "any byte names a slot");
     pthread_mutex_lock(&context->regions.lock);
     struct cma_table *table = context->regions.cma.table;
     pthread_mutex_unlock(&context->regions.lock);
     if (!table)
         return false;
-    await_slot(&table->slots[slot], table->slots[slot].serial, await_deadline(context));
-    return table->slots[slot].landed;
+    struct cma_origin_slot *slot = &table->slots[(uint8_t)(word >> CLAIM_SLOT_SHIFT)];
+    await_slot(slot, claim, word, await_deadline(context));
+    return slot->landed;
 }
 
 /* The store in cma_unlist_region() and these loads pair with their opposites in enter(): either the
@@ -95,5 +99,5 @@ void cma_await_origins(const weft_region *region) {
     uint64_t deadline = await_deadline(region->context);
     for (struct cma_origin_slot *slot = table->slots; slot < table->slots + CMA_ORIGINS; slot++)
         if (slot->serial == region->cma_serial)
-            await_slot(slot, region->cma_serial, deadline);
+            await_slot(slot, &slot->serial, region->cma_serial, deadline);
 }

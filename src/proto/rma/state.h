@@ -130,6 +130,7 @@ struct rma {
     /* As the target. */
     struct cma_control *claims; /* the link's, if the origin may take writes back */
     uint64_t writes_seen, answered;
+    bool holds_read;  /* it has set READ_BY_TARGET */
     unsigned replies; /* that wait in QUEUE_ANSWERS */
     struct refused stray, owned;
     uint64_t owner;         /* the op that `owned` is for */

@@ -140,13 +140,23 @@ static bool copy_rest(struct op *op, struct walk *walk) {
     return true;
 }
 
-/* Does what is left of an op that went by frames. `writes_done` is for all that were sent before
- * it, and `first` says that no earlier op is pending. */
-static bool finish_by_cma(struct op *op, bool writes_done, bool first) {
+/* Whether the target will read no more for this get, or for any before it. */
+static bool take_read(const struct op *op) {
+    _Atomic uint64_t *claim = &op->peer->link->cma_out->read_claim;
+    uint64_t word = *claim;
+    return !(op->bits & OP_NUMBERED) ||
+           (!(word & READ_BY_TARGET) &&
+            atomic_compare_exchange_strong(claim, &word, op->id << READ_ID_SHIFT));
+}
+
+/* Does what is left of an op that went by frames. Of those before it, `writes_done` is for all
+ * writes, `gets_done` for all gets, and `first` says that no op is pending. */
+static bool finish_by_cma(struct op *op, bool writes_done, bool gets_done, bool first) {
     struct access *access = access_of(op);
     if (access->kind == ACCESS_GET) {
         struct walk walk = access->in; /* if this fails, the answer goes on from there */
-        return (writes_done || !op->peer->rma->behind) && copy_rest(op, &walk);
+        return gets_done && (writes_done || !op->peer->rma->behind) && copy_rest(op, &walk) &&
+               take_read(op);
     }
     if (access->kind == ACCESS_PUT && writes_done) {
         uint64_t piece = access->out.piece;
@@ -175,19 +185,21 @@ static bool take_back(struct rma *rma) {
     rma->takeback.away = true;
     rma->timed.op = NULL;
     bool writes_done = take_writes(rma);
-    bool all = writes_done;
+    bool all = writes_done, gets_done = true;
     struct list turn;
     list_init(&turn);
     list_move_all(&turn, &rma->awaiting);
     for (struct list *node; (node = list_pop(&turn));) {
         list_append(&rma->awaiting, node);
-        if (peer->status == WEFT_OK && finish_by_cma(op_of(node), writes_done, all))
+        if (peer->status == WEFT_OK && finish_by_cma(op_of(node), writes_done, gets_done, all)) {
             succeed(op_of(node));
-        else
+        } else {
             all = false;
+            gets_done &= access_of(op_of(node))->kind != ACCESS_GET;
+        }
     }
     while (peer->status == WEFT_OK && !list_empty(unsent) &&
-           finish_by_cma(op_of(unsent->next), writes_done, all))
+           finish_by_cma(op_of(unsent->next), writes_done, gets_done, all))
         succeed(op_of(unsent->next));
     if (!all || !list_empty(unsent))
         return false;

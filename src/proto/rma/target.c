@@ -33,7 +33,7 @@ static struct rma *serving(weft_peer *peer) {
 /* An origin that is stopped or dead loses its claim. Returns the word as it is afterwards. */
 static COLD uint64_t await_origin(struct rma *rma, uint64_t word) {
     hazard_leave(&rma->per_worker->hazard); /* a closer waits for it with the regions' lock held */
-    bool landed = cma_await_claim(rma->peer->worker->context, (uint8_t)(word >> CLAIM_SLOT_SHIFT));
+    bool landed = cma_await_claim(rma->peer->worker->context, &rma->claims->write_claim, word);
     uint64_t freed = claim_word(claim_number(word), claim_ranges(word) + landed);
     return atomic_compare_exchange_strong(&rma->claims->write_claim, &word, freed) ? freed : word;
 }
@@ -62,6 +62,24 @@ static ALWAYS_INLINE void write_end(struct rma *rma, unsigned taken) {
                               memory_order_release);
 }
 
+/* False if the origin has taken this get back. read_end() follows. */
+static bool read_begin(struct rma *rma, const struct extent *extent, uint64_t id) {
+    if (!rma->claims)
+        return true;
+    if (UNLIKELY(extent->length == WEFT_ALL_MEMORY) && !rma->holds_read) {
+        rma->claims->read_claim |= READ_BY_TARGET;
+        rma->holds_read = true;
+    }
+    return id > rma->claims->read_claim >> READ_ID_SHIFT;
+}
+
+static void read_end(struct rma *rma) {
+    if (UNLIKELY(rma->holds_read)) {
+        rma->claims->read_claim &= ~(uint64_t)READ_BY_TARGET;
+        rma->holds_read = false;
+    }
+}
+
 /* Keeps a refusal for the answer to this op, or without one for the next answer of all. */
 static COLD void refuse(struct rma *rma, uint64_t id, enum refusal why, uint64_t key) {
     if (rma->claims)
@@ -86,9 +104,9 @@ static const struct extent *enter_to_read(struct rma *rma, struct reply *reply) 
     const struct range *range = reply->ranges;
     const struct extent *extent = hazard_extent(&rma->per_worker->hazard, range->key);
     enum refusal why = extent_check(extent, range->offset, range->length, TO_READ);
-    if (LIKELY(!why))
+    if (LIKELY(!why && read_begin(rma, extent, reply->id)))
         return extent;
-    give_up(reply, why, range->key);
+    give_up(reply, why ? why : REFUSED_KEY, range->key); /* no op hears of the second */
     return NULL;
 }
 
@@ -178,6 +196,7 @@ static bool send_reply(struct rma *rma, struct reply *reply) {
         moved += sent;
         done = !body && !reply->count;
     }
+    read_end(rma);
     hazard_leave(&rma->per_worker->hazard);
     return done;
 }

@@ -1,10 +1,14 @@
 /* Accesses of every size to a local peer's own memory while it makes no progress: they end, take
  * effect once, and keep their order. */
+#include <pthread.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/process.h"
+#include "core/context.h"
 #include "proto/rma/fixture.h"
 #include "proto/rma/state.h"
 #include "support/ranks.h"
@@ -199,6 +203,58 @@ TEST_EACH(nothing_is_taken_back_into_a_closed_region_or_a_cancelled_get, shm) {
     assert_waits(last_op());
     assert_status(await_op(last_op()), WEFT_ERR_DENIED);
     assert_true(all_zero(target->bytes, 3) && all_zero(back, 100));
+}
+
+/* An owner that hears of the get's end may unmap the memory, and its region stays open. */
+TEST_EACH(the_target_reads_nothing_for_a_get_that_has_ended, shm) {
+    static const uint64_t sizes[] = {100, 40000, SIZE};
+    open_target();
+    weft_region *region;
+    assert_ok(weft_region_open(b.context, WEFT_ARGS(weft_region_args, .length = WEFT_ALL_MEMORY),
+                               &region));
+    uint8_t *back = test_alloc(SIZE);
+    for (size_t i = 0; i < 2 * COUNT_OF(sizes); i++) {
+        uint64_t size = sizes[i / 2];
+        void *bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        assert_true(bytes != MAP_FAILED);
+        pattern_fill(bytes, size, i);
+        weft_status posted =
+            weft_get(a.b, back, size, weft_region_key(region), (uintptr_t)bytes, fresh_op());
+        if (i % 2)
+            weft_progress(b.worker);
+        assert_ok(alone(posted));
+        assert_pattern(back, size, i);
+        assert_int_equal(mprotect(bytes, size, PROT_NONE), 0);
+        bring_back();
+        assert_int_equal(munmap(bytes, size), 0);
+    }
+    assert_done(flush());
+    weft_region_close(region);
+}
+
+static void *give_up_claim(void *claim) {
+    usleep(20000);
+    *(_Atomic uint64_t *)claim &= ~(uint64_t)CLAIM_BY_ORIGIN;
+    return NULL;
+}
+
+/* An origin that goes from one copy to the next is hardly ever seen without its slot. */
+TEST_EACH(the_target_waits_for_a_claim_and_not_for_later_copies, shm) {
+    struct target *target = open_target();
+    struct cma_origin_slot *slot = &a.b->rma->cma.table->slots[0];
+    _Atomic uint64_t *claim = &a.b->link->cma_out->write_claim;
+    assert_ok(weft_put(a.b, "abc", 3, target->key, 0, fresh_op()));
+    slot->thread = thread_id(process_pid_namespace());
+    *claim |= CLAIM_BY_ORIGIN;
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, give_up_claim, (void *)claim), 0);
+    uint64_t start = clock_now();
+    while (all_zero(target->bytes, 3))
+        weft_progress(b.worker);
+    uint64_t took = clock_now() - start;
+    assert_int_equal(pthread_join(thread, NULL), 0);
+    slot->thread = 0;
+    assert_true(took < max_u64(b.context->settings.linger_ns, SECOND));
 }
 
 TEST_EACH(large_accesses_try_both_paths_and_keep_to_the_faster, shm) {
