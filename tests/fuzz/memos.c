@@ -64,7 +64,7 @@ static void async_progress(bool time_is_up) {
     struct oob_message oob_message;
     for (ssize_t got; (got = recv(far_end, &oob_message, sizeof oob_message, 0)) > 0;) {
         assert_true(got == sizeof oob_message && oob_message.size <= NIC_NAME_MAX);
-        assert_in_range(oob_message.kind, OOB_DEVICES, OOB_BROKEN);
+        assert_in_range(oob_message.kind, OOB_DEVICES, OOB_LEAVING);
     }
 }
 

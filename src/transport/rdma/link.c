@@ -101,8 +101,20 @@ static void link_free(struct nic_link *link) {
     free(link);
 }
 
+/* A side that leaves takes no more frames, so its window stays shut. Two such sides would wait for
+ * ever to send their backlogs. */
+static void drop_backlog_if_both_leave(struct nic_link *link) {
+    if (link->link.backlog.first && !link->said_leaving) {
+        link->said_leaving = true;
+        nic_send_oob(link, OOB_LEAVING, 0, NULL, 0);
+    }
+    if (link->heard_leaving)
+        backlog_clear(&link->link.backlog);
+}
+
 /* Whether the other side has all that was sent, or will never want it, or has had its time. */
 static bool has_lingered(struct nic_link *link, uint64_t now) {
+    drop_backlog_if_both_leave(link);
     if (link->end_due && !link->link.backlog.first && !link->over) {
         link->end_due = false;
         nic_send_oob(link, OOB_END, link->sent, NULL, 0);
@@ -182,6 +194,8 @@ static void take_oob_message(struct nic_link *link) {
         link->owed = (uint32_t)oob_message->value;
         link->parting = oob_message->kind == OOB_END;
         link->goodbye = !oob_message->failed;
+    } else if (oob_message->kind == OOB_LEAVING) {
+        link->heard_leaving = true;
     } else if (link->status == WEFT_OK) {
         link->status = LINK_BROKEN;
         link->due = 0;

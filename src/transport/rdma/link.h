@@ -43,6 +43,7 @@ enum oob_kind {
     OOB_END,          /* the same, and no more will follow; `failed` if there is no goodbye */
     OOB_CONFIRM,      /* value: what was asked */
     OOB_BROKEN,
+    OOB_LEAVING, /* the sender closes or exits, and waits only to send its backlog */
 };
 
 struct oob_message {
@@ -124,6 +125,7 @@ struct nic_link {
 
     /* Ending. Once it is `over` no more comes in, and the sink is told after the inbox. */
     bool end_due; /* OOB_END is, once the backlog has gone */
+    bool said_leaving, heard_leaving;
     bool owes, parting, goodbye, hung_up, over, reported;
     uint32_t owed, received_at_async;
     uint64_t due; /* when it will be over, or its set-up's step has failed */
