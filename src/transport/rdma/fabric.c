@@ -357,11 +357,17 @@ static ssize_t post_one(struct fabric_nic *own, fi_addr_t peer, struct nic_work 
     }
 }
 
+/* rxd of libfabric 1.17 loses a send when its queue is full, so the queue is never quite filled. */
+static bool has_room(const struct fabric_nic *own, const struct nic_work *work) {
+    size_t size = own->info->tx_attr->size;
+    return work->verb == NIC_RECEIVE || !size || own->posts < size - size / 16;
+}
+
 static struct nic_work *post_to(struct fabric_nic *own, fi_addr_t peer, struct nic_work *list) {
     pthread_mutex_lock(&own->lock);
     while (list) {
         struct nic_work *work = list;
-        ssize_t error = post_one(own, peer, work);
+        ssize_t error = has_room(own, work) ? post_one(own, peer, work) : -FI_EAGAIN;
         if (error == -FI_EAGAIN) {
             own->refused = true;
             break;
