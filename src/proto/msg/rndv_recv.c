@@ -336,12 +336,14 @@ static bool read_gpu_chunk(struct op *op) {
     struct transfer *transfer = transfer_of(op);
     if (withdrawal_pending(op->peer))
         return false;
-    struct xfer xfer = {.op = op, .path = XFER_GPU_IPC, .use = XFER_MESSAGE};
+    struct xfer xfer = {.op = op,
+                        .path = XFER_GPU_IPC,
+                        .use = XFER_MESSAGE,
+                        .span_offset = transfer->at + transfer->landed};
     struct xfer_remote remote = {.gpu = &remote_body_of(op)->gpu,
                                  .offset = transfer->from + transfer->landed};
     uint64_t size = transfer->size - transfer->landed;
-    weft_status status = xfer_add(&xfer, op->span.base + transfer->at + transfer->landed, &remote,
-                                  &size, (struct rdma_position){0});
+    weft_status status = xfer_add(&xfer, NULL, &remote, &size, (struct rdma_position){0});
     fence_full();
     transfer->landed += size;
     if (status != WEFT_OK || withdrawal_pending(op->peer))

@@ -4,12 +4,11 @@
 #define GPU_PART_MAX (256 * MIB) /* the worker waits for each part */
 #define GATHER_MAX (4 * MIB)     /* the closing of a region waits for each system call */
 
-static weft_status add_gpu_ipc(struct xfer *xfer, const char *local,
-                               const struct xfer_remote *remote, uint64_t *size) {
+static weft_status add_gpu_ipc(struct xfer *xfer, const struct xfer_remote *remote,
+                               uint64_t *size) {
     struct op *op = xfer->op;
     *size = min_u64(*size, GPU_PART_MAX);
-    return gpu_ipc_read(op->peer, remote->gpu, remote->offset, &op->span,
-                        (uint64_t)(local - op->span.base), *size)
+    return gpu_ipc_read(op->peer, remote->gpu, remote->offset, &op->span, xfer->span_offset, *size)
                ? WEFT_OK
                : WEFT_ERR_SYSTEM;
 }
@@ -86,7 +85,7 @@ weft_status xfer_add(struct xfer *xfer, char *local, const struct xfer_remote *r
     if (xfer->gather)
         return add_gathered(xfer->gather, local, remote->address, size);
     return xfer->path == XFER_CMA ? add_cma(xfer, local, remote->address, *size)
-                                  : add_gpu_ipc(xfer, local, remote, size);
+                                  : add_gpu_ipc(xfer, remote, size);
 }
 
 weft_status xfer_post(struct xfer *xfer) {

@@ -75,6 +75,7 @@ struct xfer {
     /* XFER_NIC ends later. Once the last of these requests has, the op is pushed. */
     struct rdma_copy *requests;
     struct xfer_gather *gather; /* with it, XFER_CMA copies in xfer_post() */
+    uint64_t span_offset; /* XFER_GPU_IPC takes any layout, so this stands for the local address */
 };
 
 /* Copies, or begins to copy, the first of `*size` bytes at `local`, and says how many. WEFT_AGAIN
