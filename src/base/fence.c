@@ -8,8 +8,10 @@
 
 #include "base/fd.h"
 
+enum { FEW_RANKS = 4 };
+
 _Atomic bool fence_registered;
-static _Atomic bool reaches_others;
+static _Atomic bool reaches_others, many_ranks;
 static _Atomic unsigned set_up_in; /* the fork generation, plus one */
 
 static long membarrier(int command) {
@@ -47,6 +49,15 @@ void fence_setup(void) {
 
 bool fence_reaches_others(void) {
     return atomic_load_explicit(&reaches_others, memory_order_relaxed);
+}
+
+void fence_note_local_ranks(unsigned count) {
+    if (count > FEW_RANKS)
+        atomic_store_explicit(&many_ranks, true, memory_order_relaxed);
+}
+
+bool fence_heavy_is_cheap(void) {
+    return fence_reaches_others() && !atomic_load_explicit(&many_ranks, memory_order_relaxed);
 }
 
 bool fence_heavy(void) {

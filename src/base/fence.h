@@ -18,6 +18,11 @@ extern _Atomic bool fence_registered;
 void fence_setup(void);
 /* Whether our fence_heavy() reaches other processes. Tell it to each waker. */
 bool fence_reaches_others(void);
+/* Notes that this host has at least so many ranks, this one included. */
+void fence_note_local_ranks(unsigned count);
+/* Whether to sleep by heavy fences. Each interrupts every core that runs a rank, so among more than
+ * a few ranks the wakers fence instead. It never turns true again. */
+bool fence_heavy_is_cheap(void);
 /* False if membarrier has since been forbidden: then only a bounded sleep is safe. */
 bool fence_heavy(void);
 
