@@ -29,7 +29,7 @@ struct connection {
     uint64_t transports;
     uint64_t wireup; /* the one whose async progress gets it first, or 0 */
     /* As in struct link. */
-    bool no_credit_given, no_credit_taken;
+    uint32_t ticket_given, ticket_taken;
     cpu_set_t cpus; /* where the peer's worker could run when it was opened */
     char where[64]; /* "pid 412" or "10.0.0.2:4100" */
     /* Why it got the link that it has. They pass to the peer with that link. */
@@ -79,7 +79,7 @@ struct cm_worker_args {
     /* After it queues an event, the CM sets `*attention` and adds to the eventfd. */
     _Atomic bool *attention;
     int wake_fd;
-    const _Atomic bool *congested; /* as in struct transport_set; may be NULL */
+    _Atomic uint32_t *credit_tickets; /* as in struct transport_set; may be NULL */
     /* Runs on the async thread, with no lock of the CM held, after cm_worker_request_async()
      * and again at the time that it returns, unless that is NEVER. */
     uint64_t (*async_progress)(void *user, uint64_t now);

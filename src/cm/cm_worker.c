@@ -276,8 +276,8 @@ int cm_worker_admit(struct cm_worker *cm_worker, const struct admission *admissi
         .active = admission->active,
         .trusted = admission->trusted,
         .same_host = handshake->local || (peer->boot && peer->boot == cm_worker->cm->machine.boot),
-        .no_credit_given = handshake->no_credit,
-        .no_credit_taken = peer->no_credit,
+        .ticket_given = handshake->credit_ticket,
+        .ticket_taken = peer->credit_ticket,
         .cpus = peer->cpus,
         .main = admission->main,
         .interface = admission->interface,
@@ -347,7 +347,8 @@ void cm_worker_identify(const struct cm_worker *cm_worker, struct conn_message *
 }
 
 void cm_worker_offer_credit(const struct cm_worker *cm_worker, struct handshake *handshake) {
-    handshake->no_credit = cm_worker->args.congested && *cm_worker->args.congested;
+    if (cm_worker->args.credit_tickets)
+        handshake->credit_ticket = atomic_fetch_add(cm_worker->args.credit_tickets, 1);
 }
 
 void conn_message_make_anonymous(struct conn_message *message) {

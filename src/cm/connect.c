@@ -234,7 +234,8 @@ static void send_conn_req(struct connector *connector, struct candidate *candida
     if (connector->eyeballs.kind == CONN_BOOTSTRAP)
         conn_req.token = eyeballs_time_left(&connector->eyeballs);
     connector->conn_req_at = clock_now();
-    cm_worker_offer_credit(cm_worker, candidate->handshake);
+    if (connector->eyeballs.kind != CONN_FETCH)
+        cm_worker_offer_credit(cm_worker, candidate->handshake);
     const int fds[] = {cm_worker->args.doorbell_fd, connector->pair_fd};
     if (handshake_send_sealed(candidate->handshake, &conn_req, fds, with_fds ? COUNT_OF(fds) : 0))
         return;

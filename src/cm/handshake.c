@@ -207,7 +207,7 @@ bool handshake_parse_sealed(struct handshake *handshake, struct conn_message *me
     uint64_t flags = cursor_get(&in, 1);
     message->has_connection = flags & 1;
     message->has_aes = flags & 2;
-    message->no_credit = flags & 4;
+    message->credit_ticket = (uint32_t)cursor_get(&in, 4);
     message->transports = cursor_get(&in, 2);
     message->token = cursor_get(&in, 8);
     message->boot = cursor_get(&in, 8);
@@ -266,7 +266,8 @@ bool handshake_send_sealed(struct handshake *handshake, const struct conn_messag
     uint8_t bytes[HANDSHAKE_HEAD + HANDSHAKE_BODY_MAX];
     struct cursor out = cursor_over(plain, sizeof plain);
     cursor_put(&out, message->answer, 1);
-    cursor_put(&out, message->has_connection | noise_has_aes() << 1 | handshake->no_credit << 2, 1);
+    cursor_put(&out, message->has_connection | noise_has_aes() << 1, 1);
+    cursor_put(&out, handshake->credit_ticket, 4);
     cursor_put(&out, message->transports, 2);
     cursor_put(&out, message->token, 8);
     cursor_put(&out, message->boot, 8);

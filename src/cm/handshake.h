@@ -74,10 +74,10 @@ enum answer {
 /* An AUTH_REP, a CONN_REQ or a CONN_REP. Each uses some fields and leaves the rest zero. */
 struct conn_message {
     enum answer answer;
-    bool has_connection; /* the sender has a connection to the other side, or one on the way */
-    bool has_aes;        /* as read; whoever sends says what its own processor has */
-    bool no_credit;      /* as read; whoever sends says what its handshake has */
-    uint64_t transports; /* that work at the sender, as bits of WEFT_TRANSPORTS */
+    bool has_connection;    /* the sender has a connection to the other side, or one on the way */
+    bool has_aes;           /* as read; whoever sends says what its own processor has */
+    uint32_t credit_ticket; /* as read; whoever sends says what its handshake has */
+    uint64_t transports;    /* that work at the sender, as bits of WEFT_TRANSPORTS */
     /* What to fetch, a rail's session, the identity of a listener's worker, or the nanoseconds that
      * a bootstrap client will wait. */
     uint64_t token;
@@ -91,7 +91,7 @@ struct handshake {
     int socket;
     bool local;
     bool encrypted;         /* as the AUTH_REQ says */
-    bool no_credit;         /* this side gives the other no initial credit */
+    uint32_t credit_ticket; /* that this side gives the other: see struct transport_set */
     bool fds_lost;          /* the kernel dropped descriptors that were sent to us */
     int fds[HANDSHAKE_FDS]; /* received; -1 if not, or once taken */
     struct noise noise;

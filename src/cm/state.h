@@ -103,8 +103,7 @@ bool cm_worker_knows(const struct cm_worker *cm_worker, uint64_t identity);
 void cm_workers_poked(struct loop *loop);
 /* Fills in what a trusted peer may know of this worker. */
 void cm_worker_identify(const struct cm_worker *cm_worker, struct conn_message *message);
-/* Before this side's CONN_REQ or CONN_REP: settles whether the connection gets its initial credit.
- */
+/* Before this side's CONN_REQ or CONN_REP: draws the ticket for the peer's first credit. */
 void cm_worker_offer_credit(const struct cm_worker *cm_worker, struct handshake *handshake);
 /* Replaces what an untrusted peer says of itself, so that it cannot pose as another. */
 void conn_message_make_anonymous(struct conn_message *message);

@@ -129,8 +129,8 @@ struct link {
     uint64_t committed; /* where those bytes end, as flush() counts */
     struct backlog backlog;
     struct link_linger linger;
-    /* From the handshake: that side had no room for messages, so it gave no initial credit. */
-    bool no_credit_given, no_credit_taken;
+    /* Drawn from our `credit_tickets` for the peer, and from the peer's for us. */
+    uint32_t ticket_given, ticket_taken;
     /* With LINK_CMA: the control blocks for what we send and for what we receive. */
     struct cma_control *cma_out, *cma_in;
     /* With LINK_SHARED_MEMORY: not 0 once the peer has said goodbye. A later poll reports it. */
@@ -223,7 +223,9 @@ struct transport_set {
     unsigned costly;     /* transports count here the links whose idle poll may call the kernel */
     bool oversubscribed; /* known peers and we are more than the cores that we share */
     bool batching;       /* the next frames may be held back for a moment, to go with others */
-    /* Set by the owner: new links are to start with no credit. The async thread reads it. */
-    _Atomic bool congested;
+    /* Each new link draws a ticket by adding 1, and both its ends learn the value before that. The
+     * ticket decides the peer's first credit, which so shrinks also while the owner computes. The
+     * owner sets the word whenever its links change. */
+    _Atomic uint32_t credit_tickets;
     bool simulated; /* only sleep() lets time pass, so spinning is useless */
 };

@@ -40,8 +40,8 @@ void poll_set_announce(struct poll_set *poll_set, struct link *link,
         link->trusted = connection->trusted;
         link->where = connection->where;
         link->notes = &connection->notes;
-        link->no_credit_given = connection->no_credit_given;
-        link->no_credit_taken = connection->no_credit_taken;
+        link->ticket_given = connection->ticket_given;
+        link->ticket_taken = connection->ticket_taken;
         poll_set->remote_count += !connection->local;
         poll_set->transports.oversubscribed =
             oversubscription_count(&poll_set->oversubscription, connection, 1);
@@ -327,7 +327,7 @@ weft_status poll_set_open(struct cm *cm, const struct settings *settings,
     weft_status status = open_descriptors(poll_set);
     struct cm_worker_args args = {.doorbell_fd = -1,
                                   .attention = &poll_set->attention,
-                                  .congested = &poll_set->transports.congested,
+                                  .credit_tickets = &poll_set->transports.credit_tickets,
                                   .wake_fd = poll_set->wake_fd,
                                   .async_progress = async_progress,
                                   .user = poll_set};

@@ -13,6 +13,7 @@
 #include "proto/msg/stream.h"
 
 enum {
+    NO_CREDIT = 1 << 23,
     WINDOW_MAX = 4 << 20,
     HEADER_CREDIT_MIN = 64 << 10,
     HEADER_CREDIT_MAX = 2 << 20,
@@ -39,9 +40,9 @@ void credits_free(struct credits *credits) {
 void credit_start(weft_peer *peer) {
     for (int channel = 0; channel < CHANNELS; channel++) {
         struct inbox *in = &peer->in[channel];
-        peer->out[channel].credit = peer->link->no_credit_taken ? 0 : CREDIT_FLOOR;
+        peer->out[channel].credit = peer->link->ticket_taken >= NO_CREDIT ? 0 : CREDIT_FLOOR;
         peer->out[channel].sent.granted = (uint64_t)peer->out[channel].credit;
-        in->newcomer = peer->link->no_credit_given;
+        in->newcomer = peer->link->ticket_given >= NO_CREDIT;
         in->allowed = in->newcomer ? 0 : CREDIT_FLOOR;
         in->received.granted = (uint64_t)in->allowed;
         in->window = CREDIT_FLOOR;
@@ -78,8 +79,8 @@ void credit_count_departed(weft_peer *peer) {
         in->departed = in->held + record;
     }
     if (peer->worker->transports)
-        peer->worker->transports->congested =
-            full_of_departed(&credits->users) || full_of_departed(&credits->teams);
+        peer->worker->transports->credit_tickets =
+            full_of_departed(&credits->users) || full_of_departed(&credits->teams) ? NO_CREDIT : 0;
 }
 
 /* What the budget may grow for. */
