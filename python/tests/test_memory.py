@@ -160,6 +160,8 @@ def test_allocated_memory_is_freed_with_its_last_view(world):
     def mapped():
         return pathlib.Path("/proc/self/maps").read_text().count("weft-region")
 
+    with world.worker.allocate(64):  # the chunk that it is carved from stays
+        pass
     before = mapped()
     with world.worker.allocate(64, key=7) as region:
         view = region.memory

@@ -134,6 +134,12 @@ struct regions {
     struct directory *directory; /* made with the first region */
     int directory_fd;
     struct {
+        struct directory *mapped; /* as far as they go */
+        uint64_t size_max, serials;
+        uint32_t used, first_free;
+    } entries;         /* see proto/rma/directory.h */
+    struct heap *heap; /* made with the first region that needs it */
+    struct {
         struct cma_table *table; /* made with the first region that it lists */
         int fd;
         uint64_t token, serials;

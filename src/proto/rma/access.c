@@ -278,10 +278,12 @@ static bool admit_pieces(struct op *op) {
         struct hazard *hazard = &rma->per_worker->hazard;
         enum refusal why =
             carry_out(op, &piece, mapping ? &mapping->extent : hazard_extent(hazard, key));
-        if (!mapping)
+        if (!mapping) {
             hazard_leave(hazard);
-        else if (access->kind != ACCESS_PUT && mapping_closed(mapping))
-            why = REFUSED_KEY;
+        } else if (mapping_closed_meanwhile(mapping)) {
+            why = access->kind == ACCESS_PUT ? why : REFUSED_KEY;
+            mapping = NULL;
+        }
         if (UNLIKELY(why)) {
             access_refuse(op, (struct refused){why, key});
             return true;
@@ -528,21 +530,42 @@ static NOINLINE weft_status get_slowly(weft_peer *from, void *buffer, uint64_t l
     return transfer("weft_get", from, ACCESS_GET, &args, op);
 }
 
+/* Apart from weft_put() and weft_get(), so that a word's way through those needs no stack. */
+static NOINLINE weft_status put_mapped(const struct mapping *mapping, const void *buffer,
+                                       uint64_t length, uint64_t offset, weft_op *op) {
+    move_bytes(mapping_at(mapping, offset), buffer, length);
+    (void)mapping_closed_meanwhile(mapping);
+    return rma_done_at_once(op);
+}
+
+static NOINLINE weft_status get_mapped(weft_peer *from, void *buffer, uint64_t length,
+                                       const struct mapping *mapping, uint64_t offset,
+                                       weft_op *op) {
+    move_bytes(buffer, mapping_at(mapping, offset), length);
+    return mapping_closed_meanwhile(mapping)
+               ? get_slowly(from, buffer, length, mapping->key, offset, op)
+               : rma_done_at_once(op);
+}
+
 weft_status weft_put(weft_peer *to, const void *buffer, uint64_t length, uint64_t key,
                      uint64_t offset, weft_op *op) {
-    const struct mapping *hot = rma_hot(to, key, op);
-    if (UNLIKELY(!hot || !buffer || extent_check(&hot->extent, offset, length, TO_WRITE)))
+    const struct mapping *hot = rma_hot(to, HOT_PUT, key, offset, length, op);
+    if (UNLIKELY(!hot || !buffer))
         return put_slowly(to, buffer, length, key, offset, op);
     rma_mark_written(to->rma);
-    move_bytes(extent_at(&hot->extent, offset), buffer, length);
+    if (length != sizeof(uint64_t))
+        return put_mapped(hot, buffer, length, offset, op);
+    move_bytes(mapping_at(hot, offset), buffer, sizeof(uint64_t));
     return rma_done_at_once(op);
 }
 
 weft_status weft_get(weft_peer *from, void *buffer, uint64_t length, uint64_t key, uint64_t offset,
                      weft_op *op) {
-    const struct mapping *hot = rma_hot(from, key, op);
-    if (LIKELY(hot && buffer && !extent_check(&hot->extent, offset, length, TO_READ))) {
-        move_bytes(buffer, extent_at(&hot->extent, offset), length);
+    const struct mapping *hot = rma_hot(from, HOT_GET, key, offset, length, op);
+    if (LIKELY(hot && buffer)) {
+        if (length != sizeof(uint64_t))
+            return get_mapped(from, buffer, length, hot, offset, op);
+        move_bytes(buffer, mapping_at(hot, offset), sizeof(uint64_t));
         if (LIKELY(!mapping_closed(hot)))
             return rma_done_at_once(op);
     }

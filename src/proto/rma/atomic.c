@@ -189,13 +189,12 @@ static NOINLINE weft_status atomic_slowly(weft_peer *to, weft_atomic_kind kind, 
 
 weft_status weft_atomic(weft_peer *to, weft_atomic_kind kind, uint64_t operand, uint64_t *old,
                         uint64_t key, uint64_t offset, weft_op *op) {
-    const struct mapping *hot = rma_hot(to, key, op);
+    const struct mapping *hot = rma_hot(to, HOT_ATOMIC, key, offset, 8, op);
     weft_atomic_kind last = old ? WEFT_ATOMIC_READ : WEFT_ATOMIC_SWAP;
-    if (UNLIKELY(!hot || kind < WEFT_ATOMIC_ADD || kind > last || offset % 8 ||
-                 extent_check(&hot->extent, offset, 8, TO_READ | TO_WRITE | TO_COMPUTE)))
+    if (UNLIKELY(!hot || kind < WEFT_ATOMIC_ADD || kind > last || offset % 8))
         return atomic_slowly(to, kind, operand, old, key, offset, op);
     rma_mark_written(to->rma);
-    uint64_t before = apply_64(kind, WEFT_U64, extent_at(&hot->extent, offset), operand,
+    uint64_t before = apply_64(kind, WEFT_U64, mapping_at(hot, offset), operand,
                                old && kind == WEFT_ATOMIC_COMPARE_SWAP ? *old : 0);
     if (old && UNLIKELY(mapping_closed(hot)))
         return atomic_slowly(to, kind, operand, old, key, offset, op);

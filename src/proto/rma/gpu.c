@@ -109,17 +109,19 @@ bool rma_copy_between_devices(struct op *op, uint64_t key, const struct mapping 
         hazard_leave(hazard);
         return moved;
     }
-    struct trailer *trailer = (struct trailer *)mapping->trailer;
+    struct device_export *export = (struct device_export *)mapping->extent.base;
+    struct extent extent = mapping->extent;
     struct device_import *import = NULL;
     /* This raise and the load below pair with their opposites in weft_region_close(). */
-    trailer->copying++;
-    void *base = trailer->closed
+    export->copying++;
+    void *base = *mapping->entry_serial != mapping->serial
                      ? NULL
-                     : gpu_ipc_map(op->peer, device, &trailer->body, trailer->length, &import);
-    struct extent extent = {(uintptr_t)base, trailer->length, trailer->denied, trailer->first};
+                     : gpu_ipc_map(op->peer, device, &export->body, extent.length, &import);
+    extent.base = (uintptr_t)base;
+    extent.first = export->first;
     bool near = import && !(access_of(op)->batch && batch_is_mixed(access_of(op)->batch));
     bool moved = base && copy_pieces(op, key, &extent, near);
-    trailer->copying--;
+    export->copying--;
     device_import_release(import);
     return moved;
 }

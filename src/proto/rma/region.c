@@ -1,19 +1,14 @@
 /* Opening and closing regions, and offering the allocated ones to local peers. */
 #include "proto/rma/region.h"
 
-#include <errno.h>
 #include <inttypes.h>
 #include <sched.h>
 #include <sodium.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/fd.h"
-#include "cm/cm.h"
 #include "core/context.h"
-#include "mem/segment.h"
 #include "proto/rma/cma.h"
 
 void regions_init(struct regions *regions) {
@@ -23,14 +18,9 @@ void regions_init(struct regions *regions) {
     rdma_regions_init(&regions->rdma);
 }
 
-static void drop_directory(struct regions *regions) {
-    segment_unmap(regions->directory, sizeof *regions->directory);
-    regions->directory = NULL;
-    fd_close(&regions->directory_fd);
-}
-
 void regions_free(struct regions *regions) {
-    drop_directory(regions);
+    directory_free(regions);
+    heap_free(regions);
     cma_table_free(regions);
     map_free(&regions->by_key);
     rdma_regions_free(&regions->rdma);
@@ -66,52 +56,11 @@ const weft_region *hazard_look_up(struct hazard *hazard, uint64_t key) {
 
 /* ---- Memory ---- */
 
-static uint64_t page_size(void) {
-    return (uint64_t)sysconf(_SC_PAGESIZE);
-}
-
-static weft_status map_memory(weft_region *region, void *at, uint64_t size) {
-    int flags = region->fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
-    void *base = mmap(at, size, PROT_READ | PROT_WRITE, flags | (at ? MAP_FIXED_NOREPLACE : 0),
-                      region->fd, 0);
-    if (base == MAP_FAILED && errno == ENOMEM)
-        return error_set(WEFT_ERR_NO_MEMORY, "out of memory for a region of %" PRIu64 " bytes",
-                         region->extent.length);
-    if (base == MAP_FAILED && !at)
-        return error_errno("cannot map a region of %" PRIu64 " bytes", region->extent.length);
-    if (base != MAP_FAILED) {
-        region->extent.base = (uintptr_t)base;
-        region->mapped_size = size;
-        (void)madvise(base, size, MADV_DONTFORK);
-    }
-    if (at && base != at)
-        return error_set(WEFT_ERR_INVALID,
-                         "weft_region_open: the base %p is in use or not aligned to a page", at);
-    return WEFT_OK;
-}
-
-static weft_status map_trailer(weft_region *region, uint64_t offset) {
-    void *trailer =
-        mmap(NULL, page_size(), PROT_READ | PROT_WRITE, MAP_SHARED, region->fd, (off_t)offset);
-    if (trailer == MAP_FAILED)
-        return error_errno("cannot map a region of %" PRIu64 " bytes", region->extent.length);
-    (void)madvise(trailer, page_size(), MADV_DONTFORK);
-    region->trailer = trailer;
-    return WEFT_OK;
-}
-
 static weft_status allocate(weft_region *region, void *at) {
-    uint64_t page = page_size();
-    if (region->extent.length > INT64_MAX / 2)
-        return error_no_memory("a region of that length");
-    uint64_t size = round_up(max_u64(region->extent.length, 1), page);
-    weft_status status = segment_create("weft-region", size + page, &region->fd);
-    /* Where segments are forbidden, no peer is connected over shared memory either. */
-    if (status != WEFT_OK && errno != EPERM && errno != EACCES && errno != ENOSYS)
-        return status;
-    if ((status = map_memory(region, at, size)) != WEFT_OK || region->fd < 0)
-        return status;
-    return map_trailer(region, size);
+    weft_status status = heap_allocate(region->context, region->extent.length, at,
+                                       region->extent.denied & TO_WRITE, &region->block);
+    region->extent.base = (uintptr_t)region->block.base;
+    return status;
 }
 
 static weft_status allocate_on_device(weft_region *region, weft_memory memory) {
@@ -126,7 +75,21 @@ static weft_status allocate_on_device(weft_region *region, weft_memory memory) {
         device, device->ops->zero(device, device->copies, (void *)region->extent.base, size));
 }
 
-/* A region on a device has a segment only for its trailer. Without one, peers use frames. */
+/* NULL unless the region lies on a device, and local peers can find it. */
+static struct device_export *export_of(const weft_region *region) {
+    return region->device && region->block.chunk ? (void *)region->block.base : NULL;
+}
+
+/* If this fails, peers use frames. */
+static void export_to_peers(weft_region *region) {
+    (void)heap_allocate(region->context, sizeof(struct device_export), NULL, false, &region->block);
+    struct device_export *export = export_of(region);
+    if (!export)
+        return;
+    export->first = region->extent.first;
+    gpu_ipc_export(region->device, (void *)region->extent.base, &export->body);
+}
+
 static weft_status place(weft_region *region, const weft_region_args *args) {
     weft_status status;
     if (!(args->flags & WEFT_ALLOCATE))
@@ -137,77 +100,56 @@ static weft_status place(weft_region *region, const weft_region_args *args) {
         status = allocate(region, args->base);
     if (region->device || (args->length == WEFT_ALL_MEMORY && args->memory != WEFT_MEMORY_HOST))
         region->extent.denied |= MAY_BE_DEVICE;
-    if (status != WEFT_OK || !region->device ||
-        segment_create("weft-trailer", 2 * page_size(), &region->fd) != WEFT_OK)
-        return status;
-    return map_trailer(region, page_size());
+    if (status == WEFT_OK && region->device)
+        export_to_peers(region);
+    return status;
 }
 
 /* A peer that dies in a copy never says that it has ended. */
 static void await_device_copies(const weft_region *region) {
     uint64_t deadline =
         clock_after(clock_now(), max_u64(region->context->settings.linger_ns, SECOND));
-    while (region->trailer && region->trailer->copying && clock_now() < deadline)
+    const struct device_export *export = export_of(region);
+    while (export && export->copying && clock_now() < deadline)
         sched_yield();
     devices_drain();
 }
 
 static void region_free(weft_region *region) {
-    if (region->trailer) {
-        /* The pages go now, however long peers keep their mappings. */
-        segment_discard(region->fd, 0, region->mapped_size);
-        munmap(region->trailer, page_size());
+    struct regions *regions = &region->context->regions;
+    /* First, so that pages which a late peer brings back are discarded either by it or by us. */
+    if (region->entry) {
+        pthread_mutex_lock(&regions->lock);
+        directory_release(regions, region->entry);
+        pthread_mutex_unlock(&regions->lock);
     }
-    if (region->mapped_size)
-        munmap(extent_at(&region->extent, 0), region->mapped_size);
+    heap_release(region->context, &region->block);
     if (region->owns_device_memory)
         device_discard(region->device, (void *)region->extent.base, region->device->ops->release);
-    fd_close(&region->fd);
     free(region);
 }
 
 /* ---- The table: all with the lock held ---- */
 
-static bool shares_memory(const weft_context *context) {
+bool regions_are_offered(const weft_context *context) {
     return context->cm && (context->settings.transports & TRANSPORT_SHM);
-}
-
-static weft_status make_directory(weft_context *context) {
-    struct regions *regions = &context->regions;
-    uint64_t size = sizeof *regions->directory;
-    weft_status status = segment_create("weft-directory", size, &regions->directory_fd);
-    if (status == WEFT_OK)
-        status = segment_map(regions->directory_fd, (void **)&regions->directory, &size);
-    if (status == WEFT_OK)
-        status = context_offer(context, DIRECTORY_TOKEN, regions->directory_fd);
-    if (status == WEFT_OK)
-        cm_mark_on_exit(context->cm, &regions->directory->owner);
-    else
-        drop_directory(regions);
-    return status;
 }
 
 static weft_status offer(weft_region *region) {
     weft_context *context = region->context;
-    if (region->trailer)
-        *region->trailer = (struct trailer){.key = region->key,
-                                            .length = region->extent.length,
-                                            .denied = region->extent.denied,
-                                            .first = region->extent.first};
-    if (region->trailer && region->device)
-        gpu_ipc_export(region->device, (void *)region->extent.base, &region->trailer->body);
-    if (!shares_memory(context))
-        return WEFT_OK;
-    weft_status status = context->regions.directory ? WEFT_OK : make_directory(context);
-    if (!region->trailer) {
-        if (status == WEFT_OK && !region->device)
+    if (!region->block.chunk) {
+        if (regions_are_offered(context) && directory_open(context) == WEFT_OK && !region->device)
             cma_list_region(region);
         return WEFT_OK; /* without a directory, its peers use frames */
     }
+    struct listing listing = {.key = region->key,
+                              .length = region->extent.length,
+                              .denied = region->extent.denied,
+                              .place = block_place(&region->block)};
+    weft_status status = directory_open(context);
     if (status == WEFT_OK)
-        status = context_offer(context, region_token(region->key), region->fd);
-    if (status == WEFT_OK)
-        context->regions.directory->slots[directory_slot(region->key)] += ((uint64_t)1 << 32) + 1;
+        status = directory_add(&context->regions, &listing);
+    region->entry = listing.index;
     return status;
 }
 
@@ -290,8 +232,7 @@ weft_status weft_region_open(weft_context *context, const weft_region_args *args
                                        known.flags & (TO_READ | TO_WRITE | TO_COMPUTE),
                                        known.flags & WEFT_BY_ADDRESS ? (uintptr_t)known.base : 0},
                             .key = known.key,
-                            .context = context,
-                            .fd = -1};
+                            .context = context};
     if ((status = place(region, &known)) == WEFT_OK) {
         pthread_mutex_lock(&context->regions.lock);
         status = enlist(region, known.flags & WEFT_CHOSEN_KEY);
@@ -317,19 +258,14 @@ static bool withdraw(weft_region *region) {
     struct regions *regions = &context->regions;
     pthread_mutex_lock(&regions->lock);
     map_remove(&regions->by_key, region->key);
-    if (region->trailer && shares_memory(context)) {
-        regions->directory->slots[directory_slot(region->key)]--;
-        context_withdraw(context, region_token(region->key));
-    }
     regions->closings++;
     cma_unlist_region(region);
     bool pinned = rdma_region_remove(&regions->rdma, &region->rdma);
     LIST_EACH (node, &regions->hazards)
         while (atomic_load(&CONTAINER_OF(node, struct hazard, node)->inside) == region)
             sched_yield();
-    /* Pairs with mapping_closed(). It comes before the key can be taken again. */
-    if (region->trailer)
-        atomic_store(&region->trailer->closed, true);
+    if (region->entry)
+        directory_remove(regions, region->entry);
     pthread_mutex_unlock(&regions->lock);
     cma_await_origins(region);
     if (region->extent.denied & MAY_BE_DEVICE)
@@ -343,8 +279,8 @@ void weft_region_revoke(weft_region *region) {
         return;
     bool pinned = withdraw(region); /* a NIC may be receiving into these very pages */
     /* A local peer copies without telling us, so it may be in the middle of a put. */
-    if (region->trailer && region->mapped_size && !pinned)
-        segment_make_private(region->fd, extent_at(&region->extent, 0), region->mapped_size);
+    if (region->block.chunk && !region->device && !pinned)
+        block_make_private(&region->block);
 }
 
 void weft_region_close(weft_region *region) {

@@ -10,6 +10,7 @@
 #include "base/list.h"
 #include "base/map.h"
 #include "core/protocol_state.h"
+#include "proto/rma/directory.h"
 #include "proto/xfer/gpu_ipc.h"
 
 /* Why an access was not allowed. The values travel. */
@@ -57,38 +58,12 @@ static ALWAYS_INLINE char *extent_at(const struct extent *extent, uint64_t offse
     return (char *)(extent->base + offset - extent->first);
 }
 
-/* ---- What local peers map ---- */
-
-/* The start of the last page of an allocated region's segment. The memory comes before it. */
-struct trailer {
-    _Atomic uint64_t closed;
-    uint64_t key, length, denied;
-    /* With MAY_BE_DEVICE, the memory is this instead. Closing waits for the peers' copies. */
+/* What local peers map in place of a region on a device. Closing waits for their copies. */
+struct device_export {
     struct shared_body body;
     uint64_t first;
     _Atomic uint64_t copying;
 };
-
-/* The directory tells local peers which keys are worth a fetch. The low half of a key's slot counts
- * the allocated regions that hash there, and the high half changes whenever one is added. */
-enum { DIRECTORY_SLOTS = 8191 };
-
-struct directory {
-    _Atomic uint32_t owner; /* a robust futex: the kernel marks it when the process ends */
-    _Atomic uint64_t cma_token_address; /* in the owner's memory, or 0: see cma.h */
-    _Atomic uint64_t slots[DIRECTORY_SLOTS];
-};
-
-#define DIRECTORY_TOKEN 0x7a3c1f0e5d9b8264U
-
-static inline size_t directory_slot(uint64_t key) {
-    return hash_u64(key) % DIRECTORY_SLOTS;
-}
-
-/* Scrambled, so that small keys do not meet the tokens of other layers. */
-static inline uint64_t region_token(uint64_t key) {
-    return hash_u64(key ^ 0xc6a1d2e94b07f385U);
-}
 
 /* ---- The owner's side ---- */
 
@@ -96,9 +71,8 @@ struct weft_region {
     struct extent extent;
     uint64_t key;
     weft_context *context;
-    uint64_t mapped_size;    /* of the memory, if Weft allocated it */
-    struct trailer *trailer; /* NULL unless it lies in a segment */
-    int fd;
+    struct block block;    /* the memory that Weft allocated, or the struct device_export */
+    uint32_t entry;        /* in the directory, or 0 */
     struct device *device; /* where it lies, or NULL */
     bool owns_device_memory;
     bool revoked; /* it is out of the table */
@@ -110,6 +84,8 @@ struct weft_region {
 void regions_init(struct regions *regions);
 /* After the async thread has stopped. */
 void regions_free(struct regions *regions);
+/* Whether local peers may fetch the context's directory and heap. */
+bool regions_are_offered(const weft_context *context);
 
 enum { HAZARD_KNOWN = 64 };
 

@@ -54,6 +54,7 @@ struct rma *rma_make(weft_peer *peer) {
     list_init(&rma->unflushed);
     list_init(&rma->written);
     list_init(&rma->all_mappings);
+    list_init(&rma->views.all);
     list_init(&rma->awaiting);
     takeback_init(&rma->takeback);
     return peer->rma = rma;

@@ -14,6 +14,7 @@
 #include "proto/rma/cma.h"
 #include "proto/rma/region.h"
 #include "proto/rma/rma.h"
+#include "proto/rma/view.h"
 #include "proto/xfer/xfer.h"
 
 struct refused {
@@ -32,15 +33,20 @@ struct rma_worker {
     char lost_why[256];
 };
 
-/* A local peer's allocated region. */
+/* The kinds of access that have a short cut. */
+enum { HOT_PUT, HOT_GET, HOT_ATOMIC, HOT_KINDS };
+
+/* What we know of a local peer's key: its allocated region, or that it has none. */
 struct mapping {
-    struct extent extent;
     uint64_t key;
-    const struct trailer *trailer; /* NULL if the peer turned out to offer none */
-    uint64_t slot;                 /* then: what its directory said */
-    uint64_t size;
-    bool was_closed; /* without a trailer: the key's region was mapped, until its owner closed it */
-    unsigned user_maps; /* by weft_map() */
+    const _Atomic uint64_t *entry_serial; /* in the directory */
+    uint64_t serial;                      /* what that is while the region is open */
+    uint64_t ends_before[HOT_KINDS];      /* one more than the length, or 0 without the right */
+    struct extent extent;                 /* for a device, its base is the struct device_export */
+    struct view *view;                    /* NULL if there is no region; then only these count: */
+    uint64_t bucket;                      /* the key's, in the directory, when we looked */
+    bool was_closed;                      /* it had a region that we mapped */
+    unsigned user_maps;                   /* by weft_map() */
     struct list node;
 };
 
@@ -57,12 +63,23 @@ static ALWAYS_INLINE void keep_order(void) {
 #endif
 }
 
-/* Pairs with the store in weft_region_close(). Ask again after reading: closing drops the pages. */
+/* Pairs with the store in directory_remove(). */
 static ALWAYS_INLINE bool mapping_closed(const struct mapping *mapping) {
 #ifndef __SANITIZE_THREAD__
     atomic_thread_fence(memory_order_acquire);
 #endif
-    return atomic_load_explicit(&mapping->trailer->closed, memory_order_relaxed);
+    return atomic_load_explicit(mapping->entry_serial, memory_order_relaxed) != mapping->serial;
+}
+
+/* In mapping.c. Frees the pages that we may have brought back by touching a closed region. */
+COLD void mapping_discard(const struct mapping *mapping);
+
+/* Asked after an access, since closing drops the pages: what was read may be zeros. */
+static ALWAYS_INLINE bool mapping_closed_meanwhile(const struct mapping *mapping) {
+    if (LIKELY(!mapping_closed(mapping)))
+        return false;
+    mapping_discard(mapping);
+    return true;
 }
 
 enum { TAKEBACK_BODIES = 10 }; /* more than fit in a ring */
@@ -107,14 +124,15 @@ struct rma {
     struct refused unreported;
     uint64_t sends_followed; /* the messages sent before the last access with WEFT_AFTER_SENDS */
 
-    struct map mappings; /* by key */
+    struct map mappings;      /* by key */
+    struct map user_mappings; /* by base */
     struct list all_mappings;
     size_t sweep_at;
-    uint64_t directory_size;
+    struct views views;
     bool cannot_map;
     struct {
         bool started;
-        uint64_t key, slot;
+        struct listing listing; /* of the region that it is for; zeros for the directory */
         int fd;
         weft_op op;
     } fetch;
@@ -354,16 +372,27 @@ enum { UNSERVED_MAX = 1024, WEIGHT_BLOCKING = 16, WEIGHT_POSTED = 4, WEIGHT_REMO
  * Only a blocking call may run callbacks. */
 void rma_serve_peers(weft_worker *worker, bool blocking, bool remote);
 
-/* The mapping for a short cut around the op, or NULL. */
-static ALWAYS_INLINE const struct mapping *rma_hot(const weft_peer *peer, uint64_t key,
+/* The mapping for a short cut around the op, if it allows this access; or NULL. */
+static ALWAYS_INLINE const struct mapping *rma_hot(const weft_peer *peer, int kind, uint64_t key,
+                                                   uint64_t offset, uint64_t length,
                                                    const weft_op *op) {
-    if (UNLIKELY(!peer_is_unguarded(peer) || !peer->rma || device_suspected()))
+    if (UNLIKELY(!peer_is_unguarded(peer)))
         return NULL;
-    const struct mapping *hot = peer->rma->hot;
-    if (UNLIKELY(!hot || hot->key != key || rma_owner_left(peer->rma) || mapping_closed(hot)))
+    weft_worker *worker = peer->worker;
+    const struct rma *rma = peer->rma;
+    const struct mapping *hot = rma ? rma->hot : NULL;
+    uint64_t end;
+    if (UNLIKELY(!hot || hot->key != key || __builtin_add_overflow(offset, length, &end) ||
+                 end >= hot->ends_before[kind]))
         return NULL;
-    peer->worker->unserved += op ? WEIGHT_POSTED : WEIGHT_BLOCKING;
-    return LIKELY(peer->worker->unserved < UNSERVED_MAX) ? hot : NULL;
+    if (UNLIKELY(device_suspected() || rma_owner_left(rma) || mapping_closed(hot)))
+        return NULL;
+    worker->unserved += op ? WEIGHT_POSTED : WEIGHT_BLOCKING;
+    return LIKELY(worker->unserved < UNSERVED_MAX) ? hot : NULL;
+}
+
+static ALWAYS_INLINE char *mapping_at(const struct mapping *mapping, uint64_t offset) {
+    return (char *)(mapping->extent.base + offset);
 }
 
 static ALWAYS_INLINE weft_status rma_done_at_once(weft_op *op) {
