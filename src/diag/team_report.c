@@ -36,20 +36,23 @@ void team_report_choice(struct call *call) {
     weft_team *team = call->team;
     const struct plan_spec *spec = &call->spec;
     const char *kind = coll_kind_name(spec->call.kind);
-    uint32_t *explained = &team->explained[spec->call.kind];
+    struct group *group = team->group;
+    uint32_t *explained = &group->explained[spec->call.kind];
     char path[64];
     if (team->size == 1 || *explained >> spec->choice.algorithm & 1)
         return;
     *explained |= 1U << spec->choice.algorithm;
-    if (team->placement.hosts.count > 1)
-        notes_skip(&team->notes, "shared memory", "its members are on %d hosts",
-                   team->placement.hosts.count);
+    group->notes.subject = team->name;
+    if (group->placement.hosts.count > 1)
+        notes_skip(&group->notes, "shared memory", "its members are on %d hosts",
+                   group->placement.hosts.count);
     if (!call->shape.algorithm)
-        select_explain(team->module->selection, spec, &team->notes);
+        select_explain(team->module->selection, spec, &group->notes);
     (void)snprintf(path, sizeof path, "%s for %s", algorithm_name(spec->choice.algorithm), kind);
-    notes_use(&team->notes, path,
+    notes_use(&group->notes, path,
               "first for %" PRIu64 " bytes on %d ranks; not in shared memory, since %s",
               spec->call.count * spec->call.size, spec->ranks.size, why_not_in_shm(call));
+    group->notes.subject = NULL;
 }
 
 static void describe_team(struct report *report, void *subject) {
@@ -58,6 +61,8 @@ static void describe_team(struct report *report, void *subject) {
     report->identity = team->identity;
     report_count(report, "collectives", "", team->sequence + team->subset_calls);
     report_notes(report, &team->notes);
+    if (team->history)
+        report_notes(report, &team->group->notes);
 }
 
 void team_report_summary(weft_team *team) {

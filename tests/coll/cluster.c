@@ -56,5 +56,5 @@ uint64_t cluster_await(struct troupe *troupe, uint64_t start) {
 
 void cluster_forget_calls(struct troupe *troupe) {
     for (int rank = 0; rank < troupe->size; rank++)
-        call_drop_idle(troupe->actors[rank].team);
+        spare_calls_inherit(troupe->actors[rank].team);
 }

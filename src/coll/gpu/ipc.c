@@ -241,8 +241,8 @@ static enum gpu_task_outcome accept_offers(struct gpu_task *task, struct ipc_sta
         /* Mapping turns peer access on, and fails where there is none. */
         if (offer->scratch.process == ipc->own.scratch.process && offer->ordinal != device->ordinal)
             return decline(task, "has another device in this very process", member);
-        if (call->team->members[member].peer && member != me)
-            call->team->members[member].peer->device_process = offer->scratch.process;
+        if (team_opened_peer(call->team, member) && member != me)
+            team_opened_peer(call->team, member)->device_process = offer->scratch.process;
         ipc->scratches[member] = member == me
                                      ? (char *)(uintptr_t)offer->address
                                      : device_import(device, &offer->scratch, offer->address,

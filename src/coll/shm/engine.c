@@ -281,7 +281,7 @@ weft_status shm_engine_adopt(struct call *call) {
     weft_team *team = call->team;
     const struct reducer *reducer = call->spec.call.reducer;
     bool simulated = !address_transports(team_address(team, 0));
-    if (!call->whole || call->forced || team->size == 1 || team->placement.hosts.count > 1 ||
+    if (!call->whole || call->forced || team->size == 1 || team->group->placement.hosts.count > 1 ||
         simulated || call->element > SHM_ELEMENT_MAX)
         return WEFT_OK;
     if (reducer && !reducer->exact && (team->size > 2 || call->spec.choice.algorithm == ALGO_RING))

@@ -101,7 +101,7 @@ static COLD void wake_watchers(struct shm_engine *engine) {
         if (atomic_load(&slot->awaits[0]) != engine->me + 1 &&
             atomic_load(&slot->awaits[1]) != engine->me + 1)
             continue;
-        weft_peer *peer = engine->team->members[member].peer;
+        weft_peer *peer = team_opened_peer(engine->team, member);
         if (peer && peer->status == WEFT_OK)
             peer_wake(peer);
         else

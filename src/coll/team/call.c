@@ -8,8 +8,9 @@
 #include "core/tracer.h"
 #include "core/worker.h"
 
-enum { IDLE_CALLS = 32 };
-#define IDLE_BYTES (16 * MIB)
+/* What a team keeps by itself. The rest goes to the worker's spare calls. */
+enum { IDLE_CALLS = 8 };
+#define IDLE_BYTES (4 * KIB)
 
 static struct call *call_at(struct list *node) {
     return CONTAINER_OF(node, struct call, node);
@@ -23,27 +24,33 @@ void call_take_idle(struct call *call) {
     call->team->idle_bytes -= call->kept_bytes;
 }
 
-static NOINLINE void drop_oldest(weft_team *team) {
-    struct call *call = call_at(team->idle.prev);
-    call_take_idle(call);
-    call_free(call);
+/* A call that is too large by itself pushes no other out. */
+static NOINLINE void trim_idle(weft_team *team) {
+    while (team->idle_count > IDLE_CALLS || team->idle_bytes > IDLE_BYTES) {
+        struct call *call = call_at(team->idle.next);
+        if (call->kept_bytes <= IDLE_BYTES)
+            call = call_at(team->idle.prev);
+        call_take_idle(call);
+        spare_calls_add(&team->module->spare_calls, call);
+    }
 }
 
-void call_drop_idle(weft_team *team) {
-    while (team->idle_count)
-        drop_oldest(team);
-}
-
-/* The call that was just used stays, however large: it is the likeliest to come again. */
 void call_keep_idle(struct call *call) {
     weft_team *team = call->team;
-    call->kept_bytes = call->run.bytes;
+    call->kept_bytes = call->run.bytes + call->list_bytes;
     list_append(team->idle.next, &call->node);
     team->idle_count++;
     team->idle_bytes += call->kept_bytes;
-    while (UNLIKELY(team->idle_count > IDLE_CALLS ||
-                    (team->idle_bytes > IDLE_BYTES && team->idle_count > 1)))
-        drop_oldest(team);
+    if (UNLIKELY(team->idle_count > IDLE_CALLS || team->idle_bytes > IDLE_BYTES))
+        trim_idle(team);
+}
+
+static NOINLINE weft_status call_get_elsewhere(weft_team *team, const weft_collective_args *args,
+                                               struct call **found) {
+    weft_status status = team->history ? WEFT_OK : team_prepare(team);
+    if (status == WEFT_OK)
+        status = spare_calls_take(team, args, found);
+    return status == WEFT_AGAIN ? call_make(team, args, found) : status;
 }
 
 weft_status call_get(weft_team *team, const weft_collective_args *args, struct call **found) {
@@ -57,7 +64,7 @@ weft_status call_get(weft_team *team, const weft_collective_args *args, struct c
         *found = call;
         return status;
     }
-    return call_make(team, args, found);
+    return call_get_elsewhere(team, args, found);
 }
 
 /* ---- Ending ---- */

@@ -42,8 +42,8 @@ struct overlap_distances {
 };
 
 struct call {
-    struct list node; /* in team->calls or team->idle */
-    weft_team *team;
+    struct list node; /* in team->calls, team->idle or the worker's spare calls */
+    weft_team *team;  /* NULL in a spare call whose team is gone */
     const struct driver *driver;
     void *driver_state;    /* the driver's, NULL at first; it stays from start to start */
     struct plan_spec spec; /* arguments and members; lists that do not reduce are in bytes */
@@ -76,7 +76,8 @@ struct call {
     bool needs_in, needs_out, may_be_in_place, persistent;
     uint64_t *lists;
     struct reducer reducer;
-    uint64_t kept_bytes;
+    uint64_t list_bytes, kept_bytes;
+    const struct group *group;
 
     struct block_map map; /* of `spec` */
     struct subset_call subset;
@@ -106,6 +107,8 @@ COLD void call_lost(struct call *call, int rank, weft_status status, const char 
 
 /* Checks the arguments and plans. The buffers are bound too. */
 weft_status call_make(weft_team *team, const weft_collective_args *args, struct call **made);
+/* For a call that is planned, and new to its team. Frees it if that fails. */
+weft_status call_choose_driver(struct call *call);
 /* Whether a call that was made for other arguments can do these. */
 bool call_fits(const struct call *call, const weft_collective_args *args);
 weft_status call_bind(struct call *call, const weft_collective_args *args);
@@ -124,7 +127,14 @@ COLD weft_status call_never_began(weft_team *team, weft_op *op, weft_status stat
 void call_stop(struct call *call);
 /* Ends the op of a call that has stopped. */
 void call_report(struct call *call);
-void call_drop_idle(weft_team *team);
+
+/* Takes an idle call that is in no list. */
+void spare_calls_add(struct spare_calls *spares, struct call *call);
+/* As call_get(), but WEFT_AGAIN if no spare call fits. */
+weft_status spare_calls_take(weft_team *team, const weft_collective_args *args,
+                             struct call **found);
+/* As a team is freed: keeps its calls for the other teams of its group, if there are any. */
+void spare_calls_inherit(weft_team *team);
 
 /* False rules an overlap out. Where blocks have offsets, true is only a suspicion. */
 static inline bool overlap_possible(const struct call *call, uintptr_t in, uintptr_t out) {
@@ -151,8 +161,7 @@ static inline void call_take_number(struct call *call) {
     weft_team *team = call->team;
     uint64_t number = call->number = team->sequence++;
     call->tag = ((team->identity >> 32) + number) << PLAN_TAG_BITS & ~TAG_SUBSET;
-    team->history[number % TEAM_HISTORY].tag = call->tag;
-    team->history[number % TEAM_HISTORY].signature = call->signature;
+    team->history->signatures[number % TEAM_HISTORY] = call->signature;
     /* Each step can be undone, so chains that differ once stay apart. */
     team->chain = ((team->chain << 31 | team->chain >> 33) + call->digest) * 0x9e3779b97f4a7c15U;
 }

@@ -88,7 +88,7 @@ static weft_status read_members(struct call *call, const weft_collective_args *a
     call->whole = args->subset.count == 0;
     if (call->whole) {
         call->spec.ranks = (struct ranks){.size = team->size, .me = team->rank, .stride = 1};
-        call->spec.placement = &team->placement;
+        call->spec.placement = &team->group->placement;
     } else if (read_subset(call, args->subset) != WEFT_OK) {
         return WEFT_ERR_INVALID;
     }
@@ -193,7 +193,8 @@ static weft_status read_lists(struct call *call, const weft_collective_args *arg
     if (!in && !out)
         return WEFT_OK;
     size_t words = 2 * (size_t)call->spec.ranks.size;
-    call->lists = malloc(words * (in + out) * sizeof *call->lists);
+    call->list_bytes = words * (in + out) * sizeof *call->lists;
+    call->lists = malloc(call->list_bytes);
     if (!call->lists)
         return error_no_memory("the lists of a collective");
     weft_status status = WEFT_OK;
@@ -343,6 +344,15 @@ static weft_status call_read(struct call *call, const weft_collective_args *args
     return WEFT_OK;
 }
 
+weft_status call_choose_driver(struct call *call) {
+    weft_status status = shm_engine_adopt(call);
+    if (status != WEFT_OK)
+        call_free(call);
+    else if (call->driver == &plan_driver || !call->whole)
+        team_report_choice(call);
+    return status;
+}
+
 weft_status call_make(weft_team *team, const weft_collective_args *args, struct call **made) {
     if (args->kind < WEFT_BARRIER || args->kind > WEFT_SCAN)
         return error_set(WEFT_ERR_INVALID,
@@ -352,18 +362,18 @@ weft_status call_make(weft_team *team, const weft_collective_args *args, struct 
     if (!call)
         return error_no_memory("a collective");
     call->team = team;
+    call->group = team->group;
     list_init(&call->node);
     call->driver = &plan_driver;
     weft_status status = call_read(call, args);
-    if (status == WEFT_OK)
-        status = shm_engine_adopt(call);
     if (status != WEFT_OK) {
         call_free(call);
         return status;
     }
+    status = call_choose_driver(call);
+    if (status != WEFT_OK)
+        return status;
     signature_make(call);
-    if (call->driver == &plan_driver || !call->whole)
-        team_report_choice(call);
     *made = call;
     return WEFT_OK;
 }

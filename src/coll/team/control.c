@@ -120,6 +120,12 @@ static void answer_from_record(struct team_module *module, weft_peer *from,
     struct team_control answer = {.identity = control->identity, .rank = control->to};
     bool shrinking = control->kind == CONTROL_INVITE || control->kind == CONTROL_JOIN ||
                      control->kind == CONTROL_PROPOSE;
+    /* It may have closed the team in the middle of a call, before our messages came. */
+    if (control->kind == CONTROL_FAILED && control->lineage.count)
+        team_control_reply(from, &(struct team_control){.kind = CONTROL_LEFT,
+                                                        .identity = control->identity,
+                                                        .rank = control->to,
+                                                        .lineage = control->lineage});
     if (!shrinking && control->kind != CONTROL_ASK)
         return;
     if (shrinking && record && record->survivors) {
@@ -177,7 +183,7 @@ static void team_control_read(struct team_module *module, weft_peer *from, const
             failure_reject_reconnect(team, from, &control);
         return;
     }
-    team->members[control.rank].heard = true;
+    team_note_heard(team, control.rank);
     if (control.kind == CONTROL_ARRIVAL_REPLY)
         team_report_record_reply(team, &control);
     if (control.kind <= CONTROL_FAILED)

@@ -59,7 +59,7 @@ static weft_status open_from_table(weft_worker *worker, struct address_table *ta
                            "this member is said to be rank %d, but its address is that of rank %d",
                            rank, found);
     if (status == WEFT_OK)
-        status = team_make(module, table, size, found, kind, id, team);
+        status = team_make(module, table, found, kind, id, team);
     address_table_release(table);
     return status;
 }

@@ -115,7 +115,7 @@ static bool step_request_check(struct step_request *request) {
     bool good = op->status == WEFT_OK;
     if (step->kind == PLAN_RECEIVE && good) {
         good = op->data == run->call->signature.sent && op->length == step->length;
-        team->members[step->peer].heard = true;
+        team_note_heard(team, step->peer);
     }
     if (LIKELY(good))
         step_done(request->pipeline, step);
@@ -165,7 +165,8 @@ static bool step_request_start(struct run *run, struct run_pipeline *pipeline,
     struct step_request *request = peer ? step_request_take(team->module) : NULL;
     if (UNLIKELY(!request))
         return out_of_memory(run);
-    team->members[step->peer].sent_to |= step->kind == PLAN_SEND;
+    if (step->kind == PLAN_SEND)
+        team_note_sent(team, step->peer);
     request->run = run;
     request->pipeline = pipeline;
     request->step = step;

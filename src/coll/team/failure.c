@@ -81,7 +81,7 @@ static bool power_of_two(int number) {
  * gets around a few dead or busy members, in a logarithmic number of hops. */
 static bool is_neighbour(const weft_team *team, int rank) {
     int ahead = rank > team->rank ? rank - team->rank : team->size - (team->rank - rank);
-    return team->size <= SMALL_TEAM || team->members[rank].peer || power_of_two(ahead) ||
+    return team->size <= SMALL_TEAM || team_opened_peer(team, rank) || power_of_two(ahead) ||
            power_of_two(team->size - ahead);
 }
 
@@ -230,7 +230,7 @@ void call_lost(struct call *call, int rank, weft_status status, const char *mess
     weft_team *team = call->team;
     struct cause *cause = &team->pending_loss;
     struct member_name name = team_name(team, rank);
-    const weft_peer *peer = team->members[rank].peer;
+    const weft_peer *peer = team_opened_peer(team, rank);
     bool first = cause->status == WEFT_OK;
     if (first)
         worker_start_timer(team->worker, &team->loss_timer, LOSS_GRACE, confirm_loss);
@@ -259,9 +259,9 @@ void call_lost(struct call *call, int rank, weft_status status, const char *mess
  * dead member's partners compute. Without a connection, a death could not be told from an orderly
  * exit. */
 static void greet(weft_team *team) {
-    if (team->greeted || team->size > SMALL_TEAM)
+    if (team->group->greeted || team->size > SMALL_TEAM)
         return;
-    team->greeted = true;
+    team->group->greeted = true;
     for (int rank = 0; rank < team->size; rank++)
         if (rank != team->rank)
             team_control_send(team, rank, (struct team_control){.kind = CONTROL_HELLO});
@@ -270,7 +270,7 @@ static void greet(weft_team *team) {
 static bool found_death(struct call *call) {
     const weft_team *team = call->team;
     for (int rank = 0; rank < team->size; rank++) {
-        const struct member *member = &team->members[rank];
+        const struct contact *member = group_contact(team->group, rank);
         if (member->heard && member->peer->status == WEFT_ERR_PEER_LOST) {
             call_lost(call, rank, WEFT_ERR_PEER_LOST, "");
             return true;
@@ -311,7 +311,7 @@ static bool examine(struct call *call) {
     int ranks[ASKED_RANKS];
     int count = call_awaited(call, ranks, ASKED_RANKS);
     for (int at = 0; at < count; at++) {
-        const weft_peer *peer = team->members[ranks[at]].peer;
+        const weft_peer *peer = team_opened_peer(team, ranks[at]);
         if (peer && peer->status < WEFT_OK) {
             call_lost(call, ranks[at], peer->status, "");
             return false;
@@ -375,8 +375,9 @@ static const struct signature *find_signature(weft_team *team, const struct team
     const struct call *call = find_call(team, ask->tag);
     if (call)
         return &call->signature;
-    uint64_t at = ask->number % TEAM_HISTORY;
-    return team->history[at].tag == ask->tag ? &team->history[at].signature : NULL;
+    if (team->sequence - ask->number > TEAM_HISTORY)
+        return NULL;
+    return &team->history->signatures[ask->number % TEAM_HISTORY];
 }
 
 /* A call that we have not reached needs no answer: the member asks again. Calls on subsets compare

@@ -3,7 +3,6 @@
 
 #include <stdlib.h>
 
-#include "cm/address.h"
 #include "coll/team/members.h"
 
 /* ---- Ids ----
@@ -175,16 +174,9 @@ void registry_retire(weft_team *team) {
 
 /* ---- Origins ---- */
 
-static uint64_t hash_members(const weft_team *team) {
-    uint64_t hash = 1;
-    for (int rank = 0; rank < team->size; rank++)
-        hash = hash_u64(hash + address_identity(team_address(team, rank)));
-    return hash;
-}
-
 weft_status registry_admit(weft_team *team, weft_team *parent, enum origin_kind kind, uint64_t id) {
     struct registry *registry = &team->module->registry;
-    uint64_t members = hash_members(team);
+    uint64_t members = team->group->hash;
     struct origin origin = {kind, parent ? parent->identity : members, .id = id};
     uint64_t *counter = NULL;
     if (kind == ORIGIN_NAMED) {

@@ -7,6 +7,7 @@
 #include "base/map.h"
 #include "base/notes.h"
 #include "coll/plan/plan.h"
+#include "coll/team/group.h"
 #include "coll/team/identity.h"
 #include "coll/team/owned.h"
 #include "core/internal.h"
@@ -43,12 +44,21 @@ struct subsets {
     struct timer patience;
 };
 
+/* See spare.c. */
+struct spare_calls {
+    struct list calls; /* the last used first */
+    unsigned count;
+    uint64_t bytes;
+};
+
 /* A worker's state for all its teams, made with the first one. */
 struct team_module {
     struct extension extension;
     weft_worker *worker;
     struct selection *selection;
     struct registry registry;
+    struct map groups; /* by hash */
+    struct spare_calls spare_calls;
     struct list teams;
     struct list openings; /* ops that wait for the caller's allgather */
     uint64_t openings_made;
@@ -58,23 +68,10 @@ struct team_module {
     bool closed;
 };
 
-struct address_entry {
-    weft_address address;
-    int32_t package; /* see topology_own_package() */
-};
-
-/* The members' addresses, shared by a team and all that are made from it. */
-struct address_table {
-    size_t holds;
-    bool world; /* an index is a rank of the job */
-    struct address_entry entries[];
-};
-
-struct member {
-    weft_peer *peer; /* NULL until first used */
-    int32_t entry;   /* an index in the team's address table */
-    bool heard;      /* it has sent to us, so it would tell us before it left */
-    bool sent_to;    /* it may hold messages of our calls */
+/* What a team remembers of its calls. It is made for the first one. */
+struct history {
+    struct signature signatures[TEAM_HISTORY]; /* by number */
+    uint64_t sent_to[];                        /* a bit for each member that may hold messages */
 };
 
 struct weft_team {
@@ -88,8 +85,8 @@ struct weft_team {
     size_t holds;
     bool closed;
     bool sealed;
-    bool greeted;
-    struct member *members;
+    struct group *group; /* held */
+    struct history *history;
     struct shm_engine *shm;      /* NULL until a call might use it */
     struct gpu_queue *gpu_queue; /* NULL until the first GPU task */
     bool gpu_pending;            /* later calls have to wait behind a GPU task */
@@ -100,10 +97,6 @@ struct weft_team {
     uint64_t idle_bytes;
     struct subsets subsets;
     uint64_t subset_calls;
-    struct {
-        uint64_t tag;
-        struct signature signature;
-    } history[TEAM_HISTORY]; /* by number */
 
     /* For failure.c. */
     struct cause cause;
@@ -120,28 +113,23 @@ struct weft_team {
     struct lineage lineage;
     uint64_t duplicates, shrinks; /* how many such teams were made from this one */
     unsigned splitting;           /* how many splits are in flight */
-    struct address_table *table;
-    struct placement placement;
     void *owner;
-    char name[40]; /* "the world" or "team 3fa9c2d1", the same at every member */
+    char name[16]; /* "the world" or "team 3fa9c2d1", the same at every member */
     struct notes notes;
-    uint32_t explained[COLL_KINDS];      /* a bit for each algorithm that has its note */
     struct arrival_query *arrival_query; /* the latest: see diag/team_report.c */
 };
 
 /* Makes it if need be. Fails on a closed worker, or for a table of collectives that is wrong. */
 weft_status team_module_of(weft_worker *worker, struct team_module **module);
 
-/* With one hold, which the caller gives up by address_table_release(). NULL if out of memory. */
-struct address_table *address_table_new(int size);
-void address_table_release(struct address_table *table);
-
 /* Make the team of a whole address table, and that of some ranks of a parent (NULL for all), ours
  * among them. The `id` of a split is the number of its call. */
-weft_status team_make(struct team_module *module, struct address_table *table, int size, int rank,
+weft_status team_make(struct team_module *module, struct address_table *table, int rank,
                       enum origin_kind kind, uint64_t id, weft_team **made);
 weft_status team_derive(weft_team *parent, const int *ranks, int size, enum origin_kind kind,
                         uint64_t id, weft_team **made);
+/* Sets up what a team needs for its first call. Fails only for lack of memory. */
+weft_status team_prepare(weft_team *team);
 /* Frees the unmatched messages of a team that is closed. */
 void team_drop_messages(weft_worker *worker, uint64_t identity);
 
@@ -164,7 +152,7 @@ static inline void team_release(weft_team *team) {
 }
 
 static inline const weft_address *team_address(const weft_team *team, int rank) {
-    return &team->table->entries[team->members[rank].entry].address;
+    return group_address(team->group, rank);
 }
 
 /* The space of the team's messages on the team channel. Space 0 is for control messages. */
@@ -174,10 +162,24 @@ static inline uint32_t team_space(uint64_t identity) {
 
 COLD weft_peer *team_open_peer(weft_team *team, int rank);
 
+/* NULL if no team has used it yet. */
+static inline weft_peer *team_opened_peer(const weft_team *team, int rank) {
+    return group_contact(team->group, rank)->peer;
+}
+
 /* NULL, with an error message, if out of memory or if the worker is closed. */
 static inline weft_peer *team_peer(weft_team *team, int rank) {
-    weft_peer *peer = team->members[rank].peer;
+    weft_peer *peer = team_opened_peer(team, rank);
     return LIKELY(peer) ? peer : team_open_peer(team, rank);
+}
+
+/* For each message of a call, which a member that has closed the team must be told to drop. */
+static inline void team_note_sent(weft_team *team, int rank) {
+    team->history->sent_to[(unsigned)rank / 64] |= (uint64_t)1 << (unsigned)rank % 64;
+}
+
+static inline void team_note_heard(weft_team *team, int rank) {
+    group_contact(team->group, rank)->heard = true;
 }
 
 /* -1 if it is no member. */

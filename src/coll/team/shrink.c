@@ -139,7 +139,7 @@ static void refuse(struct shrink *shrink, uint64_t silent_rank) {
 /* ---- Who is there ---- */
 
 static void look_at_peer(struct shrink *shrink, int rank) {
-    const weft_peer *peer = shrink->team->members[rank].peer;
+    const weft_peer *peer = team_opened_peer(shrink->team, rank);
     if (!peer || peer->status >= WEFT_OK || shrink->statuses[rank] == GONE)
         return;
     bool ended = peer->status == WEFT_ERR_PEER_CLOSED || peer->status == WEFT_ERR_PEER_LOST ||

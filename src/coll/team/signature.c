@@ -106,6 +106,10 @@ void signature_make(struct call *call) {
     call->digest = hash_u64(hash_u64(call->signature.fields) + rest) ^ call->options;
 }
 
+enum coll_kind signature_kind(struct signature signature) {
+    return (enum coll_kind)field_get(KIND, signature.fields);
+}
+
 struct word {
     char text[32];
 };

@@ -8,6 +8,7 @@
 
 /* Sets the signature's fields, the digest and the options. */
 void signature_make(struct call *call);
+enum coll_kind signature_kind(struct signature signature);
 /* The message for our signature and another that `rank` sent. It names the first field that
  * differs. */
 void signature_explain(char text[CAUSE_MAX], const weft_team *team, struct signature signature,

@@ -79,7 +79,8 @@ static void comparison_post(struct call *call, int index, bool sends) {
     comparison->ours = call->signature;
     list_append(&call->subset.comparisons, &comparison->node);
     team_retain(team);
-    team->members[rank].sent_to |= sends;
+    if (sends)
+        team_note_sent(team, rank);
     uint64_t tag = call->tag | PLAN_TAG_UNUSED;
     uint32_t space = team_space(team->identity);
     weft_status status =

@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/fd.h"
 #include "cm/address.h"
@@ -12,6 +13,7 @@
 #include "coll/team/engines.h"
 #include "coll/team/failure.h"
 #include "coll/team/shrink.h"
+#include "coll/team/signature.h"
 #include "coll/team/subset.h"
 #include "core/peer.h"
 #include "core/worker.h"
@@ -32,6 +34,7 @@ static void module_close(struct extension *extension) {
 static void module_free(struct extension *extension) {
     struct team_module *module = CONTAINER_OF(extension, struct team_module, extension);
     registry_free(&module->registry);
+    map_free(&module->groups);
     run_free_spares(module);
     selection_free(module->selection);
     free(module);
@@ -61,6 +64,7 @@ static weft_status module_open(weft_worker *worker) {
                                            .each_awaited = hub_each_awaited};
     module->worker = worker;
     list_init(&module->teams);
+    list_init(&module->spare_calls.calls);
     list_init(&module->openings);
     list_init(&module->spare_requests);
     weft_status status =
@@ -85,32 +89,20 @@ weft_status team_module_of(weft_worker *worker, struct team_module **module) {
 
 /* ---- Making ---- */
 
-struct address_table *address_table_new(int size) {
-    struct address_table *table =
-        calloc(1, sizeof *table + (size_t)size * sizeof(struct address_entry));
-    if (table)
-        table->holds = 1;
-    return table;
-}
-
-void address_table_release(struct address_table *table) {
-    if (table && --table->holds == 0)
-        free(table);
-}
-
-/* Its members' contacts are still to be filled in. */
-static weft_team *team_new(struct team_module *module, struct address_table *table, int size) {
-    weft_team *team = calloc(1, sizeof *team + (size_t)size * sizeof(struct member));
-    if (!team)
+/* Takes over the hold on the group. */
+static weft_team *team_new(struct team_module *module, struct group *group) {
+    weft_team *team = calloc(1, sizeof *team);
+    if (!team) {
+        group_release(group);
         return NULL;
+    }
     team->worker = module->worker;
     team->module = module;
-    team->size = size;
+    team->group = group;
+    team->rank = group->rank;
+    team->size = group->size;
     team->failed_from = TEAM_HEALTHY;
     team->holds = 1;
-    team->members = (struct member *)(team + 1);
-    team->table = table;
-    table->holds++;
     list_init(&team->calls);
     list_init(&team->idle);
     list_init(&team->link);
@@ -120,54 +112,56 @@ static weft_team *team_new(struct team_module *module, struct address_table *tab
 }
 
 void team_free(weft_team *team) {
-    call_drop_idle(team);
+    spare_calls_inherit(team);
     gpu_queue_free(team->gpu_queue);
     shm_engine_free(team->shm);
-    for (int rank = 0; rank < team->size; rank++)
-        if (team->members[rank].peer)
-            peer_release(team->members[rank].peer);
     map_free(&team->subsets.last_by_tag);
     notes_free(&team->notes);
     free(team->arrival_query);
-    placement_free(&team->placement);
-    address_table_release(team->table);
+    free(team->history);
+    group_release(team->group);
     worker_release(team->worker);
     free(team);
 }
 
-static weft_status team_place(weft_team *team) {
-    uint64_t *hosts = malloc((size_t)team->size * (sizeof(uint64_t) + sizeof(int32_t)));
-    if (!hosts)
-        return error_no_memory("a team");
-    int32_t *packages = (int32_t *)(hosts + team->size);
-    for (int rank = 0; rank < team->size; rank++) {
-        hosts[rank] = address_host(team_address(team, rank));
-        packages[rank] = team->table->entries[team->members[rank].entry].package;
-    }
-    weft_status status = placement_init(&team->placement, team->size, hosts, packages);
-    free(hosts);
-    return status;
+static size_t sent_to_words(const weft_team *team) {
+    return ((size_t)team->size + 63) / 64;
 }
 
-/* Takes a team from team_new(), or NULL. */
-static weft_status team_admit(weft_team *team, weft_team *parent, enum origin_kind kind,
-                              uint64_t id, weft_team **made) {
+weft_status team_prepare(weft_team *team) {
+    weft_status status = group_place(team->group);
+    if (status != WEFT_OK)
+        return status;
+    team->history = calloc(1, sizeof *team->history + sent_to_words(team) * sizeof(uint64_t));
+    return team->history ? WEFT_OK : error_no_memory("a team");
+}
+
+/* snprintf() would take longer than all the rest of making a team. */
+static void write_name(weft_team *team) {
+    if (team->group->table->world && team->module->registry.teams_made == 1) {
+        memcpy(team->name, "the world", sizeof "the world");
+        return;
+    }
+    char *digit = mempcpy(team->name, "team ", strlen("team "));
+    for (int shift = 28; shift >= 0; shift -= 4)
+        *digit++ = "0123456789abcdef"[team->identity >> shift & 0xf];
+}
+
+/* Takes over the hold on the group, which is NULL for lack of memory. */
+static weft_status team_admit(struct team_module *module, struct group *group, weft_team *parent,
+                              enum origin_kind kind, uint64_t id, weft_team **made) {
+    weft_team *team = group ? team_new(module, group) : NULL;
     if (!team)
         return error_no_memory("a team");
-    weft_status status = team_place(team);
-    if (status == WEFT_OK)
-        status = registry_admit(team, kind > ORIGIN_UNIQUE ? parent : NULL, kind, id);
+    weft_status status = registry_admit(team, kind > ORIGIN_UNIQUE ? parent : NULL, kind, id);
     if (status != WEFT_OK) {
         team_free(team);
         return status;
     }
     struct record *record = team->record;
-    if (team->table->world && team->module->registry.teams_made == 1)
-        (void)snprintf(team->name, sizeof team->name, "the world");
-    else
-        (void)snprintf(team->name, sizeof team->name, "team %08x", (uint32_t)team->identity);
+    write_name(team);
     team->notes.subject = team->name;
-    list_append(&team->module->teams, &team->link);
+    list_append(&module->teams, &team->link);
     if (record->cause) {
         team_fail(team, record->cause);
         free(record->cause);
@@ -177,38 +171,27 @@ static weft_status team_admit(weft_team *team, weft_team *parent, enum origin_ki
     return WEFT_OK;
 }
 
-weft_status team_make(struct team_module *module, struct address_table *table, int size, int rank,
+weft_status team_make(struct team_module *module, struct address_table *table, int rank,
                       enum origin_kind kind, uint64_t id, weft_team **made) {
-    weft_team *team = team_new(module, table, size);
-    if (team) {
-        team->rank = rank;
-        for (int at = 0; at < size; at++)
-            team->members[at].entry = at;
-    }
-    return team_admit(team, NULL, kind, id, made);
+    return team_admit(module, group_of_table(&module->groups, table, rank), NULL, kind, id, made);
 }
 
 weft_status team_derive(weft_team *parent, const int *ranks, int size, enum origin_kind kind,
                         uint64_t id, weft_team **made) {
-    weft_team *team = team_new(parent->module, parent->table, size);
-    for (int at = 0; team && at < size; at++) {
-        int old_rank = ranks ? ranks[at] : at;
-        team->members[at].entry = parent->members[old_rank].entry;
-        if (old_rank == parent->rank)
-            team->rank = at;
-    }
-    return team_admit(team, parent, kind, id, made);
+    struct group *group =
+        ranks ? group_of_ranks(parent->group, ranks, size) : group_retain(parent->group);
+    return team_admit(parent->module, group, parent, kind, id, made);
 }
 
 /* ---- Members ---- */
 
 weft_peer *team_open_peer(weft_team *team, int rank) {
-    struct member *member = &team->members[rank];
-    if (peer_open(team->worker, team_address(team, rank), &member->peer) != WEFT_OK)
+    struct contact *contact = group_contact(team->group, rank);
+    if (peer_open(team->worker, team_address(team, rank), &contact->peer) != WEFT_OK)
         return NULL;
-    if (team->table->world)
-        peer_set_rank(member->peer, member->entry);
-    return member->peer;
+    if (team->group->table->world)
+        peer_set_rank(contact->peer, group_entry(team->group, rank));
+    return contact->peer;
 }
 
 int team_rank_of(const weft_team *team, const weft_peer *peer) {
@@ -220,8 +203,8 @@ int team_rank_of(const weft_team *team, const weft_peer *peer) {
 
 struct member_name team_name(const weft_team *team, int rank) {
     struct member_name name;
-    int in_job = team->members[rank].entry;
-    if (team->table->world && in_job != rank)
+    int in_job = group_entry(team->group, rank);
+    if (team->group->table->world && in_job != rank)
         (void)snprintf(name.text, sizeof name.text, "rank %d (rank %d of the job)", rank, in_job);
     else
         (void)snprintf(name.text, sizeof name.text, "rank %d", rank);
@@ -290,13 +273,24 @@ static struct call *first_running(weft_team *team) {
     return NULL;
 }
 
+/* Whether every member is known to have entered all of our calls, and so takes all that we sent. */
+static bool all_have_entered(const weft_team *team) {
+    if (team->failed_from != TEAM_HEALTHY || team->subset_calls || !team->sequence)
+        return false;
+    enum coll_kind last =
+        signature_kind(team->history->signatures[(team->sequence - 1) % TEAM_HISTORY]);
+    return !coll_is_rooted(last) && last != COLL_SCAN;
+}
+
 /* Tells the members that we sent to. One that has closed the team already would otherwise keep our
  * last messages for ever. */
 static void say_left(weft_team *team) {
-    for (int rank = 0; rank < team->size; rank++)
-        if (team->members[rank].sent_to)
-            team_control_send(team, rank, (struct team_control){.kind = CONTROL_LEFT});
-    worker_flush(team->worker);
+    if (!team->history || all_have_entered(team))
+        return;
+    for (size_t word = 0; word < sent_to_words(team); word++)
+        for (uint64_t bits = team->history->sent_to[word]; bits; bits &= bits - 1)
+            team_control_send(team, (int)word * 64 + __builtin_ctzll(bits),
+                              (struct team_control){.kind = CONTROL_LEFT});
 }
 
 /* Everything but giving up the caller's handle, which outlives a worker that closes first. */
@@ -318,6 +312,7 @@ static void team_close_held(weft_team *team) {
     failure_stop_stall_checks(team);
     subsets_close(team);
     say_left(team);
+    worker_flush(team->worker);
     team_drop_messages(team->worker, team->identity);
     list_remove(&team->link);
     registry_retire(team);

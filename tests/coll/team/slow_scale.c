@@ -26,7 +26,9 @@ static uint64_t most_links(const struct troupe *troupe) {
 }
 
 static const struct plan_spec *last_spec(const struct troupe *troupe, int rank) {
-    return &CONTAINER_OF(troupe->actors[rank].team->idle.next, struct call, node)->spec;
+    const weft_team *team = troupe->actors[rank].team;
+    const struct list *calls = team->idle_count ? &team->idle : &team->module->spare_calls.calls;
+    return &CONTAINER_OF(calls->next, struct call, node)->spec;
 }
 
 static uint64_t most_steps(const struct troupe *troupe) {
@@ -149,7 +151,8 @@ static void on_hosts(int rank, void *arg) {
     assert_ok(weft_worker_address(worker, &own));
     ranks_share(&own, sizeof own, all);
     assert_ok(team_open_world(worker, rank, ranks_count(), all, NULL, &world));
-    assert_int_equal(world->placement.hosts.count, 8);
+    assert_ok(group_place(world->group));
+    assert_int_equal(world->group->placement.hosts.count, 8);
     body(world);
     weft_team_close(world);
     weft_worker_close(worker);
