@@ -36,8 +36,8 @@ weft_peer *peer_get(weft_worker *worker, uint64_t identity) {
     for (int queue = 0; queue < QUEUES; queue++)
         list_init(&peer->queues[queue]);
     struct list *lists[] = {
-        &peer->watches,         &peer->busy,         &peer->starved, &peer->stream_messages,
-        &peer->stream_receives, &peer->paths.parked, &peer->departed};
+        &peer->watches,         &peer->busy,         &peer->starved,  &peer->stream_messages,
+        &peer->stream_receives, &peer->paths.parked, &peer->departed, &peer->holder};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
     list_append(&worker->all_peers, &peer->all);
@@ -403,7 +403,8 @@ static uint64_t linger_of(const weft_peer *peer) {
 
 static bool wants_headers_only(const weft_peer *peer) {
     const struct outbox *out = &peer->out[CHANNEL_TAG];
-    return out->header_credit > 0 && out->credit < CREDIT_FLOOR / 2 && list_empty(&out->queue);
+    return out->headers_only && out->header_credit > 0 && out->credit < CREDIT_FLOOR / 2 &&
+           list_empty(&out->queue);
 }
 
 weft_status weft_peer_query(weft_peer *peer, weft_peer_info *info) {

@@ -11,6 +11,7 @@ struct outbox {
     struct list queue;
     struct traffic sent;
     int64_t header_credit; /* credit for headers only */
+    bool headers_only;     /* the last grant was of that, so it may be spent */
     bool asked;            /* FRAME_STARVED has gone out since the last grant */
 };
 
@@ -55,7 +56,8 @@ struct weft_peer {
     struct rdma_lanes *rdma_lanes; /* NULL until zero copy is first wanted */
     uint64_t device_process;       /* as in the shares of its device memory, or 0 */
 
-    struct list all, busy, starved, departed; /* in the worker's lists */
+    struct list all, busy, starved, holder, departed; /* in the worker's lists */
+    uint64_t granted_at;                              /* for the order of `holder` */
     unsigned handles;
     unsigned ordered; /* ops that are on a stream, and keep it as a handle would */
     void *user;

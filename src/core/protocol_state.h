@@ -38,7 +38,8 @@ struct matcher {
 
 /* ---- Flow control: proto/msg/credit.h ---- */
 
-/* Two of the dearest messages, so that a blocked sender has always used over half its window. */
+/* The floor among few peers: two of the dearest messages, so that more credit is due before a
+ * sender has to ask for it. */
 enum { CREDIT_FLOOR = 2 * (WIRE_EAGER_MAX + 256) };
 
 /* What has gone one way on a channel. Short messages add only to `messages`, since their bytes
@@ -63,10 +64,13 @@ struct inbox {
     int64_t allowed;   /* credit that the sender has, or has spent on what is still on the way */
     int64_t refill_at; /* when `allowed` falls below this, more is due */
     struct traffic received;
-    int64_t window;         /* what `allowed` was last raised to */
-    int64_t header_credit;  /* like `allowed`, for headers only */
     int64_t held;           /* the cost of its messages that are in our memory */
     int64_t departed;       /* once the peer has ended: its share of the budget's `departed` */
+    int32_t window;         /* what `allowed` was last set to */
+    int32_t promised;       /* the part of that which is charged to the budget */
+    int32_t header_credit;  /* like `allowed`, for headers only */
+    int32_t need;           /* the cost of the message that the sender waits with, or 0 */
+    uint16_t header_need;   /* that of its header alone */
     bool newcomer;          /* it has had no credit yet */
     bool had_header_credit; /* it has had credit for headers since its last window */
     bool withheld;          /* credit is due, and the budget has no room for it */
@@ -88,6 +92,7 @@ struct budget {
 struct credits {
     struct budget users, teams;
     struct list starved; /* peers with credit withheld */
+    struct list holders; /* peers that are promised some of a budget, by their latest grants */
     bool review;         /* something has happened that may unblock them */
     bool warned;         /* of growth */
     struct timer stall, search;

@@ -17,8 +17,10 @@ enum frame_type {
     FRAME_PUSH,     /* send id, receive id, offset, size, address, CMA slot and serial number */
     FRAME_PUSHED,   /* receive id */
     FRAME_WITHDRAW, /* send id, whether the generation word was raised for it */
-    FRAME_CREDIT,   /* channel, bytes, bytes for headers only */
-    FRAME_STARVED,  /* channel */
+    FRAME_CREDIT,   /* channel, bytes; or channel, 0, bytes for headers only */
+    FRAME_STARVED,  /* channel, the cost of the next message, that of its header alone */
+    FRAME_RECALL,   /* channel, the credit to keep */
+    FRAME_RETURN,   /* channel, the credit given back */
     FRAME_REFUSE,   /* channel */
     FRAME_WAKE,
     FRAME_CLOCK, /* described in diag/tracer.c */

@@ -62,6 +62,8 @@ static const struct {
     [FRAME_STARVED] = {.control = credit_on_starved},
     [FRAME_REFUSE] = {.control = credit_on_refuse},
     [FRAME_SEARCH] = {.control = credit_on_search},
+    [FRAME_RECALL] = {.control = credit_on_recall},
+    [FRAME_RETURN] = {.control = credit_on_return},
     [FRAME_WAKE] = {.control = on_wake},
     [FRAME_CLOCK] = {.control = on_wake}, /* only a tracer reads it */
     [FRAME_PUT] = {.other = rma_on_put},

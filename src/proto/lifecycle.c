@@ -23,7 +23,7 @@ void protocols_free_context(weft_context *context) {
 void protocols_open_worker(weft_worker *worker) {
     for (int channel = 0; channel < CHANNELS; channel++)
         match_init(&worker->matchers[channel]);
-    credits_init(&worker->credits, worker->context->settings.budget);
+    credits_init(worker);
 }
 
 void protocols_drop_messages(weft_worker *worker) {
@@ -47,7 +47,8 @@ void protocols_free_worker(weft_worker *worker) {
 /* ---- Peers ---- */
 
 void protocols_start_peer(weft_peer *peer) {
-    credit_start(peer);
+    credit_start_sending(peer);
+    credit_start_receiving(peer);
 }
 
 static void forget_senders(weft_peer *peer) {

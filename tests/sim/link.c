@@ -283,6 +283,9 @@ void links_connect(struct node *a, struct node *b) {
     ends[0]->other = ends[1];
     ends[1]->other = ends[0];
     a->sim->counts.links++;
+    for (int i = 0; i < (a == b ? 1 : 2); i++)
+        ends[i]->link.ticket_given = ends[1 - i]->link.ticket_taken =
+            ends[i]->node->transports.credit_tickets++;
     if (!a->sim->options.cma_controls || a->host != b->host || a == b)
         return;
     sim_spared++;

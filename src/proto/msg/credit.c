@@ -8,12 +8,13 @@
 #include "core/context.h"
 #include "core/peer.h"
 #include "core/protocols.h"
+#include "proto/msg/credit_ticket.h"
 #include "proto/msg/match.h"
 #include "proto/msg/prefetch.h"
 #include "proto/msg/stream.h"
 
 enum {
-    NO_CREDIT = 1 << 23,
+    RECALL_BELOW = 4 * CREDIT_FLOOR, /* a busy peer's window, for which idle peers give theirs up */
     WINDOW_MAX = 4 << 20,
     HEADER_CREDIT_MIN = 64 << 10,
     HEADER_CREDIT_MAX = 2 << 20,
@@ -22,49 +23,91 @@ enum {
     /* A stall takes many checks, so that a worker which was only away does not find one. */
     STALL_CHECKS = 30,
 };
+#define IDLE_AFTER (100 * MILLISECOND)
 #define CHECK_PAUSE (100 * MILLISECOND)
 #define SEARCH_PAUSE SECOND
 #define SEARCHES_KEPT_FOR (10 * SECOND)
 #define LIMIT_MAX (INT64_MAX / 2 / HARD_LIMIT_FACTOR)
 
-void credits_init(struct credits *credits, uint64_t budget) {
-    int64_t limit = (int64_t)min_u64(budget, LIMIT_MAX);
+static bool full_of_departed(const struct budget *budget) {
+    return budget->departed >= budget->base;
+}
+
+/* What the next link should draw. */
+static uint32_t next_ticket(const weft_worker *worker) {
+    const struct credits *credits = &worker->credits;
+    bool full = full_of_departed(&credits->users) || full_of_departed(&credits->teams);
+    return ticket_make((uint64_t)credits->users.base, full ? TICKET_LINKS_MAX : worker->links);
+}
+
+/* This forgets the tickets of links that have yet to reach the worker, until they do. */
+static void publish_tickets(weft_worker *worker) {
+    if (worker->transports)
+        worker->transports->credit_tickets = next_ticket(worker);
+}
+
+/* For a peer that has a link. */
+static int64_t present_floor(const weft_worker *worker) {
+    return ticket_floor(ticket_make((uint64_t)worker->credits.users.base, worker->links - 1));
+}
+
+void credits_init(weft_worker *worker) {
+    struct credits *credits = &worker->credits;
+    int64_t limit = (int64_t)min_u64(worker->context->settings.budget, LIMIT_MAX);
     credits->users = credits->teams = (struct budget){.base = limit, .limit = limit};
     list_init(&credits->starved);
+    list_init(&credits->holders);
+    publish_tickets(worker);
 }
 
 void credits_free(struct credits *credits) {
     map_free(&credits->passed);
 }
 
-void credit_start(weft_peer *peer) {
+void credit_start_sending(weft_peer *peer) {
+    for (int channel = 0; channel < CHANNELS; channel++) {
+        peer->out[channel].credit = ticket_floor(peer->link->ticket_taken);
+        peer->out[channel].sent.granted = (uint64_t)peer->out[channel].credit;
+    }
+}
+
+static void set_window(struct inbox *in, int64_t window) {
+    in->allowed = window;
+    in->window = (int32_t)window;
+    in->refill_at = in->withheld ? 0 : window / 2;
+}
+
+void credit_start_receiving(weft_peer *peer) {
+    weft_worker *worker = peer->worker;
+    if (worker->transports->credit_tickets < next_ticket(worker))
+        publish_tickets(worker);
     for (int channel = 0; channel < CHANNELS; channel++) {
         struct inbox *in = &peer->in[channel];
-        peer->out[channel].credit = peer->link->ticket_taken >= NO_CREDIT ? 0 : CREDIT_FLOOR;
-        peer->out[channel].sent.granted = (uint64_t)peer->out[channel].credit;
-        in->newcomer = peer->link->ticket_given >= NO_CREDIT;
-        in->allowed = in->newcomer ? 0 : CREDIT_FLOOR;
+        set_window(in, ticket_floor(peer->link->ticket_given));
         in->received.granted = (uint64_t)in->allowed;
-        in->window = CREDIT_FLOOR;
-        in->refill_at = CREDIT_FLOOR / 2;
+        in->newcomer = !in->allowed;
         if (in->newcomer)
             credit_refill(peer, channel);
     }
 }
 
-void credit_stop(weft_peer *peer) {
-    struct credits *credits = &peer->worker->credits;
-    for (int channel = 0; channel < CHANNELS; channel++) {
-        if (peer->in[channel].window)
-            credits_budget(credits, channel)->promised -= peer->in[channel].window - CREDIT_FLOOR;
-        peer->in[channel].window = peer->out[channel].credit = peer->out[channel].header_credit = 0;
-    }
-    list_remove(&peer->starved);
-    credits_request_review(credits);
+/* Charges this much of the peer's window to the budget, in place of what was charged. */
+static void set_promised(weft_peer *peer, enum channel channel, int64_t promised) {
+    struct inbox *in = &peer->in[channel];
+    if (promised < 0)
+        promised = 0;
+    credits_budget(&peer->worker->credits, channel)->promised += promised - in->promised;
+    in->promised = (int32_t)promised;
 }
 
-static bool full_of_departed(const struct budget *budget) {
-    return budget->departed >= budget->base;
+void credit_stop(weft_peer *peer) {
+    for (int channel = 0; channel < CHANNELS; channel++) {
+        set_promised(peer, channel, 0);
+        peer->out[channel].credit = peer->out[channel].header_credit = 0;
+    }
+    list_remove(&peer->starved);
+    list_remove(&peer->holder);
+    credits_request_review(&peer->worker->credits);
 }
 
 void credit_count_departed(weft_peer *peer) {
@@ -78,9 +121,7 @@ void credit_count_departed(weft_peer *peer) {
         budget->departed += in->held + record - in->departed;
         in->departed = in->held + record;
     }
-    if (peer->worker->transports)
-        peer->worker->transports->credit_tickets =
-            full_of_departed(&credits->users) || full_of_departed(&credits->teams) ? NO_CREDIT : 0;
+    publish_tickets(peer->worker);
 }
 
 /* What the budget may grow for. */
@@ -88,33 +129,76 @@ static int64_t demand(const struct budget *budget) {
     return budget->held + budget->promised - (full_of_departed(budget) ? budget->departed : 0);
 }
 
+/* Asks the peers that have gone longest without a grant to give back what they have beyond the
+ * floor, until that would make up `missing`. One that computes answers late, and keeps it so long.
+ */
+static void recall_idle_windows(weft_worker *worker, const struct budget *budget, int64_t missing,
+                                uint64_t now) {
+    struct credits *credits = &worker->credits;
+    LIST_EACH (node, &credits->holders) {
+        weft_peer *peer = CONTAINER_OF(node, weft_peer, holder);
+        if (missing <= 0 || now - peer->granted_at < IDLE_AFTER)
+            return;
+        list_remove(node);
+        for (int channel = 0; channel < CHANNELS; channel++) {
+            if (!peer->in[channel].promised)
+                continue;
+            peer_control(peer, FRAME_RECALL,
+                         &(struct control){{channel, (uint64_t)present_floor(worker)}});
+            if (credits_budget(credits, channel) == budget)
+                missing -= peer->in[channel].promised;
+        }
+    }
+}
+
+static bool has_little_waiting(const struct inbox *in, int64_t floor) {
+    return in->held <= floor / 2;
+}
+
+/* Or else a series of peers that come and go could leave messages without end. */
+static bool is_kept_out(const struct inbox *in, const struct budget *budget) {
+    return in->newcomer && full_of_departed(budget);
+}
+
 /* Windows double as they are used, so quiet peers tie up none of the budget. Together they take
- * half of it at most, since a window that is no longer used cannot be taken back. */
+ * half of it at most, except to let a message go that a sender is waiting with. */
 static bool grant(weft_peer *peer, enum channel channel) {
+    weft_worker *worker = peer->worker;
     struct inbox *in = &peer->in[channel];
-    struct budget *budget = credits_budget(&peer->worker->credits, channel);
+    struct budget *budget = credits_budget(&worker->credits, channel);
     while (UNLIKELY(budget->limit > budget->base) && demand(budget) < budget->limit / 4)
         budget->limit /= 2;
-    int64_t others = budget->promised - (in->window - CREDIT_FLOOR);
+    int64_t floor = present_floor(worker);
+    int64_t least = in->need > floor ? in->need : floor;
+    int64_t others = budget->promised - in->promised;
     int64_t room = budget->limit - budget->held - others;
-    if ((room < CREDIT_FLOOR && in->held >= CREDIT_FLOOR / 2) ||
-        (in->newcomer && full_of_departed(budget)))
+    if ((room < least && (least > floor || !has_little_waiting(in, floor))) ||
+        is_kept_out(in, budget))
         return false;
-    if (room > CREDIT_FLOOR + budget->limit / 2 - others)
-        room = CREDIT_FLOOR + budget->limit / 2 - others;
-    int64_t window = (int64_t)min_u64(2 * (uint64_t)in->window, WINDOW_MAX);
-    if (window > room)
-        window = room > CREDIT_FLOOR ? room : CREDIT_FLOOR;
-    if (window < in->allowed)
-        window = in->allowed;
-    budget->promised = others + window - CREDIT_FLOOR;
-    peer_control(peer, FRAME_CREDIT,
-                 &(struct control){{channel, (uint64_t)(window - in->allowed)}});
-    in->received.granted += (uint64_t)(window - in->allowed);
-    in->allowed = in->window = window;
-    in->refill_at = window / 2;
+    if (room > floor + budget->limit / 2 - others)
+        room = floor + budget->limit / 2 - others;
+    if (least < in->allowed)
+        least = in->allowed;
+    int64_t wanted = (int64_t)min_u64(2 * (uint64_t)in->window, WINDOW_MAX);
+    int64_t window = wanted < room ? wanted : room;
+    if (window < least)
+        window = least;
+    uint64_t more = (uint64_t)(window - in->allowed);
+    if (more)
+        peer_control(peer, FRAME_CREDIT, &(struct control){{channel, more}});
+    in->received.granted += more;
     in->withheld = in->asking = in->newcomer = in->had_header_credit = false;
     in->lasting = in->in_cycle = false;
+    in->need = 0;
+    set_window(in, window);
+    set_promised(peer, channel, window - floor);
+    if (in->promised) {
+        peer->granted_at = worker_now(worker);
+        list_remove(&peer->holder);
+        list_append(&worker->credits.holders, &peer->holder);
+    }
+    if (window < wanted && window < RECALL_BELOW)
+        recall_idle_windows(worker, budget, RECALL_BELOW - window, worker_now(worker));
     return true;
 }
 
@@ -318,15 +402,25 @@ void credit_on_search(weft_peer *peer, const struct control *frame) {
 
 /* ---- Reviews ---- */
 
+/* At the hard limit, a peer that has little waiting may still send one header, so that a flood
+ * starves no one else. */
 static void grant_header_credit(weft_peer *peer, enum channel channel) {
     struct inbox *in = &peer->in[channel];
     struct budget *budget = credits_budget(&peer->worker->credits, channel);
-    if (!in->asking || at_hard_limit(budget) || !is_awaited(peer, channel))
+    int64_t floor = present_floor(peer->worker);
+    bool full = at_hard_limit(budget);
+    if (!in->asking || (full && (!has_little_waiting(in, floor) || is_kept_out(in, budget))) ||
+        !is_awaited(peer, channel))
         return;
-    /* Each grant takes a round trip, so a peer that has much waiting gets more at a time. */
-    uint64_t share = min_u64((uint64_t)in->held, (uint64_t)room_for_headers(budget)) / 16;
-    uint64_t size = min_u64(max_u64(share, HEADER_CREDIT_MIN), HEADER_CREDIT_MAX);
-    in->header_credit += (int64_t)size;
+    uint64_t size = in->header_need;
+    if (!full) {
+        /* Each grant takes a round trip, so a peer that has much waiting gets more at a time. */
+        uint64_t share = min_u64((uint64_t)in->held, (uint64_t)room_for_headers(budget)) / 16;
+        size = max_u64(size, min_u64((uint64_t)floor / 2, HEADER_CREDIT_MIN));
+        size = min_u64(max_u64(size, share), HEADER_CREDIT_MAX);
+    }
+    size -= min_u64(size, (uint64_t)in->header_credit);
+    in->header_credit += (int32_t)size;
     in->asking = false;
     in->had_header_credit = budget->relieved = true;
     peer_control(peer, FRAME_CREDIT, &(struct control){{channel, 0, size}});
@@ -362,13 +456,42 @@ void credit_on_grant(weft_peer *peer, const struct control *frame) {
     out->credit += (int64_t)min_u64(frame->words[1], WINDOW_MAX);
     out->sent.granted += min_u64(frame->words[1], WINDOW_MAX);
     out->header_credit += (int64_t)min_u64(frame->words[2], HEADER_CREDIT_MAX);
+    out->headers_only = !frame->words[1];
     out->asked = false;
     peer_mark_busy(peer);
 }
 
 void credit_on_starved(weft_peer *peer, const struct control *frame) {
-    struct inbox *in = &peer->in[frame->words[0] & WIRE_CHANNEL];
-    in->asking = in->withheld; /* otherwise a grant has crossed the question */
+    enum channel channel = frame->words[0] & WIRE_CHANNEL;
+    struct inbox *in = &peer->in[channel];
+    int64_t need = (int64_t)min_u64(frame->words[1], CREDIT_FLOOR / 2);
+    in->header_need = (uint16_t)min_u64(frame->words[2], 2 * (uint64_t)WEFT_MAX_HEADER);
+    if (need > in->allowed) {
+        in->need = (int32_t)need;
+        credit_refill(peer, channel);
+    }
+    in->asking = in->withheld; /* otherwise a grant is on its way */
+    credits_request_review(&peer->worker->credits);
+}
+
+void credit_on_recall(weft_peer *peer, const struct control *frame) {
+    enum channel channel = frame->words[0] & WIRE_CHANNEL;
+    struct outbox *out = &peer->out[channel];
+    uint64_t spare = (uint64_t)out->credit - min_u64((uint64_t)out->credit, frame->words[1]);
+    out->credit -= (int64_t)spare;
+    out->sent.granted -= spare;
+    peer_control(peer, FRAME_RETURN, &(struct control){{channel, spare}});
+}
+
+void credit_on_return(weft_peer *peer, const struct control *frame) {
+    enum channel channel = frame->words[0] & WIRE_CHANNEL;
+    struct inbox *in = &peer->in[channel];
+    uint64_t spare = min_u64(frame->words[1], (uint64_t)in->allowed);
+    in->received.granted -= spare;
+    set_window(in, in->allowed - (int64_t)spare);
+    int64_t beyond = in->allowed - present_floor(peer->worker);
+    if (beyond < in->promised)
+        set_promised(peer, channel, beyond);
     credits_request_review(&peer->worker->credits);
 }
 

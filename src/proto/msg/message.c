@@ -227,8 +227,10 @@ static ALWAYS_INLINE void pay(weft_peer *peer, unsigned bits, int64_t cost) {
         in->received.granted += (uint64_t)cost;
         in->had_header_credit = true;
         credits_request_review(&peer->worker->credits);
-        if ((in->header_credit -= cost) < 0)
+        if (cost > in->header_credit)
             peer_break(peer, "it sent more headers than its credit allows");
+        else
+            in->header_credit -= (int32_t)cost;
     } else if (UNLIKELY((in->allowed -= cost) < in->refill_at)) {
         credit_refill(peer, bits & WIRE_CHANNEL);
     }

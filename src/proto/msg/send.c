@@ -172,13 +172,16 @@ static int64_t *choose_credit(struct op *op, unsigned *bits) {
         *bits |= WIRE_SHARED;
     if (op->span.length > op->peer->eager_max - send_of(op)->header_length)
         *bits |= WIRE_REMOTE | (nic_may_read(op) ? WIRE_SHARED : 0);
-    if (out->credit >= wire_cost(*bits, bytes_carried(op, *bits)))
+    int64_t cost = wire_cost(*bits, bytes_carried(op, *bits));
+    if (out->credit >= cost)
         return &out->credit;
     *bits |= WIRE_HEADER_CREDIT | (op->span.length > HEADER_CREDIT_BODY_MAX ? WIRE_REMOTE : 0);
-    if (out->header_credit >= wire_cost(*bits, bytes_carried(op, *bits)))
+    int64_t header_cost = wire_cost(*bits, bytes_carried(op, *bits));
+    if (out->headers_only && out->header_credit >= header_cost)
         return &out->header_credit;
     if (!out->asked) {
-        peer_control(op->peer, FRAME_STARVED, &(struct control){{op->channel}});
+        peer_control(op->peer, FRAME_STARVED,
+                     &(struct control){{op->channel, (uint64_t)cost, (uint64_t)header_cost}});
         credits_request_review(&op->worker->credits); /* the peer may be waiting for ours */
         op->peer->credit_stalls++;
     }
