@@ -7,8 +7,9 @@
 
 enum { CALLS = 1000 };
 
-static const char *const paths[] = {"send", "receive", "poll", "handler", "allreduce"};
-static const long limits[] = {141, 413, 162, 773, 474};
+static const char *const paths[] = {"send",      "receive", "poll", "handler",
+                                    "allreduce", "put",     "get",  "fetch-add"};
+static const long limits[] = {141, 413, 162, 773, 474, 91, 89, 126};
 
 TEST_EACH(a_fast_path_has_not_grown, paths) {
 #if !defined(__x86_64__) || defined(__clang__) || __GNUC__ != 12 || !defined(__OPTIMIZE__)

@@ -530,9 +530,17 @@ static NOINLINE weft_status get_slowly(weft_peer *from, void *buffer, uint64_t l
     return transfer("weft_get", from, ACCESS_GET, &args, op);
 }
 
-/* Apart from weft_put() and weft_get(), so that a word's way through those needs no stack. */
-static NOINLINE weft_status put_mapped(const struct mapping *mapping, const void *buffer,
-                                       uint64_t length, uint64_t offset, weft_op *op) {
+/* These are apart from weft_put() and weft_get(), so that a word's way needs no stack. */
+
+static NOINLINE weft_status put_short(void *to, const void *buffer, uint64_t length, weft_op *op) {
+    memmove(to, buffer, length);
+    return rma_done_at_once(op);
+}
+
+/* A put that races with a close brings pages back. Only a long one is worth a second look: the
+ * owner discards the others' in time. */
+static NOINLINE weft_status put_long(const struct mapping *mapping, const void *buffer,
+                                     uint64_t length, uint64_t offset, weft_op *op) {
     move_bytes(mapping_at(mapping, offset), buffer, length);
     (void)mapping_closed_meanwhile(mapping);
     return rma_done_at_once(op);
@@ -553,9 +561,14 @@ weft_status weft_put(weft_peer *to, const void *buffer, uint64_t length, uint64_
     if (UNLIKELY(!hot || !buffer))
         return put_slowly(to, buffer, length, key, offset, op);
     rma_mark_written(to->rma);
-    if (length != sizeof(uint64_t))
-        return put_mapped(hot, buffer, length, offset, op);
-    move_bytes(mapping_at(hot, offset), buffer, sizeof(uint64_t));
+    if (LIKELY(length == 8))
+        move_bytes(mapping_at(hot, offset), buffer, 8);
+    else if (length == 4)
+        move_bytes(mapping_at(hot, offset), buffer, 4);
+    else if (length <= COPY_PART)
+        return put_short(mapping_at(hot, offset), buffer, length, op);
+    else
+        return put_long(hot, buffer, length, offset, op);
     return rma_done_at_once(op);
 }
 
@@ -563,9 +576,9 @@ weft_status weft_get(weft_peer *from, void *buffer, uint64_t length, uint64_t ke
                      weft_op *op) {
     const struct mapping *hot = rma_hot(from, HOT_GET, key, offset, length, op);
     if (LIKELY(hot && buffer)) {
-        if (length != sizeof(uint64_t))
+        if (length != 8)
             return get_mapped(from, buffer, length, hot, offset, op);
-        move_bytes(buffer, mapping_at(hot, offset), sizeof(uint64_t));
+        move_bytes(buffer, mapping_at(hot, offset), 8);
         if (LIKELY(!mapping_closed(hot)))
             return rma_done_at_once(op);
     }

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -43,9 +44,17 @@ struct chunk {
 enum { BLOCK_CLASSES = 4, CLASS_RATIO = 64 };
 #define FIRST_CLASS_MAX (256 * KIB)
 
+/* Discarding a page interrupts each core that has it mapped. So neighbouring blocks of one page
+ * are only zeroed as they are freed, and then discarded together. */
+struct zeroed_run {
+    const struct chunk *chunk; /* or NULL */
+    uint64_t start, end;
+};
+
 struct heap {
     struct heap_file *file; /* the one that new chunks come from, or NULL */
     uint32_t files_made;
+    struct zeroed_run zeroed;
     struct chunk_pool pools[2][2][BLOCK_CLASSES]; /* by a given base, read-only, and size */
     struct map files;                             /* by number */
 };
@@ -190,6 +199,8 @@ static void chunk_drop(weft_context *context, struct chunk *chunk) {
     uint64_t end = after == &file->chunks ? file->used : chunk_of(after)->offset;
     segment_unmap(chunk->base, chunk->size);
     segment_discard(file->fd, start, end - start);
+    if (context->regions.heap->zeroed.chunk == chunk)
+        context->regions.heap->zeroed.chunk = NULL;
     chunk->pool->size -= chunk->size;
     list_remove(&chunk->node);
     free(chunk);
@@ -282,17 +293,42 @@ weft_status heap_allocate(weft_context *context, uint64_t length, void *at, bool
                                           : status;
 }
 
+static bool is_one_resident_page(const struct block *block) {
+    unsigned char state;
+    return block->size == (uint64_t)getpagesize() && mincore(block->base, 1, &state) == 0 &&
+           (state & 1);
+}
+
+static void discard_later(struct zeroed_run *run, const struct block *block) {
+    uint64_t end = block->offset + block->size;
+    if (run->chunk == block->chunk && run->end - run->start < HEAP_ZEROED_MAX &&
+        (block->offset == run->end || end == run->start)) {
+        run->start = min_u64(run->start, block->offset);
+        run->end = max_u64(run->end, end);
+        return;
+    }
+    if (run->chunk)
+        segment_discard(run->chunk->file->fd, run->start, run->end - run->start);
+    *run = (struct zeroed_run){block->chunk, block->offset, end};
+}
+
 void heap_release(weft_context *context, struct block *block) {
     struct chunk *chunk = block->chunk;
     if (!chunk) {
         segment_unmap(block->base, block->size);
         return;
     }
-    /* The pages go now, however long peers keep their mappings. It may take long, so no lock. */
+    /* The pages go, however long peers keep their mappings. That may take long, so no lock. */
     if (block->made_private)
         segment_make_shared(chunk->file->fd, block->offset, block->base, block->size);
-    segment_discard(chunk->file->fd, block->offset, block->size);
+    bool zeroed = !block->made_private && is_one_resident_page(block);
+    if (zeroed)
+        memset(block->base, 0, block->size);
+    else
+        segment_discard(chunk->file->fd, block->offset, block->size);
     pthread_mutex_lock(&context->regions.lock);
+    if (zeroed)
+        discard_later(&context->regions.heap->zeroed, block);
     if (!chunk->base)
         segment_unmap(block->base, block->size);
     list_remove(&block->node);

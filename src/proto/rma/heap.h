@@ -11,6 +11,8 @@
 
 struct regions;
 
+#define HEAP_ZEROED_MAX (256 * KIB) /* what a heap may keep of its freed blocks */
+
 /* Where a peer finds a block. Only a limit on the size of files makes a heap need several. */
 struct place {
     uint32_t file;

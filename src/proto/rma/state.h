@@ -168,7 +168,8 @@ static inline struct rma *rma_of(weft_peer *peer) {
 /* For a peer with a directory: whether its process has ended or its worker has closed. Its memory
  * stays mapped, so nothing else would tell before the link's end comes in a poll. */
 static ALWAYS_INLINE bool rma_owner_left(const struct rma *rma) {
-    return (atomic_load_explicit(&rma->directory->owner, memory_order_relaxed) & FUTEX_OWNER_DIED) |
+    return (atomic_load_explicit(&rma->directory->owner, memory_order_relaxed) &
+            FUTEX_OWNER_DIED) ||
            atomic_load_explicit(rma->goodbye, memory_order_relaxed);
 }
 
@@ -378,7 +379,6 @@ static ALWAYS_INLINE const struct mapping *rma_hot(const weft_peer *peer, int ki
                                                    const weft_op *op) {
     if (UNLIKELY(!peer_is_unguarded(peer)))
         return NULL;
-    weft_worker *worker = peer->worker;
     const struct rma *rma = peer->rma;
     const struct mapping *hot = rma ? rma->hot : NULL;
     uint64_t end;
@@ -387,6 +387,7 @@ static ALWAYS_INLINE const struct mapping *rma_hot(const weft_peer *peer, int ki
         return NULL;
     if (UNLIKELY(device_suspected() || rma_owner_left(rma) || mapping_closed(hot)))
         return NULL;
+    weft_worker *worker = peer->worker;
     worker->unserved += op ? WEIGHT_POSTED : WEIGHT_BLOCKING;
     return LIKELY(worker->unserved < UNSERVED_MAX) ? hot : NULL;
 }

@@ -77,6 +77,11 @@ TEST_EACH(a_dynamic_window_takes_many_attachments, one_host) {
     job_check_feature("attach", 4, "");
 }
 
+TEST_EACH(allocated_windows_outnumber_descriptors, one_host) {
+    setenv("OMPI_MCA_osc", "ucx", 1);
+    job_check_feature("windows", 2, "");
+}
+
 TEST_EACH(the_users_own_choice_of_components_works, one_host) {
     static const char *const ways[] = {"ucx", "ofi"};
     struct job job = job_prepare(2);

@@ -1,4 +1,5 @@
 /* Legal things that a choice of components can take from a program. The argument names one. */
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "app.h"
@@ -145,13 +146,33 @@ static void freed_sends(void) {
     exit(0);
 }
 
+static void many_windows(void) {
+    enum { WINDOWS = 1100 };
+    static MPI_Win windows[WINDOWS];
+    struct rlimit limit;
+    CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
+    limit.rlim_cur = 1024;
+    CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+    for (long i = 0; i < WINDOWS; i++) {
+        long *cell;
+        MPI_Win_allocate(sizeof *cell, sizeof *cell, MPI_INFO_NULL, WORLD, &cell, &windows[i]);
+        MPI_Win_fence(0, windows[i]);
+        MPI_Put(&i, 1, MPI_LONG, right, 0, 1, MPI_LONG, windows[i]);
+        MPI_Win_fence(MPI_MODE_NOSUCCEED, windows[i]);
+        CHECK(*cell == i);
+    }
+    for (int i = 0; i < WINDOWS; i++)
+        MPI_Win_free(&windows[i]);
+}
+
 int main(int argc, char **argv) {
     static const struct {
         const char *name;
         void (*run)(void);
     } features[] = {{"local", local_ranks},    {"free", freed_communicator},
                     {"spawn", spawn},          {"attach", many_attachments},
-                    {"poll", poll_own_window}, {"sends", freed_sends}};
+                    {"poll", poll_own_window}, {"sends", freed_sends},
+                    {"windows", many_windows}};
     arguments = argv;
     start(MPI_THREAD_SINGLE);
     for (int i = 0; i < COUNT_OF(features); i++) {

@@ -102,7 +102,7 @@ static void put_key_into(weft_region *region) {
 }
 
 static char *map(uint64_t key) {
-    void *base;
+    void *base = NULL;
     assert_ok(weft_map(a.b, key, &base, NULL, NULL));
     return base;
 }
@@ -138,7 +138,7 @@ TEST_EACH(many_regions_take_few_descriptors_and_mappings, shm_only) {
         assert_int_equal(word, key % 10 ? 0 : key);
         weft_region_close(regions[key]);
     }
-    assert_int_equal(holdings().heap_bytes, 0);
+    assert_in_range(holdings().heap_bytes, 0, HEAP_ZEROED_MAX);
     for (uint64_t key = 0; key < count; key += 999)
         assert_refused(weft_put(a.b, &key, sizeof key, key, 0, fresh_op()), "no region");
 }
@@ -190,7 +190,7 @@ TEST_EACH(opening_and_closing_stays_level, shm_only) {
     }
     for (size_t i = 0; i < COUNT_OF(regions); i++)
         weft_region_close(regions[i]);
-    assert_int_equal(holdings().heap_bytes, 0);
+    assert_in_range(holdings().heap_bytes, 0, HEAP_ZEROED_MAX);
     assert_in_range(heap_mapped().count, 1, 24);
     assert_in_range(a.b->rma->mappings.count, 1, 2 * COUNT_OF(regions) + 2);
     assert_in_range(b.context->regions.entries.used, 1, COUNT_OF(regions) + 1);
@@ -241,7 +241,9 @@ TEST_EACH(a_pointer_to_a_closed_region_reaches_no_other, mapped_ways) {
         weft_region *before = allocate(1, length);
         weft_region *closed = allocate(2, length);
         char *stale = map(2);
+        memset(stale, 1, length);
         weft_region_close(closed);
+        assert_true(all_zero(stale, length));
         weft_region *heir = allocate(2, length);
         assert_ok(weft_get(a.b, NULL, 0, 2, 0, NULL));
         memset(stale, 1, length);
@@ -251,7 +253,7 @@ TEST_EACH(a_pointer_to_a_closed_region_reaches_no_other, mapped_ways) {
         weft_region_close(before);
         weft_region_close(heir);
         weft_unmap(a.b, stale);
-        assert_int_equal(holdings().heap_bytes, 0);
+        assert_in_range(holdings().heap_bytes, 0, HEAP_ZEROED_MAX);
     }
 }
 
@@ -259,15 +261,25 @@ TEST_EACH(a_pointer_to_a_closed_region_reaches_no_other, mapped_ways) {
 static struct {
     weft_region *region, *heir;
     char *trap;
+    _Atomic bool held;
 } late;
 
 enum { LATE_SIZE = 256 << 10 };
 
-static void replace_the_region(int signal) {
+static void hold(int signal) {
     (void)signal;
+    for (late.held = true; late.held;)
+        continue;
+}
+
+static void *replace_the_region(void *unused) {
+    while (!late.held)
+        sleep_ms(1);
     weft_region_close(late.region);
     late.heir = allocate(1, LATE_SIZE);
-    mprotect(late.trap, page(), PROT_READ | PROT_WRITE);
+    assert_int_equal(mprotect(late.trap, page(), PROT_READ | PROT_WRITE), 0);
+    late.held = false;
+    return unused;
 }
 
 TEST_EACH(a_put_that_outlasts_its_region_reaches_no_other_and_leaves_no_pages, shm_only) {
@@ -277,18 +289,34 @@ TEST_EACH(a_put_that_outlasts_its_region_reaches_no_other_and_leaves_no_pages, s
     assert_true(bytes != MAP_FAILED);
     memset(bytes, 1, LATE_SIZE);
     late.trap = bytes + LATE_SIZE / 2;
-    assert_int_equal(
-        sigaction(SIGSEGV, &(struct sigaction){.sa_handler = replace_the_region}, NULL), 0);
+    assert_int_equal(sigaction(SIGSEGV, &(struct sigaction){.sa_handler = hold}, NULL), 0);
     for (int short_form = 0; short_form < 2; short_form++) {
         put_key_into(late.region = allocate(1, LATE_SIZE));
-        late.heir = NULL;
+        pthread_t owner;
+        assert_int_equal(pthread_create(&owner, NULL, replace_the_region, NULL), 0);
         assert_int_equal(mprotect(late.trap, page(), PROT_NONE), 0);
         assert_ok(short_form ? weft_put(a.b, bytes, LATE_SIZE, 1, 0, NULL)
                              : outcome(put_delivered(bytes, LATE_SIZE, 1, 0)));
-        assert_non_null(late.heir);
+        assert_int_equal(pthread_join(owner, NULL), 0);
         assert_int_equal(holdings().heap_bytes, 0);
         assert_true(all_zero(weft_region_base(late.heir), LATE_SIZE));
         weft_region_close(late.heir);
+    }
+}
+
+TEST_EACH(tiny_regions_give_their_pages_back_in_any_order, shm_only) {
+    weft_region *regions[300];
+    connect_parties();
+    for (int order = 0; order < 3; order++) {
+        const size_t count = COUNT_OF(regions);
+        for (uint64_t key = 0; key < count; key++)
+            put_key_into(regions[key] = allocate(key + 1, 8));
+        for (size_t i = 0; i < count; i++) {
+            size_t index = order == 0 ? i : order == 1 ? count - 1 - i : i * 7 % count;
+            assert_int_equal(*(uint64_t *)weft_region_base(regions[index]), index + 1);
+            weft_region_close(regions[index]);
+            assert_in_range(holdings().heap_bytes, 0, (count - 1 - i) * page() + HEAP_ZEROED_MAX);
+        }
     }
 }
 

@@ -10,7 +10,7 @@
 #include <unistd.h>
 #include <weft/weft.h>
 
-enum { CALLS = 1000, WARM_UP = 3000, TAG = 5 };
+enum { CALLS = 1000, WARM_UP = 3000, TAG = 5, KEY = 1 };
 
 static weft_worker *workers[2];
 static weft_team *teams[2];
@@ -83,6 +83,18 @@ static weft_status reduce_one(void) {
     return weft_allreduce(teams[0], &out, in, 1, WEFT_U64, WEFT_SUM, NULL);
 }
 
+static weft_status put_one(void) {
+    return weft_put(others[0], &out, sizeof out, KEY, 0, NULL);
+}
+
+static weft_status get_one(void) {
+    return weft_get(others[0], in, sizeof *in, KEY, 0, NULL);
+}
+
+static weft_status fetch_add_one(void) {
+    return weft_atomic(others[0], WEFT_ATOMIC_ADD, 1, in, KEY, 0, NULL);
+}
+
 static __attribute__((noinline)) weft_status counted(weft_status (*call)(void)) {
     weft_status status = call();
     __asm__ volatile(""); /* no tail call, after which callgrind would stop counting */
@@ -110,5 +122,20 @@ int main(int argc, char **argv) {
         finish(&op);
         weft_progress(workers[0]);
     }
-    return in[0] != 2 * out;
+    if (in[0] != 2 * out)
+        return 1;
+    weft_region *region;
+    check(weft_region_open(weft_worker_context(workers[1]),
+                           WEFT_ARGS(weft_region_args, WEFT_ALLOCATE | WEFT_CHOSEN_KEY,
+                                     .length = sizeof out, .key = KEY),
+                           &region));
+    for (int turn = 0; turn < WARM_UP + CALLS; turn++) {
+        const char *wanted = turn >= WARM_UP && argc > 1 ? argv[1] : NULL;
+        counting = wanted != NULL;
+        run(put_one, "put", wanted);
+        run(fetch_add_one, "fetch-add", wanted);
+        run(get_one, "get", wanted);
+        weft_progress(workers[0]);
+    }
+    return in[0] != out + 1;
 }
