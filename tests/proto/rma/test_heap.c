@@ -257,6 +257,24 @@ TEST_EACH(a_pointer_to_a_closed_region_reaches_no_other, mapped_ways) {
     }
 }
 
+TEST_EACH(a_pointer_outlasts_its_owner_and_then_leaves_nothing_mapped, shm_only) {
+    connect_parties();
+    weft_region *regions[] = {allocate(1, 8), allocate(2, MIB)};
+    unsigned owners = heap_mapped().count; /* B's handles keep its context */
+    put_key_into(regions[1]);
+    char *pointer = map(1);
+    weft_region_close(regions[0]);
+    weft_region_close(regions[1]);
+    party_close(&b);
+    while (!a.b->torn_down)
+        turn();
+    assert_int_equal(heap_mapped().count, owners + 1);
+    assert_int_equal(*pointer, 0);
+    weft_unmap(a.b, pointer);
+    assert_int_equal(heap_mapped().count, owners);
+    assert_null(a.b->rma->views.directory);
+}
+
 /* The origin is held up in the middle of its copy, by a fault on its own buffer. */
 static struct {
     weft_region *region, *heir;
