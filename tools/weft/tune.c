@@ -41,6 +41,7 @@ enum {
     DUELS = 3,
     REACH = 4, /* a size speaks for those within this factor of it */
     TINY = 64, /* and one up to here, for all below it */
+    SLICES_MAX = 1024,
     SMALLEST_FRAGMENT = 64 << 10,
     USUAL_BLOCKS_MAX = 256 << 20 /* of a size for every rank, unless --sizes asks for more */
 };
@@ -155,6 +156,8 @@ static struct choice find_fastest(struct tuner *tuner) {
     int ranks = tuner->bench.size;
     if (ranks > 2)
         refine(tuner, &best, "radix", 2, 2, ranks < 8 ? 2 * (uint64_t)ranks : 16);
+    if (strncmp(best.text, "levels", strlen("levels")) == 0)
+        refine(tuner, &best, "slices", 1, 4, ranks < SLICES_MAX ? 2 * (uint64_t)ranks : SLICES_MAX);
     refine(tuner, &best, "fragment", SMALLEST_FRAGMENT, 4, tuner->bench.bytes);
     return best;
 }

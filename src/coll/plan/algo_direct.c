@@ -22,7 +22,7 @@ void gather_linear(struct builder *b) {
     }
     struct layout out = allgather_begin(b);
     for (int i = 1; i < b->all->size; i++)
-        layout_receive(b, b->all, ranks_ahead(b->all, i), &out, ranks_ahead(b->all, i));
+        layout_receive(b, b->all, subgroup_ahead(b->all, i), &out, subgroup_ahead(b->all, i));
 }
 
 void scatter_linear(struct builder *b) {
@@ -33,22 +33,23 @@ void scatter_linear(struct builder *b) {
     }
     struct layout in = layout_of_set(b, &b->map.sends);
     for (int i = 1; i < b->all->size; i++)
-        layout_send(b, b->all, ranks_ahead(b->all, i), &in, ranks_ahead(b->all, i));
+        layout_send(b, b->all, subgroup_ahead(b->all, i), &in, subgroup_ahead(b->all, i));
     if (!b->call->in_place)
         build_copy(b, b->out, layout_at(&in, me), layout_bytes(&in, me));
 }
 
 /* ---- Pairwise allgather and reduce-scatter ---- */
 
-static void exchange_own(struct builder *b, const struct ranks *group, const struct layout *layout,
-                         struct plan_ref own) {
+static void exchange_own(struct builder *b, const struct subgroup *group,
+                         const struct layout *layout, struct plan_ref own) {
     for (int i = 1; i < group->size; i++)
-        build_send(b, group, ranks_ahead(group, i), own, layout_bytes(layout, group->me));
+        build_send(b, group, subgroup_ahead(group, i), own, layout_bytes(layout, group->me));
     for (int i = 1; i < group->size; i++)
-        layout_receive(b, group, ranks_ahead(group, -i), layout, ranks_ahead(group, -i));
+        layout_receive(b, group, subgroup_ahead(group, -i), layout, subgroup_ahead(group, -i));
 }
 
-void direct_allgather(struct builder *b, const struct ranks *group, const struct layout *layout) {
+void direct_allgather(struct builder *b, const struct subgroup *group,
+                      const struct layout *layout) {
     exchange_own(b, group, layout, layout_at(layout, group->me));
 }
 
@@ -62,13 +63,13 @@ void allgather_pairwise(struct builder *b) {
     build_copy(b, place, own, layout_bytes(&out, b->all->me));
 }
 
-struct plan_ref direct_reduce_scatter(struct builder *b, const struct ranks *group,
+struct plan_ref direct_reduce_scatter(struct builder *b, const struct subgroup *group,
                                       const struct layout *wide, const struct plan_ref *to) {
     int me = group->me;
     uint64_t bytes = layout_bytes(wide, me);
     struct plan_ref slots = build_scratch(b, (uint64_t)(group->size - 1) * bytes);
     for (int i = 1; i < group->size; i++)
-        layout_send(b, group, ranks_ahead(group, i), wide, ranks_ahead(group, i));
+        layout_send(b, group, subgroup_ahead(group, i), wide, subgroup_ahead(group, i));
     for (int i = 0; i < group->size - 1; i++)
         build_receive(b, group, i < me ? i : i + 1, ref_at(slots, (uint64_t)i * bytes), bytes);
 
@@ -78,7 +79,7 @@ struct plan_ref direct_reduce_scatter(struct builder *b, const struct ranks *gro
     for (int i = 1; i < group->size; i++) {
         struct plan_ref next = i == me ? own : ref_at(slots, (uint64_t)(i - (i > me)) * bytes);
         struct plan_ref result = to && i == group->size - 1 ? *to : slots;
-        build_reduce(b, result, sum, next, wide->blocks[me].count);
+        build_reduce(b, result, sum, next, layout_count(wide, me));
         sum = result;
     }
     return sum;
@@ -95,9 +96,9 @@ void reduce_scatter_pairwise(struct builder *b) {
     if (build_widens(b)) {
         wide = layout_scratch(b, &in, b->all->size, 0, b->wide_size);
         for (int i = 0; i < b->all->size; i++)
-            build_widen(b, layout_at(&wide, i), layout_at(&in, i), in.blocks[i].count);
+            build_widen(b, layout_at(&wide, i), layout_at(&in, i), layout_count(&in, i));
     }
-    uint64_t count = in.blocks[b->all->me].count;
+    uint64_t count = layout_count(&in, b->all->me);
     struct plan_ref out = reduce_scatter_out(b, &in);
     struct plan_ref partial = build_partial(b, out, count);
     build_finish(b, out, direct_reduce_scatter(b, b->all, &wide, &partial), count);
@@ -108,19 +109,19 @@ void reduce_scatter_pairwise(struct builder *b) {
 /* Each rank reduces one slice of the vector, and finishes it at `own`. */
 static void reduce_slice(struct builder *b, const struct layout *slices, struct plan_ref own) {
     struct layout wide = layout_moved(slices, build_wide(b, b->in, b->count), b->wide_size);
-    uint64_t count = slices->blocks[b->all->me].count;
+    uint64_t count = layout_count(slices, b->all->me);
     struct plan_ref partial = build_partial(b, own, count);
     build_finish(b, own, direct_reduce_scatter(b, b->all, &wide, &partial), count);
 }
 
 void allreduce_linear(struct builder *b) {
-    struct layout out = layout_split(b, b->out, b->size, b->count, b->all->size);
+    struct layout out = layout_split(b->out, b->size, b->count, b->all->size);
     reduce_slice(b, &out, layout_at(&out, b->all->me));
     direct_allgather(b, b->all, &out);
 }
 
 void reduce_linear(struct builder *b) {
-    struct layout out = layout_split(b, b->out, b->size, b->count, b->all->size);
+    struct layout out = layout_split(b->out, b->size, b->count, b->all->size);
     uint64_t bytes = layout_bytes(&out, b->all->me);
     bool root = b->all->me == b->call->root;
     struct plan_ref own = root ? layout_at(&out, b->all->me) : build_scratch(b, bytes);
@@ -128,7 +129,7 @@ void reduce_linear(struct builder *b) {
     if (!root)
         build_send(b, b->all, b->call->root, own, bytes);
     for (int i = 1; root && i < b->all->size; i++)
-        layout_receive(b, b->all, ranks_ahead(b->all, i), &out, ranks_ahead(b->all, i));
+        layout_receive(b, b->all, subgroup_ahead(b->all, i), &out, subgroup_ahead(b->all, i));
 }
 
 /* ---- Pairwise alltoall ---- */
@@ -142,14 +143,14 @@ static bool travels(const struct builder *b, const struct block_set *set, int pe
 }
 
 /* In round r, the ranks whose indices add up to r meet. */
-static int partner(const struct ranks *all, int round) {
-    return ranks_ahead(all, (int64_t)round - 2 * (int64_t)all->me);
+static int partner(const struct subgroup *all, int round) {
+    return subgroup_ahead(all, (int64_t)round - 2 * (int64_t)all->me);
 }
 
 /* `radix` rounds are under way at once. */
 void direct_alltoall(struct builder *b, const struct layout *in, const struct layout *out,
                      uint64_t least) {
-    const struct ranks *all = b->all;
+    const struct subgroup *all = b->all;
     uint64_t slot = 0;
     for (int i = 0; b->call->in_place && i < all->size; i++)
         slot = max_u64(slot, layout_bytes(in, i));

@@ -6,10 +6,6 @@
  * network is used. */
 #include "coll/plan/algo.h"
 
-/* From this many bytes through a host's port, the ranks at the top reduce a part each rather than
- * all of it. */
-#define HALVING_FROM (16 * KIB)
-
 static bool divides(const struct grouping *grouping, int size) {
     return grouping->count > 1 && grouping->count < size;
 }
@@ -26,32 +22,12 @@ bool leaders_fit(const struct plan_spec *spec) {
            (divides(&spec->placement->hosts, spec->ranks.size) || uses_packages(spec));
 }
 
+bool levels_fit(const struct plan_spec *spec) {
+    return spec->placement && divides(&spec->placement->hosts, spec->ranks.size);
+}
+
 bool multi_leader_fits(const struct plan_spec *spec) {
-    return spec->placement && divides(&spec->placement->hosts, spec->ranks.size) &&
-           spec->placement->hosts.even;
-}
-
-static int index_in(const struct ranks *group, int rank) {
-    for (int i = 0; i < group->size; i++)
-        if (ranks_at(group, i) == rank)
-            return i;
-    return -1;
-}
-
-/* The group of `rank`, as that rank sees it. */
-static struct ranks group_of(const struct grouping *grouping, int rank) {
-    const int32_t *start = &grouping->start[grouping->of[rank]];
-    struct ranks group = {start[1] - start[0], 0, start[0], 1, grouping->members};
-    group.me = index_in(&group, rank);
-    return group;
-}
-
-static void allreduce_across(struct builder *b, const struct ranks *group, struct plan_ref wide,
-                             struct plan_ref out, uint64_t count) {
-    if (b->count * b->wide_size < HALVING_FROM)
-        recursive_allreduce(b, group, wide, out, count);
-    else
-        halving_allreduce(b, group, wide, out, count);
+    return levels_fit(spec) && spec->placement->hosts.even;
 }
 
 /* ---- Leaders ---- */
@@ -60,7 +36,7 @@ static void allreduce_across(struct builder *b, const struct ranks *group, struc
 struct levels {
     int count;
     bool top; /* the last is that of the hosts' leaders */
-    struct ranks groups[3];
+    struct subgroup groups[3];
     int heads[3];
 };
 
@@ -70,23 +46,23 @@ static int leader_of(const struct grouping *grouping, int group, int root) {
 }
 
 /* The leaders of those groups that have a rank among `within`, in the order of the groups. */
-static struct ranks leaders_among(struct builder *b, const struct grouping *grouping,
-                                  const struct ranks *within, int root) {
-    int32_t *map = build_map(b, grouping->count);
-    struct ranks leaders = {0, 0, 0, 1, map};
+static struct subgroup leaders_among(struct builder *b, const struct grouping *grouping,
+                                     const struct subgroup *within, int root) {
+    int32_t *map = build_map(b, within->size);
+    struct subgroup leaders = {.stride = 1, .map = map};
     for (int i = 0; i < within->size; i++) {
-        int rank = ranks_at(within, i);
+        int rank = subgroup_rank(within, i);
         if (rank == grouping->members[grouping->start[grouping->of[rank]]])
             map[leaders.size++] = leader_of(grouping, grouping->of[rank], root);
     }
-    leaders.me = index_in(&leaders, b->all->me);
+    leaders.me = subgroup_index(&leaders, b->all->me);
     return leaders;
 }
 
 /* Returns whether this rank goes on to the next level. */
-static bool add_level(struct levels *levels, struct ranks group, int leader) {
+static bool add_level(struct levels *levels, struct subgroup group, int leader) {
     levels->groups[levels->count] = group;
-    levels->heads[levels->count] = index_in(&group, leader);
+    levels->heads[levels->count] = subgroup_index(&group, leader);
     return levels->heads[levels->count++] == group.me;
 }
 
@@ -95,16 +71,18 @@ static struct levels find_levels(struct builder *b, int root, bool with_packages
     const struct grouping *packages = &b->spec->placement->packages;
     int me = b->all->me;
     struct levels levels = {0};
-    struct ranks host = group_of(hosts, me);
+    struct subgroup host = subgroup_around(hosts, me);
     if (with_packages) {
-        if (!add_level(&levels, group_of(packages, me),
+        if (!add_level(&levels, subgroup_around(packages, me),
                        leader_of(packages, packages->of[me], root)))
             return levels;
         host = leaders_among(b, packages, &host, root);
     }
     levels.top = add_level(&levels, host, leader_of(hosts, hosts->of[me], root));
-    if (levels.top)
-        add_level(&levels, leaders_among(b, hosts, b->all, root), root);
+    if (levels.top) {
+        levels.groups[levels.count] = subgroup_across(b, 0, 1, root);
+        levels.heads[levels.count++] = hosts->of[root];
+    }
     return levels;
 }
 
@@ -156,14 +134,13 @@ void allgather_leaders(struct builder *b) {
     const struct grouping *hosts = &b->spec->placement->hosts;
     int size = b->all->size;
     struct layout out = allgather_begin(b);
-    struct layout places = layout_moved(&out, out.base, b->size);
-    places.blocks = build_blocks(b, size);
+    struct layout places = layout_listed(b, out.base, b->size, size);
     for (int i = 0; i < size; i++)
-        places.blocks[i] = out.blocks[hosts->members[i]];
+        places.blocks[i] = layout_block(&out, hosts->members[i]);
     struct layout staged = layout_scratch(b, &places, size, 0, b->size);
 
     struct levels levels = find_levels(b, 0, false);
-    const struct ranks *host = &levels.groups[0];
+    const struct subgroup *host = &levels.groups[0];
     int own = host->first + host->me;
     struct layout local = staged;
     local.blocks += host->first;
@@ -172,7 +149,7 @@ void allgather_leaders(struct builder *b) {
     layout_copy(b, &staged, &places, own, 1);
     tree_gather(b, &tree, &local);
     if (levels.top) {
-        struct layout by_host = {staged.base, b->size, build_blocks(b, hosts->count), true};
+        struct layout by_host = layout_listed(b, staged.base, b->size, hosts->count);
         for (int i = 0; i < hosts->count; i++)
             by_host.blocks[i] = layout_run(&staged, hosts->start[i], hosts->start[i + 1] - 1);
         bruck_allgather(b, &levels.groups[1], &by_host);
@@ -184,42 +161,35 @@ void allgather_leaders(struct builder *b) {
 
 /* ---- Multi-leader ---- */
 
-/* The ranks that have our index on their hosts. */
-static struct ranks counterparts_of(const struct builder *b, const struct ranks *host) {
-    const struct grouping *hosts = &b->spec->placement->hosts;
-    return (struct ranks){hosts->count, hosts->of[b->all->me], host->me, host->size,
-                          hosts->members};
-}
-
 void allreduce_multi_leader(struct builder *b) {
-    struct ranks host = group_of(&b->spec->placement->hosts, b->all->me);
-    struct ranks counterparts = counterparts_of(b, &host);
-    struct layout out = layout_split(b, b->out, b->size, b->count, host.size);
+    struct subgroup host = subgroup_around(&b->spec->placement->hosts, b->all->me);
+    struct subgroup counterparts = subgroup_across(b, host.me, host.size, -1);
+    struct layout out = layout_split(b->out, b->size, b->count, host.size);
     struct layout wide = layout_moved(&out, build_wide(b, b->in, b->count), b->wide_size);
     struct plan_ref sum = direct_reduce_scatter(b, &host, &wide, NULL);
-    allreduce_across(b, &counterparts, sum, layout_at(&out, host.me), out.blocks[host.me].count);
+    allreduce_across(b, &counterparts, sum, layout_at(&out, host.me), layout_count(&out, host.me));
     direct_allgather(b, &host, &out);
 }
 
 void broadcast_multi_leader(struct builder *b) {
     const struct grouping *hosts = &b->spec->placement->hosts;
     int root = b->call->root;
-    struct ranks host = group_of(hosts, b->all->me);
-    struct ranks counterparts = counterparts_of(b, &host);
-    struct layout parts = layout_split(b, b->out, b->size, b->count, host.size);
-    int source = index_in(&host, root); /* -1 on the other hosts */
+    struct subgroup host = subgroup_around(hosts, b->all->me);
+    struct subgroup counterparts = subgroup_across(b, host.me, host.size, -1);
+    struct layout parts = layout_split(b->out, b->size, b->count, host.size);
+    int source = subgroup_index(&host, root); /* -1 on the other hosts */
 
     /* The root hands out the parts and lacks none, so nobody sends it any. */
     for (int i = 1; host.me == source && i < host.size; i++)
-        layout_send(b, &host, ranks_ahead(&host, i), &parts, ranks_ahead(&host, i));
+        layout_send(b, &host, subgroup_ahead(&host, i), &parts, subgroup_ahead(&host, i));
     if (source >= 0 && host.me != source)
         layout_receive(b, &host, source, &parts, host.me);
     struct tree tree;
     tree_knomial(&tree, &counterparts, hosts->of[root], b->radix);
     tree_broadcast(b, &tree, layout_at(&parts, host.me), layout_bytes(&parts, host.me));
     for (int i = 1; i < host.size; i++)
-        if (ranks_ahead(&host, i) != source)
-            layout_send(b, &host, ranks_ahead(&host, i), &parts, host.me);
+        if (subgroup_ahead(&host, i) != source)
+            layout_send(b, &host, subgroup_ahead(&host, i), &parts, host.me);
     for (int i = 1; host.me != source && i < host.size; i++)
-        layout_receive(b, &host, ranks_ahead(&host, -i), &parts, ranks_ahead(&host, -i));
+        layout_receive(b, &host, subgroup_ahead(&host, -i), &parts, subgroup_ahead(&host, -i));
 }

@@ -4,11 +4,11 @@
 /* Ranks read rather than write, so that no peer can change a buffer after its call has failed. The
  * barrier keeps every input exposed until all have read it. */
 void alltoall_one_sided(struct builder *b) {
-    const struct ranks *all = b->all;
+    const struct subgroup *all = b->all;
     uint64_t size = (uint64_t)all->size;
     uint64_t bytes = b->count * b->size;
-    struct layout keys = layout_split(b, build_scratch(b, size * sizeof(uint64_t)),
-                                      sizeof(uint64_t), size, all->size);
+    struct layout keys =
+        layout_split(build_scratch(b, size * sizeof(uint64_t)), sizeof(uint64_t), size, all->size);
     if (bytes > 0) {
         build_step(b, (struct plan_step){.kind = PLAN_EXPOSE,
                                          .to = layout_at(&keys, all->me),
@@ -16,9 +16,9 @@ void alltoall_one_sided(struct builder *b) {
                                          .length = size * bytes});
         bruck_allgather(b, all, &keys);
         for (int i = 1; i < all->size; i++) {
-            int peer = ranks_ahead(all, i);
+            int peer = subgroup_ahead(all, i);
             build_step(b, (struct plan_step){.kind = PLAN_GET,
-                                             .peer = ranks_at(all, peer),
+                                             .peer = subgroup_rank(all, peer),
                                              .to = ref_at(b->out, (uint64_t)peer * bytes),
                                              .a = layout_at(&keys, peer),
                                              .length = bytes,

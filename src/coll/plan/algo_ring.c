@@ -5,27 +5,27 @@
 /* One block arrives while the one before is reduced and the one before that leaves. */
 enum { RING_SLOTS = 3 };
 
-static void ring_allgather(struct builder *b, const struct layout *layout) {
-    const struct ranks *all = b->all;
-    for (int round = 0; round < all->size - 1; round++) {
-        layout_send(b, all, ranks_ahead(all, 1), layout, ranks_ahead(all, -round));
-        layout_receive(b, all, ranks_ahead(all, -1), layout, ranks_ahead(all, -round - 1));
+void ring_allgather(struct builder *b, const struct subgroup *group, const struct layout *layout) {
+    for (int round = 0; round < group->size - 1; round++) {
+        layout_send(b, group, subgroup_ahead(group, 1), layout, subgroup_ahead(group, -round));
+        layout_receive(b, group, subgroup_ahead(group, -1), layout,
+                       subgroup_ahead(group, -round - 1));
     }
 }
 
 /* A block starts to the right of its owner, and takes up a contribution at each rank. Blocks are
  * widened one at a time, so scratch does not grow with the ring. */
 static void ring_reduce_scatter(struct builder *b, const struct layout *in, struct plan_ref out) {
-    const struct ranks *all = b->all;
+    const struct subgroup *all = b->all;
     uint64_t slot = 0;
     for (int i = 0; i < all->size; i++)
-        slot = max_u64(slot, in->blocks[i].count * b->wide_size);
+        slot = max_u64(slot, layout_count(in, i) * b->wide_size);
     struct plan_ref arriving = build_scratch(b, min_u64(RING_SLOTS, all->size - 1) * slot);
     struct plan_ref widened = build_scratch(b, build_widens(b) ? 2 * slot : 0);
 
     for (int round = 0; round < all->size; round++) {
-        int index = ranks_ahead(all, -round - 1);
-        uint64_t count = in->blocks[index].count;
+        int index = subgroup_ahead(all, -round - 1);
+        uint64_t count = layout_count(in, index);
         struct plan_ref sum = layout_at(in, index);
         if (build_widens(b)) {
             sum = ref_at(widened, (uint64_t)round % 2 * slot);
@@ -34,27 +34,27 @@ static void ring_reduce_scatter(struct builder *b, const struct layout *in, stru
         if (round > 0) {
             struct plan_ref theirs = ref_at(arriving, (uint64_t)(round - 1) % RING_SLOTS * slot);
             struct plan_ref result = index == all->me && !build_widens(b) ? out : theirs;
-            build_receive(b, all, ranks_ahead(all, -1), theirs, count * b->wide_size);
+            build_receive(b, all, subgroup_ahead(all, -1), theirs, count * b->wide_size);
             build_reduce(b, result, theirs, sum, count);
             sum = result;
         }
         if (index == all->me)
             build_finish(b, out, sum, count);
         else
-            build_send(b, all, ranks_ahead(all, 1), sum, count * b->wide_size);
+            build_send(b, all, subgroup_ahead(all, 1), sum, count * b->wide_size);
     }
 }
 
 void allreduce_ring(struct builder *b) {
-    struct layout out = layout_split(b, b->out, b->size, b->count, b->all->size);
+    struct layout out = layout_split(b->out, b->size, b->count, b->all->size);
     struct layout in = layout_moved(&out, b->in, b->size);
     ring_reduce_scatter(b, &in, layout_at(&out, b->all->me));
-    ring_allgather(b, &out);
+    ring_allgather(b, b->all, &out);
 }
 
 void allgather_ring(struct builder *b) {
     struct layout out = allgather_begin(b);
-    ring_allgather(b, &out);
+    ring_allgather(b, b->all, &out);
 }
 
 void reduce_scatter_ring(struct builder *b) {
@@ -66,13 +66,13 @@ void reduce_scatter_ring(struct builder *b) {
 
 void broadcast_ring(struct builder *b) {
     if (b->all->me != b->call->root)
-        build_receive(b, b->all, ranks_ahead(b->all, -1), b->out, b->count * b->size);
-    if (ranks_ahead(b->all, 1) != b->call->root)
-        build_send(b, b->all, ranks_ahead(b->all, 1), b->out, b->count * b->size);
+        build_receive(b, b->all, subgroup_ahead(b->all, -1), b->out, b->count * b->size);
+    if (subgroup_ahead(b->all, 1) != b->call->root)
+        build_send(b, b->all, subgroup_ahead(b->all, 1), b->out, b->count * b->size);
 }
 
 void scan_ring(struct builder *b) {
-    const struct ranks *all = b->all;
+    const struct subgroup *all = b->all;
     uint64_t bytes = b->count * b->wide_size;
     struct plan_ref sum = build_wide(b, b->in, b->count);
     if (all->me > 0) {
@@ -102,7 +102,7 @@ static void exchange_pairs(struct builder *b, int peer, const struct layout *out
 /* Ranks first swap blocks in pairs. Then each turns to its neighbours in turn, and passes on the
  * two blocks that it got last. */
 void allgather_neighbour(struct builder *b) {
-    const struct ranks *all = b->all;
+    const struct subgroup *all = b->all;
     struct layout out = allgather_begin(b);
     int odd = all->me % 2;
     int side = odd ? -1 : 1;
@@ -111,8 +111,8 @@ void allgather_neighbour(struct builder *b) {
     int leaving = all->me - odd;
     for (int round = 1; round < all->size / 2; round++) {
         side = -side;
-        int arriving = ranks_ahead(all, (int64_t)side * (round + round % 2) - odd);
-        exchange_pairs(b, ranks_ahead(all, side), &out, leaving, arriving);
+        int arriving = subgroup_ahead(all, (int64_t)side * (round + round % 2) - odd);
+        exchange_pairs(b, subgroup_ahead(all, side), &out, leaving, arriving);
         leaving = arriving;
     }
 }

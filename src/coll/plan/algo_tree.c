@@ -8,12 +8,14 @@
 
 /* The subtree over `span` indices from `first`. Its head is the root if that is among them, so
  * that no index is rotated and a reduction keeps the order of the ranks. */
-static struct tree_child subtree(const struct ranks *group, int root, int64_t first, int64_t span) {
+static struct tree_child subtree(const struct subgroup *group, int root, int64_t first,
+                                 int64_t span) {
     int end = (int)(first + span < group->size ? first + span : group->size);
     return (struct tree_child){root >= first && root < end ? root : (int)first, (int)first, end};
 }
 
-static void knomial_of(struct tree *tree, const struct ranks *group, int me, int root, int radix) {
+static void knomial_of(struct tree *tree, const struct subgroup *group, int me, int root,
+                       int radix) {
     tree->group = group;
     tree->parent = -1;
     tree->first = me;
@@ -34,7 +36,7 @@ static void knomial_of(struct tree *tree, const struct ranks *group, int me, int
     }
 }
 
-void tree_knomial(struct tree *tree, const struct ranks *group, int root, int radix) {
+void tree_knomial(struct tree *tree, const struct subgroup *group, int root, int radix) {
     knomial_of(tree, group, group->me, root, radix);
 }
 
@@ -131,7 +133,7 @@ static struct layout subtree_layout(struct builder *b, const struct tree *tree,
     uint64_t bytes = b->count * b->size;
     if (tree->child_count > 0 || tree->parent < 0)
         own = build_scratch(b, (uint64_t)(tree->end - tree->first) * bytes);
-    return layout_split(b, ref_at(own, -((uint64_t)tree->first * bytes)), b->size,
+    return layout_split(ref_at(own, -((uint64_t)tree->first * bytes)), b->size,
                         b->count * (uint64_t)b->all->size, b->all->size);
 }
 
@@ -176,18 +178,19 @@ static bool subtree_holds(const struct tree *tree, int index) {
 
 /* The scatter leaves each rank with the parts of its subtree. A ring brings it the others. */
 void broadcast_scatter_allgather(struct builder *b) {
-    const struct ranks *all = b->all;
+    const struct subgroup *all = b->all;
     struct tree tree;
     struct tree right;
     tree_knomial(&tree, all, b->call->root, b->radix);
-    knomial_of(&right, all, ranks_ahead(all, 1), b->call->root, b->radix);
-    struct layout parts = layout_split(b, b->out, b->size, b->count, all->size);
+    knomial_of(&right, all, subgroup_ahead(all, 1), b->call->root, b->radix);
+    struct layout parts = layout_split(b->out, b->size, b->count, all->size);
     tree_scatter(b, &tree, &parts);
     for (int round = 0; round < all->size - 1; round++) {
-        if (!subtree_holds(&right, ranks_ahead(all, -round)))
-            layout_send(b, all, ranks_ahead(all, 1), &parts, ranks_ahead(all, -round));
-        if (!subtree_holds(&tree, ranks_ahead(all, -round - 1)))
-            layout_receive(b, all, ranks_ahead(all, -1), &parts, ranks_ahead(all, -round - 1));
+        if (!subtree_holds(&right, subgroup_ahead(all, -round)))
+            layout_send(b, all, subgroup_ahead(all, 1), &parts, subgroup_ahead(all, -round));
+        if (!subtree_holds(&tree, subgroup_ahead(all, -round - 1)))
+            layout_receive(b, all, subgroup_ahead(all, -1), &parts,
+                           subgroup_ahead(all, -round - 1));
     }
 }
 
@@ -197,7 +200,7 @@ void broadcast_scatter_allgather(struct builder *b) {
  * the odd ones. The second tree is the first moved on by one rank, so that a rank is an inner node
  * in one of them at most. Each carries half of the data. */
 
-static int node_index(const struct ranks *group, int root, int shift, int64_t node) {
+static int node_index(const struct subgroup *group, int root, int shift, int64_t node) {
     int64_t last = group->size - 1;
     return node == 0 ? root : (int)((root + 1 + (node - 1 + shift) % last) % group->size);
 }
@@ -216,13 +219,13 @@ static int64_t parent_node(int64_t node, int64_t last) {
     return node;
 }
 
-static void tree_binary(struct tree *tree, const struct ranks *group, int root, int shift) {
+void tree_binary(struct tree *tree, const struct subgroup *group, int root, int shift) {
     int64_t last = group->size - 1;
     int64_t below[2] = {0, 0};
     tree->group = group;
     tree->parent = -1;
     if (group->me != root) {
-        int64_t node = (ranks_ahead(group, -root) - 1 + last - shift) % last + 1;
+        int64_t node = (subgroup_ahead(group, -root) - 1 + last - shift) % last + 1;
         int64_t half = (node & -node) / 2;
         tree->parent = node_index(group, root, shift, parent_node(node, last));
         below[0] = half ? node - half : 0;
@@ -242,11 +245,11 @@ static void tree_binary(struct tree *tree, const struct ranks *group, int root, 
  * the depth of one tree at a rank that is near the top of the other. */
 static void double_tree(struct builder *b, int root, bool up, bool down) {
     int parts = b->count < b->call->count ? 1 : 2;
-    struct layout out = layout_split(b, b->out, b->size, b->count, parts);
+    struct layout out = layout_split(b->out, b->size, b->count, parts);
     struct layout in = layout_moved(&out, b->in, b->size);
     for (int half = 0; half < parts; half++) {
         struct tree tree;
-        uint64_t count = out.blocks[half].count;
+        uint64_t count = layout_count(&out, half);
         tree_binary(&tree, b->all, root, (int)((b->fragment + half) % 2));
         build_forget_receives(b);
         if (up)

@@ -2,27 +2,44 @@
 #include "coll/plan/builder.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/error.h"
 
 /* A send waits directly for this many receives at most. More are joined by one empty step. */
 enum { DIRECT_WAITS_MAX = 4 };
 
+static bool has_block_for_each(const struct block_set *set) {
+    return set->per_member && set->end;
+}
+
+static size_t arena_blocks(const struct builder *b) {
+    int members = b->spec->placement ? b->spec->placement->hosts.largest : 0;
+    if (has_block_for_each(&b->map.sends) || has_block_for_each(&b->map.receives))
+        members = b->all->size;
+    return BUILD_ARENA * (size_t)members + BUILD_ROUNDS;
+}
+
 bool builder_open(struct builder *b, const struct plan_spec *spec, int radix, uint64_t fragment,
                   uint64_t window) {
     const struct coll_call *call = &spec->call;
+    const struct ranks *ranks = &spec->ranks;
     *b = (struct builder){
         .spec = spec,
         .call = call,
-        .all = &spec->ranks,
+        .all = {{.size = ranks->size,
+                 .me = ranks->me,
+                 .first = ranks->first,
+                 .stride = ranks->stride,
+                 .map = ranks->map}},
         .radix = radix,
         .size = call->size,
         .wide_size = call->reducer ? call->reducer->wide_size : call->size,
         .fragment = fragment,
         .window = {fragment * window, window},
-        .arena = malloc(BUILD_ARENA * ((size_t)spec->ranks.size + 1) * sizeof(struct block)),
     };
     block_map_init(&b->map, spec);
+    b->arena = malloc(arena_blocks(b) * sizeof *b->arena);
     struct block part = build_clip(b, call->size ? call->count : 0);
     b->in = (struct plan_ref){part.first * b->size, b->map.sends.space};
     b->out = (struct plan_ref){part.first * b->size, PLAN_OUT};
@@ -45,6 +62,35 @@ weft_status builder_close(struct builder *b, struct plan *plan) {
         plan->steps = tight ? tight : plan->steps;
     }
     return WEFT_OK;
+}
+
+/* ---- Groups ---- */
+
+int subgroup_index(const struct subgroup *group, int rank) {
+    for (int i = 0; i < group->size; i++)
+        if (subgroup_rank(group, i) == rank)
+            return i;
+    return -1;
+}
+
+struct subgroup subgroup_around(const struct grouping *grouping, int rank) {
+    int index = grouping->of[rank];
+    struct subgroup group = {.size = grouping_size(grouping, index),
+                             .first = grouping->start[index],
+                             .stride = 1,
+                             .map = grouping->members};
+    group.me = subgroup_index(&group, rank);
+    return group;
+}
+
+struct subgroup subgroup_across(const struct builder *b, int slice, int slices, int stand_in) {
+    const struct grouping *hosts = &b->spec->placement->hosts;
+    return (struct subgroup){.size = hosts->count,
+                             .me = hosts->of[b->all->me],
+                             .hosts = hosts,
+                             .slice = slice,
+                             .slices = slices,
+                             .stand_in = stand_in};
 }
 
 /* ---- Steps ---- */
@@ -75,29 +121,92 @@ static void append(struct builder *b, struct plan_step step, bool waits_for_rece
 }
 
 void build_step(struct builder *b, struct plan_step step) {
-    if (step.kind == PLAN_SEND && b->receives_count - b->receives_first > DIRECT_WAITS_MAX) {
+    bool sends = step.kind == PLAN_SEND || step.kind == PLAN_STAGE;
+    if (sends && b->receives_count - b->receives_first > DIRECT_WAITS_MAX) {
         append(b, (struct plan_step){.kind = PLAN_COPY}, true, true);
         b->receives_first = b->receives_count - 1;
     }
-    append(b, step, step.kind == PLAN_SEND, step.kind == PLAN_RECEIVE || step.kind == PLAN_GET);
+    append(b, step, sends,
+           step.kind == PLAN_RECEIVE || step.kind == PLAN_GET || step.kind == PLAN_STAGE);
 }
 
-void build_send(struct builder *b, const struct ranks *group, int peer, struct plan_ref from,
+void build_send(struct builder *b, const struct subgroup *group, int peer, struct plan_ref from,
                 uint64_t bytes) {
-    build_step(b,
-               (struct plan_step){
-                   .kind = PLAN_SEND, .peer = ranks_at(group, peer), .a = from, .length = bytes});
+    build_step(
+        b, (struct plan_step){
+               .kind = PLAN_SEND, .peer = subgroup_rank(group, peer), .a = from, .length = bytes});
 }
 
-void build_receive(struct builder *b, const struct ranks *group, int peer, struct plan_ref to,
+void build_receive(struct builder *b, const struct subgroup *group, int peer, struct plan_ref to,
                    uint64_t bytes) {
-    build_step(b,
-               (struct plan_step){
-                   .kind = PLAN_RECEIVE, .peer = ranks_at(group, peer), .to = to, .length = bytes});
+    build_step(b, (struct plan_step){.kind = PLAN_RECEIVE,
+                                     .peer = subgroup_rank(group, peer),
+                                     .to = to,
+                                     .length = bytes});
 }
 
 void build_forget_receives(struct builder *b) {
     b->receives_first = b->receives_count;
+}
+
+struct fork build_fork(struct builder *b) {
+    return (struct fork){b->receives_first, b->receives_count};
+}
+
+void build_branch(struct builder *b, struct fork fork) {
+    if (b->receives_first == fork.first && b->receives_count == fork.end)
+        return;
+    b->receives_first = b->receives_count;
+    append(b,
+           (struct plan_step){
+               .kind = PLAN_COPY, .next_first = fork.first, .next_count = fork.end - fork.first},
+           false, true);
+}
+
+void build_join(struct builder *b, struct fork fork) {
+    b->receives_first = fork.first;
+}
+
+static struct plan_stage *add_stage(struct builder *b, size_t list_words) {
+    struct plan *plan = &b->plan;
+    struct plan_stage **stages =
+        realloc(plan->stages, (plan->stage_count + 1) * sizeof(struct plan_stage *));
+    plan->stages = stages ? stages : plan->stages;
+    struct plan_stage *stage =
+        stages ? calloc(1, sizeof *stage + list_words * sizeof *stage->lists) : NULL;
+    if (stage)
+        plan->stages[plan->stage_count++] = stage;
+    else
+        b->failed = true;
+    return stage;
+}
+
+void build_stage(struct builder *b, const struct subgroup *host, struct coll_call call,
+                 const struct layout *list, struct plan_ref in, struct plan_ref out) {
+    struct plan_stage *stage = add_stage(b, list ? 2 * (size_t)host->size : 0);
+    if (!stage)
+        return;
+    if (call.reducer) {
+        stage->reducer = *call.reducer;
+        stage->reducer.size = stage->reducer.wide_size;
+        stage->reducer.widen = NULL;
+        stage->reducer.finish = NULL;
+        call.reducer = &stage->reducer;
+    }
+    if (list) {
+        uint64_t *counts = stage->lists;
+        uint64_t *displacements = counts + host->size;
+        for (int i = 0; i < host->size; i++) {
+            counts[i] = layout_count(list, i);
+            displacements[i] = layout_block(list, i).first;
+        }
+        *(coll_traits[call.kind].in == HOLDS_LIST ? &call.in_blocks : &call.out_blocks) =
+            (struct coll_blocks){counts, displacements};
+    }
+    stage->spec = (struct plan_spec){
+        .call = call, .ranks = {host->size, host->me, host->first, host->stride, host->map}};
+    build_step(b, (struct plan_step){
+                      .kind = PLAN_STAGE, .a = in, .to = out, .value = b->plan.stage_count - 1});
 }
 
 void build_copy(struct builder *b, struct plan_ref to, struct plan_ref from, uint64_t bytes) {
@@ -179,13 +288,21 @@ struct block build_clip(const struct builder *b, uint64_t count) {
     return (struct block){first, min_u64(b->window.count, count - first)};
 }
 
+struct layout layout_listed(struct builder *b, struct plan_ref base, uint64_t size, int parts) {
+    struct layout layout = {.base = base, .size = size, .blocks = build_blocks(b, parts)};
+    memset(layout.blocks, 0, (size_t)parts * sizeof *layout.blocks);
+    return layout;
+}
+
 struct layout layout_of_set(struct builder *b, const struct block_set *set) {
-    struct layout layout = {
-        .base = {0, set->space},
-        .size = b->size,
-        .blocks = build_blocks(b, b->all->size),
-        .packed = !set->list.counts && b->count == b->call->count,
-    };
+    struct plan_ref base = {0, set->space};
+    if (!set->list.counts) {
+        struct block window = build_clip(b, set->block.count);
+        struct layout layout = layout_even(base, b->size, window.count, set->block.count);
+        layout.first = window.first;
+        return layout;
+    }
+    struct layout layout = layout_listed(b, base, b->size, b->all->size);
     uint64_t packed = 0;
     for (int i = 0; i < b->all->size; i++) {
         struct block whole = block_set_next(set, i, &packed);
@@ -195,13 +312,10 @@ struct layout layout_of_set(struct builder *b, const struct block_set *set) {
     return layout;
 }
 
-struct layout layout_split(struct builder *b, struct plan_ref base, uint64_t size, uint64_t count,
-                           int parts) {
-    struct layout layout = {base, size, build_blocks(b, parts), true};
+struct layout layout_split(struct plan_ref base, uint64_t size, uint64_t count, int parts) {
     uint64_t each = count / (uint64_t)parts;
-    uint64_t more = count % (uint64_t)parts;
-    for (uint64_t i = 0; i < (uint64_t)parts; i++)
-        layout.blocks[i] = (struct block){i * each + min_u64(i, more), each + (i < more)};
+    struct layout layout = layout_even(base, size, each, each);
+    layout.longer = count % (uint64_t)parts;
     return layout;
 }
 
@@ -211,40 +325,68 @@ struct layout layout_scratch(struct builder *b, const struct layout *like, int p
     uint64_t next = 0;
     for (int i = 0; i < parts; i++) {
         int index = (first + i) % parts;
-        blocks[index] = (struct block){next, like->blocks[index].count};
+        blocks[index] = (struct block){next, layout_count(like, index)};
         next += blocks[index].count;
     }
-    return (struct layout){build_scratch(b, next * size), size, blocks, first == 0};
+    return (struct layout){.base = build_scratch(b, next * size),
+                           .size = size,
+                           .blocks = blocks,
+                           .packed = first == 0};
+}
+
+/* In elements, from the block before this one. */
+static int64_t step_to(const struct layout *layout, int index) {
+    return (int64_t)(layout_block(layout, index).first - layout_block(layout, index - 1).first);
 }
 
 static bool adjoins(const struct layout *layout, int index) {
-    const struct block *before = &layout->blocks[index - 1];
-    return before->first + before->count == layout->blocks[index].first;
+    return step_to(layout, index) == (int64_t)layout_count(layout, index - 1);
+}
+
+/* The last of the blocks from `first` on that are equally long and equally far apart. */
+static int last_in_stride(const struct layout *to, const struct layout *from, int first, int end) {
+    int last = first;
+    while (last + 1 < end && layout_count(from, last + 1) == layout_count(from, first) &&
+           step_to(to, last + 1) == step_to(to, first + 1) &&
+           step_to(from, last + 1) == step_to(from, first + 1))
+        last++;
+    return last;
 }
 
 void layout_copy(struct builder *b, const struct layout *to, const struct layout *from, int first,
                  int count) {
-    for (int end = first + count; first < end;) {
-        int last = first;
+    int64_t size = (int64_t)from->size;
+    for (int end = first + count, last; first < end; first = last + 1) {
+        last = first;
         while (last + 1 < end && adjoins(to, last + 1) && adjoins(from, last + 1))
             last++;
-        build_copy(b, layout_at(to, first), layout_at(from, first),
-                   layout_run(from, first, last).count * from->size);
-        first = last + 1;
+        bool adjoining = last > first;
+        if (!adjoining && to->base.space != from->base.space)
+            last = last_in_stride(to, from, first, end);
+        if (adjoining || last == first)
+            build_copy(b, layout_at(to, first), layout_at(from, first),
+                       layout_run(from, first, last).count * from->size);
+        else
+            build_strided(b, layout_at(to, first), step_to(to, last) * size, layout_at(from, first),
+                          step_to(from, last) * size, layout_bytes(from, first),
+                          (uint64_t)last + 1 - (uint64_t)first);
     }
 }
 
-void layout_send(struct builder *b, const struct ranks *group, int peer,
+void layout_send(struct builder *b, const struct subgroup *group, int peer,
                  const struct layout *layout, int index) {
     build_send(b, group, peer, layout_at(layout, index), layout_bytes(layout, index));
 }
 
-void layout_receive(struct builder *b, const struct ranks *group, int peer,
+void layout_receive(struct builder *b, const struct subgroup *group, int peer,
                     const struct layout *layout, int index) {
     build_receive(b, group, peer, layout_at(layout, index), layout_bytes(layout, index));
 }
 
 void plan_free(struct plan *plan) {
+    for (uint32_t index = 0; index < plan->stage_count; index++)
+        free(plan->stages[index]);
+    free((void *)plan->stages);
     free(plan->steps);
     free(plan->next);
     *plan = (struct plan){0};

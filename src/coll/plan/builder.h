@@ -11,18 +11,34 @@
 
 #include "coll/plan/block_map.h"
 
-/* A block for each member of some group. */
+/* Some ranks of the team, numbered from 0. None of the forms takes time or memory to make. */
+struct subgroup {
+    int size, me; /* `me` is an index */
+    int first, stride;
+    const int32_t *map; /* these three as in struct ranks, unless there are `hosts` */
+    /* One member of each host: the owner of slice `slice` of `slices`, or on its own host the rank
+     * `stand_in`, unless that is -1. */
+    const struct grouping *hosts;
+    int slice, slices, stand_in;
+};
+
+/* A block for each member of some group. Without `blocks`, they follow from a rule: block i has
+ * `count` elements from `first + i * stride`, and the first `longer` blocks have one element more,
+ * which moves the later ones on. With `starts`, block i is the run of such blocks from starts[i].
+ */
 struct layout {
     struct plan_ref base;
     uint64_t size; /* of an element */
     struct block *blocks;
     bool packed; /* in order and without gaps, as every member knows */
+    uint64_t first, stride, count, longer;
+    const int32_t *starts;
 };
 
 struct builder {
     const struct plan_spec *spec;
     const struct coll_call *call;
-    const struct ranks *all;
+    struct subgroup all[1]; /* the members of the call; an array, so that it reads as a pointer */
     struct block_map map;
     int radix;
     uint64_t size, wide_size;
@@ -35,7 +51,8 @@ struct builder {
 
     struct plan plan;
     uint32_t step_capacity;
-    /* Receives, and the steps that join them. A send waits for those from `receives_first` on. */
+    /* Receives, stages, and the steps that join them. A send waits for those from `receives_first`
+     * on. */
     uint32_t *receives;
     uint32_t receives_first, receives_count;
     struct block *arena;
@@ -55,8 +72,38 @@ static inline struct plan_ref ref_at(struct plan_ref ref, uint64_t bytes) {
     return (struct plan_ref){ref.offset + bytes, ref.space};
 }
 
+/* The index among a host's `size` members of the one that owns a slice. The members from there up
+ * to the owner of the next slice belong to this one. */
+static inline int slice_owner(int size, int slice, int slices) {
+    return (int)((int64_t)slice * size / slices);
+}
+
+static inline int grouping_size(const struct grouping *grouping, int index) {
+    return grouping->start[index + 1] - grouping->start[index];
+}
+
+/* The team's rank of a member. */
+static inline int subgroup_rank(const struct subgroup *group, int index) {
+    const struct grouping *hosts = group->hosts;
+    if (!hosts) {
+        int at = group->first + index * group->stride;
+        return group->map ? group->map[at] : at;
+    }
+    if (group->stand_in >= 0 && hosts->of[group->stand_in] == index)
+        return group->stand_in;
+    return hosts->members[hosts->start[index] +
+                          slice_owner(grouping_size(hosts, index), group->slice, group->slices)];
+}
+
+/* The index of a rank, or -1. It looks at every member. */
+int subgroup_index(const struct subgroup *group, int rank);
+/* The host or package of `rank`, as that rank sees it. */
+struct subgroup subgroup_around(const struct grouping *grouping, int rank);
+/* The owners of a slice, of which this rank is one. */
+struct subgroup subgroup_across(const struct builder *b, int slice, int slices, int stand_in);
+
 /* The index `by` places on, around the group. */
-static inline int ranks_ahead(const struct ranks *group, int64_t by) {
+static inline int subgroup_ahead(const struct subgroup *group, int64_t by) {
     int64_t index = (group->me + by) % group->size;
     return (int)(index < 0 ? index + group->size : index);
 }
@@ -64,12 +111,25 @@ static inline int ranks_ahead(const struct ranks *group, int64_t by) {
 /* ---- Steps. A peer is an index in the group. Local steps with nothing to do are left out. ---- */
 
 void build_step(struct builder *b, struct plan_step step);
-void build_send(struct builder *b, const struct ranks *group, int peer, struct plan_ref from,
+void build_send(struct builder *b, const struct subgroup *group, int peer, struct plan_ref from,
                 uint64_t bytes);
-void build_receive(struct builder *b, const struct ranks *group, int peer, struct plan_ref to,
+void build_receive(struct builder *b, const struct subgroup *group, int peer, struct plan_ref to,
                    uint64_t bytes);
 /* The sends that follow do not wait for the receives so far, except for their data. */
 void build_forget_receives(struct builder *b);
+/* For strands of a plan that do not wait for each other. The sends of each, from build_branch() on,
+ * wait for its own receives and for those before build_fork(). After build_join(), they wait for
+ * all. */
+struct fork {
+    uint32_t first, end;
+};
+struct fork build_fork(struct builder *b);
+void build_branch(struct builder *b, struct fork fork);
+void build_join(struct builder *b, struct fork fork);
+/* A PLAN_STAGE, which counts as both a send and a receive. `call` has no lists: `list`, if given,
+ * becomes that of its kind. It reduces if `call.reducer` is set. */
+void build_stage(struct builder *b, const struct subgroup *host, struct coll_call call,
+                 const struct layout *list, struct plan_ref in, struct plan_ref out);
 void build_copy(struct builder *b, struct plan_ref to, struct plan_ref from, uint64_t bytes);
 void build_strided(struct builder *b, struct plan_ref to, int64_t to_stride, struct plan_ref from,
                    int64_t from_stride, uint64_t bytes, uint64_t repeats);
@@ -93,9 +153,11 @@ void build_finish(struct builder *b, struct plan_ref out, struct plan_ref wide, 
 
 /* ---- Layouts ---- */
 
-/* Working memory until the builder closes. A plan may take BUILD_ARENA blocks for each member, and
- * for one more. */
-enum { BUILD_ARENA = 6 };
+/* Working memory until the builder closes. A plan may take BUILD_ARENA blocks for each member of
+ * the largest host, or of the call if this rank has a block for each, and BUILD_ROUNDS for the
+ * rounds of a recursive algorithm. It can give some back by setting `arena_used` to an earlier
+ * value. */
+enum { BUILD_ARENA = 12, BUILD_ROUNDS = 8 * PLAN_RADIX_MAX };
 struct block *build_blocks(struct builder *b, int count);
 int32_t *build_map(struct builder *b, int count);
 
@@ -104,8 +166,7 @@ struct block build_clip(const struct builder *b, uint64_t count);
 /* The window of every member's block, in one of the sets of `b->map`. */
 struct layout layout_of_set(struct builder *b, const struct block_set *set);
 /* A vector cut into parts that differ by one element at most. */
-struct layout layout_split(struct builder *b, struct plan_ref base, uint64_t size, uint64_t count,
-                           int parts);
+struct layout layout_split(struct plan_ref base, uint64_t size, uint64_t count, int parts);
 /* Space in scratch for the same blocks, without gaps, starting with that of `first`. */
 struct layout layout_scratch(struct builder *b, const struct layout *like, int parts, int first,
                              uint64_t size);
@@ -113,29 +174,55 @@ struct layout layout_scratch(struct builder *b, const struct layout *like, int p
 void layout_copy(struct builder *b, const struct layout *to, const struct layout *from, int first,
                  int count);
 
+/* Blocks of `count` elements, each `stride` on from the last. */
+static inline struct layout layout_even(struct plan_ref base, uint64_t size, uint64_t count,
+                                        uint64_t stride) {
+    return (struct layout){
+        .base = base, .size = size, .packed = count == stride, .stride = stride, .count = count};
+}
+
+/* Blocks for the caller to fill in, all empty. */
+struct layout layout_listed(struct builder *b, struct plan_ref base, uint64_t size, int parts);
+
+static inline struct block layout_block(const struct layout *layout, int index) {
+    if (layout->blocks)
+        return layout->blocks[index];
+    uint64_t at = (uint64_t)(layout->starts ? layout->starts[index] : index);
+    uint64_t run = layout->starts ? (uint64_t)layout->starts[index + 1] - at : 1;
+    return (struct block){layout->first + at * layout->stride + min_u64(at, layout->longer),
+                          run * layout->count + (at < layout->longer)};
+}
+
+static inline uint64_t layout_count(const struct layout *layout, int index) {
+    return layout_block(layout, index).count;
+}
+
 static inline struct plan_ref layout_at(const struct layout *layout, int index) {
-    return ref_at(layout->base, layout->blocks[index].first * layout->size);
+    return ref_at(layout->base, layout_block(layout, index).first * layout->size);
 }
 
 static inline uint64_t layout_bytes(const struct layout *layout, int index) {
-    return layout->blocks[index].count * layout->size;
+    return layout_count(layout, index) * layout->size;
 }
 
 /* The blocks from `first` to `last`, which follow one another without gaps, as one. */
 static inline struct block layout_run(const struct layout *layout, int first, int last) {
-    const struct block *blocks = layout->blocks;
-    return (struct block){blocks[first].first,
-                          blocks[last].first + blocks[last].count - blocks[first].first};
+    uint64_t from = layout_block(layout, first).first;
+    struct block end = layout_block(layout, last);
+    return (struct block){from, end.first + end.count - from};
 }
 
 /* The same blocks in another buffer. */
 static inline struct layout layout_moved(const struct layout *layout, struct plan_ref base,
                                          uint64_t size) {
-    return (struct layout){base, size, layout->blocks, layout->packed};
+    struct layout moved = *layout;
+    moved.base = base;
+    moved.size = size;
+    return moved;
 }
 
 /* One block of a layout, to or from a peer. */
-void layout_send(struct builder *b, const struct ranks *group, int peer,
+void layout_send(struct builder *b, const struct subgroup *group, int peer,
                  const struct layout *layout, int index);
-void layout_receive(struct builder *b, const struct ranks *group, int peer,
+void layout_receive(struct builder *b, const struct subgroup *group, int peer,
                     const struct layout *layout, int index);

@@ -98,6 +98,22 @@ static void touch_strided(struct linker *linker, uint32_t index, struct plan_ref
     touch(linker, index, ref_at(ref, stride < 0 ? -reach : 0), reach + step->length, writes);
 }
 
+/* The gaps between its blocks count as touched too. Stages wait for each other by writing one byte
+ * beyond the three buffers. */
+static void touch_stage(struct linker *linker, uint32_t index) {
+    const struct plan_step *step = &linker->plan->steps[index];
+    struct block_map map;
+    block_map_init(&map, &linker->plan->stages[step->value]->spec);
+    const struct block_set *sets[] = {&map.sends, &map.receives};
+    for (int writes = 0; writes < 2; writes++) {
+        struct byte_range hull = block_set_hull(sets[writes]->end ? sets[writes] : NULL);
+        touch(linker, index,
+              ref_at(sets[writes]->space == PLAN_IN ? step->a : step->to, hull.offset), hull.bytes,
+              writes);
+    }
+    touch(linker, index, (struct plan_ref){0, PLAN_SPACES}, 1, true);
+}
+
 static void list_accesses(struct linker *linker, uint32_t index, uint64_t size, uint64_t wide) {
     const struct plan_step *step = &linker->plan->steps[index];
     uint64_t read = step->length;
@@ -117,6 +133,9 @@ static void list_accesses(struct linker *linker, uint32_t index, uint64_t size, 
     case PLAN_GET:
         read = sizeof(uint64_t);
         break;
+    case PLAN_STAGE:
+        touch_stage(linker, index);
+        return;
     case PLAN_COPY:
         break;
     case PLAN_STRIDED:

@@ -28,14 +28,19 @@ static bool grouping_init(struct grouping *grouping, int size, const uint64_t *k
         return false;
     for (int rank = 0; rank < size; rank++)
         start[grouping->of[rank]]++;
-    grouping->even = true;
+    grouping->even = grouping->in_order = true;
+    grouping->largest = start[0];
     for (int group = 1; group < grouping->count; group++) {
+        grouping->largest = start[group] > grouping->largest ? start[group] : grouping->largest;
         grouping->even = grouping->even && start[group] == start[0];
         start[group] += start[group - 1];
     }
     start[grouping->count] = size;
-    for (int rank = size - 1; rank >= 0; rank--) /* each group's end moves back to its start */
-        grouping->members[--start[grouping->of[rank]]] = rank;
+    for (int rank = size - 1; rank >= 0; rank--) { /* each group's end moves back to its start */
+        int at = --start[grouping->of[rank]];
+        grouping->members[at] = rank;
+        grouping->in_order = grouping->in_order && at == rank;
+    }
     return true;
 }
 

@@ -14,10 +14,21 @@ static const char *const kind_names[COLL_KINDS] = {
 };
 
 static const char *const algorithm_names[ALGO_COUNT] = {
-    "linear",   "knomial",     "recursive",         "scatter_reduce",
-    "ring",     "double_tree", "scatter_allgather", "bruck",
-    "pairwise", "neighbour",   "one_sided",         "hybrid",
-    "leaders",  "rails",
+    "linear",
+    "knomial",
+    "recursive",
+    "scatter_reduce",
+    "ring",
+    "double_tree",
+    "scatter_allgather",
+    "bruck",
+    "pairwise",
+    "neighbour",
+    "one_sided",
+    "hybrid",
+    "leaders",
+    "rails",
+    "levels",
 };
 
 const char *coll_kind_name(enum coll_kind kind) {
@@ -68,6 +79,7 @@ static const struct method methods[COLL_KINDS][ALGO_COUNT] = {
         [ALGO_RECURSIVE]         = {allreduce_recursive,         CUT_NEVER,   2, 0},
         [ALGO_BRUCK]             = {barrier_bruck,               CUT_NEVER,   2, 0},
         [ALGO_LEADERS]           = {allreduce_leaders,           CUT_NEVER,   4, 0},
+        [ALGO_LEVELS]            = {allreduce_levels,            CUT_NEVER,   4, 0},
     },
     [COLL_BROADCAST] = {
         [ALGO_KNOMIAL]           = {broadcast_knomial,           CUT_WHOLE,   4, 512 * KIB},
@@ -75,7 +87,8 @@ static const struct method methods[COLL_KINDS][ALGO_COUNT] = {
         [ALGO_DOUBLE_TREE]       = {broadcast_double_tree,       CUT_WHOLE,   2, 256 * KIB},
         [ALGO_SCATTER_ALLGATHER] = {broadcast_scatter_allgather, CUT_PARTS,   2, 512 * KIB},
         [ALGO_LEADERS]           = {broadcast_leaders,           CUT_WHOLE,   4, 256 * KIB},
-        [ALGO_MULTI_LEADER]             = {broadcast_multi_leader,             CUT_WHOLE,   2, MIB},
+        [ALGO_MULTI_LEADER]      = {broadcast_multi_leader,      CUT_WHOLE,   2, MIB},
+        [ALGO_LEVELS]            = {broadcast_levels,            CUT_WHOLE,   4, 256 * KIB},
     },
     [COLL_REDUCE] = {
         [ALGO_LINEAR]            = {reduce_linear,               CUT_WHOLE,   2, MIB},
@@ -83,6 +96,7 @@ static const struct method methods[COLL_KINDS][ALGO_COUNT] = {
         [ALGO_SCATTER_REDUCE]    = {reduce_scatter_reduce,       CUT_WHOLE,   2, MIB},
         [ALGO_DOUBLE_TREE]       = {reduce_double_tree,          CUT_WHOLE,   2, 256 * KIB},
         [ALGO_LEADERS]           = {reduce_leaders,              CUT_WHOLE,   4, 256 * KIB},
+        [ALGO_LEVELS]            = {reduce_levels,               CUT_WHOLE,   4, 256 * KIB},
     },
     [COLL_ALLREDUCE] = {
         [ALGO_LINEAR]            = {allreduce_linear,            CUT_WHOLE,   2, MIB},
@@ -92,11 +106,13 @@ static const struct method methods[COLL_KINDS][ALGO_COUNT] = {
         [ALGO_RING]              = {allreduce_ring,              CUT_PARTS,   2, 256 * KIB},
         [ALGO_DOUBLE_TREE]       = {allreduce_double_tree,       CUT_WHOLE,   2, 256 * KIB},
         [ALGO_LEADERS]           = {allreduce_leaders,           CUT_WHOLE,   4, 256 * KIB},
-        [ALGO_MULTI_LEADER]             = {allreduce_multi_leader,             CUT_WHOLE,   2, MIB},
+        [ALGO_MULTI_LEADER]      = {allreduce_multi_leader,      CUT_WHOLE,   2, MIB},
+        [ALGO_LEVELS]            = {allreduce_levels,            CUT_WHOLE,   4, MIB},
     },
     [COLL_GATHER] = {
         [ALGO_LINEAR]            = {gather_linear,               CUT_NEVER,   2, 0},
         [ALGO_KNOMIAL]           = {gather_knomial,              CUT_SHARED,  4, MIB},
+        [ALGO_LEVELS]            = {gather_levels,               CUT_SHARED,  8, MIB},
     },
     [COLL_GATHERV] = {
         [ALGO_LINEAR]            = {gather_linear,               CUT_NEVER,   2, 0},
@@ -104,6 +120,7 @@ static const struct method methods[COLL_KINDS][ALGO_COUNT] = {
     [COLL_SCATTER] = {
         [ALGO_LINEAR]            = {scatter_linear,              CUT_NEVER,   2, 0},
         [ALGO_KNOMIAL]           = {scatter_knomial,             CUT_SHARED,  4, MIB},
+        [ALGO_LEVELS]            = {scatter_levels,              CUT_SHARED,  8, MIB},
     },
     [COLL_SCATTERV] = {
         [ALGO_LINEAR]            = {scatter_linear,              CUT_NEVER,   2, 0},
@@ -114,11 +131,13 @@ static const struct method methods[COLL_KINDS][ALGO_COUNT] = {
         [ALGO_PAIRWISE]          = {allgather_pairwise,          CUT_NEVER,   2, 0},
         [ALGO_NEIGHBOUR]         = {allgather_neighbour,         CUT_WHOLE,   2, 512 * KIB},
         [ALGO_LEADERS]           = {allgather_leaders,           CUT_SHARED,  4, MIB},
+        [ALGO_LEVELS]            = {allgather_levels,            CUT_SHARED,  4, MIB},
     },
     [COLL_ALLTOALL] = {
         [ALGO_BRUCK]             = {alltoall_bruck,              CUT_SHARED,  2, 512 * KIB},
         [ALGO_PAIRWISE]          = {alltoall_pairwise,           CUT_WHOLE,  16, MIB},
         [ALGO_ONE_SIDED]         = {alltoall_one_sided,          CUT_NEVER,   4, 0},
+        [ALGO_LEVELS]            = {alltoall_levels,             CUT_SHARED,  8, 256 * KIB},
     },
     [COLL_ALLTOALLV] = {
         [ALGO_PAIRWISE]          = {alltoall_pairwise,           CUT_WHOLE,  16, MIB},
@@ -128,6 +147,7 @@ static const struct method methods[COLL_KINDS][ALGO_COUNT] = {
         [ALGO_RECURSIVE]         = {reduce_scatter_recursive,    CUT_SHARED,  2, MIB},
         [ALGO_RING]              = {reduce_scatter_ring,         CUT_WHOLE,   2, 256 * KIB},
         [ALGO_PAIRWISE]          = {reduce_scatter_pairwise,     CUT_SHARED,  2, MIB},
+        [ALGO_LEVELS]            = {reduce_scatter_levels,       CUT_SHARED,  4, MIB},
     },
     [COLL_SCAN] = {
         [ALGO_RECURSIVE]         = {scan_recursive,              CUT_WHOLE,   2, 128 * KIB},
@@ -144,7 +164,7 @@ bool algorithm_serves(enum algorithm algorithm, enum coll_kind kind) {
     if ((unsigned)algorithm >= ALGO_COUNT || (unsigned)kind >= COLL_KINDS)
         return false;
     if (kind == COLL_FANIN || kind == COLL_FANOUT) /* the others only spread data better */
-        return algorithm == ALGO_KNOMIAL || algorithm == ALGO_LEADERS;
+        return algorithm == ALGO_KNOMIAL || algorithm == ALGO_LEADERS || algorithm == ALGO_LEVELS;
     return methods[family_of(kind)][algorithm].list != NULL;
 }
 
@@ -172,12 +192,30 @@ const char *algorithm_objection(const struct plan_spec *spec) {
         return multi_leader_fits(spec)
                    ? of_order
                    : "it needs several hosts with equally many members, at least 2";
+    case ALGO_LEVELS:
+        if (!levels_fit(spec))
+            return "it needs several hosts, one of them with several members";
+        return call->kind == COLL_ALLTOALL ? alltoall_levels_objection(spec) : of_order;
     default:
         return NULL;
     }
 }
 
 /* ---- Fragments ---- */
+
+uint64_t plan_call_bytes(const struct plan_spec *spec) {
+    const struct coll_call *call = &spec->call;
+    if (call->kind == COLL_GATHERV || call->kind == COLL_SCATTERV || call->kind == COLL_ALLTOALLV)
+        return 0;
+    if (call->kind != COLL_ALLGATHERV && call->kind != COLL_REDUCE_SCATTERV)
+        return call->count * call->size;
+    const uint64_t *counts =
+        call->kind == COLL_ALLGATHERV ? call->out_blocks.counts : call->in_blocks.counts;
+    uint64_t total = 0;
+    for (int i = 0; i < spec->ranks.size; i++)
+        total += counts[i];
+    return total * call->size / (uint64_t)spec->ranks.size;
+}
 
 /* How many elements of the vector, or of each block, a fragment has. */
 static uint64_t window_of(const struct plan_spec *spec) {
@@ -190,6 +228,9 @@ static uint64_t window_of(const struct plan_spec *spec) {
         bytes = max_u64(bytes, HYBRID_SMALL);
     if (method->cut == CUT_SHARED)
         bytes /= (uint64_t)spec->ranks.size;
+    if (spec->choice.algorithm == ALGO_LEVELS && call->kind == COLL_ALLTOALL &&
+        !alltoall_is_sliced(spec)) /* a leader holds the blocks of its whole host */
+        bytes /= (uint64_t)(spec->placement->hosts.largest + 3) / 4;
     uint64_t count = max_u64(1, bytes / (call->reducer ? call->reducer->wide_size : call->size));
     return method->cut == CUT_PARTS ? count * (uint64_t)spec->ranks.size : count;
 }

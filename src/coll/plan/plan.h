@@ -74,6 +74,17 @@ struct coll_call {
 
 /* ---- Who takes part, and where they are ---- */
 
+/* A team's ranks in groups, which are numbered in the order of their lowest ranks. */
+struct grouping {
+    int count;
+    int largest;      /* the size of the largest */
+    bool even;        /* all are of one size */
+    bool in_order;    /* each is a run of ranks, so `members` counts up from 0 */
+    int32_t *of;      /* by rank: its group */
+    int32_t *members; /* the ranks, group after group, each in rising order */
+    int32_t *start;   /* by group, and one more: where it begins in `members` */
+};
+
 /* Member i is the team's rank `first + i * stride`, looked up in `map` if there is one. A whole
  * team is {size, rank, 0, 1, NULL}, and an active set has another start and stride. */
 struct ranks {
@@ -87,15 +98,6 @@ static inline int ranks_at(const struct ranks *ranks, int index) {
     return ranks->map ? ranks->map[at] : at;
 }
 
-/* A team's ranks in groups, which are numbered in the order of their lowest ranks. */
-struct grouping {
-    int count;
-    bool even;        /* all are of one size */
-    int32_t *of;      /* by rank: its group */
-    int32_t *members; /* the ranks, group after group, each in rising order */
-    int32_t *start;   /* by group, and one more: where it begins in `members` */
-};
-
 /* The same on all members of a team. Packages depend on how ranks are bound, so they never shape a
  * reduction whose order matters. */
 struct placement {
@@ -107,6 +109,12 @@ struct placement {
 weft_status placement_init(struct placement *placement, int size, const uint64_t *hosts,
                            const int32_t *packages);
 void placement_free(struct placement *placement);
+
+/* The shared-memory engine reduces the operands of so many members in the order of ALGO_RECURSIVE
+ * and ALGO_SCATTER_REDUCE with this radix. Up to 16 members that is a chain in rank order. */
+static inline int shm_order_radix(int members) {
+    return members < 2 ? 2 : members <= 16 ? members : 8;
+}
 
 /* ---- Algorithms ---- */
 
@@ -125,6 +133,7 @@ enum algorithm {
     ALGO_HYBRID,
     ALGO_LEADERS,
     ALGO_MULTI_LEADER, /* its public name is "rails" */
+    ALGO_LEVELS,
     ALGO_COUNT
 };
 
@@ -132,6 +141,7 @@ struct plan_choice {
     enum algorithm algorithm;
     int radix;         /* 2 to PLAN_RADIX_MAX; 0 for the algorithm's default */
     uint64_t fragment; /* in bytes; 0 for the default */
+    int slices; /* of ALGO_LEVELS: at most so many, up to PLAN_SLICES_MAX; 0 for the default */
 };
 
 /* All that a plan depends on. */
@@ -140,11 +150,20 @@ struct plan_spec {
     struct ranks ranks;
     const struct placement *placement; /* NULL for a subset, or when it is not known */
     struct plan_choice choice;         /* from select_plan() */
+    /* Stages are PLAN_STAGE steps, not messages. The members of a host agree on this, and hosts may
+     * differ: it changes neither the messages between them nor any bit of the result. */
+    bool staged;
 };
 
 /* ---- Plans ---- */
 
-enum { PLAN_PIPELINES = 4, PLAN_RADIX_MAX = 64, PLAN_TAG_BITS = 24, PLAN_SCRATCH_ALIGN = 64 };
+enum {
+    PLAN_PIPELINES = 4,
+    PLAN_RADIX_MAX = 64,
+    PLAN_SLICES_MAX = 1024,
+    PLAN_TAG_BITS = 24,
+    PLAN_SCRATCH_ALIGN = 64
+};
 
 #define PLAN_TAG_UNUSED ((1U << PLAN_TAG_BITS) - 1) /* no step has this tag */
 
@@ -161,6 +180,7 @@ enum plan_step_kind {
     PLAN_RECEIVE, /* `length` bytes into `to`, from `peer` */
     PLAN_EXPOSE,  /* let peers read `length` bytes at `a` until the plan ends; 8-byte key to `to` */
     PLAN_GET,     /* `length` bytes into `to`, from offset `value` of `peer`'s key, found at `a` */
+    PLAN_STAGE,   /* plan->stages[value], with its input at `a` and its output at `to` */
     /* Those of plan_step_run(). */
     PLAN_COPY,    /* `length` bytes from `a`; an empty one only joins dependencies */
     PLAN_STRIDED, /* `value` such copies, each `strides` on from the last */
@@ -188,20 +208,41 @@ struct plan_step {
     };
 };
 
-/* Running a plan does not change it, so many calls may share one. It points to nothing else. */
+/* A collective among the members of one host, for the shared-memory engine. They all have the same
+ * stages, and run them one at a time: see plan_stage_passes_turn(). */
+struct plan_stage {
+    struct plan_spec spec;  /* its lists and its reducer are those below */
+    struct reducer reducer; /* of wide elements, which it neither widens nor finishes */
+    uint64_t lists[];
+};
+
+/* Running a plan does not change it, so many calls may share one. Only its stages point outside it,
+ * to the placement. */
 struct plan {
     struct plan_step *steps;
     uint32_t *next;
-    uint32_t step_count, next_count;
+    struct plan_stage **stages; /* each waits for the one before */
+    uint32_t step_count, next_count, stage_count;
     uint64_t scratch; /* bytes, to be aligned to PLAN_SCRATCH_ALIGN */
 };
 
+/* The bytes of the vector or of one block, as far as all members know them: the mean block of
+ * allgatherv and reduce-scatterv, and 0 in the other kinds with lists. */
+uint64_t plan_call_bytes(const struct plan_spec *spec);
 /* 1 or more. Members may differ, in alltoallv. */
 uint64_t plan_fragments(const struct plan_spec *spec);
 /* Fails only for lack of memory, and then leaves nothing to free. */
 weft_status plan_build(struct plan *plan, const struct plan_spec *spec, uint64_t fragment);
 /* Harmless on a zeroed plan, and leaves one. */
 void plan_free(struct plan *plan);
+
+/* The pipelines take turns at running stages, in a circle from pipeline 0, which gives every member
+ * of a host the same order. A turn ends with the first stage of a fragment, or with the pipeline.
+ * So while some fragments cross the network, the host takes in the next and hands out the last.
+ * Either all of a call's plans have stages, or none has. */
+static inline bool plan_stage_passes_turn(const struct plan_step *stage) {
+    return stage->value == 0;
+}
 
 /* A base may be NULL, with addresses as displacements. */
 static inline void *plan_address(void *const bases[PLAN_SPACES], struct plan_ref ref) {

@@ -37,21 +37,6 @@ struct selection {
 
 /* ---- Looking up ---- */
 
-/* What a row's size is compared with. It must be the same on every member. */
-static uint64_t call_bytes(const struct plan_spec *spec) {
-    const struct coll_call *call = &spec->call;
-    if (call->kind == COLL_GATHERV || call->kind == COLL_SCATTERV || call->kind == COLL_ALLTOALLV)
-        return 0;
-    if (call->kind != COLL_ALLGATHERV && call->kind != COLL_REDUCE_SCATTERV)
-        return call->count * call->size;
-    const uint64_t *counts =
-        call->kind == COLL_ALLGATHERV ? call->out_blocks.counts : call->in_blocks.counts;
-    uint64_t total = 0;
-    for (int i = 0; i < spec->ranks.size; i++)
-        total += counts[i];
-    return total * call->size / (uint64_t)spec->ranks.size;
-}
-
 static enum where call_where(const struct plan_spec *spec) {
     if (!spec->placement)
         return WHERE_ANY;
@@ -75,7 +60,7 @@ static void pass_over(struct notes *notes, const struct plan_spec *spec, const c
 /* Notes the rows that it passes over, if there are notes. */
 static bool find_row(const struct selection *selection, struct plan_spec *spec,
                      struct notes *notes) {
-    uint64_t bytes = call_bytes(spec);
+    uint64_t bytes = plan_call_bytes(spec);
     enum where where = call_where(spec);
     for (size_t i = 0; i < selection->count; i++) {
         const struct row *row = &selection->rows[i];
@@ -116,7 +101,8 @@ uint64_t selection_hash(const struct selection *selection) {
                              row->where,
                              row->choice.algorithm,
                              (uint64_t)row->choice.radix,
-                             row->choice.fragment};
+                             row->choice.fragment,
+                             (uint64_t)row->choice.slices};
         for (size_t field = 0; field < COUNT_OF(fields); field++)
             hash = hash_u64(hash + 1) ^ fields[field];
     }
@@ -259,8 +245,14 @@ static bool take_options(struct line *line, struct plan_choice *choice) {
                 value > FRAGMENT_MAX)
                 return expected(&start, "a fragment of 1 byte to 1G, such as fragment=256K");
             choice->fragment = value;
+        } else if (choice->algorithm == ALGO_LEVELS && take_word(line, "slices")) {
+            if (!take_sign(line, '=') || !take_number(line, &value) || value < 1 ||
+                value > PLAN_SLICES_MAX)
+                return expected(&start, "a number of slices from 1 to 1024, such as slices=8");
+            choice->slices = (int)value;
         } else {
-            return expected(line, "an option; there are radix=N and fragment=SIZE");
+            return expected(line,
+                            "an option; there are radix=N, fragment=SIZE, and for levels slices=N");
         }
     }
     return true;

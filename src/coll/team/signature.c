@@ -94,7 +94,7 @@ void signature_make(struct call *call) {
     uint64_t table = selection_hash(call->team->module->selection);
     uint64_t exact = (uint64_t)choice->radix << 5 | choice->algorithm << 1 | call->forced;
     const uint64_t parts[] = {shape->algorithm ? 0 : choice->fragment, (uint64_t)shape->root, count,
-                              call->element};
+                              call->element, (uint64_t)choice->slices};
     uint64_t rest = table;
     for (size_t at = 0; at < COUNT_OF(parts); at++)
         rest = hash_u64(rest + parts[at]);

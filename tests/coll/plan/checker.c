@@ -1,5 +1,6 @@
-/* Runs all members' plans together, one pipeline at a time. A send and its receive end at the same
- * moment, which is the least that a transport allows. */
+/* Runs all members' plans together, all pipelines at once. A send and its receive end at the same
+ * moment, which is the least that a transport allows, and so does a stage at all members of a host.
+ */
 #include "coll/plan/checker.h"
 
 #include <inttypes.h>
@@ -9,6 +10,7 @@
 
 #include "base/map.h"
 #include "coll/plan/races.h"
+#include "coll/plan/stages.h"
 
 /* Comparing all pairs of steps is slow. Above 64 members, long plans are compared at a sample. */
 enum { LONG_PLAN = 256, LONG_PLAN_SAMPLE = 16 };
@@ -28,17 +30,21 @@ const char *trial_flaw(void) {
     return first_flaw;
 }
 
+/* One pipeline of one member. */
 struct runner {
-    struct plan *plans;
+    struct plan *plans; /* the member's, which its pipeline 0 owns */
     uint64_t fragments, fragment;
+    void *bases[PLAN_SPACES];
     uint32_t *waits, left;
     const char *exposed;
     uint64_t exposed_bytes;
+    uintptr_t stage; /* the task of a stage that is ready, or 0 */
+    unsigned turn;   /* in pipeline 0: the pipeline whose stage is next */
     /* In an empty call, a set for each step: the members that have called before it can end. */
     uint64_t *heard;
 };
 
-/* A step of the current plan of a member, as one word that is never 0. */
+/* A step of the current plan of a runner, as one word that is never 0. */
 typedef uintptr_t task;
 
 struct tasks {
@@ -55,31 +61,39 @@ struct proof {
     struct map unmatched; /* by sender, receiver and tag */
 };
 
-static void push(struct tasks *tasks, int member, uint32_t index) {
+static void push(struct tasks *tasks, int runner, uint32_t index) {
     if (tasks->count == tasks->room) {
         tasks->room = 2 * tasks->room + 64;
         task *at = realloc(tasks->at, tasks->room * sizeof *at);
         assert_non_null(at);
         tasks->at = at;
     }
-    tasks->at[tasks->count++] = (task)(member + 1) << 32 | index;
+    tasks->at[tasks->count++] = (task)(runner + 1) << 32 | index;
 }
 
-static int member_of(task task) {
+static int runner_of(task task) {
     return (int)(task >> 32) - 1;
 }
 
+static int member_of(task task) {
+    return runner_of(task) / PLAN_PIPELINES;
+}
+
+static struct runner *first_runner(const struct proof *proof, int member) {
+    return &proof->runners[(size_t)member * PLAN_PIPELINES];
+}
+
 static const struct plan_step *step_of(const struct proof *proof, task task) {
-    const struct runner *runner = &proof->runners[member_of(task)];
+    const struct runner *runner = &proof->runners[runner_of(task)];
     return &runner->plans[runner->fragment].steps[(uint32_t)task];
 }
 
 static void *address(const struct proof *proof, task task, struct plan_ref ref) {
-    return plan_address(proof->model.members[member_of(task)].bases, ref);
+    return plan_address(proof->runners[runner_of(task)].bases, ref);
 }
 
 static uint64_t *heard_by(const struct proof *proof, int member, uint32_t index) {
-    return proof->runners[member].heard + index * proof->words;
+    return first_runner(proof, member)->heard + index * proof->words;
 }
 
 static void hear(const struct proof *proof, uint64_t *to, const uint64_t *from) {
@@ -87,8 +101,8 @@ static void hear(const struct proof *proof, uint64_t *to, const uint64_t *from) 
         to[word] |= from[word];
 }
 
-static void begin(struct proof *proof, int member, uint64_t fragment) {
-    struct runner *runner = &proof->runners[member];
+static void begin(struct proof *proof, int which, uint64_t fragment) {
+    struct runner *runner = &proof->runners[which];
     runner->exposed = NULL;
     while (fragment < runner->fragments && !runner->plans[fragment].step_count)
         fragment += PLAN_PIPELINES;
@@ -96,16 +110,16 @@ static void begin(struct proof *proof, int member, uint64_t fragment) {
     if (fragment >= runner->fragments)
         return;
     const struct plan *plan = &runner->plans[fragment];
-    memset(proof->model.members[member].bases[PLAN_SCRATCH], 0xff, plan->scratch);
+    memset(runner->bases[PLAN_SCRATCH], 0xff, plan->scratch);
     runner->left = plan->step_count;
     for (uint32_t index = 0; index < plan->step_count; index++)
         if (!(runner->waits[index] = plan->steps[index].waits))
-            push(&proof->ready, member, index);
+            push(&proof->ready, which, index);
 }
 
 static void end(struct proof *proof, task task) {
     int member = member_of(task);
-    struct runner *runner = &proof->runners[member];
+    struct runner *runner = &proof->runners[runner_of(task)];
     const struct plan *plan = &runner->plans[runner->fragment];
     const struct plan_step *step = step_of(proof, task);
     for (uint32_t at = step->next_first; at < step->next_first + step->next_count; at++) {
@@ -113,10 +127,10 @@ static void end(struct proof *proof, task task) {
             hear(proof, heard_by(proof, member, plan->next[at]),
                  heard_by(proof, member, (uint32_t)task));
         if (--runner->waits[plan->next[at]] == 0)
-            push(&proof->ready, member, plan->next[at]);
+            push(&proof->ready, runner_of(task), plan->next[at]);
     }
     if (--runner->left == 0)
-        begin(proof, member, runner->fragment + PLAN_PIPELINES);
+        begin(proof, runner_of(task), runner->fragment + PLAN_PIPELINES);
 }
 
 static bool meet(struct proof *proof, task own) {
@@ -157,10 +171,10 @@ static bool get(struct proof *proof, task task) {
     int peer = model_member_of(&proof->model, step->peer);
     uint64_t key;
     memcpy(&key, address(proof, task, step->a), sizeof key);
-    if (peer < 0 || key != (uint64_t)peer || !proof->runners[peer].exposed ||
-        step->value + step->length > proof->runners[peer].exposed_bytes)
+    if (peer < 0 || key != (uint64_t)peer || !first_runner(proof, peer)->exposed ||
+        step->value + step->length > first_runner(proof, peer)->exposed_bytes)
         return flaw("member %d reads what rank %d does not expose", member_of(task), step->peer);
-    memcpy(address(proof, task, step->to), proof->runners[peer].exposed + step->value,
+    memcpy(address(proof, task, step->to), first_runner(proof, peer)->exposed + step->value,
            step->length);
     end(proof, task);
     return true;
@@ -171,33 +185,103 @@ static bool start(struct proof *proof, task task) {
     int member = member_of(task);
     if (step->kind <= PLAN_RECEIVE)
         return meet(proof, task);
+    if (step->kind == PLAN_STAGE) {
+        proof->runners[runner_of(task)].stage = task;
+        return true;
+    }
     if (step->kind == PLAN_GET) {
-        push(&proof->gets, member, (uint32_t)task);
+        push(&proof->gets, runner_of(task), (uint32_t)task);
         return true;
     }
     if (step->kind == PLAN_EXPOSE) {
-        proof->runners[member].exposed = address(proof, task, step->a);
-        proof->runners[member].exposed_bytes = step->length;
+        first_runner(proof, member)->exposed = address(proof, task, step->a);
+        first_runner(proof, member)->exposed_bytes = step->length;
         memcpy(address(proof, task, step->to), &(uint64_t){(uint64_t)member}, sizeof(uint64_t));
-    } else if (!plan_step_run(step, proof->model.members[member].bases, &proof->model.reducer)) {
+    } else if (!plan_step_run(step, proof->runners[runner_of(task)].bases, &proof->model.reducer)) {
         return flaw("member %d expects another count of rank %d", member, step->peer);
     }
     end(proof, task);
     return true;
 }
 
-static bool run_pipeline(struct proof *proof, unsigned pipeline) {
-    int size = proof->model.trial->size;
-    for (int member = 0; member < size; member++)
-        begin(proof, member, pipeline);
-    while (proof->ready.count || proof->gets.count)
-        if (proof->ready.count ? !start(proof, proof->ready.at[--proof->ready.count])
-                               : !get(proof, proof->gets.at[--proof->gets.count]))
-            return false;
-    for (int member = 0; member < size; member++)
-        if (proof->runners[member].fragment < proof->runners[member].fragments)
-            return flaw("deadlock: member %d has %u steps left", member,
-                        proof->runners[member].left);
+/* The stage that is ready in the pipeline whose turn it is, or 0. */
+static task next_stage(const struct proof *proof, int member) {
+    struct runner *runners = first_runner(proof, member);
+    for (int skips = 0; skips < PLAN_PIPELINES; skips++) {
+        const struct runner *runner = &runners[runners->turn];
+        if (runner->fragment < runner->fragments)
+            return runner->stage;
+        runners->turn = (runners->turn + 1) % PLAN_PIPELINES;
+    }
+    return 0;
+}
+
+static const struct plan_spec *stage_of(const struct proof *proof, task task) {
+    const struct runner *runner = &proof->runners[runner_of(task)];
+    return &runner->plans[runner->fragment].stages[step_of(proof, task)->value]->spec;
+}
+
+static void hear_stage(const struct proof *proof, const task *tasks, int size) {
+    uint64_t *before = calloc((size_t)size * proof->words, sizeof *before);
+    assert_non_null(before);
+    for (int at = 0; at < size; at++) {
+        int member = member_of(tasks[at]);
+        hear(proof, before + at * proof->words, heard_by(proof, member, (uint32_t)tasks[at]));
+        before[at * proof->words + member / 64] |= 1ULL << member % 64;
+    }
+    for (int at = 0; at < size; at++)
+        for (int other = 0; other < size; other++)
+            if (stage_hears(stage_of(proof, tasks[at]), at, other))
+                hear(proof, heard_by(proof, member_of(tasks[at]), (uint32_t)tasks[at]),
+                     before + other * proof->words);
+    free(before);
+}
+
+/* Runs the host's next stage, if all its members are there. */
+static bool run_stage(struct proof *proof, int host, bool *ran) {
+    static task tasks[TRIAL_SIZE_MOST];
+    static struct stage_part parts[TRIAL_SIZE_MOST];
+    const struct grouping *hosts = &proof->model.placement.hosts;
+    int size = hosts->start[host + 1] - hosts->start[host];
+    for (int at = 0; at < size; at++) {
+        if (!(tasks[at] = next_stage(proof, hosts->members[hosts->start[host] + at])))
+            return true;
+        const struct plan_step *step = step_of(proof, tasks[at]);
+        parts[at] =
+            (struct stage_part){stage_of(proof, tasks[at]), address(proof, tasks[at], step->a),
+                                address(proof, tasks[at], step->to)};
+    }
+    if (!stage_run(parts, size))
+        return false;
+    if (proof->words)
+        hear_stage(proof, tasks, size);
+    for (int at = 0; at < size; at++) {
+        unsigned *turn = &first_runner(proof, member_of(tasks[at]))->turn;
+        *turn = (*turn + plan_stage_passes_turn(step_of(proof, tasks[at]))) % PLAN_PIPELINES;
+        proof->runners[runner_of(tasks[at])].stage = 0;
+        end(proof, tasks[at]);
+    }
+    return *ran = true;
+}
+
+static bool run_plans(struct proof *proof) {
+    int runners = proof->model.trial->size * PLAN_PIPELINES;
+    for (int which = 0; which < runners; which++)
+        begin(proof, which, (uint64_t)which % PLAN_PIPELINES);
+    for (bool ran = true; ran;) {
+        while (proof->ready.count || proof->gets.count)
+            if (proof->ready.count ? !start(proof, proof->ready.at[--proof->ready.count])
+                                   : !get(proof, proof->gets.at[--proof->gets.count]))
+                return false;
+        ran = false;
+        for (int host = 0; host < proof->model.placement.hosts.count; host++)
+            if (!run_stage(proof, host, &ran))
+                return false;
+    }
+    for (int which = 0; which < runners; which++)
+        if (proof->runners[which].fragment < proof->runners[which].fragments)
+            return flaw("deadlock: member %d has %u steps left", which / PLAN_PIPELINES,
+                        proof->runners[which].left);
     return true;
 }
 
@@ -225,7 +309,7 @@ static bool all_have_heard(const struct proof *proof) {
     const struct trial *trial = proof->model.trial;
     for (int member = 0; proof->words && member < trial->size; member++) {
         uint64_t *heard = heard_by(proof, member, 0);
-        for (uint32_t index = 1; index < proof->runners[member].plans[0].step_count; index++)
+        for (uint32_t index = 1; index < first_runner(proof, member)->plans[0].step_count; index++)
             hear(proof, heard, heard_by(proof, member, index));
         for (int other = 0; other < trial->size; other++)
             if (other != member && must_hear(trial, member, other) &&
@@ -239,7 +323,7 @@ static bool all_have_heard(const struct proof *proof) {
 static uint64_t prepare(struct proof *proof, int member) {
     const struct trial *trial = proof->model.trial;
     struct model_member *self = &proof->model.members[member];
-    struct runner *runner = &proof->runners[member];
+    struct runner *runner = first_runner(proof, member);
     runner->fragments = plan_fragments(&self->spec);
     runner->plans = calloc(runner->fragments, sizeof *runner->plans);
     assert_non_null(runner->plans);
@@ -254,16 +338,24 @@ static uint64_t prepare(struct proof *proof, int member) {
         steps = max_u64(steps, plan->step_count);
         self->bytes[PLAN_SCRATCH] = max_u64(self->bytes[PLAN_SCRATCH], plan->scratch);
     }
-    self->bases[PLAN_SCRATCH] = malloc(self->bytes[PLAN_SCRATCH] + 1);
-    runner->waits = malloc(steps * sizeof *runner->waits);
     runner->heard = calloc(steps * proof->words + 1, sizeof *runner->heard);
-    assert_true(self->bases[PLAN_SCRATCH] && runner->waits && runner->heard);
-    return bytes + self->bytes[PLAN_SCRATCH] + steps * proof->words * sizeof *runner->heard;
+    for (uint64_t pipeline = 0; pipeline < min_u64(runner->fragments, PLAN_PIPELINES); pipeline++) {
+        struct runner *each = &runner[pipeline];
+        each->plans = runner->plans;
+        each->fragments = runner->fragments;
+        each->bases[PLAN_IN] = self->bases[PLAN_IN];
+        each->bases[PLAN_OUT] = self->bases[PLAN_OUT];
+        each->bases[PLAN_SCRATCH] = malloc(self->bytes[PLAN_SCRATCH] + 1);
+        each->waits = malloc(steps * sizeof *each->waits);
+        assert_true(each->bases[PLAN_SCRATCH] && each->waits && runner->heard);
+        bytes += self->bytes[PLAN_SCRATCH];
+    }
+    return bytes + steps * proof->words * sizeof *runner->heard;
 }
 
 static bool member_is_sound(const struct proof *proof, int member) {
     const struct model_member *self = &proof->model.members[member];
-    const struct runner *runner = &proof->runners[member];
+    const struct runner *runner = first_runner(proof, member);
     int size = proof->model.trial->size;
     bool sampled = size <= 64 || member % (size / LONG_PLAN_SAMPLE) == 0;
     if (!plans_are_sound(self, runner->plans, runner->fragments))
@@ -288,25 +380,29 @@ static enum verdict prove(struct proof *proof, uint64_t most_bytes) {
         if (!member_is_sound(proof, member))
             return REFUTED;
     }
-    for (unsigned pipeline = 0; pipeline < PLAN_PIPELINES; pipeline++)
-        if (!run_pipeline(proof, pipeline))
-            return REFUTED;
-    return all_have_heard(proof) && model_holds(&proof->model) ? PROVED : REFUTED;
+    return run_plans(proof) && all_have_heard(proof) && model_holds(&proof->model) ? PROVED
+                                                                                   : REFUTED;
 }
 
-enum verdict trial_check(const struct trial *trial, uint64_t most_bytes) {
+/* `orders` gets a hash of the order in which each result was combined. */
+static enum verdict check(const struct trial *trial, uint64_t most_bytes, uint64_t *orders) {
     struct proof proof = {
-        .runners = calloc((size_t)trial->size, sizeof *proof.runners),
+        .runners = calloc((size_t)trial->size * PLAN_PIPELINES, sizeof *proof.runners),
         .words = trial->count ? 0 : (size_t)trial->size / 64 + 1,
     };
     assert_non_null(proof.runners);
     first_flaw[0] = '\0';
     model_open(&proof.model, trial);
     enum verdict verdict = prove(&proof, most_bytes);
-    for (struct runner *runner = proof.runners; runner < proof.runners + trial->size; runner++) {
-        for (uint64_t fragment = 0; fragment < runner->fragments; fragment++)
-            plan_free(&runner->plans[fragment]);
-        free(runner->plans);
+    *orders = verdict == PROVED ? model_orders(&proof.model) : 0;
+    for (int which = 0; which < trial->size * PLAN_PIPELINES; which++) {
+        struct runner *runner = &proof.runners[which];
+        if (which % PLAN_PIPELINES == 0) {
+            for (uint64_t fragment = 0; fragment < runner->fragments; fragment++)
+                plan_free(&runner->plans[fragment]);
+            free(runner->plans);
+        }
+        free(runner->bases[PLAN_SCRATCH]);
         free(runner->waits);
         free(runner->heard);
     }
@@ -318,21 +414,37 @@ enum verdict trial_check(const struct trial *trial, uint64_t most_bytes) {
     return verdict;
 }
 
+enum verdict trial_check(const struct trial *trial, uint64_t most_bytes) {
+    uint64_t orders;
+    uint64_t by_messages;
+    enum verdict verdict = check(trial, most_bytes, &orders);
+    if (verdict != PROVED || trial->choice.algorithm != ALGO_LEVELS ||
+        trial->engines == ENGINES_NONE)
+        return verdict;
+    struct trial without = *trial;
+    without.engines = ENGINES_NONE;
+    verdict = check(&without, most_bytes, &by_messages);
+    if (verdict != PROVED || by_messages == orders)
+        return verdict;
+    flaw("messages and the engine combine in different orders");
+    return REFUTED;
+}
+
 enum verdict trial_prove(const struct trial *trial, uint64_t most_bytes) {
     enum verdict verdict = trial_check(trial, most_bytes);
     if (verdict == REFUTED)
         test_fail("%s by %s radix=%d fragment=%" PRIu64 " on %d members, root %d, count %" PRIu64
-                  "%s, flavour %d, spread %d by %d: %s",
+                  "%s, flavour %d, spread %d by %d, %d slices, engines %d: %s",
                   coll_kind_name(trial->kind), algorithm_name(trial->choice.algorithm),
                   trial->choice.radix, trial->choice.fragment, trial->size, trial->root,
                   trial->count, trial->in_place ? ", in place" : "", trial->flavour, trial->spread,
-                  trial->per_host, trial_flaw());
+                  trial->per_host, trial->choice.slices, trial->engines, trial_flaw());
     return verdict;
 }
 
 struct trial trial_draw(enum coll_kind kind, enum algorithm algorithm, int size, uint64_t count) {
     static const int radices[] = {0, 0, 2, 3, 4, 5, 8, PLAN_RADIX_MAX};
-    bool levels = algorithm == ALGO_LEADERS || algorithm == ALGO_MULTI_LEADER;
+    bool levels = algorithm >= ALGO_LEADERS;
     struct trial trial = {.kind = kind, .choice.algorithm = algorithm, .size = size};
     trial.count = kind < COLL_BROADCAST ? 0 : count;
     trial.choice.radix = radices[random_below(COUNT_OF(radices))];
@@ -343,6 +455,12 @@ struct trial trial_draw(enum coll_kind kind, enum algorithm algorithm, int size,
     trial.per_host = 2 + (int)random_below(7);
     while (algorithm == ALGO_MULTI_LEADER && size % trial.per_host && trial.per_host < size)
         trial.per_host++;
+    if (algorithm == ALGO_LEVELS) {
+        static const int slices[] = {0, 1, 2, 3, PLAN_SLICES_MAX, PLAN_SLICES_MAX};
+        trial.choice.slices = slices[random_below(COUNT_OF(slices))];
+        trial.engines = (enum engines)random_below(ENGINES_KINDS);
+        trial.per_host += random_below(2) ? 0 : (int)random_below((uint64_t)size / 2 + 1);
+    }
     trial.seed = random_u64();
     return trial;
 }
@@ -359,7 +477,7 @@ static void prove_count(enum coll_kind kind, enum algorithm algorithm, int size,
             return;
     }
     assert_true(algorithm == ALGO_MULTI_LEADER || (algorithm == ALGO_NEIGHBOUR && size % 2) ||
-                (algorithm == ALGO_LEADERS && size < 5));
+                (algorithm >= ALGO_LEADERS && size < 5));
 }
 
 void prove_team(int size, int rounds) {

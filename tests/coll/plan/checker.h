@@ -1,8 +1,9 @@
 /* The checker of plans. It builds the plan of every member, and shows that together they are:
  *
- *   free of races     steps that touch the same bytes are ordered, and pipelines share no written
- * byte free of deadlock  all steps end, even if a send ends only when it is matched complete every
- * output holds exactly the inputs that it should, each once
+ *   free of races     steps on the same bytes are ordered, and pipelines share no written byte
+ *   free of deadlock  all steps end, even if a send ends only when it is matched
+ *   complete          every output holds exactly the inputs that it should, each once
+ *   reproducible      stages combine in one order, whether they run in the engine or by messages
  *
  * Without races, every order of the steps gives the same result, so one run covers them all. */
 #pragma once
@@ -28,7 +29,13 @@ enum spread {
     SPREADS
 };
 
-enum { TRIAL_COUNT_MOST = 255 /* in the kinds that do not reduce */, TRIAL_SIZE_MOST = 4096 };
+/* Which hosts run their stages in the shared-memory engine. */
+enum engines { ENGINES_NONE, ENGINES_SOME, ENGINES_ALL, ENGINES_KINDS };
+
+enum {
+    TRIAL_COUNT_MOST = 255 /* in the kinds that do not reduce, above 16 members */,
+    TRIAL_SIZE_MOST = 4096
+};
 
 struct trial {
     enum coll_kind kind;
@@ -39,6 +46,7 @@ struct trial {
     enum flavour flavour;
     enum spread spread;
     int per_host;
+    enum engines engines;
     uint64_t seed;
     /* Changes a plan before it is checked, to test the checker. May be NULL. */
     void (*spoil)(struct plan *plan, int member);

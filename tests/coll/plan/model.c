@@ -87,7 +87,9 @@ static uint32_t place_of(int block, uint64_t index) {
 
 /* An element of the other kinds. Its last byte is never UNTOUCHED. */
 static uint32_t token_of(int member, int block, uint64_t index) {
-    return (uint32_t)index << 24 | (uint32_t)member << 12 | (uint32_t)block;
+    /* Past TRIAL_COUNT_MOST, the index goes on in bits that a small team leaves free. */
+    return (uint32_t)(index % TRIAL_COUNT_MOST) << 24 | (uint32_t)(index / TRIAL_COUNT_MOST) << 4 |
+           (uint32_t)member << 12 | (uint32_t)block;
 }
 
 /* ---- Kinds ---- */
@@ -242,7 +244,8 @@ static void place(struct model *model) {
 void model_open(struct model *model, const struct trial *trial) {
     bool wide = trial->flavour == FLAVOUR_WIDE;
     assert_true(trial->size <= TRIAL_SIZE_MOST);
-    assert_true(kinds[trial->kind].reduces || trial->count <= TRIAL_COUNT_MOST);
+    assert_true(kinds[trial->kind].reduces || trial->count <= TRIAL_COUNT_MOST ||
+                trial->size <= 16);
     *model = (struct model){
         .trial = trial,
         .reducer = {.size = sizeof(struct term),
@@ -283,6 +286,9 @@ void model_make(struct model *model, int member) {
         .ranks = {trial->size, member, subset ? 2 * trial->size : 0, subset ? -2 : 1, NULL},
         .placement = subset ? NULL : &model->placement,
         .choice = trial->choice,
+        .staged = trial->engines == ENGINES_ALL ||
+                  (trial->engines == ENGINES_SOME &&
+                   hash_u64(trial->seed + (uint64_t)model->placement.hosts.of[member]) % 2),
     };
     uint64_t in = lay_out(trial, self, PLAN_IN, &call->in_blocks);
     uint64_t out = lay_out(trial, self, PLAN_OUT, &call->out_blocks);
@@ -366,4 +372,18 @@ bool model_holds(const struct model *model) {
             return false;
     }
     return true;
+}
+
+uint64_t model_orders(const struct model *model) {
+    const struct trial *trial = model->trial;
+    uint64_t hash = 0;
+    for (int member = 0; kinds[trial->kind].reduces && member < trial->size; member++) {
+        uint64_t count =
+            holds(trial, member, PLAN_OUT) ? block_count(trial, member, PLAN_OUT, 0) : 0;
+        for (uint64_t index = 0; index < count; index++)
+            hash = hash_u64(
+                hash +
+                term_at(block_at(model, member, PLAN_OUT, 0), index * sizeof(struct term)).shape);
+    }
+    return hash;
 }

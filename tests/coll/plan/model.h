@@ -32,6 +32,8 @@ void model_close(struct model *model);
 int model_member_of(const struct model *model, int rank);
 /* Checks every member's buffers once the plans have run. */
 bool model_holds(const struct model *model);
+/* A hash of the order in which each element of each output was combined. */
+uint64_t model_orders(const struct model *model);
 
 /* Keeps the first message for trial_flaw(). Returns false. */
 PRINTF_LIKE(1, 2) bool flaw(const char *format, ...);

@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+#include "coll/plan/block_map.h"
+
 /* `repeats` runs of `bytes`, each a stride on from the last. */
 struct touch {
     struct plan_ref at;
@@ -16,7 +18,33 @@ struct touches {
     struct touch of[TOUCHES];
 };
 
-static struct touches touches_of(const struct coll_call *call, const struct plan_step *step) {
+/* What a stage writes or reads, and the buffer that this lies in. */
+static struct block_set stage_set(const struct plan *plan, const struct plan_step *step, int which,
+                                  struct plan_ref *base) {
+    struct block_map map;
+    block_map_init(&map, &plan->stages[step->value]->spec);
+    struct block_set set = which == WRITTEN ? map.receives : map.sends;
+    *base = set.space == PLAN_IN ? step->a : step->to;
+    return set;
+}
+
+/* With the gaps between its blocks. */
+static struct touches stage_touches(const struct plan *plan, const struct plan_step *step) {
+    struct touches touches = {0};
+    for (int which = WRITTEN; which <= READ; which++) {
+        struct plan_ref base;
+        struct block_set set = stage_set(plan, step, which, &base);
+        struct byte_range hull = block_set_hull(set.end ? &set : NULL);
+        touches.of[which] =
+            (struct touch){{base.offset + hull.offset, base.space}, hull.bytes, 1, 0};
+    }
+    return touches;
+}
+
+static struct touches touches_of(const struct coll_call *call, const struct plan *plan,
+                                 const struct plan_step *step) {
+    if (step->kind == PLAN_STAGE)
+        return stage_touches(plan, step);
     uint64_t length = step->length;
     uint64_t narrow = length * call->size;
     uint64_t wide = call->reducer ? length * call->reducer->wide_size : 0;
@@ -75,6 +103,21 @@ static bool mark_output(uint8_t *grains, const struct touch *touch, unsigned pip
     return true;
 }
 
+static bool mark_stage(uint8_t *grains, const struct plan *plan, const struct plan_step *step,
+                       int which, unsigned pipeline) {
+    struct plan_ref base;
+    struct block_set set = stage_set(plan, step, which, &base);
+    uint64_t packed = 0;
+    for (int member = 0; member < set.members; member++) {
+        struct block block = block_set_next(&set, member, &packed);
+        struct touch touch = {
+            {base.offset + block.first * set.size, base.space}, block.count * set.size, 1, 0};
+        if (!mark_output(grains, &touch, pipeline, which == WRITTEN))
+            return false;
+    }
+    return true;
+}
+
 /* A reduction, or a finish that keeps the size, may work in place. Nothing else overlaps itself. */
 static bool clashes_with_itself(const struct plan_step *step, const struct touches *touches) {
     const struct touch *written = &touches->of[WRITTEN];
@@ -91,14 +134,16 @@ static bool clashes_with_itself(const struct plan_step *step, const struct touch
 static const char *step_flaw(const struct model_member *member, const struct plan *plan,
                              uint32_t index, unsigned pipeline, uint8_t *grains) {
     const struct plan_step *step = &plan->steps[index];
-    struct touches touches = touches_of(&member->spec.call, step);
+    struct touches touches = touches_of(&member->spec.call, plan, step);
     for (uint32_t at = step->next_first; at < step->next_first + step->next_count; at++)
         if (plan->next[at] <= index || plan->next[at] >= plan->step_count)
             return "is waited for by no later step";
     if (step->kind <= PLAN_RECEIVE &&
         (step->tag % PLAN_PIPELINES != pipeline || step->tag >= PLAN_TAG_UNUSED))
         return "has a tag outside its lane";
-    if (clashes_with_itself(step, &touches))
+    bool is_stage = step->kind == PLAN_STAGE;
+    if (!(is_stage && plan->stages[step->value]->spec.call.in_place) &&
+        clashes_with_itself(step, &touches))
         return "overwrites what it reads";
     for (int which = 0; which < TOUCHES; which++) {
         const struct touch *touch = &touches.of[which];
@@ -110,7 +155,9 @@ static const char *step_flaw(const struct model_member *member, const struct pla
             return "leaves its buffer";
         if (space == PLAN_IN && which == WRITTEN)
             return "writes to the input";
-        if (space == PLAN_OUT && !mark_output(grains, touch, pipeline, which == WRITTEN))
+        if (space == PLAN_OUT &&
+            !(is_stage ? mark_stage(grains, plan, step, which, pipeline)
+                       : mark_output(grains, touch, pipeline, which == WRITTEN)))
             return "races with another lane";
     }
     return NULL;
@@ -135,6 +182,8 @@ static bool conflict(const struct plan_step *x, const struct touches *of_x,
                      const struct plan_step *y, const struct touches *of_y) {
     if (x->kind <= PLAN_RECEIVE && x->kind == y->kind && x->peer == y->peer && x->tag == y->tag)
         return true;
+    if (x->kind == PLAN_STAGE && y->kind == PLAN_STAGE)
+        return true;
     for (int which = 0; which < TOUCHES; which++)
         if (overlap(&of_x->of[WRITTEN], &of_y->of[which]) ||
             overlap(&of_y->of[WRITTEN], &of_x->of[which]))
@@ -151,7 +200,7 @@ bool plan_is_ordered(const struct model_member *member, const struct plan *plan)
     for (uint32_t index = 0; index < plan->step_count && ordered; index++) {
         const struct plan_step *step = &plan->steps[index];
         uint64_t *own = before + index * words;
-        touches[index] = touches_of(&member->spec.call, step);
+        touches[index] = touches_of(&member->spec.call, plan, step);
         for (uint32_t other = 0; other < index && ordered; other++)
             if (!(own[other / 64] >> other % 64 & 1) &&
                 conflict(step, &touches[index], &plan->steps[other], &touches[other]))

@@ -9,6 +9,28 @@ TEST_EACH(every_plan_is_proved, sizes) {
     prove_team((int)strtol(test_variant(), NULL, 10), 2);
 }
 
+/* Ranks, and ranks on a host. */
+static const char *const layouts[] = {"4x2", "12x4", "16x8", "14x2", "13x5", "40x20", "61x37"};
+
+/* Each number of slices, with all spreads. Blocks of 2,100 elements are too long to be packed. */
+TEST_EACH(plans_in_levels_are_proved_with_and_without_the_engine, layouts) {
+    char *rest;
+    int size = (int)strtol(test_variant(), &rest, 10);
+    for (enum coll_kind kind = 0; kind < COLL_KINDS; kind++) {
+        for (int round = 0; round < 18 && algorithm_serves(ALGO_LEVELS, kind); round++) {
+            const uint64_t counts[] = {0, 7, size <= 16 && kind != COLL_ALLTOALL ? 2100 : 40};
+            struct trial trial = trial_draw(kind, ALGO_LEVELS, size, counts[round % 3]);
+            trial.per_host = (int)strtol(rest + 1, NULL, 10);
+            trial.flavour = (enum flavour)random_below(FLAVOUR_ORDERED);
+            trial.choice.slices = (int[]){1, 3, PLAN_SLICES_MAX}[round / 3 % 3];
+            trial.choice.fragment = round < 9 ? 0 : trial.count * 4 * (uint64_t)size / 5 + 1;
+            trial.engines = round % 2 ? ENGINES_ALL : ENGINES_SOME;
+            enum verdict verdict = trial_prove(&trial, UINT64_MAX);
+            assert_true(verdict == PROVED || trial.spread == SPREAD_RANDOM);
+        }
+    }
+}
+
 static struct plan_step *first_step(struct plan *plan, enum plan_step_kind kind) {
     for (uint32_t index = 0; index < plan->step_count; index++)
         if (plan->steps[index].kind == kind)

@@ -80,7 +80,7 @@ static struct recipe any_recipe(uint64_t seed, int size, uint64_t most) {
     if (draw % 3 == 0)
         return (struct recipe){WEFT_ALLTOALL, recipe.count, 0, false, "one_sided", seed};
     const char *name = weft_collective_algorithm(recipe.kind, (int)(draw / 3 % 6));
-    if (draw % 3 == 1 && name && !strstr("neighbour one_sided leaders rails", name))
+    if (draw % 3 == 1 && name && !strstr("neighbour one_sided leaders rails levels", name))
         recipe.algorithm = test_format("%s fragment=20K", name);
     return recipe;
 }

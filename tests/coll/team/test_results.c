@@ -14,7 +14,7 @@ static bool must_run(const struct troupe *troupe, const char *name) {
         return troupe->size % 2 == 0;
     if (name && strcmp(name, "rails") == 0)
         return troupe->size > per_host && troupe->size % per_host == 0;
-    return !name || strcmp(name, "leaders") != 0 || troupe->size > per_host;
+    return !name || !strstr("leaders levels", name) || troupe->size > per_host;
 }
 
 static void run_algorithm(struct troupe *troupe, weft_collective_kind kind, const char *name) {
@@ -180,7 +180,7 @@ static void run_every_algorithm(weft_team *world) {
     for (weft_collective_kind kind = WEFT_BARRIER; kind <= WEFT_SCAN; kind++) {
         for (int index = 0; weft_collective_algorithm(kind, index); index++) {
             const char *name = weft_collective_algorithm(kind, index);
-            if (strcmp(name, "leaders") != 0 && strcmp(name, "rails") != 0) /* they need hosts */
+            if (!strstr("leaders rails levels", name)) /* they need hosts */
                 sample_run(world,
                            (struct recipe){kind, index % 2 ? 40000 : 20001, 1, false, name, 3});
         }
