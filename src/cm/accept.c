@@ -18,6 +18,7 @@
 
 #define HANDSHAKE_TIMEOUT (10 * SECOND)
 #define EVICTION_AGE (100 * MILLISECOND)
+#define BOOTSTRAP_EVICTION_AGE (2 * SECOND) /* of a client that has sent its AUTH_REQ */
 
 enum { UNAUTHENTICATED_MAX = 256, AUTHENTICATED_MAX = 4096 };
 
@@ -57,6 +58,8 @@ static void drop(struct acceptor *acceptor) {
     loop_unwatch(loop_of(acceptor), &acceptor->watch);
     loop_cancel(loop_of(acceptor), &acceptor->timer);
     handshake_end(&acceptor->handshake);
+    acceptor->listen_socket->acceptors--;
+    listen_socket_resume(acceptor->listen_socket);
     free(acceptor);
 }
 
@@ -426,6 +429,7 @@ void acceptor_begin(struct listen_socket *listen_socket, int socket, const union
         return;
     }
     acceptor->listen_socket = listen_socket;
+    listen_socket->acceptors++;
     acceptor->from = *from;
     acceptor->since = clock_now();
     handshake_begin(&acceptor->handshake, socket, listen_socket->local);
@@ -447,6 +451,36 @@ bool acceptor_evict_unauthenticated(struct cm *cm) {
         clock_now() - oldest(&cm->unauthenticated)->since < EVICTION_AGE)
         return false;
     refuse(oldest(&cm->unauthenticated), ANSWER_NO_FDS);
+    return true;
+}
+
+/* The oldest of this socket in the queue, if it has at least `count` there. */
+static struct acceptor *oldest_among(const struct accept_queue *accept_queue,
+                                     const struct listen_socket *listen_socket, unsigned count) {
+    struct acceptor *first = NULL;
+    LIST_EACH (node, &accept_queue->acceptors) {
+        struct acceptor *acceptor = CONTAINER_OF(node, struct acceptor, node);
+        if (acceptor->listen_socket != listen_socket)
+            continue;
+        first = first ? first : acceptor;
+        if (--count == 0)
+            return first;
+    }
+    return NULL;
+}
+
+bool acceptors_make_room(struct listen_socket *listen_socket) {
+    struct cm *cm = listen_socket->cm;
+    if (!is_bootstrap(listen_socket) || listen_socket->acceptors < BOOTSTRAP_CLIENTS_MAX)
+        return true;
+    struct acceptor *silent =
+        oldest_among(&cm->unauthenticated, listen_socket, BOOTSTRAP_CLIENTS_MAX / 3);
+    if (!silent) {
+        silent = oldest_among(&cm->authenticated, listen_socket, 1);
+        if (!silent || clock_now() - silent->since < BOOTSTRAP_EVICTION_AGE)
+            return false;
+    }
+    refuse(silent, ANSWER_BUSY);
     return true;
 }
 

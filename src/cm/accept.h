@@ -37,6 +37,11 @@ void acceptor_begin(struct listen_socket *listen_socket, int socket, const union
 /* Frees the descriptor of the oldest unauthenticated handshake, if that has had time to send its
  * AUTH_REQ. False if there is none. */
 bool acceptor_evict_unauthenticated(struct cm *cm);
+/* Whether the socket may accept another client. A bootstrap listener takes only a few at a time,
+ * and turns away one that is silent to make room. */
+bool acceptors_make_room(struct listen_socket *listen_socket);
+/* Ends the pause of a socket that had no room or no descriptor. */
+void listen_socket_resume(struct listen_socket *listen_socket);
 /* accept() has failed for this shortage, and no descriptor could be freed. */
 void acceptors_report_shortage(struct listen_socket *listen_socket, int error);
 /* Hangs up on those of this socket whose CONN_REQ is not with a listener. */

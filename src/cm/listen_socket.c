@@ -54,9 +54,24 @@ static void resume(struct timer *timer) {
         loop_after(&listen_socket->cm->loop, &listen_socket->pause, PAUSE, resume);
 }
 
+void listen_socket_resume(struct listen_socket *listen_socket) {
+    if (timer_running(&listen_socket->pause))
+        loop_after(&listen_socket->cm->loop, &listen_socket->pause, 0, resume);
+}
+
+/* The socket stays readable, and watching it would spin. */
+static void pause_accepting(struct listen_socket *listen_socket) {
+    loop_unwatch(&listen_socket->cm->loop, &listen_socket->watch);
+    loop_after(&listen_socket->cm->loop, &listen_socket->pause, PAUSE, resume);
+}
+
 static void on_acceptable(struct watch *watch) {
     struct listen_socket *listen_socket = CONTAINER_OF(watch, struct listen_socket, watch);
     struct cm *cm = listen_socket->cm;
+    if (!acceptors_make_room(listen_socket)) {
+        pause_accepting(listen_socket);
+        return;
+    }
     union ip from;
     int socket = accept_one(listen_socket, &from);
     int error = errno;
@@ -72,9 +87,7 @@ static void on_acceptable(struct watch *watch) {
         acceptors_report_shortage(listen_socket, error);
         refuse_waiting(listen_socket);
     }
-    /* The socket stays readable, and watching it would spin. */
-    loop_unwatch(&cm->loop, watch);
-    loop_after(&cm->loop, &listen_socket->pause, PAUSE, resume);
+    pause_accepting(listen_socket);
 }
 
 static bool listen_at(struct listen_socket *listen_socket, const struct sockaddr *address,

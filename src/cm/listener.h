@@ -4,8 +4,8 @@
  *
  * A bootstrap listener serves ranks that have yet to learn each other's addresses. Its clients
  * prove the key but stay anonymous, and its connections always have ciphers and no link. So
- * WEFT_TRANSPORTS and WEFT_ENCRYPT do not apply to it, and only the limit on descriptors bounds its
- * backlog. */
+ * WEFT_TRANSPORTS and WEFT_ENCRYPT do not apply to it, and it has BOOTSTRAP_CLIENTS_MAX clients at
+ * most, with those of its backlog. The others wait in the kernel's queue. */
 #pragma once
 
 #include <weft/listen.h>
@@ -16,6 +16,8 @@
 #include "cm/noise.h"
 
 #define BOOTSTRAP_BACKOFF_MAX (50 * MILLISECOND)
+
+enum { BOOTSTRAP_CLIENTS_MAX = 24 };
 
 struct cm_listener;
 

@@ -30,6 +30,7 @@ struct listen_socket {
     union ip ip;     /* what a TCP socket is bound to */
     struct watch watch;
     struct timer pause;
+    unsigned acceptors;
 };
 
 /* Passive handshakes, oldest first. */
