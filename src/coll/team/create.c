@@ -10,6 +10,7 @@
 #include "coll/team/call.h"
 #include "coll/team/team.h"
 #include "core/worker.h"
+#include "mem/segment.h"
 #include "topology/topology.h"
 #include "transport/link.h"
 
@@ -50,9 +51,9 @@ static weft_status address_table_check(weft_worker *worker, const struct address
 static weft_status open_from_table(weft_worker *worker, struct address_table *table, int size,
                                    int rank, enum origin_kind kind, uint64_t id, weft_team **team) {
     struct team_module *module = NULL;
-    int found = -1;
+    int found = rank;
     weft_status status = table ? team_module_of(worker, &module) : error_no_memory("a team");
-    if (status == WEFT_OK)
+    if (status == WEFT_OK && !table->mapped)
         status = address_table_check(worker, table, size, &found);
     if (status == WEFT_OK && rank >= 0 && rank != found)
         status = error_set(WEFT_ERR_INVALID,
@@ -73,15 +74,33 @@ static struct address_table *address_table_of(const weft_address *addresses,
     return table;
 }
 
-weft_status team_open_world(weft_worker *worker, int rank, int size, const weft_address *addresses,
-                            const int32_t *packages, weft_team **world) {
-    struct address_table *table = address_table_of(addresses, packages, size);
+static weft_status open_world(weft_worker *worker, struct address_table *table, int rank, int size,
+                              weft_team **world) {
     if (table)
         table->world = true;
     worker_enter(worker);
     weft_status status = open_from_table(worker, table, size, rank, ORIGIN_NAMED, 0, world);
     worker_leave(worker);
     return status;
+}
+
+weft_status team_open_world(weft_worker *worker, int rank, int size, const weft_address *addresses,
+                            const int32_t *packages, weft_team **world) {
+    return open_world(worker, address_table_of(addresses, packages, size), rank, size, world);
+}
+
+weft_status team_open_mapped_world(weft_worker *worker, int rank, int size, void *entries,
+                                   uint64_t mapped, weft_team **world) {
+    _Static_assert(sizeof(struct address_entry) == sizeof(weft_address) + sizeof(int32_t), "");
+    struct address_table *table = address_table_new(size);
+    if (table) {
+        free(table->entries);
+        table->entries = entries;
+        table->mapped = mapped;
+    } else {
+        segment_unmap(entries, mapped);
+    }
+    return open_world(worker, table, rank, size, world);
 }
 
 /* ---- Through the caller's allgather ---- */

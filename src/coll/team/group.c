@@ -6,6 +6,7 @@
 
 #include "cm/address.h"
 #include "core/peer.h"
+#include "mem/segment.h"
 
 struct address_table *address_table_new(int size) {
     struct address_table *table = malloc(sizeof *table);
@@ -28,7 +29,10 @@ void address_table_release(struct address_table *table) {
         if (table->contacts[entry].peer)
             peer_release(table->contacts[entry].peer);
     free(table->contacts);
-    free(table->entries);
+    if (table->mapped)
+        segment_unmap(table->entries, table->mapped);
+    else
+        free(table->entries);
     free(table);
 }
 

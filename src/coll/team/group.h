@@ -24,6 +24,7 @@ struct address_table {
     int size;
     bool world; /* an index is a rank of the job */
     struct address_entry *entries;
+    uint64_t mapped; /* the size of their mapping, or 0 if they are allocated */
     struct contact *contacts;
 };
 

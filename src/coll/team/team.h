@@ -9,6 +9,12 @@
 weft_status team_open_world(weft_worker *worker, int rank, int size, const weft_address *addresses,
                             const int32_t *packages, weft_team **world);
 
+/* The same for a large job, whose addresses were made for it and need no check. It takes over a
+ * mapping of `mapped` bytes, also if it fails, which has each rank's address and then its package.
+ */
+weft_status team_open_mapped_world(weft_worker *worker, int rank, int size, void *entries,
+                                   uint64_t mapped, weft_team **world);
+
 /* One pointer of the maker's, NULL at first. Teams made from this one do not inherit it. */
 void team_set_owner(weft_team *team, void *owner);
 void *team_owner(const weft_team *team);
