@@ -200,3 +200,32 @@ TEST(many_ranks_start_under_a_low_limit_of_descriptors) {
         "100 64\n");
     assert_fails(command_run("ulimit -n 64; " WEFT " run -n 100 true"), 1, "ulimit -n");
 }
+
+/* With this hard limit, ranks from the 26th on have their output passed on by relays. */
+#define WITH_RELAYS "ulimit -n 256; " WEFT " run -n 100 "
+
+TEST(more_ranks_than_descriptors_keep_whole_lines_on_their_own_streams) {
+    struct command job =
+        command_run(WITH_RELAYS "sh -c 'printf \"out \"; printf \"err \" >&2; sleep 0.1; "
+                                "echo $WEFT_RANK >&2; printf $WEFT_RANK'");
+    assert_int_equal(job.status, 0);
+    assert_int_equal(count_lines(job.err), 100);
+    for (int rank = 0; rank < 100; rank++) {
+        assert_contains(test_format("\n%s\n", job.out), test_format("\nout %d\n", rank));
+        assert_contains(test_format("\n%s", job.err), test_format("\nerr %d\n", rank));
+    }
+}
+
+TEST(a_relayed_rank_has_its_last_words_before_the_news_of_its_end) {
+    struct command job =
+        command_run(WITH_LOCK WITH_RELAYS
+                    "sh -c '[ $WEFT_RANK != 77 ] && exec sleep 100; echo last words >&2; exit 3'");
+    assert_fails(job, 3, "rank 77 exited with status 3");
+    assert_contains(strstr(job.err, "last words\n") ? strstr(job.err, "last words\n") : "",
+                    "rank 77 exited");
+    assert_true(all_are_gone(true));
+}
+
+TEST(relayed_ranks_end_when_nobody_reads) {
+    assert_string_equal(command_ok("(" WITH_RELAYS "-k yes 2>/dev/null) | head -1"), "y\n");
+}

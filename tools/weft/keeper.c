@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "launch.h"
+#include "relay.h"
 
 enum { EXIT_CANNOT_RUN = 126, EXIT_NOT_FOUND = 127, EXIT_BY_SIGNAL = 128 };
 
@@ -22,10 +23,16 @@ static const double KILL_AFTER = 2;
 /* A sooner signal is an echo: timeout(1), for one, signals both its child and the group. */
 static const double REPEAT_AFTER = 0.3;
 
+struct group {
+    pid_t relay; /* 0 for the first group, and once reaped */
+    int news;    /* a pipe to the relay for what we say of its ranks; its end ends the relay */
+};
+
 struct keeper {
     const struct job *job;
     const struct keeper_links *links;
     pid_t *pids; /* 0 once reaped */
+    struct group *groups;
     int running;
     int status;
     bool by_signal;  /* the status is that of a killed rank */
@@ -37,8 +44,8 @@ struct keeper {
 };
 
 /* Returns only on failure, with errno set. */
-static void become_rank(const struct keeper *keeper, int rank, const cpu_set_t *cpus) {
-    const int *outputs = &keeper->links->outputs[2 * (size_t)rank];
+static void become_rank(const struct keeper *keeper, int rank, const int outputs[2],
+                        const cpu_set_t *cpus) {
     char number[16];
     (void)snprintf(number, sizeof number, "%d", rank);
     if (rank && dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO) < 0)
@@ -54,7 +61,8 @@ static void become_rank(const struct keeper *keeper, int rank, const cpu_set_t *
 }
 
 /* Returns 0 once the program runs, or an error number. */
-static int start_rank(struct keeper *keeper, int rank, const cpu_set_t *cpus) {
+static int start_rank(struct keeper *keeper, int rank, const int outputs[2],
+                      const cpu_set_t *cpus) {
     int report[2];
     int error = 0;
     if (pipe2(report, O_CLOEXEC))
@@ -64,7 +72,7 @@ static int start_rank(struct keeper *keeper, int rank, const cpu_set_t *cpus) {
     if (!pid) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         if (getppid() == self)
-            become_rank(keeper, rank, cpus);
+            become_rank(keeper, rank, outputs, cpus);
         error = errno;
         _exit(write(report[1], &error, sizeof error) < 0 ? EXIT_FAILURE : EXIT_CANNOT_RUN);
     }
@@ -78,16 +86,54 @@ static int start_rank(struct keeper *keeper, int rank, const cpu_set_t *cpus) {
             error = 0;
     }
     close(report[0]);
-    close(keeper->links->outputs[2 * (size_t)rank]);
-    close(keeper->links->outputs[2 * (size_t)rank + 1]);
+    close_all(outputs, 2);
     return error;
+}
+
+static int never(void) {
+    return 0;
+}
+
+/* Fills in `writers`, two for each rank of the group. The relay keeps our standard error open, so
+ * the front reads on until all relays have ended. */
+static void start_relay(struct keeper *keeper, int group, int ranks, int *writers) {
+    const struct keeper_links *links = keeper->links;
+    const int *to_front = &links->outputs[2 * (size_t)(links->group_size + group - 1)];
+    int count = 2 * ranks + 1;
+    int *readers = allocate((size_t)count, sizeof *readers);
+    for (int i = 0; i < count; i++)
+        make_pipe(&readers[i], i < count - 1 ? &writers[i] : &keeper->groups[group].news);
+    pid_t pid = keeper->groups[group].relay = fork();
+    if (pid < 0)
+        die("cannot start a process: %m");
+    if (!pid) {
+        prctl(PR_SET_NAME, "weft-relay");
+        close_all(writers, count - 1);
+        for (int other = 1; other <= group; other++)
+            close(keeper->groups[other].news);
+        if (dup(STDERR_FILENO) < 0 || dup2(to_front[0], STDOUT_FILENO) < 0 ||
+            dup2(to_front[1], STDERR_FILENO) < 0)
+            die("cannot pass the ranks' output on: %m");
+        _exit(relay(readers, count, never) != 0);
+    }
+    close_all(readers, count);
+    close_all(to_front, 2);
+    free(readers);
 }
 
 static bool start_ranks(struct keeper *keeper) {
     cpu_set_t *cpus = bind_plan(keeper->job->binding, keeper->job->ranks);
     int error = 0;
-    for (int rank = 0; rank < keeper->job->ranks && !error; rank++)
-        error = start_rank(keeper, rank, cpus);
+    int ranks = keeper->job->ranks;
+    int size = keeper->links->group_size;
+    int *writers = allocate(2 * (size_t)size, sizeof *writers);
+    for (int rank = 0; rank < ranks && !error; rank++) {
+        if (rank && rank % size == 0)
+            start_relay(keeper, rank / size, ranks - rank < size ? ranks - rank : size, writers);
+        const int *outputs = rank < size ? keeper->links->outputs : writers;
+        error = start_rank(keeper, rank, &outputs[2 * (size_t)(rank % size)], cpus);
+    }
+    free(writers);
     free(cpus);
     if (error) {
         complain("cannot run %s: %s", keeper->job->argv[0], strerror(error));
@@ -102,13 +148,26 @@ static void signal_ranks(const struct keeper *keeper, int number) {
             kill(keeper->pids[rank], number);
 }
 
-static void rank_failed(struct keeper *keeper, int rank, int how) {
-    bool killed = WIFSIGNALED(how);
-    if (killed)
+/* It goes the way of the rank's own output, so that it follows its last words. */
+static void report_failure(const struct keeper *keeper, int rank, int how) {
+    const struct group *group = &keeper->groups[rank / keeper->links->group_size];
+    int own = group->relay ? dup(STDERR_FILENO) : -1;
+    if (own >= 0)
+        dup2(group->news, STDERR_FILENO);
+    if (WIFSIGNALED(how))
         complain("rank %d was killed by signal %d (%s)%s", rank, WTERMSIG(how),
                  strsignal(WTERMSIG(how)), WCOREDUMP(how) ? ", core dumped" : "");
     else
         complain("rank %d exited with status %d", rank, WEXITSTATUS(how));
+    if (own >= 0) {
+        dup2(own, STDERR_FILENO);
+        close(own);
+    }
+}
+
+static void rank_failed(struct keeper *keeper, int rank, int how) {
+    bool killed = WIFSIGNALED(how);
+    report_failure(keeper, rank, how);
     if (!keeper->status && !keeper->job->keep_going) {
         keeper->next_signal = SIGTERM;
         keeper->deadline = seconds_now() + TERM_AFTER;
@@ -120,9 +179,20 @@ static void rank_failed(struct keeper *keeper, int rank, int how) {
     }
 }
 
+/* NULL if that process is no relay. */
+static struct group *group_of_relay(const struct keeper *keeper, pid_t pid) {
+    for (int group = 1; group < group_count(keeper->job, keeper->links); group++)
+        if (keeper->groups[group].relay == pid)
+            return &keeper->groups[group];
+    return NULL;
+}
+
 static void reap(struct keeper *keeper) {
     int how;
     for (pid_t pid; (pid = waitpid(-1, &how, WNOHANG)) > 0;) {
+        struct group *group = group_of_relay(keeper, pid);
+        if (group)
+            group->relay = 0;
         for (int rank = 0; rank < keeper->job->ranks; rank++) {
             if (keeper->pids[rank] != pid)
                 continue;
@@ -189,7 +259,8 @@ static bool kill_child(pid_t pid) {
            !kill(pid, SIGKILL) && waitpid(pid, NULL, 0) == pid;
 }
 
-/* Each death hands us that process's children, so this repeats until there are none. */
+/* Each death hands us that process's children, so this repeats until there are none. Relays end by
+ * themselves after us, once they have passed everything on. */
 static void sweep(const struct keeper *keeper) {
     signal_ranks(keeper, SIGKILL);
     for (int rank = 0; rank < keeper->job->ranks; rank++)
@@ -200,14 +271,17 @@ static void sweep(const struct keeper *keeper) {
         if (!all)
             return;
         found = reaped > 0;
-        for (const struct dirent *entry; (entry = readdir(all));)
-            found |= kill_child((pid_t)strtol(entry->d_name, NULL, 10));
+        for (const struct dirent *entry; (entry = readdir(all));) {
+            pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
+            found |= !group_of_relay(keeper, pid) && kill_child(pid);
+        }
         closedir(all);
     }
 }
 
 void keeper_main(const struct job *job, const struct keeper_links *links) {
     struct keeper keeper = {job, links, .pids = allocate((size_t)job->ranks, sizeof(pid_t))};
+    keeper.groups = allocate((size_t)group_count(job, links), sizeof *keeper.groups);
     sigset_t children;
     sigemptyset(&children);
     sigaddset(&children, SIGCHLD);

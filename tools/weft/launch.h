@@ -1,9 +1,12 @@
-/* Starting the ranks of a job on this host. Three kinds of process take part:
+/* Starting the ranks of a job on this host. Four kinds of process take part:
  *
  *   the front    is the one that the user started. It passes output and signals on, and may block.
  *   the keeper   is its child and the ranks' parent. It never waits for output, and outlives a
  *                killed front for long enough to end every descendant.
- *   the ranks    stay in the front's process group, so the terminal treats them as its job. */
+ *   the ranks    stay in the front's process group, so the terminal treats them as its job.
+ *   the relays   are children of the keeper, where `ulimit -n` is too low for the front to have all
+ *                ranks' pipes. The front then has those of the first group of ranks. Each further
+ *                group has a relay, which passes whole lines on as if it were one rank. */
 #pragma once
 
 #include <sched.h>
@@ -34,12 +37,23 @@ int launch(const struct job *job);
 enum { SIGNAL_FROM_TERMINAL = 0x80 };
 
 struct keeper_links {
-    int signals;        /* closed by the front's death */
-    const int *outputs; /* standard output and error of rank 0, of rank 1 and so on */
+    int signals;    /* closed by the front's death */
+    int group_size; /* in ranks */
+    const int *
+        outputs; /* standard output and error of each rank of the first group, then of each relay */
     /* As the front found them, for the ranks. */
     sigset_t mask;
     struct rlimit files;
 };
+
+/* The first group counts too. */
+static inline int group_count(const struct job *job, const struct keeper_links *links) {
+    return (job->ranks + links->group_size - 1) / links->group_size;
+}
+
+/* Ends the process if it cannot. */
+void make_pipe(int *reader, int *writer);
+void close_all(const int *fds, int count);
 
 _Noreturn void keeper_main(const struct job *job, const struct keeper_links *links);
 

@@ -119,7 +119,7 @@ static int ended_on_request(void) {
            info.si_pid;
 }
 
-static void make_pipe(int *reader, int *writer) {
+void make_pipe(int *reader, int *writer) {
     int ends[2];
     if (pipe2(ends, O_CLOEXEC))
         die("cannot make the ranks' pipes (%m); use fewer ranks or raise `ulimit -n`");
@@ -127,17 +127,32 @@ static void make_pipe(int *reader, int *writer) {
     *writer = ends[1];
 }
 
-static void close_all(const int *fds, int count) {
+void close_all(const int *fds, int count) {
     for (int i = 0; i < count; i++)
         close(fds[i]);
 }
 
-/* Fills in `readers`: two for each rank, and then the keeper's. */
-static void start_keeper(const struct job *job, int *readers, int count) {
-    int *writers = allocate((size_t)count, sizeof *writers);
-    struct keeper_links links = {.outputs = writers};
+/* A group takes half of the descriptors at most, with both ends of two pipes for each rank. The
+ * other half is for the pipes of the relays. */
+static int choose_group_size(int ranks) {
+    enum { OTHER_FILES = 48 };
+    struct rlimit files;
+    getrlimit(RLIMIT_NOFILE, &files);
+    rlim_t room = files.rlim_cur > OTHER_FILES + 8 ? files.rlim_cur - OTHER_FILES : 8;
+    return 4 * (rlim_t)ranks <= room ? ranks : (int)(room / 8);
+}
+
+/* Returns the pipes to read: two for each rank of the first group and for each relay, and then the
+ * keeper's. */
+static int *start_keeper(const struct job *job, int *pipes) {
+    struct keeper_links links = {0};
     getrlimit(RLIMIT_NOFILE, &links.files);
     (void)setrlimit(RLIMIT_NOFILE, &(struct rlimit){links.files.rlim_max, links.files.rlim_max});
+    links.group_size = choose_group_size(job->ranks);
+    int count = *pipes = 2 * (links.group_size + group_count(job, &links) - 1) + 1;
+    int *readers = allocate((size_t)count, sizeof *readers);
+    int *writers = allocate((size_t)count, sizeof *writers);
+    links.outputs = writers;
     make_pipe(&links.signals, &to_keeper);
     for (int i = 0; i < count; i++)
         make_pipe(&readers[i], &writers[i]);
@@ -163,6 +178,7 @@ static void start_keeper(const struct job *job, int *readers, int count) {
     catch_signal(SIGCHLD);
     catch_signal(SIGPIPE);
     sigprocmask(SIG_SETMASK, &links.mask, NULL);
+    return readers;
 }
 
 /* Otherwise a pipe or the trace could get the number of a standard stream. */
@@ -181,9 +197,8 @@ int launch(const struct job *job) {
     set_variable("WEFT_SIZE", size);
     int reservation = set_meeting_point();
 
-    int count = 2 * job->ranks + 1;
-    int *readers = allocate((size_t)count, sizeof *readers);
-    start_keeper(job, readers, count);
+    int count;
+    int *readers = start_keeper(job, &count);
     int lost = relay(readers, count, ended_on_request);
     free(readers);
 
