@@ -12,6 +12,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "mem/segment.h"
 
 enum { SIZE_MOST = 1 << 24, RANKS_NAMED = 8 };
 
@@ -30,6 +31,15 @@ weft_status job_place(struct job *job, const char *rank_name, long rank, const c
     job->size = (int)size;
     job->modex_entries[rank] = job->mine;
     return WEFT_OK;
+}
+
+void job_free(struct job *job) {
+    if (job->mapped)
+        segment_unmap(job->modex_entries, job->mapped);
+    else
+        free(job->modex_entries);
+    job->modex_entries = NULL;
+    job->mapped = 0;
 }
 
 weft_status job_place_by(struct job *job, const char *rank_name, const char *size_name) {

@@ -1,12 +1,18 @@
 /* Finding the other ranks of a job. Each bootstrap method is an allgather of modex entries that
- * also tells a process its rank and the job's size. None of it needs a worker. */
+ * also tells a process its rank and the job's size. */
 #pragma once
 
+#include "base/clock.h"
 #include "base/settings.h"
 
-struct cm;
+/* How long after the deadline a rank still waits for word from the others. */
+#define JOB_GRACE (2 * SECOND)
 
-enum { MODEX_VERSION = 1 }; /* launchers hold a modex entry under a key that has this in it */
+/* Up to so many ranks, each gets every entry from the launcher or from rank 0. That is quickest for
+ * few, and takes work in proportion to their number. More use allgather.h. */
+enum { JOB_DIRECT_MAX = 16 };
+
+enum { MODEX_VERSION = 2 }; /* launchers hold a modex entry under a key that has this in it */
 
 /* What each rank tells all the others. It travels as it is. */
 struct modex_entry {
@@ -18,12 +24,17 @@ _Static_assert(sizeof(struct modex_entry) == 68, "a modex entry has no padding")
 
 struct job {
     const struct settings *settings;
-    struct cm *cm; /* for the TCP meeting point */
+    weft_context *context;
     struct modex_entry mine;
     uint64_t deadline;
     /* The results. */
     int rank, size;
     struct modex_entry *modex_entries;
+    uint64_t mapped; /* the size of their mapping, which the host shares; 0 if they are allocated */
+    struct {
+        uint64_t requests;        /* to the launcher or the meeting point */
+        uint64_t messages, bytes; /* sent and received, between ranks */
+    } counts;
 };
 
 struct boot_method {
@@ -38,9 +49,9 @@ extern const struct boot_method boot_by_open_mpi_numbers, boot_by_pmi_numbers,
     boot_by_slurm_numbers;
 
 /* Uses the method of the innermost launcher, or else makes a job of one. On WEFT_OK the caller
- * frees `job->modex_entries`. */
-weft_status job_find(const struct settings *settings, struct cm *cm, const struct modex_entry *mine,
-                     struct job *job);
+ * calls job_free(). */
+weft_status job_find(weft_context *context, const struct modex_entry *mine, struct job *job);
+void job_free(struct job *job);
 
 /* ---- For the methods ---- */
 

@@ -3,14 +3,24 @@
 #include <weft/join.h>
 
 #include "base/error.h"
+#include "base/fence.h"
 #include "base/log.h"
 #include "boot/job.h"
+#include "cm/address.h"
 #include "coll/plan/plan.h"
 #include "coll/team/team.h"
 #include "core/context.h"
 #include "topology/topology.h"
 
-static weft_status team_from_modex(weft_worker *worker, const struct job *job, weft_team **world) {
+static void note_local_ranks(const struct job *job) {
+    uint64_t host = address_host(&job->mine.address);
+    unsigned count = 0;
+    for (int rank = 0; rank < job->size; rank++)
+        count += address_host(&job->modex_entries[rank].address) == host;
+    fence_note_local_ranks(count);
+}
+
+static weft_status team_from_copy(weft_worker *worker, const struct job *job, weft_team **world) {
     weft_address *addresses = malloc((size_t)job->size * (sizeof *addresses + sizeof(int32_t)));
     if (!addresses)
         return error_no_memory("the ranks' addresses");
@@ -29,11 +39,17 @@ static weft_status world_open(weft_context *context, weft_worker *worker, weft_t
     struct job job;
     weft_status status = weft_worker_address(worker, &mine.address);
     if (status == WEFT_OK)
-        status = job_find(context_settings(context), context->cm, &mine, &job);
+        status = job_find(context, &mine, &job);
     if (status != WEFT_OK)
         return status;
-    status = team_from_modex(worker, &job, world);
-    free(job.modex_entries);
+    note_local_ranks(&job);
+    if (job.mapped) {
+        status = team_open_mapped_world(worker, job.rank, job.size, job.modex_entries, job.mapped,
+                                        world);
+    } else {
+        status = team_from_copy(worker, &job, world);
+        job_free(&job);
+    }
     if (status == WEFT_OK)
         team_set_owner(*world, context);
     return status;

@@ -1,6 +1,7 @@
 /* Which launcher started this process. Launchers nest, and a process inherits the variables of them
  * all. But a launcher has those of the ones around it, and not its own: so the innermost is the one
  * whose variables are the first to be missing on the way up through the process's ancestors. */
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -10,6 +11,7 @@
 #include "base/log.h"
 #include "base/process.h"
 #include "boot/job.h"
+#include "core/internal.h"
 
 /* In the order that decides when their variables appear at the same process. */
 enum launcher {
@@ -223,21 +225,23 @@ static const struct boot_method *launcher_find(const struct settings *settings) 
     return launchers[several ? innermost(set) : (enum launcher)__builtin_ctz(set)].method;
 }
 
-weft_status job_find(const struct settings *settings, struct cm *cm, const struct modex_entry *mine,
-                     struct job *job) {
+weft_status job_find(weft_context *context, const struct modex_entry *mine, struct job *job) {
+    const struct settings *settings = context_settings(context);
     *job = (struct job){.settings = settings,
-                        .cm = cm,
+                        .context = context,
                         .mine = *mine,
                         .deadline = clock_after(clock_now(), settings->join_ns)};
     const struct boot_method *method = launcher_find(settings);
     if (method) {
         weft_status status = method->gather(job);
-        if (status == WEFT_OK) {
-            log_line(LOG_INFO, "joined as rank %d of %d by %s", job->rank, job->size, method->name);
-        } else {
-            free(job->modex_entries);
-            job->modex_entries = NULL;
-        }
+        if (status == WEFT_OK)
+            log_line(LOG_INFO,
+                     "joined as rank %d of %d by %s, with %" PRIu64 " requests and %" PRIu64
+                     " messages of %" PRIu64 " bytes",
+                     job->rank, job->size, method->name, job->counts.requests, job->counts.messages,
+                     job->counts.bytes);
+        else
+            job_free(job);
         return status;
     }
     if (settings->meet)

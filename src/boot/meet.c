@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/fd.h"
+#include "core/context.h"
 
 /* In a cluster that starts along with the job, a name can appear a little late. */
 #define RESOLVE_TIMEOUT (10 * SECOND)
@@ -41,7 +42,8 @@ static weft_status meeting_run(struct meeting *meeting) {
                                   .wake_fd = meeting->wake_fd,
                                   .bootstrap = true};
     weft_address unused;
-    weft_status status = cm_worker_open(meeting->job->cm, &args, &meeting->cm_worker, &unused);
+    weft_status status =
+        cm_worker_open(meeting->job->context->cm, &args, &meeting->cm_worker, &unused);
     if (status == WEFT_OK) {
         status = meeting->job->rank == 0 ? meet_as_root(meeting) : meet_as_member(meeting);
         cm_worker_close(meeting->cm_worker);
@@ -59,8 +61,12 @@ static weft_status meet_at(struct job *job, const char *host, uint16_t port) {
     weft_status status = job_key_load(job->settings->key, meeting.credentials.key);
     if (status == WEFT_OK)
         status = meeting_resolve(&meeting, host, port);
+    if (status == WEFT_OK && job->size > JOB_DIRECT_MAX)
+        status = allgather_open(job, &meeting.allgather);
     if (status == WEFT_OK)
         status = meeting_run(&meeting);
+    if (meeting.allgather)
+        status = allgather_end(meeting.allgather, status, clock_after(job->deadline, JOB_GRACE));
     sodium_memzero(meeting.credentials.key, sizeof meeting.credentials.key);
     return status;
 }

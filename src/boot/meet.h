@@ -5,7 +5,11 @@
  *     root -> member   once all are in, a CONN_REP that accepts, and then on the connection all
  *                      modex entries and a tag, sealed as one piece;
  *                      or a CONN_REP that rejects, with a negated status (1 byte) and an error
- * string
+ *                      string
+ *
+ * Above JOB_DIRECT_MAX ranks, the request has a struct rank_record for the entry. The root ends it
+ * at once by a CONN_REP that rejects with status 0 and a struct tree_place, so it keeps no
+ * connection. The member waits in the tree, and the entries come by that: see allgather.h.
  *
  * HANDSHAKE_VERSION covers these formats too. Only the root knows who is missing, so it ends the
  * meeting at the earliest deadline of all. */
@@ -15,13 +19,13 @@
 #include <sys/eventfd.h>
 
 #include "base/clock.h"
-#include "boot/job.h"
+#include "boot/allgather.h"
 #include "cm/listener.h"
 
 enum { MEET_IPS_MAX = 8, MEET_REQUEST_SIZE = 8 + sizeof(struct modex_entry) };
 
-/* How long after the deadline a member still waits for the root's answer. */
-#define MEET_GRACE (2 * SECOND)
+_Static_assert(JOB_DIRECT_MAX - 1 + BOOTSTRAP_CLIENTS_MAX / 3 < BOOTSTRAP_CLIENTS_MAX,
+               "the root of a small job can keep all members beside silent clients");
 
 #define SET_ONE_KEY                                                                                \
     "set WEFT_KEY to the same secret of 16 or more characters for every rank, or give every "      \
@@ -38,8 +42,11 @@ struct meeting {
     struct cm_worker *cm_worker;
     _Atomic bool attention;
     int wake_fd;
+    struct allgather *allgather; /* NULL in a small job */
 };
 
+/* In a large job, these two leave the rest to allgather_end(). The root lowers the job's deadline
+ * to the earliest. */
 weft_status meet_as_root(const struct meeting *meeting);
 weft_status meet_as_member(const struct meeting *meeting);
 

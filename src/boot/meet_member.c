@@ -23,6 +23,12 @@ static weft_status root_silent(const struct meeting *meeting) {
 static weft_status read_rejection(const struct meeting *meeting, const weft_reply *rejection) {
     struct cursor in = cursor_over(rejection->data, rejection->length);
     int status = -(int)cursor_get(&in, 1);
+    struct tree_place place;
+    if (status == WEFT_OK && meeting->allgather && in.left == sizeof place) {
+        cursor_read(&in, &place, sizeof place);
+        allgather_take_place(meeting->allgather, &place);
+        return WEFT_OK;
+    }
     if (status > WEFT_ERR_INVALID)
         return root_lost(meeting);
     return error_set((weft_status)status, "%.*s", (int)in.left, (const char *)in.at);
@@ -78,6 +84,8 @@ static weft_status receive_modex(const struct meeting *meeting, const struct con
     struct modex_entry *entries = meeting->job->modex_entries;
     size_t size = (size_t)meeting->job->size * sizeof *entries;
     uint8_t tag[NOISE_TAG];
+    meeting->job->counts.messages++;
+    meeting->job->counts.bytes += size + sizeof tag;
     weft_status status = receive_all(meeting, connection->socket, entries, size, deadline);
     if (status == WEFT_OK)
         status = receive_all(meeting, connection->socket, tag, sizeof tag, deadline);
@@ -87,19 +95,22 @@ static weft_status receive_modex(const struct meeting *meeting, const struct con
 }
 
 weft_status meet_as_member(const struct meeting *meeting) {
-    const struct job *job = meeting->job;
-    uint8_t request[MEET_REQUEST_SIZE];
+    struct job *job = meeting->job;
+    uint8_t request[MEET_REQUEST_SIZE + sizeof(struct seat)];
     struct cursor out = cursor_over(request, sizeof request);
     cursor_put(&out, (uint64_t)job->rank, 4);
     cursor_put(&out, (uint64_t)job->size, 4);
     cursor_write(&out, &job->mine, sizeof job->mine);
+    if (meeting->allgather)
+        cursor_write(&out, &meeting->allgather->own.seat, sizeof(struct seat));
+    job->counts.requests++;
     weft_status status =
         cm_connect_bootstrap(meeting->cm_worker, &meeting->credentials, meeting->ips,
-                             meeting->ip_count, request, sizeof request, job->deadline);
+                             meeting->ip_count, request, sizeof request - out.left, job->deadline);
     if (status != WEFT_OK)
         return status;
 
-    uint64_t deadline = clock_after(job->deadline, MEET_GRACE);
+    uint64_t deadline = clock_after(job->deadline, JOB_GRACE);
     do {
         struct event *event = meeting_await_event(meeting, deadline);
         if (!event)

@@ -1,5 +1,5 @@
-/* Rank 0's side of a meeting. It leaves each member's request unanswered until all are in. Only a
- * member that has proved the key can make the meeting fail. */
+/* Rank 0's side of a meeting. In a small job it leaves each member's request unanswered until all
+ * are in. Only a member that has proved the key can make the meeting fail. */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "boot/meet.h"
+#include "core/context.h"
 
 /* After a failure the listener stays open this long, to tell the ranks that are retrying. */
 #define FAILURE_LINGER (5 * BOOTSTRAP_BACKOFF_MAX)
@@ -20,6 +21,7 @@ struct member {
 struct root {
     const struct meeting *meeting;
     struct job *job;
+    struct allgather *allgather; /* the meeting's */
     struct cm_listener *listener;
     struct member *members; /* by rank */
     int arrived;            /* ranks, this one included */
@@ -32,17 +34,17 @@ struct root {
 /* ---- Failing ---- */
 
 static void reject(const struct root *root, uint64_t request) {
-    cm_reject(root->job->cm, request, root->rejection.data, root->rejection.length);
+    cm_reject(root->job->context->cm, request, root->rejection.data, root->rejection.length);
 }
 
 /* The first failure stands, with the thread's last error string. All members that are in get it. */
 static void fail(struct root *root, weft_status status) {
     if (root->failure != WEFT_OK)
         return;
-    root->failure = status;
+    root->failure = root->allgather ? tree_fail(&root->allgather->tree, status) : status;
     root->deadline = clock_now() + FAILURE_LINGER;
     size_t length = strnlen(weft_last_error(), sizeof root->rejection.data - 1);
-    root->rejection.data[0] = (uint8_t)-status;
+    root->rejection.data[0] = (uint8_t)-root->failure;
     memcpy(root->rejection.data + 1, weft_last_error(), length);
     root->rejection.length = 1 + length;
     for (int rank = 1; rank < root->job->size; rank++)
@@ -68,12 +70,22 @@ static weft_status check_request(const struct job *job, const union ip *from, ui
     return WEFT_OK;
 }
 
+static void send_to_tree(struct root *root, uint64_t request, int rank,
+                         const struct rank_record *record) {
+    struct tree_place place = allgather_admit(root->allgather, rank, record);
+    uint8_t reply[1 + sizeof place] = {0};
+    memcpy(reply + 1, &place, sizeof place);
+    cm_reject(root->job->context->cm, request, reply, sizeof reply);
+}
+
 static void on_request(struct root *root, uint64_t request, const struct conn_info *client) {
     struct cursor in = cursor_over(client->private.data, client->private.length);
-    struct modex_entry entry;
+    struct rank_record record = {0};
     uint64_t rank = cursor_get(&in, 4);
     uint64_t size = cursor_get(&in, 4);
-    cursor_read(&in, &entry, sizeof entry);
+    cursor_read(&in, &record.entry, sizeof record.entry);
+    if (size > JOB_DIRECT_MAX)
+        cursor_read(&in, &record.seat, sizeof record.seat);
     if (in.bad) {
         reject(root, request);
         return;
@@ -81,13 +93,15 @@ static void on_request(struct root *root, uint64_t request, const struct conn_in
     weft_status status = check_request(root->job, &client->from, rank, size);
     if (status == WEFT_OK) {
         root->members[rank] = (struct member){request, client->from};
-        root->job->modex_entries[rank] = entry;
+        root->job->modex_entries[rank] = record.entry;
         root->arrived++;
     } else {
         fail(root, status);
     }
     if (root->failure == WEFT_OK) {
         root->deadline = min_u64(root->deadline, client->deadline);
+        if (root->allgather)
+            send_to_tree(root, request, (int)rank, &record);
         return;
     }
     reject(root, request);
@@ -128,10 +142,11 @@ static void on_event(struct root *root, const struct event *event) {
     else if (event->kind == EVENT_REFUSED)
         on_refused(root, event);
     else if (event->kind == EVENT_EXHAUSTED)
-        fail(root, error_set(WEFT_ERR_SYSTEM,
-                             "rank 0 needs a descriptor for each of %d ranks, and could take only "
-                             "%d: %s; raise its limit with ulimit -n",
-                             root->job->size - 1, root->arrived - 1, event->why));
+        fail(root,
+             error_set(WEFT_ERR_SYSTEM,
+                       "rank 0 has no descriptor left to meet the other ranks with: %s; raise its "
+                       "limit with ulimit -n",
+                       event->why));
 }
 
 /* ---- The meeting ---- */
@@ -161,14 +176,36 @@ static weft_status open_listener(struct root *root) {
     return error_set(WEFT_ERR_SYSTEM, "%s; name another place in WEFT_MEET", weft_last_error());
 }
 
+/* The tree tells of members that die after their answer. */
+static void await_event_or_tree(struct root *root) {
+    const struct meeting *meeting = root->meeting;
+    eventfd_t count;
+    (void)eventfd_read(meeting->wake_fd, &count);
+    struct event *event = cm_worker_next_event(meeting->cm_worker);
+    if (event)
+        on_event(root, event);
+    weft_status status =
+        tree_wait(&root->allgather->tree, meeting->wake_fd, event ? 0 : root->deadline);
+    if (status != WEFT_OK)
+        fail(root, status);
+    event_free(event);
+}
+
+static void await_event(struct root *root) {
+    struct event *event = meeting_await_event(root->meeting, root->deadline);
+    if (event)
+        on_event(root, event);
+    else if (clock_now() < root->deadline)
+        fail(root, error_errno("rank 0 cannot wait for the other ranks"));
+    event_free(event);
+}
+
 static void await_members(struct root *root) {
     while (root->arrived < root->job->size && clock_now() < root->deadline) {
-        struct event *event = meeting_await_event(root->meeting, root->deadline);
-        if (event)
-            on_event(root, event);
-        else if (clock_now() < root->deadline)
-            fail(root, error_errno("rank 0 cannot wait for the other ranks"));
-        event_free(event);
+        if (root->allgather)
+            await_event_or_tree(root);
+        else
+            await_event(root);
     }
     if (root->arrived == root->job->size)
         return;
@@ -181,10 +218,12 @@ static void await_members(struct root *root) {
 /* `sealed` has room for the entries and a tag. */
 static void send_modex(const struct root *root, struct connection *connection, uint8_t *sealed) {
     size_t size = (size_t)root->job->size * sizeof(struct modex_entry);
+    root->job->counts.messages++;
+    root->job->counts.bytes += size + NOISE_TAG;
     memcpy(sealed, root->job->modex_entries, size);
     noise_seal(&connection->ciphers->out, sealed, size, sealed + size);
     (void)send_all(connection->socket, sealed, size + NOISE_TAG,
-                   clock_after(root->deadline, MEET_GRACE));
+                   clock_after(root->deadline, JOB_GRACE));
     cm_worker_hang_up(root->meeting->cm_worker, connection);
 }
 
@@ -215,8 +254,9 @@ static weft_status run(struct root *root) {
     await_members(root);
     /* The port closes first: a member that has its answer may connect for the next meeting. */
     cm_listener_stop(root->listener, root->failure == WEFT_OK ? NULL : &root->rejection);
-    if (root->failure == WEFT_OK)
+    if (root->failure == WEFT_OK && !root->allgather)
         accept_members(root);
+    root->job->deadline = root->deadline;
     cm_listener_close(root->listener);
     if (root->failure == WEFT_OK)
         return WEFT_OK;
@@ -228,6 +268,7 @@ weft_status meet_as_root(const struct meeting *meeting) {
     struct job *job = meeting->job;
     struct root root = {.meeting = meeting,
                         .job = job,
+                        .allgather = meeting->allgather,
                         .members = calloc((size_t)job->size, sizeof(struct member)),
                         .arrived = 1,
                         .deadline = job->deadline};

@@ -17,7 +17,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
-#include "boot/job.h"
+#include "boot/allgather.h"
 
 enum { PMI_LINE_MAX = 1024, PMI_SPACE_MAX = 256 };
 
@@ -31,6 +31,7 @@ static struct {
     ino_t inode;
     bool spoilt; /* an answer is outstanding */
     unsigned joins;
+    uint64_t requests;
     uint64_t deadline;
     char space[PMI_SPACE_MAX];
     char input[2 * PMI_LINE_MAX];
@@ -86,6 +87,7 @@ static PRINTF_LIKE(2, 3) weft_status ask(const char *answer, const char *format,
     va_start(args, format);
     (void)vsnprintf(request, sizeof request, format, args);
     va_end(args);
+    pmi.requests++;
     if (!send_all(pmi.fd, request, strlen(request), pmi.deadline))
         return launcher_lost();
     do {
@@ -169,9 +171,9 @@ static weft_status name_missing(struct job *job, bool published) {
     return job_name_missing(job);
 }
 
-static weft_status modex_put(struct job *job) {
+static weft_status modex_share(struct job *job, const struct modex_entry *entry) {
     char hex[2 * sizeof job->mine + 1];
-    sodium_bin2hex(hex, sizeof hex, (const uint8_t *)&job->mine, sizeof job->mine);
+    sodium_bin2hex(hex, sizeof hex, (const uint8_t *)entry, sizeof *entry);
     weft_status status = ask("put_result", "cmd=put kvsname=%s key=weft%d-%u-%d value=%s\n",
                              pmi.space, MODEX_VERSION, pmi.joins, job->rank, hex);
     if (status != WEFT_OK)
@@ -185,7 +187,7 @@ static weft_status modex_put(struct job *job) {
     return status == WEFT_ERR_TIMEOUT ? name_missing(job, published) : status;
 }
 
-static weft_status modex_get(struct job *job, int rank) {
+static weft_status modex_get(struct job *job, int rank, struct modex_entry *entry) {
     char hex[2 * sizeof job->mine + 1];
     size_t size = 0;
     weft_status status = ask("get_result", "cmd=get kvsname=%s key=weft%d-%u-%d\n", pmi.space,
@@ -193,21 +195,21 @@ static weft_status modex_get(struct job *job, int rank) {
     if (status != WEFT_OK && status != WEFT_ERR_REJECTED)
         return status;
     word(" value=", hex, sizeof hex);
-    if (sodium_hex2bin((uint8_t *)&job->modex_entries[rank], sizeof job->mine, hex, strlen(hex),
-                       NULL, &size, NULL) != 0 ||
+    if (sodium_hex2bin((uint8_t *)entry, sizeof job->mine, hex, strlen(hex), NULL, &size, NULL) !=
+            0 ||
         size != sizeof job->mine)
         return job_no_modex_entry(rank);
     return WEFT_OK;
 }
 
 static weft_status exchange(struct job *job) {
+    static const struct modex_store store = {modex_share, modex_get};
     pmi.deadline = job->deadline;
+    pmi.requests = 0;
     weft_status status = session_open();
     if (status == WEFT_OK)
-        status = modex_put(job);
-    for (int rank = 0; rank < job->size && status == WEFT_OK; rank++)
-        if (rank != job->rank)
-            status = modex_get(job, rank);
+        status = allgather_by_store(job, &store);
+    job->counts.requests = pmi.requests;
     pmi.joins++;
     pmi.spoilt |= pmi.owner && status != WEFT_OK;
     return status;

@@ -10,7 +10,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
-#include "boot/job.h"
+#include "boot/allgather.h"
 #include "boot/pmix_library.h"
 
 /* How long after the deadline the ranks that did come have to be found. */
@@ -137,36 +137,38 @@ static weft_status fence(struct job *job) {
     return check(pmix.fence_status, "PMIx_Fence");
 }
 
-static weft_status modex_get(struct job *job, int rank) {
+static weft_status modex_get(struct job *job, int rank, struct modex_entry *entry) {
     struct pmix_proc proc = pmix.self;
     struct pmix_value *value = NULL;
     proc.rank = (uint32_t)rank;
+    job->counts.requests++;
     if (pmix.library.get(&proc, pmix.key, NULL, 0, &value) != PMIX_SUCCESS)
         return job_no_modex_entry(rank);
     bool is_object = value->type == PMIX_BYTE_OBJECT;
     bool is_modex_entry = is_object && value->object.size == sizeof job->mine;
     if (is_modex_entry)
-        memcpy(&job->modex_entries[rank], value->object.bytes, sizeof job->mine);
+        memcpy(entry, value->object.bytes, sizeof job->mine);
     if (is_object)
         free(value->object.bytes);
     free(value);
     return is_modex_entry ? WEFT_OK : job_no_modex_entry(rank);
 }
 
+static weft_status modex_share(struct job *job, const struct modex_entry *entry) {
+    struct pmix_value value = {.type = PMIX_BYTE_OBJECT, .object = {(void *)entry, sizeof *entry}};
+    weft_status status = check(pmix.library.put(PMIX_GLOBAL, pmix.key, &value), "PMIx_Put");
+    if (status == WEFT_OK)
+        status = check(pmix.library.commit(), "PMIx_Commit");
+    job->counts.requests += 2;
+    return status == WEFT_OK ? fence(job) : status;
+}
+
 static weft_status exchange(struct job *job) {
-    struct pmix_value modex_entry = {.type = PMIX_BYTE_OBJECT,
-                                     .object = {&job->mine, sizeof job->mine}};
+    static const struct modex_store store = {modex_share, modex_get};
     (void)snprintf(pmix.key, sizeof pmix.key, "weft%d-%u", MODEX_VERSION, pmix.joins++);
     weft_status status = place(job);
     if (status == WEFT_OK)
-        status = check(pmix.library.put(PMIX_GLOBAL, pmix.key, &modex_entry), "PMIx_Put");
-    if (status == WEFT_OK)
-        status = check(pmix.library.commit(), "PMIx_Commit");
-    if (status == WEFT_OK)
-        status = fence(job);
-    for (int rank = 0; rank < job->size && status == WEFT_OK; rank++)
-        if (rank != job->rank)
-            status = modex_get(job, rank);
+        status = allgather_by_store(job, &store);
     pmix.spoilt = status != WEFT_OK;
     return status;
 }

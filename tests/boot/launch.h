@@ -11,3 +11,10 @@ void become_a_host(void);
 void assert_all_joined(const char *launch);
 /* The launcher gives each process its rank in `rank_variable`. */
 void assert_absent_rank_named(const char *launch, const char *rank_variable);
+
+#define COUNTER BUILD_DIR "/tests/boot/programs/counter"
+
+/* Checks the lines of a job of programs/counter: that no rank took more than a fixed number of
+ * requests, messages and descriptors, or more bytes than a few tables, and that each host has one
+ * table. Prints the largest figures. */
+void assert_joined_cheaply(const char *out, int size, int hosts);

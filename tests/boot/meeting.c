@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "boot/job.h"
-#include "cm/cm.h"
 #include "cm/ip.h"
 
 uint16_t meeting_reserve(void) {
@@ -40,27 +39,24 @@ int count_descriptors(void) {
 }
 
 weft_status find_as(int rank, int size) {
-    struct settings settings;
     struct modex_entry mine;
     struct job job;
-    struct cm *cm;
-    assert_ok(settings_load(&settings, NULL, NULL));
+    weft_context *context;
     /* A meeting needs no TCP transport, whose port could be the one that a test has in mind. */
-    settings.transports = TRANSPORT_SHM;
-    assert_ok(cm_open(&settings, &cm));
+    setenv("WEFT_TRANSPORTS", "shm", 0);
+    assert_ok(weft_context_open(NULL, &context));
     int descriptors = count_descriptors();
     pattern_fill(&mine, sizeof mine, (uint64_t)rank);
-    weft_status status = job_find(&settings, cm, &mine, &job);
+    weft_status status = job_find(context, &mine, &job);
     assert_int_equal(count_descriptors(), descriptors);
-    cm_close(cm);
-    settings_free(&settings);
+    weft_context_close(context);
     if (status != WEFT_OK)
         return status;
     assert_int_equal(job.rank, rank);
     assert_int_equal(job.size, size);
     for (int other = 0; other < size; other++)
         assert_pattern(&job.modex_entries[other], sizeof mine, (uint64_t)other);
-    free(job.modex_entries);
+    job_free(&job);
     return WEFT_OK;
 }
 

@@ -1,4 +1,5 @@
 /* weft_join under Hydra, the system's Open MPI, and Open MPI 5 from `scripts/packages conda`. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "boot/launch.h"
@@ -63,4 +64,31 @@ TEST(ranks_join_under_hydra) {
                          "-hosts 10.99.0.1,10.99.0.2";
     assert_all_joined(launch);
     assert_absent_rank_named(launch, "PMI_RANK");
+}
+
+static const char *const launchers[] = {"hydra", "system_open_mpi", "open_mpi_5"};
+
+/* The ranks are dealt round, so that no subtree lies on one host. */
+TEST_EACH(large_jobs_join_cheaply_on_two_hosts_under, launchers) {
+    bool hydra = strcmp(test_variant(), "hydra") == 0;
+    const char *mpirun = hydra                      ? "mpiexec.hydra"
+                         : test_variant()[0] == 's' ? "mpirun.openmpi"
+                                                    : BUILD_DIR "/conda/openmpi/bin/mpirun";
+    command_require(mpirun);
+    become_first_of_two_hosts();
+    const char *options = hydra ? "-launcher rsh -launcher-exec $PWD/rsh -iface eth0 -hosts "
+                                  "10.99.0.1,10.99.0.2"
+                                : "--allow-run-as-root --oversubscribe --mca plm_rsh_agent "
+                                  "$PWD/rsh --map-by node --host localhost:64,10.99.0.2:64";
+    static const int sizes[] = {17, 50, 128};
+    for (size_t i = 0; i < COUNT_OF(sizes); i++)
+        assert_joined_cheaply(command_ok("%s %s -n %d " COUNTER, mpirun, options, sizes[i]),
+                              sizes[i], 2);
+    assert_contains(command_ok("%s %s -n 20 " MEMBER, mpirun, options),
+                    "round 1: rank 19 of 20 has 210\n");
+    setenv("WEFT_JOIN_TIMEOUT", "5", 1);
+    struct command job = command_start("exec %s %s -n 20 " MEMBER " absent %s 2>&1", mpirun,
+                                       options, hydra ? "PMI_RANK" : "PMIX_RANK");
+    command_await_output(&job, "did not join");
+    assert_contains(test_format("\n%s", job.out), "\nrank 2 did not join this job of 20");
 }

@@ -222,37 +222,30 @@ TEST(ranks_meet_whatever_their_weft_encrypt) {
     ranks_run(2, differ_in_settings, NULL);
 }
 
-enum { THOUSAND = 1000 };
-
-/* One process stands in for all members, and checks the last one's sealed modex entries. */
-static void meet_as_a_thousand(int rank, void *arg) {
-    (void)arg;
-    assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){1024, 1024}), 0);
-    if (rank == 0) {
-        meeting_seat(0, THOUSAND);
-        assert_ok(find_as(0, THOUSAND));
-        return;
+/* Each of these clients stops before its CONN_REQ, as a slow one would. */
+static void crowd_the_root(int rank, void *arg) {
+    if (rank == 1) {
+        struct pollfd clients[200];
+        for (size_t i = 0; i < COUNT_OF(clients); i++) {
+            uint8_t key[NOISE_KEY];
+            struct handshake *handshake = new_handshake(connect_to_root(), key);
+            assert_true(handshake_send_auth_req(handshake, CONN_BOOTSTRAP, 0, key));
+            clients[i] = (struct pollfd){handshake->socket, POLLIN, 0};
+        }
+        while (poll(clients, COUNT_OF(clients), 0) < BOOTSTRAP_CLIENTS_MAX)
+            sleep_ms(1);
+        sleep_ms(100);
+        const char *count = command_ok("ls /proc/%d/fd | wc -l", ranks_pid(0));
+        assert_in_range(strtol(count, NULL, 10), BOOTSTRAP_CLIENTS_MAX, 64);
+        for (size_t i = BOOTSTRAP_CLIENTS_MAX; i < COUNT_OF(clients); i++)
+            close(clients[i].fd);
     }
-    struct handshake *last = NULL;
-    for (int member = 1; member < THOUSAND; member++) {
-        last = authenticate();
-        send_request(last, member, THOUSAND, NEVER);
-    }
-    struct conn_message conn_rep;
-    read_message(last);
-    assert_true(handshake_parse_sealed(last, &conn_rep));
-    size_t size = THOUSAND * sizeof(struct modex_entry);
-    uint8_t *sealed = test_alloc(size + NOISE_TAG);
-    assert_int_equal(recv(last->socket, sealed, size + NOISE_TAG, MSG_WAITALL), size + NOISE_TAG);
-    struct noise_ciphers ciphers = noise_ciphers(&last->noise, noise_has_aes());
-    assert_true(noise_unseal(&ciphers.in, sealed, size, sealed + size));
-    for (size_t i = 0; i < THOUSAND; i++)
-        assert_pattern(sealed + i * sizeof(struct modex_entry), sizeof(struct modex_entry), i);
+    meet_well(rank, arg);
 }
 
-TEST(a_thousand_ranks_meet_under_the_usual_descriptor_limit) {
+TEST(the_root_takes_a_few_clients_at_a_time_and_drops_those_that_stall) {
     port = meeting_reserve();
-    ranks_run(2, meet_as_a_thousand, NULL);
+    ranks_run(2, crowd_the_root, NULL);
 }
 
 /* ---- Meetings that fail ---- */
@@ -390,7 +383,7 @@ TEST_EACH(damaged_modex_entries_are_not_taken, defects) {
 
 static void exceed_the_limit(int rank, void *arg) {
     (void)arg;
-    enum { SIZE = 40 };
+    enum { SIZE = JOB_DIRECT_MAX };
     if (rank == 0) {
         limit_descriptors(CM_DESCRIPTORS + 8);
         meeting_seat(0, SIZE);
@@ -402,7 +395,7 @@ static void exceed_the_limit(int rank, void *arg) {
     send_request(first, 1, SIZE, NEVER);
     for (int member = 2; !await_fd(first->socket, POLLIN, 0); member++)
         send_request(authenticate(), member, SIZE, NEVER);
-    assert_told(first, WEFT_ERR_SYSTEM, "a descriptor for each of 39 ranks");
+    assert_told(first, WEFT_ERR_SYSTEM, "rank 0 has no descriptor left");
 }
 
 TEST(more_ranks_than_descriptors_is_explained) {
