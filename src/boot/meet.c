@@ -37,10 +37,8 @@ static weft_status meeting_run(struct meeting *meeting) {
     meeting->wake_fd = fd_end(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     if (meeting->wake_fd < 0)
         return error_errno("cannot make a descriptor to meet the other ranks (see ulimit -n)");
-    struct cm_worker_args args = {.doorbell_fd = -1,
-                                  .attention = &meeting->attention,
-                                  .wake_fd = meeting->wake_fd,
-                                  .bootstrap = true};
+    struct cm_worker_args args = {
+        .attention = &meeting->attention, .wake_fd = meeting->wake_fd, .bootstrap = true};
     weft_address unused;
     weft_status status =
         cm_worker_open(meeting->job->context->cm, &args, &meeting->cm_worker, &unused);

@@ -88,9 +88,16 @@ static void enqueue(struct acceptor *acceptor, struct accept_queue *accept_queue
     acceptor->accept_queue = accept_queue;
 }
 
+static struct cm_worker *find_target(const struct acceptor *acceptor) {
+    const struct cm *cm = acceptor->listen_socket->cm;
+    struct address_parts parts = cm->self;
+    parts.serial = acceptor->target & ADDRESS_SERIAL_MAX;
+    weft_address address = address_pack(&parts);
+    return map_get(&cm->cm_workers, address_identity(&address));
+}
+
 static struct cm_worker *open_target(const struct acceptor *acceptor) {
-    struct cm_worker *cm_worker =
-        map_get(&acceptor->listen_socket->cm->cm_workers, acceptor->target);
+    struct cm_worker *cm_worker = find_target(acceptor);
     return cm_worker && !cm_worker->stopped ? cm_worker : NULL;
 }
 
@@ -101,7 +108,6 @@ bool acceptor_admit(struct acceptor *acceptor, struct cm_worker *cm_worker,
     cm_worker_offer_credit(cm_worker, handshake);
     int socket =
         cm_worker_admit(cm_worker, &(struct admission){.handshake = handshake,
-                                                       .pair_fd = &handshake->fds[1],
                                                        .peer = &acceptor->conn_req,
                                                        .ip = &acceptor->from,
                                                        .main = acceptor->main,
@@ -117,7 +123,8 @@ bool acceptor_admit(struct acceptor *acceptor, struct cm_worker *cm_worker,
     handshake->socket = socket;
     if (!handshake_send_sealed(handshake, conn_rep, NULL, 0))
         shutdown(socket, SHUT_RDWR);
-    handshake->socket = -1;
+    if (!handshake->local)
+        handshake->socket = -1;
     drop(acceptor);
     return true;
 }
@@ -284,7 +291,7 @@ static void on_conn_req(struct acceptor *acceptor) {
         serve_fetch(acceptor);
     } else if (acceptor->kind == CONN_RAIL) {
         decide_rail(acceptor);
-    } else if (handshake->local && (handshake->fds[0] < 0 || handshake->fds[1] < 0)) {
+    } else if (handshake->local && handshake->fds[0] < 0) {
         if (handshake->fds_lost)
             cm_short_of(acceptor->listen_socket->cm, EMFILE);
         refuse(acceptor, ANSWER_NO_SHM);
@@ -328,7 +335,10 @@ static void refuse_credential(struct acceptor *acceptor) {
         report_refusal(acceptor, WEFT_ERR_DENIED, "the key is wrong");
         refuse(acceptor, open ? ANSWER_KEYLESS : ANSWER_DENIED);
     } else {
-        bool here = map_get(&acceptor->listen_socket->cm->cm_workers, acceptor->target);
+        uint64_t host = acceptor->listen_socket->cm->self.host;
+        bool here =
+            find_target(acceptor) &&
+            acceptor->target == handshake_target(host, acceptor->target & ADDRESS_SERIAL_MAX);
         log_line(LOG_INFO, "refused a connection that does not know the address's secret");
         refuse(acceptor, here ? ANSWER_DENIED : ANSWER_ELSEWHERE);
     }
@@ -342,9 +352,9 @@ static void send_auth_rep(struct acceptor *acceptor, const struct cm_worker *cm_
         auth_rep.address =
             address_pack(&(struct address_parts){.host = cm->self.host, .port = cm->self.port});
     }
-    /* The doorbell goes now, so that a peer that cannot take it falls back before we count on it.
+    /* The segment goes now, so that a peer that cannot take it falls back before we count on it.
      * A local AUTH_REQ never crosses a network, so it is no replay. */
-    if (!handshake_send_sealed(&acceptor->handshake, &auth_rep, &cm_worker->args.doorbell_fd,
+    if (!handshake_send_sealed(&acceptor->handshake, &auth_rep, &cm_worker->args.local.segment_fd,
                                acceptor->kind == CONN_LOCAL))
         refuse(acceptor, acceptor->handshake.local ? ANSWER_NO_SHM : ANSWER_BUSY);
     else if (acceptor->kind != CONN_KEYLESS)

@@ -2,11 +2,18 @@
  * in bits 2 to 5, and that of IPv6 addresses, which follow them, in bits 6 and 7. */
 #include "cm/address.h"
 
+#include <sodium.h>
+
 #include "base/cursor.h"
 #include "base/error.h"
 #include "base/settings.h"
 
-enum { SHAPE_AT = 2, HOST_AT = 3, HOST_SIZE = 3, IPS_AT = 32, IPS_ROOM = 32 };
+enum { SHAPE_AT = 2, SERIAL_SIZE = ADDRESS_SERIAL_BITS / 8, HOST_AT = 8, SECRET_AT = 16 };
+/* The last bytes of the room for IP addresses, if they are free, say where the worker's segment is.
+ */
+enum { IPS_ROOM = 32, PLACE_SIZE = 4, PID_BITS = 22, FD_BITS = 8 * PLACE_SIZE - PID_BITS };
+
+_Static_assert(crypto_shorthash_KEYBYTES == ADDRESS_SECRET, "the secret is the identity's key");
 
 static size_t count_v4(unsigned shape) {
     return shape >> 2 & 15;
@@ -38,22 +45,32 @@ weft_status address_check(const void *bytes, size_t size) {
     return WEFT_OK;
 }
 
+static uint64_t field(const weft_address *address, size_t at, size_t size) {
+    struct cursor in = cursor_over((uint8_t *)address->bytes + at, size);
+    return cursor_get(&in, size);
+}
+
+uint64_t address_identity(const weft_address *address) {
+    uint64_t identity;
+    if (!field(address, ADDRESS_SERIAL_AT, SERIAL_SIZE))
+        return field(address, SECRET_AT, sizeof identity);
+    crypto_shorthash((uint8_t *)&identity, address->bytes + ADDRESS_SERIAL_AT, SERIAL_SIZE,
+                     address->bytes + SECRET_AT);
+    return identity;
+}
+
 uint64_t address_host(const weft_address *address) {
-    struct cursor host = cursor_over(address->bytes + HOST_AT, HOST_SIZE);
-    struct cursor ips = cursor_over(address->bytes + IPS_AT, IPS_ROOM);
-    /* Three bytes alone would collide among a few thousand hosts. */
-    uint64_t hash = hash_u64(cursor_get(&host, HOST_SIZE));
-    while (ips.left)
-        hash = hash_u64(hash ^ cursor_get(&ips, 8));
-    return hash;
+    return field(address, HOST_AT, 8);
 }
 
 uint64_t address_transports(const weft_address *address) {
     return address->bytes[SHAPE_AT] & (TRANSPORT_SHM | TRANSPORT_TCP);
 }
 
-weft_address address_simulated(uint64_t identity, uint32_t host) {
-    return address_pack(&(struct address_parts){.identity = identity, .host = host});
+weft_address address_simulated(uint64_t identity, uint64_t host) {
+    struct address_parts parts = {.host = host};
+    memcpy(parts.secret, &identity, sizeof identity);
+    return address_pack(&parts);
 }
 
 bool address_add_ip(struct address_parts *parts, const union ip *ip) {
@@ -82,23 +99,30 @@ static unsigned pack_family(struct cursor *out, const struct address_parts *part
 
 weft_address address_pack(const struct address_parts *parts) {
     weft_address address = {{ADDRESS_MAGIC, ADDRESS_VERSION}};
-    struct cursor out = cursor_over(address.bytes + HOST_AT, sizeof address - HOST_AT);
-    cursor_put(&out, parts->host, HOST_SIZE);
+    struct cursor out =
+        cursor_over(address.bytes + ADDRESS_SERIAL_AT, sizeof address - ADDRESS_SERIAL_AT);
+    cursor_put(&out, parts->serial, SERIAL_SIZE);
     cursor_put(&out, parts->port, 2);
-    cursor_put(&out, parts->identity, 8);
+    cursor_put(&out, parts->host, 8);
     cursor_write(&out, parts->secret, ADDRESS_SECRET);
     unsigned v4 = pack_family(&out, parts, AF_INET);
     unsigned v6 = pack_family(&out, parts, AF_INET6);
     address.bytes[SHAPE_AT] = (uint8_t)(parts->transports | v4 << 2 | v6 << 6);
+    if (out.left >= PLACE_SIZE && parts->pid < 1 << PID_BITS && parts->segment_fd < 1 << FD_BITS) {
+        cursor_skip(&out, out.left - PLACE_SIZE);
+        cursor_put(&out, (uint64_t)parts->segment_fd << PID_BITS | (uint64_t)parts->pid,
+                   PLACE_SIZE);
+    }
     return address;
 }
 
 struct address_parts address_unpack(const weft_address *address) {
     struct address_parts parts = {.transports = address_transports(address)};
-    struct cursor in = cursor_over(address->bytes + HOST_AT, sizeof *address - HOST_AT);
-    parts.host = (uint32_t)cursor_get(&in, HOST_SIZE);
+    struct cursor in =
+        cursor_over(address->bytes + ADDRESS_SERIAL_AT, sizeof *address - ADDRESS_SERIAL_AT);
+    parts.serial = (uint32_t)cursor_get(&in, SERIAL_SIZE);
     parts.port = (uint16_t)cursor_get(&in, 2);
-    parts.identity = cursor_get(&in, 8);
+    parts.host = cursor_get(&in, 8);
     cursor_read(&in, parts.secret, ADDRESS_SECRET);
     size_t v4 = count_v4(address->bytes[SHAPE_AT]);
     size_t v6 = count_v6(address->bytes[SHAPE_AT]);
@@ -110,5 +134,16 @@ struct address_parts address_unpack(const weft_address *address) {
         if (i < v6)
             parts.ips[parts.ip_count++] = ip_from_bytes(AF_INET6, v6_bytes + 16 * i, parts.port);
     }
+    if (!in.bad && in.left >= PLACE_SIZE) {
+        uint64_t place = field(address, sizeof *address - PLACE_SIZE, PLACE_SIZE);
+        parts.pid = (pid_t)(place % (1 << PID_BITS));
+        parts.segment_fd = (int)(place >> PID_BITS);
+    }
     return parts;
+}
+
+weft_address address_without_place(const weft_address *address) {
+    struct address_parts parts = address_unpack(address);
+    parts.pid = parts.segment_fd = 0;
+    return address_pack(&parts);
 }

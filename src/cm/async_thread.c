@@ -62,30 +62,41 @@ static void on_poke(struct watch *watch) {
     loop->poked(loop);
 }
 
-/* The word becomes a robust futex that the thread holds, once both exist. */
-static void hold_exit_word(struct loop *loop) {
-    if (!loop->exit_word || !loop->thread_id)
-        return;
-    *loop->exit_word = (uint32_t)loop->thread_id;
-    loop->robust.futex_offset = (long)((uintptr_t)loop->exit_word - (uintptr_t)&loop->robust_entry);
-    loop->robust_entry.next = &loop->robust.list;
-    loop->robust.list.next = &loop->robust_entry;
+/* ---- Exit marks: robust futexes that the thread holds ---- */
+
+static struct robust_list *robust_entry(struct loop *loop, struct list *node) {
+    return node == &loop->exit_holds ? &loop->robust.list
+                                     : &CONTAINER_OF(node, struct exit_hold, node)->mark->entry;
 }
 
-void loop_mark_on_exit(struct loop *loop, _Atomic uint32_t *word) {
-    loop->exit_word = word;
-    hold_exit_word(loop);
+/* The kernel may walk the list at any moment, so an entry is whole before it is linked. */
+void loop_mark_on_exit(struct loop *loop, struct exit_hold *hold, struct exit_mark *mark) {
+    hold->mark = mark;
+    mark->entry.next = &loop->robust.list;
+    mark->word = (uint32_t)loop->thread_id;
+    robust_entry(loop, loop->exit_holds.prev)->next = &mark->entry;
+    list_append(&loop->exit_holds, &hold->node);
 }
+
+void loop_unmark(struct loop *loop, struct exit_hold *hold) {
+    robust_entry(loop, hold->node.prev)->next = robust_entry(loop, hold->node.next);
+    list_remove(&hold->node);
+}
+
+/* This replaces the C library's list, which is empty: the thread takes no robust mutex. */
+static void hold_exit_marks(struct loop *loop) {
+    if (syscall(SYS_set_robust_list, &loop->robust, sizeof loop->robust) == 0)
+        loop->thread_id = (pid_t)syscall(SYS_gettid);
+}
+
+/* ---- The thread ---- */
 
 static void *run(void *argument) {
     struct loop *loop = argument;
+    hold_exit_marks(loop);
+    sem_post(&loop->started);
     ask_for_short_slice();
     loop_lock(loop);
-    /* This replaces the C library's list, which is empty: the thread takes no robust mutex. */
-    loop->robust.list.next = &loop->robust.list;
-    (void)syscall(SYS_set_robust_list, &loop->robust, sizeof loop->robust);
-    loop->thread_id = (pid_t)syscall(SYS_gettid);
-    hold_exit_word(loop);
     while (loop->running) {
         struct epoll_event event;
         uint64_t stops = loop->stops;
@@ -106,6 +117,10 @@ static void *run(void *argument) {
 
 weft_status loop_open(struct loop *loop, void (*poked)(struct loop *loop)) {
     *loop = (struct loop){.lock = PTHREAD_MUTEX_INITIALIZER, .alarm = NEVER, .poked = poked};
+    loop->robust.list.next = &loop->robust.list;
+    loop->robust.futex_offset = offsetof(struct exit_mark, word);
+    list_init(&loop->exit_holds);
+    sem_init(&loop->started, 0, 0);
     fd_begin();
     loop->epoll_fd = fd_end(epoll_create1(EPOLL_CLOEXEC));
     fd_begin();
@@ -118,8 +133,12 @@ weft_status loop_open(struct loop *loop, void (*poked)(struct loop *loop)) {
         return error_errno("cannot make the async thread's descriptors (see ulimit -n)");
     loop->running = true;
     int error = thread_start(&loop->thread, "weft-service", run, loop);
-    if (!error)
+    if (!error) {
+        /* Peers need nothing of the thread to connect, so its marks must work from the start. */
+        while (sem_wait(&loop->started) != 0)
+            continue;
         return WEFT_OK;
+    }
     loop->running = false;
     errno = error;
     return error_errno("cannot start the async thread (see ulimit -u)");
@@ -141,6 +160,7 @@ void loop_close(struct loop *loop) {
     fd_close(&loop->epoll_fd);
     fd_close(&loop->timer_fd);
     fd_close(&loop->poke_fd);
+    sem_destroy(&loop->started);
     pthread_mutex_destroy(&loop->lock);
 }
 

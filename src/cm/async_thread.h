@@ -5,10 +5,13 @@
 
 #include <linux/futex.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <stdatomic.h>
 #include <weft/core.h>
 
+#include "base/list.h"
 #include "base/timer.h"
+#include "cm/cm.h"
 
 /* All zeros is a stopped watch. */
 struct watch {
@@ -16,9 +19,16 @@ struct watch {
     int fd;
 };
 
+/* The loop's note of an exit_mark, whose own link lies in memory that peers can write. */
+struct exit_hold {
+    struct list node;
+    struct exit_mark *mark;
+};
+
 struct loop {
     pthread_mutex_t lock;
     pthread_t thread;
+    sem_t started;
     bool running;
     int epoll_fd, timer_fd, poke_fd;
     struct watch timer_watch, poke_watch;
@@ -28,9 +38,8 @@ struct loop {
     void (*poked)(struct loop *loop);
     /* For loop_mark_on_exit(). */
     struct robust_list_head robust;
-    struct robust_list robust_entry;
-    _Atomic uint32_t *exit_word;
-    pid_t thread_id; /* 0 until the thread runs */
+    struct list exit_holds;
+    pid_t thread_id; /* 0 where the kernel has no robust futexes */
 };
 
 /* After an error too, end with loop_close(). */
@@ -40,9 +49,10 @@ void loop_halt(struct loop *loop);
 void loop_close(struct loop *loop);
 void loop_lock(struct loop *loop);
 void loop_unlock(struct loop *loop);
-/* Has the kernel set FUTEX_OWNER_DIED in the word when the thread ends, as it does before its
- * process can be reaped. Once for a loop; the word outlasts the thread. */
-void loop_mark_on_exit(struct loop *loop, _Atomic uint32_t *word);
+/* Has the kernel set FUTEX_OWNER_DIED in the mark's word when the thread ends, as it does before
+ * its process can be reaped. The hold and the mark last until then, or until loop_unmark(). */
+void loop_mark_on_exit(struct loop *loop, struct exit_hold *hold, struct exit_mark *mark);
+void loop_unmark(struct loop *loop, struct exit_hold *hold);
 /* Has `poked` run soon. It needs no lock. */
 void loop_poke(struct loop *loop);
 

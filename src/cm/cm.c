@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/fd.h"
 #include "base/log.h"
+#include "base/process.h"
 #include "cm/accept.h"
 #include "mem/segment.h"
 
@@ -94,6 +95,8 @@ static weft_status set_up(struct cm *cm) {
     if (status != WEFT_OK)
         return status;
     cm->self.host = cm->machine.host;
+    cm->self.serial = randombytes_uniform(ADDRESS_SERIAL_MAX);
+    cm->pid_namespace = process_pid_namespace();
     randombytes_buf(cm->self.secret, ADDRESS_SECRET);
     secret_to_key(cm->self.secret, cm->key);
     listen_socket_keep_spare(cm);
@@ -117,6 +120,7 @@ weft_status cm_open(const struct settings *settings, struct cm **opened) {
     cm->local_socket.socket = cm->tcp_socket.socket = -1;
     clock_condition_init(&cm->changed);
     accept_queues_init(cm);
+    list_init(&cm->local_peers);
     weft_status status = loop_open(&cm->loop, cm_workers_poked);
     if (status == WEFT_OK) {
         loop_lock(&cm->loop);
@@ -168,6 +172,12 @@ const struct transport_context *cm_transports(const struct cm *cm) {
     return cm->transports;
 }
 
+static void publish(const struct cm *cm, uint64_t token, int fd) {
+    for (size_t i = 0; i < cm->cm_workers.capacity; i++)
+        if (cm->cm_workers.slots[i].value)
+            local_publish(cm->cm_workers.slots[i].value, token, fd);
+}
+
 weft_status cm_offer(struct cm *cm, uint64_t token, int fd) {
     int *offer = malloc(sizeof *offer);
     if (!offer)
@@ -176,6 +186,7 @@ weft_status cm_offer(struct cm *cm, uint64_t token, int fd) {
     loop_lock(&cm->loop);
     free(map_remove(&cm->offers, token));
     bool added = map_put(&cm->offers, token, offer);
+    publish(cm, token, added ? fd : -1);
     loop_unlock(&cm->loop);
     if (added)
         return WEFT_OK;
@@ -186,12 +197,13 @@ weft_status cm_offer(struct cm *cm, uint64_t token, int fd) {
 void cm_withdraw(struct cm *cm, uint64_t token) {
     loop_lock(&cm->loop);
     free(map_remove(&cm->offers, token));
+    publish(cm, token, -1);
     loop_unlock(&cm->loop);
 }
 
-void cm_mark_on_exit(struct cm *cm, _Atomic uint32_t *word) {
+void cm_mark_on_exit(struct cm *cm, struct exit_mark *mark) {
     loop_lock(&cm->loop);
-    loop_mark_on_exit(&cm->loop, word);
+    loop_mark_on_exit(&cm->loop, &cm->exit_hold, mark);
     loop_unlock(&cm->loop);
 }
 

@@ -3,6 +3,7 @@
  * worker hears from it through a queue of events. Any thread may call these functions. */
 #pragma once
 
+#include <linux/futex.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <sys/types.h>
@@ -15,13 +16,15 @@
 struct cm;
 struct cm_worker;
 struct conn_info;
+struct local_header;
 struct transport_context;
 
-/* An authenticated socket. The CM owns it and its descriptors until cm_worker_hang_up(). */
+/* An authenticated TCP socket, or a local peer's segment. The CM owns it until cm_worker_hang_up().
+ */
 struct connection {
     uint64_t identity;
     int socket;     /* nonblocking; no byte beyond the handshake has been read from it */
-    bool local;     /* a Unix socket that goes with shared memory; otherwise TCP */
+    bool local;     /* it has a segment in place of a socket: see local.h */
     bool active;    /* this side connected, and the other accepted */
     bool trusted;   /* the peer knew the address's secret or the job's key */
     bool same_host; /* the same running kernel, whatever the transport and the namespaces */
@@ -39,18 +42,18 @@ struct connection {
      * at the active end, the interface that it leaves by. */
     struct connection *main;
     const char *interface;
-    /* Of local connections. The worker may fd_close() the two segments once it has mapped them. */
-    int pair_fd;     /* a fresh segment of `pair_size` bytes, the same at both ends */
-    int doorbell_fd; /* the peer's */
-    pid_t pid;       /* from the kernel; 0 if the peer is outside our PID namespace */
-    int pidfd;       /* or -1 */
-    void *link;      /* the worker's */
+    /* Of local connections. */
+    struct local_header *segment; /* the peer's; NULL only after local_attach() */
+    uint64_t segment_size;
+    pid_t pid;         /* 0 if the peer is outside our PID namespace */
+    _Atomic bool gone; /* it touches our segment no more; EVENT_GONE tells of the change */
+    void *link;        /* the worker's */
 };
 
 enum event_kind {
     EVENT_CONNECTED,   /* connection: active or passive; one for an identity until hung up */
     EVENT_UNREACHABLE, /* identity, status, why: a connect failed, and there is no connection */
-    EVENT_GONE,        /* connection: a local peer hung up or died */
+    EVENT_GONE,        /* connection: a local peer has closed its worker or died */
     EVENT_FETCHED,     /* id; fd, or status and why */
     EVENT_DEBUG_QUERY, /* fd: see debug_socket.h */
     EVENT_CONN_REQ,    /* id, info: see listener.h */
@@ -73,9 +76,21 @@ struct event {
     const char *why; /* a cause, to follow "cannot reach rank 2: " */
 };
 
+/* What local peers reach a worker by. All zeros if shared memory cannot be used. */
+struct local_endpoint {
+    struct local_header *header; /* the start of its segment */
+    uint64_t size;
+    int segment_fd, doorbell;
+};
+
+/* A robust futex in shared memory. */
+struct exit_mark {
+    struct robust_list entry;
+    _Atomic uint32_t word; /* the kernel sets FUTEX_OWNER_DIED here */
+};
+
 struct cm_worker_args {
-    int doorbell_fd; /* given to each local peer; -1 if shared memory cannot be used */
-    uint64_t pair_size;
+    struct local_endpoint local;
     /* After it queues an event, the CM sets `*attention` and adds to the eventfd. */
     _Atomic bool *attention;
     int wake_fd;
@@ -98,9 +113,9 @@ const struct transport_context *cm_transports(const struct cm *cm);
  * withdrawn. The descriptor stays the caller's. */
 weft_status cm_offer(struct cm *cm, uint64_t token, int fd);
 void cm_withdraw(struct cm *cm, uint64_t token);
-/* Has the kernel set FUTEX_OWNER_DIED in the word as the process ends or the CM closes. Once
- * for a CM; the word outlasts it. */
-void cm_mark_on_exit(struct cm *cm, _Atomic uint32_t *word);
+/* Has the kernel set the mark as the process ends or the CM closes. Once for a CM; the mark
+ * outlasts it. */
+void cm_mark_on_exit(struct cm *cm, struct exit_mark *mark);
 
 weft_status cm_worker_open(struct cm *cm, const struct cm_worker_args *args,
                            struct cm_worker **opened, weft_address *address);
@@ -114,14 +129,15 @@ weft_status cm_worker_connect(struct cm_worker *cm_worker, const weft_address *a
 /* Connects to the peer of a TCP connection by each further interface that leads there. A rail that
  * works gives an EVENT_CONNECTED at both ends, and one that does not gives nothing. */
 void cm_worker_seek_rails(struct cm_worker *cm_worker, struct connection *connection);
-/* Asks a local peer's async thread for what it offers under `token`. Ends in EVENT_FETCHED with
+/* Gets what a local peer offers under `token`, without its worker. Ends in EVENT_FETCHED with
  * this `id`; the status is WEFT_ERR_DENIED if there is no such token. */
 weft_status cm_worker_fetch(struct cm_worker *cm_worker, uint64_t identity, uint64_t token,
                             uint64_t id);
 /* The oldest event, or NULL. */
 struct event *cm_worker_next_event(struct cm_worker *cm_worker);
 void event_free(struct event *event);
-/* Frees the identity for a new connection, and drops queued events about this one. */
+/* Frees the identity for a new connection, and drops queued events about this one. A local one may
+ * still have its EVENT_GONE later. */
 void cm_worker_forget(struct cm_worker *cm_worker, struct connection *connection);
 /* Forgets it, if that is still to do, closes its descriptors and frees it. Async progress may call
  * this. */

@@ -8,19 +8,12 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "base/error.h"
 #include "base/fd.h"
+#include "mem/segment.h"
 #include "topology/topology.h"
-
-#ifndef SO_PEERPIDFD
-#define SO_PEERPIDFD 77 /* since Linux 6.5 */
-#endif
-#ifndef SYS_pidfd_open
-#define SYS_pidfd_open 434 /* since Linux 5.3, on every architecture */
-#endif
 
 #define CONN_REP_WAIT SECOND
 
@@ -30,28 +23,8 @@ struct queued_event {
     _Alignas(8) char room[];
 };
 
-struct held_connection {
-    struct connection connection;
-    struct cm_worker *cm_worker;
-    struct list node;
-    weft_address address; /* the peer's */
-    union ip ip;
-    uint64_t session; /* of the handshake's hash, so the same at both ends */
-    uint64_t since;
-    struct noise_ciphers ciphers;
-    struct watch socket_watch, process_watch;
-    struct watch input_watch;
-    struct list pending;
-    struct event *connected; /* of one in wireup, until it is posted */
-    struct event *gone;      /* of a local one, until it is posted */
-};
-
 static struct queued_event *queued_of(struct event *event) {
     return CONTAINER_OF(event, struct queued_event, event);
-}
-
-static struct held_connection *held_of(struct connection *connection) {
-    return CONTAINER_OF(connection, struct held_connection, connection);
 }
 
 struct event *event_new(enum event_kind kind, size_t room) {
@@ -98,56 +71,6 @@ struct event *cm_worker_next_event(struct cm_worker *cm_worker) {
 }
 
 /* ---- Connections ---- */
-
-static void stop_watching(struct held_connection *held) {
-    loop_unwatch(&held->cm_worker->cm->loop, &held->socket_watch);
-    loop_unwatch(&held->cm_worker->cm->loop, &held->process_watch);
-}
-
-static void report_gone(struct held_connection *held) {
-    stop_watching(held);
-    held->gone->connection = &held->connection;
-    held->gone->identity = held->connection.identity;
-    cm_worker_post(held->cm_worker, held->gone);
-    held->gone = NULL;
-}
-
-static void on_hang_up(struct watch *watch) {
-    report_gone(CONTAINER_OF(watch, struct held_connection, socket_watch));
-}
-
-static void on_exit_of_peer(struct watch *watch) {
-    report_gone(CONTAINER_OF(watch, struct held_connection, process_watch));
-}
-
-static int open_pidfd(int socket, pid_t pid) {
-    int pidfd = -1;
-    socklen_t size = sizeof pidfd;
-    fd_begin();
-    if (getsockopt(socket, SOL_SOCKET, SO_PEERPIDFD, &pidfd, &size) != 0)
-        pidfd = pid && errno == ENOPROTOOPT ? (int)syscall(SYS_pidfd_open, pid, 0) : -1;
-    return fd_end(pidfd);
-}
-
-static bool watch_local_peer(struct held_connection *held, int socket) {
-    struct loop *loop = &held->cm_worker->cm->loop;
-    struct connection *connection = &held->connection;
-    held->gone = event_new(EVENT_GONE, 0);
-    if (!held->gone || !loop_watch(loop, &held->socket_watch, socket, EPOLLRDHUP, on_hang_up))
-        return false;
-    struct ucred peer = {0};
-    socklen_t size = sizeof peer;
-    (void)getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size);
-    connection->pid = peer.pid;
-    if (peer.pid)
-        (void)snprintf(connection->where, WHERE_MAX, "pid %d", peer.pid);
-    else
-        (void)snprintf(connection->where, WHERE_MAX, "a process in another PID namespace");
-    /* A child made by a bare clone() keeps the socket open, and then only this shows the death. */
-    connection->pidfd = open_pidfd(socket, peer.pid);
-    return connection->pidfd < 0 ||
-           loop_watch(loop, &held->process_watch, connection->pidfd, EPOLLIN, on_exit_of_peer);
-}
 
 static void mark_pending(struct held_connection *held) {
     list_append(&held->cm_worker->pending, &held->pending);
@@ -205,25 +128,19 @@ void cm_worker_announce(struct cm_worker *cm_worker, struct connection *connecti
 
 static void release(struct held_connection *held) {
     clear_pending(held);
+    local_unwatch(held);
     event_free(held->connected);
+    event_free(held->local.gone);
     list_remove(&held->node);
     fd_close(&held->connection.socket);
-    fd_close(&held->connection.pair_fd);
-    fd_close(&held->connection.doorbell_fd);
-    fd_close(&held->connection.pidfd);
+    segment_unmap(held->connection.segment, held->connection.segment_size);
     notes_free(&held->connection.notes);
-    event_free(held->gone);
     sodium_memzero(&held->ciphers, sizeof held->ciphers);
     free(held);
 }
 
 static void forget(struct held_connection *held) {
     struct cm_worker *cm_worker = held->cm_worker;
-    stop_watching(held);
-    if (map_get(&cm_worker->connected, held->connection.identity) != held)
-        return;
-    map_remove(&cm_worker->connected, held->connection.identity);
-    connectors_abandon_rails(cm_worker, &held->connection);
     LIST_EACH (node, &cm_worker->events) {
         struct event *event = &CONTAINER_OF(node, struct queued_event, node)->event;
         bool of_rail = event->connection && event->connection->main == &held->connection;
@@ -234,6 +151,12 @@ static void forget(struct held_connection *held) {
             event_free(event);
         }
     }
+    if (map_get(&cm_worker->connected, held->connection.identity) != held)
+        return;
+    map_remove(&cm_worker->connected, held->connection.identity);
+    connectors_abandon_rails(cm_worker, &held->connection);
+    if (held->attach_next)
+        (void)connector_start(cm_worker, CONN_LOCAL, &held->address, 0, 0);
 }
 
 static void hang_up(struct held_connection *held) {
@@ -241,10 +164,76 @@ static void hang_up(struct held_connection *held) {
     release(held);
 }
 
-static int take_fd(int *fd) {
-    int taken = *fd;
-    *fd = -1;
-    return taken;
+/* NULL without memory. */
+static struct held_connection *held_new(struct cm_worker *cm_worker, const weft_address *address,
+                                        bool local) {
+    struct held_connection *held = calloc(1, sizeof *held);
+    if (!held)
+        return NULL;
+    held->connection = (struct connection){.identity = address_identity(address),
+                                           .socket = -1,
+                                           .local = local,
+                                           .trusted = local,
+                                           .same_host = local};
+    held->cm_worker = cm_worker;
+    held->address = *address;
+    held->since = clock_now();
+    list_init(&held->pending);
+    list_init(&held->local.node);
+    list_append(&cm_worker->connections, &held->node);
+    return held;
+}
+
+/* Once its segment and PID are settled. `socket` is its handshake's, or -1. False without memory.
+ */
+static bool establish_local(struct held_connection *held, int socket) {
+    struct connection *connection = &held->connection;
+    if (connection->pid)
+        (void)snprintf(connection->where, WHERE_MAX, "pid %d", connection->pid);
+    else
+        (void)snprintf(connection->where, WHERE_MAX, "a process %s",
+                       connection->segment ? "in another PID namespace" : "of this host");
+    if (connection->segment)
+        connection->cpus = connection->segment->cpus;
+    transport_context_choose(held->cm_worker->cm->transports, 0, connection);
+    return (!connection->segment || local_watch(held, socket)) &&
+           map_put(&held->cm_worker->connected, connection->identity, held);
+}
+
+/* A local connection with no handshake, or NULL. It has no event yet. */
+static struct held_connection *connect_directly(struct cm_worker *cm_worker,
+                                                const weft_address *address) {
+    struct held_connection *held = held_new(cm_worker, address, true);
+    if (!held ||
+        (local_map_directly(cm_worker, address, &held->connection) && establish_local(held, -1)))
+        return held;
+    release(held);
+    return NULL;
+}
+
+static void post_connected(struct held_connection *held, struct event *event) {
+    event->connection = &held->connection;
+    event->identity = held->connection.identity;
+    if (held->connection.wireup) {
+        held->connected = event;
+        mark_pending(held);
+    } else {
+        cm_worker_post(held->cm_worker, event);
+    }
+}
+
+bool cm_worker_admit_unmapped(struct cm_worker *cm_worker, const weft_address *address, bool gone) {
+    struct held_connection *held = held_new(cm_worker, address, true);
+    struct event *event = held ? event_new(EVENT_CONNECTED, 0) : NULL;
+    if (event && establish_local(held, -1)) {
+        held->connection.gone = gone;
+        post_connected(held, event);
+        return true;
+    }
+    event_free(event);
+    if (held)
+        release(held);
+    return false;
 }
 
 static const char *why_no_shm(const struct cm_worker *cm_worker,
@@ -263,68 +252,58 @@ static const char *why_no_shm(const struct cm_worker *cm_worker,
     return "one side could not make or pass a segment; check ulimit -n";
 }
 
-int cm_worker_admit(struct cm_worker *cm_worker, const struct admission *admission) {
+static bool admit_local(struct held_connection *held, const struct handshake *handshake) {
+    struct ucred peer = {0};
+    (void)getsockopt(handshake->socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
+    held->connection.pid = peer.pid;
+    return local_map(held->cm_worker, handshake->fds[0], &held->connection) == WEFT_OK &&
+           establish_local(held, handshake->socket);
+}
+
+static bool admit_tcp(struct held_connection *held, const struct admission *admission) {
+    struct cm_worker *cm_worker = held->cm_worker;
+    struct connection *connection = &held->connection;
     struct handshake *handshake = admission->handshake;
     const struct conn_message *peer = admission->peer;
-    struct held_connection *held = calloc(1, sizeof *held);
-    if (!held)
-        return -1;
-    struct connection *connection = &held->connection;
-    *connection = (struct connection){
-        .identity = address_identity(&peer->address),
-        .local = handshake->local,
-        .active = admission->active,
-        .trusted = admission->trusted,
-        .same_host = handshake->local || (peer->boot && peer->boot == cm_worker->cm->machine.boot),
-        .ticket_given = handshake->credit_ticket,
-        .ticket_taken = peer->credit_ticket,
-        .cpus = peer->cpus,
-        .main = admission->main,
-        .interface = admission->interface,
-        .socket = -1,
-        .pair_fd = -1,
-        .doorbell_fd = -1,
-        .pidfd = -1,
-    };
-    held->cm_worker = cm_worker;
-    list_init(&held->pending);
-    held->address = peer->address;
+    if (!admission->main && !map_put(&cm_worker->connected, connection->identity, held))
+        return false;
+    connection->trusted = admission->trusted;
+    connection->same_host = peer->boot && peer->boot == cm_worker->cm->machine.boot;
+    connection->ticket_given = handshake->credit_ticket;
+    connection->ticket_taken = peer->credit_ticket;
+    connection->cpus = peer->cpus;
+    connection->main = admission->main;
+    connection->interface = admission->interface;
     held->ip = *admission->ip;
     memcpy(&held->session, handshake->noise.hash, sizeof held->session);
-    held->since = clock_now();
-    list_append(&cm_worker->connections, &held->node);
-    struct event *event = event_new(EVENT_CONNECTED, 0);
-    if (!event || (handshake->local && !watch_local_peer(held, handshake->socket)) ||
-        (!admission->main && !map_put(&cm_worker->connected, connection->identity, held))) {
-        event_free(event);
-        hang_up(held);
-        return -1;
-    }
-    if (handshake->local) {
-        connection->doorbell_fd = take_fd(&handshake->fds[0]);
-        connection->pair_fd = take_fd(admission->pair_fd);
-    } else {
-        ip_text(admission->ip, connection->where);
-        notes_skip(&connection->notes, "shm", "%s",
-                   why_no_shm(cm_worker, connection, &peer->address));
-    }
+    ip_text(admission->ip, connection->where);
+    notes_skip(&connection->notes, "shm", "%s", why_no_shm(cm_worker, connection, &peer->address));
     transport_context_choose(cm_worker->cm->transports, peer->transports, connection);
-    if (handshake->encrypted && !handshake->local) {
+    if (handshake->encrypted) {
         held->ciphers = noise_ciphers(&handshake->noise, peer->has_aes && noise_has_aes());
         connection->ciphers = &held->ciphers;
     }
     connection->socket = handshake_take_socket(handshake);
-    event->connection = connection;
-    event->identity = connection->identity;
+    return true;
+}
+
+int cm_worker_admit(struct cm_worker *cm_worker, const struct admission *admission) {
+    const struct handshake *handshake = admission->handshake;
+    int socket = handshake->socket;
+    struct held_connection *held = held_new(cm_worker, &admission->peer->address, handshake->local);
+    if (!held)
+        return -1;
+    held->connection.active = admission->active;
+    struct event *event = event_new(EVENT_CONNECTED, 0);
+    if (!event || !(handshake->local ? admit_local(held, handshake) : admit_tcp(held, admission))) {
+        event_free(event);
+        release(held);
+        return -1;
+    }
     if (admission->prelude)
         cm_worker_post(cm_worker, admission->prelude);
-    if (connection->wireup) {
-        held->connected = event;
-        mark_pending(held);
-    } else {
-        cm_worker_post(cm_worker, event);
-    }
-    return connection->socket;
+    post_connected(held, event);
+    return socket;
 }
 
 void cm_worker_forget(struct cm_worker *cm_worker, struct connection *connection) {
@@ -340,14 +319,15 @@ void cm_worker_hang_up(struct cm_worker *cm_worker, struct connection *connectio
 }
 
 void cm_worker_identify(const struct cm_worker *cm_worker, struct conn_message *message) {
-    message->address = cm_worker->address;
+    /* So that a server's first frames cannot overtake its CONN_REP. */
+    message->address = address_without_place(&cm_worker->address);
     message->boot = cm_worker->cm->machine.boot;
     message->cpus = cm_worker->cpus;
     message->transports = transport_context_offer(cm_worker->cm->transports);
 }
 
 void cm_worker_offer_credit(const struct cm_worker *cm_worker, struct handshake *handshake) {
-    if (cm_worker->args.credit_tickets)
+    if (cm_worker->args.credit_tickets && !handshake->local)
         handshake->credit_ticket = atomic_fetch_add(cm_worker->args.credit_tickets, 1);
 }
 
@@ -361,7 +341,7 @@ void conn_message_make_anonymous(struct conn_message *message) {
 
 uint64_t cm_worker_connected_at(const struct cm_worker *cm_worker, uint64_t identity) {
     const struct held_connection *held = map_get(&cm_worker->connected, identity);
-    return held ? held->since : NEVER;
+    return held && (!held->one_sided || local_peer_has_closed(held)) ? held->since : NEVER;
 }
 
 struct connection *cm_worker_session(const struct cm_worker *cm_worker, uint64_t identity,
@@ -384,22 +364,69 @@ bool cm_worker_knows(const struct cm_worker *cm_worker, uint64_t identity) {
     return map_get(&cm_worker->connected, identity) || map_get(&cm_worker->connecting, identity);
 }
 
+static weft_status start_connect(struct cm_worker *cm_worker, const weft_address *address) {
+    struct held_connection *held = cm_worker->stopped ? NULL : connect_directly(cm_worker, address);
+    bool usable = held && held->connection.segment->state == LOCAL_OPEN;
+    struct event *event = usable ? event_new(EVENT_CONNECTED, 0) : NULL;
+    if (event) {
+        held->connection.active = held->one_sided = true;
+        post_connected(held, event);
+        return WEFT_OK;
+    }
+    if (held)
+        hang_up(held);
+    return connector_start(cm_worker, CONN_TCP, address, 0, 0);
+}
+
 weft_status cm_worker_connect(struct cm_worker *cm_worker, const weft_address *address) {
     loop_lock(&cm_worker->cm->loop);
     weft_status status = cm_worker_knows(cm_worker, address_identity(address))
                              ? WEFT_OK
-                             : connector_start(cm_worker, CONN_TCP, address, 0, 0);
+                             : start_connect(cm_worker, address);
     loop_unlock(&cm_worker->cm->loop);
     return status;
+}
+
+weft_status local_attach(struct cm_worker *cm_worker, const weft_address *address,
+                         struct connection **connection) {
+    uint64_t identity = address_identity(address);
+    weft_status status = WEFT_OK;
+    *connection = NULL;
+    loop_lock(&cm_worker->cm->loop);
+    struct held_connection *held = map_get(&cm_worker->connected, identity);
+    if (held) {
+        held->attach_next = !held->connection.local;
+    } else {
+        connector_abandon(cm_worker, identity);
+        if ((held = connect_directly(cm_worker, address)))
+            *connection = &held->connection;
+        else
+            status = connector_start(cm_worker, CONN_LOCAL, address, 0, 0);
+    }
+    loop_unlock(&cm_worker->cm->loop);
+    return status;
+}
+
+static weft_status start_fetch(struct held_connection *held, uint64_t token, uint64_t id) {
+    int fd = local_fetch_directly(held, token);
+    struct event *event = fd < 0 ? NULL : event_new(EVENT_FETCHED, 0);
+    if (!event) {
+        fd_close(&fd);
+        return connector_start(held->cm_worker, CONN_FETCH, &held->address, token, id);
+    }
+    event->id = id;
+    event->fd = fd;
+    cm_worker_post(held->cm_worker, event);
+    return WEFT_OK;
 }
 
 weft_status cm_worker_fetch(struct cm_worker *cm_worker, uint64_t identity, uint64_t token,
                             uint64_t id) {
     loop_lock(&cm_worker->cm->loop);
-    const struct held_connection *held = map_get(&cm_worker->connected, identity);
+    struct held_connection *held = map_get(&cm_worker->connected, identity);
     weft_status status =
         held && held->connection.local
-            ? connector_start(cm_worker, CONN_FETCH, &held->address, token, id)
+            ? start_fetch(held, token, id)
             : error_set(WEFT_ERR_UNSUPPORTED, "the peer is not connected by shared memory");
     loop_unlock(&cm_worker->cm->loop);
     return status;
@@ -439,6 +466,35 @@ void cm_worker_request_async(struct cm_worker *cm_worker) {
 
 /* ---- Opening and closing ---- */
 
+/* With the next serial number that no open worker has. */
+static void make_address(struct cm_worker *cm_worker) {
+    struct cm *cm = cm_worker->cm;
+    struct address_parts parts = cm->self;
+    if (cm_worker->args.local.header) {
+        parts.pid = getpid();
+        parts.segment_fd = cm_worker->args.local.segment_fd;
+    } else {
+        parts.transports &= ~(uint64_t)TRANSPORT_SHM;
+    }
+    do {
+        parts.serial = cm->self.serial = cm->self.serial % ADDRESS_SERIAL_MAX + 1;
+        cm_worker->address = address_pack(&parts);
+        cm_worker->identity = address_identity(&cm_worker->address);
+    } while (map_get(&cm->cm_workers, cm_worker->identity));
+}
+
+static weft_status add_to_cm(struct cm_worker *cm_worker) {
+    struct map *cm_workers = &cm_worker->cm->cm_workers;
+    make_address(cm_worker);
+    if (!map_put(cm_workers, cm_worker->identity, cm_worker))
+        return error_no_memory("a worker");
+    weft_status status =
+        address_transports(&cm_worker->address) & TRANSPORT_SHM ? local_start(cm_worker) : WEFT_OK;
+    if (status != WEFT_OK)
+        map_remove(cm_workers, cm_worker->identity);
+    return status;
+}
+
 weft_status cm_worker_open(struct cm *cm, const struct cm_worker_args *args,
                            struct cm_worker **opened, weft_address *address) {
     struct cm_worker *cm_worker = calloc(1, sizeof *cm_worker);
@@ -451,19 +507,12 @@ weft_status cm_worker_open(struct cm *cm, const struct cm_worker_args *args,
     list_init(&cm_worker->connectors);
     list_init(&cm_worker->pending);
     cm_worker->cpus = topology_allowed();
-    struct address_parts parts = cm->self;
-    randombytes_buf(&parts.identity, sizeof parts.identity);
-    if (args->doorbell_fd < 0)
-        parts.transports &= ~(uint64_t)TRANSPORT_SHM;
-    cm_worker->identity = parts.identity;
-    cm_worker->address = address_pack(&parts);
-
     loop_lock(&cm->loop);
-    bool added = map_put(&cm->cm_workers, cm_worker->identity, cm_worker);
+    weft_status status = add_to_cm(cm_worker);
     loop_unlock(&cm->loop);
-    if (!added) {
+    if (status != WEFT_OK) {
         free(cm_worker);
-        return error_no_memory("a worker");
+        return status;
     }
     *opened = cm_worker;
     *address = cm_worker->address;
@@ -477,6 +526,7 @@ void cm_worker_stop(struct cm_worker *cm_worker) {
     bool late = false;
     loop_lock(&cm->loop);
     cm_worker->stopped = true;
+    local_set_state(cm_worker, LOCAL_STOPPED);
     /* A peer that has our CONN_REQ would take a bare hang-up for a death. With its CONN_REP in, the
      * worker can say goodbye. */
     while (!connectors_stop(cm_worker, late))
@@ -497,6 +547,7 @@ void cm_worker_close(struct cm_worker *cm_worker) {
         event_free(&CONTAINER_OF(node, struct queued_event, node)->event);
     for (struct list *node; (node = list_pop(&cm_worker->connections));)
         hang_up(CONTAINER_OF(node, struct held_connection, node));
+    local_set_state(cm_worker, LOCAL_CLOSED);
     loop_unlock(&cm->loop);
     map_free(&cm_worker->connected);
     map_free(&cm_worker->connecting);

@@ -3,7 +3,8 @@
  *
  *     [resolve the host] -> Happy Eyeballs -> AUTH_REP -> send CONN_REQ -> CONN_REP -> admit
  *
- * They differ in their credential, their candidate addresses and what their CONN_REQ carries. */
+ * They differ in their credential, their candidate addresses and what their CONN_REQ carries. That
+ * of local_attach() needs only the segment that comes with the AUTH_REP. */
 #include <errno.h>
 #include <sodium.h>
 #include <stdio.h>
@@ -16,7 +17,6 @@
 #include "cm/happy_eyeballs.h"
 #include "cm/listener.h"
 #include "cm/resolve.h"
-#include "mem/segment.h"
 
 struct connector {
     struct eyeballs eyeballs;
@@ -26,7 +26,7 @@ struct connector {
     /* The peer's. Of a listener, only its context's host and port, from a keyed AUTH_REP. */
     weft_address address;
     uint64_t token; /* for the CONN_REQ */
-    int pair_fd;
+    uint64_t identity;
     /* Of a rail. */
     struct connection *main;
     const char *interface;
@@ -71,19 +71,23 @@ static void drop(struct connector *connector) {
     loop_cancel(loop_of(connector), &connector->recheck);
     lookup_release(connector->lookup);
     list_remove(&connector->node);
-    if (connector->eyeballs.kind == CONN_TCP)
-        map_remove(&cm_worker->connecting, connector->eyeballs.target);
-    fd_close(&connector->pair_fd);
+    if (map_get(&cm_worker->connecting, connector->identity) == connector)
+        map_remove(&cm_worker->connecting, connector->identity);
     event_free(connector->event);
     sodium_memzero(connector, sizeof *connector);
     free(connector);
     pthread_cond_broadcast(&cm_worker->cm->changed);
 }
 
-/* Ends a connector that makes no connection. */
+/* Ends a connector whose handshake makes no connection. */
 static void finish(struct connector *connector, weft_status status, const char *why) {
     struct event *event = connector->event;
-    if (event) {
+    bool gone = connector->eyeballs.candidates[0].refused;
+    /* What that peer has written to our segment is delivered all the same. */
+    if (connector->eyeballs.kind == CONN_LOCAL &&
+        cm_worker_admit_unmapped(connector->cm_worker, &connector->address, gone)) {
+        log_line(LOG_INFO, "cannot map the segment of a local peer: %s", why);
+    } else if (event) {
         struct outcome *outcome = event_room(event);
         (void)snprintf(outcome->why, sizeof outcome->why, "%s", why);
         event->status = status;
@@ -200,22 +204,13 @@ static void on_declined(struct candidate *candidate, enum answer answer) {
     }
 }
 
-/* This and the next give the candidate up if they return false. */
+/* Gives the candidate up if it returns false. */
 static bool received_descriptor(struct candidate *candidate) {
     if (candidate->handshake->fds[0] >= 0)
         return true;
     if (candidate->handshake->fds_lost)
         cm_short_of(candidate->eyeballs->cm, EMFILE);
     candidate_no_shm(candidate, "this process is out of file descriptors, or may not receive them");
-    return false;
-}
-
-static bool create_pair_segment(struct connector *connector, struct candidate *candidate) {
-    const struct cm_worker *cm_worker = connector->cm_worker;
-    if (segment_create("weft-pair", cm_worker->args.pair_size, &connector->pair_fd) == WEFT_OK)
-        return true;
-    cm_short_of(cm_worker->cm, errno);
-    candidate_no_shm(candidate, weft_last_error());
     return false;
 }
 
@@ -236,8 +231,8 @@ static void send_conn_req(struct connector *connector, struct candidate *candida
     connector->conn_req_at = clock_now();
     if (connector->eyeballs.kind != CONN_FETCH)
         cm_worker_offer_credit(cm_worker, candidate->handshake);
-    const int fds[] = {cm_worker->args.doorbell_fd, connector->pair_fd};
-    if (handshake_send_sealed(candidate->handshake, &conn_req, fds, with_fds ? COUNT_OF(fds) : 0))
+    if (handshake_send_sealed(candidate->handshake, &conn_req, &cm_worker->args.local.segment_fd,
+                              with_fds))
         return;
     if (with_fds)
         candidate_no_shm(candidate, "this process cannot pass file descriptors");
@@ -245,25 +240,9 @@ static void send_conn_req(struct connector *connector, struct candidate *candida
         candidate_error(candidate, errno);
 }
 
-static void on_auth_rep(struct candidate *candidate, const struct conn_message *auth_rep) {
-    const struct eyeballs *eyeballs = candidate->eyeballs;
-    struct connector *connector = connector_of(eyeballs);
-    bool shm = candidate->local && eyeballs->kind != CONN_FETCH;
-    fd_close(&connector->pair_fd); /* of an earlier try */
-    if (auth_rep->answer != ANSWER_YES)
-        on_declined(candidate, auth_rep->answer);
-    else if (eyeballs->kind == CONN_KEYLESS &&
-             !(eyeballs->cm->settings->transports & TRANSPORT_TCP))
-        finish(connector, WEFT_ERR_UNREACHABLE,
-               "without its key only TCP can be used; add tcp to WEFT_TRANSPORTS");
-    else if (!shm || (received_descriptor(candidate) && create_pair_segment(connector, candidate)))
-        send_conn_req(connector, candidate, auth_rep, shm);
-}
-
 static void admit(struct connector *connector) {
     const struct candidate *winner = eyeballs_winner(&connector->eyeballs);
     struct admission admission = {.handshake = winner->handshake,
-                                  .pair_fd = &connector->pair_fd,
                                   .peer = &connector->conn_rep,
                                   .ip = &winner->ip,
                                   .active = true,
@@ -280,6 +259,24 @@ static void admit(struct connector *connector) {
         connector_abandon(connector->cm_worker, address_identity(&connector->conn_rep.address));
     }
     drop(connector);
+}
+
+static void on_auth_rep(struct candidate *candidate, const struct conn_message *auth_rep) {
+    const struct eyeballs *eyeballs = candidate->eyeballs;
+    struct connector *connector = connector_of(eyeballs);
+    bool shm = candidate->local && eyeballs->kind != CONN_FETCH;
+    if (auth_rep->answer != ANSWER_YES)
+        on_declined(candidate, auth_rep->answer);
+    else if (eyeballs->kind == CONN_KEYLESS &&
+             !(eyeballs->cm->settings->transports & TRANSPORT_TCP))
+        finish(connector, WEFT_ERR_UNREACHABLE,
+               "without its key only TCP can be used; add tcp to WEFT_TRANSPORTS");
+    else if (shm && !received_descriptor(candidate))
+        return;
+    else if (eyeballs->kind == CONN_LOCAL)
+        admit(connector);
+    else
+        send_conn_req(connector, candidate, auth_rep, shm);
 }
 
 /* A listener has accepted. An earlier connection that its worker has closed must end here too
@@ -353,7 +350,6 @@ static struct connector *connector_new(struct cm_worker *cm_worker, enum conn_ki
         return NULL;
     connector->eyeballs = (struct eyeballs){.ops = &ops, .cm = cm_worker->cm, .kind = kind};
     connector->cm_worker = cm_worker;
-    connector->pair_fd = -1;
     list_append(&cm_worker->connectors, &connector->node);
     if (kind == CONN_RAIL)
         return connector;
@@ -379,10 +375,11 @@ static void aim_at_address(struct connector *connector, const weft_address *addr
                            uint64_t token) {
     struct eyeballs *eyeballs = &connector->eyeballs;
     struct address_parts peer = address_unpack(address);
-    connector->address = *address;
+    connector->address = connector->conn_rep.address = *address;
     connector->token = token;
     eyeballs->here = peer.host == eyeballs->cm->machine.host;
-    eyeballs->target = peer.identity;
+    connector->identity = address_identity(address);
+    eyeballs->target = handshake_target(peer.host, peer.serial);
     memcpy(eyeballs->secret, peer.secret, ADDRESS_SECRET);
     secret_to_key(peer.secret, eyeballs->key);
 }
@@ -424,7 +421,7 @@ static void add_candidates(struct connector *connector) {
                                : "it is on another host or network namespace, which needs tcp in "
                                  "WEFT_TRANSPORTS on both sides";
     }
-    if (shared & TRANSPORT_TCP && eyeballs->kind != CONN_FETCH)
+    if (shared & TRANSPORT_TCP && eyeballs->kind == CONN_TCP)
         add_tcp_candidates(eyeballs, &peer);
 }
 
@@ -436,9 +433,8 @@ weft_status connector_start(struct cm_worker *cm_worker, enum conn_kind kind,
     if (!connector)
         return error_no_memory("a connection");
     aim_at_address(connector, address, token);
-    connector->event->identity = address_identity(address);
-    if (kind == CONN_TCP &&
-        !map_put(&cm_worker->connecting, address_identity(address), connector)) {
+    connector->event->identity = connector->identity;
+    if (kind != CONN_FETCH && !map_put(&cm_worker->connecting, connector->identity, connector)) {
         drop(connector);
         return error_no_memory("a connection");
     }

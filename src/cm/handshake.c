@@ -53,7 +53,7 @@ socklen_t secret_to_socket_name(const uint8_t secret[ADDRESS_SECRET], struct soc
 }
 
 void handshake_begin(struct handshake *handshake, int socket, bool local) {
-    *handshake = (struct handshake){.socket = socket, .local = local, .fds = {-1, -1}};
+    *handshake = (struct handshake){.socket = socket, .local = local, .fds = {-1}};
 }
 
 void handshake_end(struct handshake *handshake) {

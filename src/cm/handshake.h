@@ -2,8 +2,8 @@
  *
  *     active side                                      passive side
  *     AUTH_REQ: kind, target, Noise message 1     ->
- *                                                 <-   AUTH_REP: Noise message 2 [its doorbell]
- *     CONN_REQ [its doorbell, a pair segment]     ->
+ *                                                 <-   AUTH_REP: Noise message 2 [its segment]
+ *     CONN_REQ [its segment]                      ->
  *                                                 <-   CONN_REP [a fetched segment]
  *
  * A refusal in the clear can take the place of either reply. Nothing past a message is ever read,
@@ -18,7 +18,7 @@
 #include "cm/address.h"
 #include "cm/noise.h"
 
-enum { HANDSHAKE_VERSION = 2, HANDSHAKE_HEAD = 8, HANDSHAKE_BODY_MAX = 1536, HANDSHAKE_FDS = 2 };
+enum { HANDSHAKE_VERSION = 3, HANDSHAKE_HEAD = 8, HANDSHAKE_BODY_MAX = 1536, HANDSHAKE_FDS = 1 };
 
 enum { CAUSE_MAX = 120 }; /* of the words for why one handshake failed */
 
@@ -108,6 +108,12 @@ enum reading {
     READ_FOREIGN, /* not Weft */
     READ_VERSION  /* another version of it */
 };
+
+/* How an AUTH_REQ names a worker. It does not depend on the secret, so that a wrong secret can be
+ * told from a wrong place. */
+static inline uint64_t handshake_target(uint64_t host, uint32_t serial) {
+    return host << ADDRESS_SERIAL_BITS | serial;
+}
 
 /* What both sides derive from an address's secret. */
 void secret_to_key(const uint8_t secret[ADDRESS_SECRET], uint8_t key[NOISE_KEY]);

@@ -13,7 +13,6 @@
 #include "base/error.h"
 #include "base/fd.h"
 #include "base/log.h"
-#include "cm/address.h"
 
 enum { ROUTE_LINES_MAX = 4096, DEFAULTS_MAX = 8 };
 
@@ -183,15 +182,15 @@ static uint64_t read_boot(void) {
     return size ? hash_bytes(1, id, size) : 0;
 }
 
-static uint32_t hash_host(const struct machine *machine) {
+static uint64_t hash_host(const struct machine *machine) {
     struct stat space;
     uint64_t hash = machine->boot;
     if (hash && stat("/proc/thread-self/ns/net", &space) == 0)
-        return hash_u64(hash ^ space.st_ino) & ADDRESS_HOST_MASK;
+        return hash_u64(hash ^ space.st_ino);
     /* Without /proc, the interfaces are the best sign of a host. */
     for (const struct machine_ip *at = machine->ips; at < machine->ips + machine->ip_count; at++)
         hash += hash_bytes(1, ip_bytes(&at->ip), ip_bytes_size(&at->ip));
-    return hash & ADDRESS_HOST_MASK;
+    return hash;
 }
 
 weft_status machine_discover(struct machine *machine, const char *interfaces) {

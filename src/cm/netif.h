@@ -17,7 +17,7 @@ struct machine_ip {
 
 struct machine {
     uint64_t boot; /* a hash of the running kernel's id, or 0 if that is hidden */
-    uint32_t host; /* a hash of that and the network namespace, as addresses hold it */
+    uint64_t host; /* a hash of that and the network namespace, as addresses hold it */
     size_t ip_count;
     struct machine_ip *ips; /* best first */
 };

@@ -3,6 +3,8 @@
  *
  *     cm.c              opening, closing, describing
  *     cm_worker.c       a worker's events and connections
+ *     local.c           a worker's segment and doorbell, and reaching a peer's
+ *     local_watch.c     noticing that a local peer is gone
  *     connect.c         the active side of a handshake
  *     happy_eyeballs.c  finding the candidate address that works
  *     accept.c          the passive side of a handshake
@@ -16,6 +18,7 @@
 #include "cm/cm.h"
 #include "cm/debug_socket.h"
 #include "cm/handshake.h"
+#include "cm/local.h"
 #include "cm/netif.h"
 #include "cm/transports.h"
 
@@ -44,7 +47,7 @@ struct cm {
     const struct settings *settings;
     struct machine machine;
     struct transport_context *transports;
-    struct address_parts self; /* with no identity */
+    struct address_parts self; /* with the serial number of the latest worker */
     uint8_t key[NOISE_KEY];
     struct listen_socket local_socket, tcp_socket;
     char shm_note[NOTE_MAX], tcp_note[NOTE_MAX]; /* why there is no such socket */
@@ -57,6 +60,11 @@ struct cm {
     struct accept_queue authenticated;   /* have, by an AUTH_REQ that could be a replay */
     int spare_fd; /* given up for a moment to tell a peer that there are no more */
     bool warned_of_shortage;
+    uint32_t pid_namespace;
+    struct exit_hold exit_hold; /* of cm_mark_on_exit() */
+    struct list local_peers;    /* the local connections that are watched */
+    size_t swept_only;          /* how many of them have no pidfd */
+    struct timer sweep;
     pthread_cond_t changed; /* an async progress callback or a connector has ended */
 };
 
@@ -71,12 +79,44 @@ struct cm_worker {
     struct list connections; /* all that are not hung up */
     struct map connected;    /* those that are not forgotten, by identity */
     struct list connectors;  /* of every kind */
-    struct map connecting;   /* those of CONN_TCP, by identity */
+    struct map connecting;   /* those that make a connection by address, by identity */
     struct list pending;     /* connections that wait for async progress */
     _Atomic bool async_wanted;
     bool async_running;
     struct timer async_progress;
+    struct exit_hold exit_hold;
 };
+
+struct local_watch {
+    struct list node; /* in the CM's `local_peers` */
+    int pidfd;        /* or -1 */
+    struct watch process;
+    uint64_t ending_since;
+    _Atomic(const struct local_answer *) answer;
+    _Atomic bool ring_due;
+    struct event *gone; /* until it is posted */
+};
+
+struct held_connection {
+    struct connection connection;
+    struct cm_worker *cm_worker;
+    struct list node;
+    weft_address address; /* the peer's */
+    union ip ip;
+    uint64_t session; /* of the handshake's hash, so the same at both ends */
+    uint64_t since;
+    struct noise_ciphers ciphers;
+    struct watch input_watch;
+    struct list pending;
+    struct event *connected; /* of one in wireup, until it is posted */
+    bool one_sided;          /* we made it with no handshake, so the peer may not know of it yet */
+    bool attach_next;        /* local_attach() waits for it to be forgotten */
+    struct local_watch local;
+};
+
+static inline struct held_connection *held_of(struct connection *connection) {
+    return CONTAINER_OF(connection, struct held_connection, connection);
+}
 
 /* ---- cm.c ---- */
 
@@ -93,7 +133,7 @@ void *event_room(struct event *event);
 void cm_worker_post(struct cm_worker *cm_worker, struct event *event);
 /* Drops the event of this kind and id, if it is still queued. */
 void cm_worker_retract(struct cm_worker *cm_worker, enum event_kind kind, uint64_t id);
-/* When the connection to that identity was made, or NEVER if there is none. */
+/* When the connection to that identity was made. NEVER if there is none that the peer has known. */
 uint64_t cm_worker_connected_at(const struct cm_worker *cm_worker, uint64_t identity);
 /* The connection to that identity that a rail may join by naming this session, or NULL. */
 struct connection *cm_worker_session(const struct cm_worker *cm_worker, uint64_t identity,
@@ -110,8 +150,7 @@ void cm_worker_offer_credit(const struct cm_worker *cm_worker, struct handshake 
 void conn_message_make_anonymous(struct conn_message *message);
 
 struct admission {
-    struct handshake *handshake; /* gives up its socket, and the peer's doorbell in fds[0] */
-    int *pair_fd;                /* gives that up, if the handshake is local */
+    struct handshake *handshake; /* gives up its socket, unless it is local */
     const struct conn_message *peer;
     const union ip *ip;
     bool active, trusted;
@@ -123,6 +162,35 @@ struct admission {
 /* Makes the connection and queues its event, after `prelude` if there is one. Returns its socket,
  * or -1 with errno. The handshake's own watch must be stopped. */
 int cm_worker_admit(struct cm_worker *cm_worker, const struct admission *admission);
+/* Queues the event of a local connection with no segment. False without memory. */
+bool cm_worker_admit_unmapped(struct cm_worker *cm_worker, const weft_address *address, bool gone);
+
+/* ---- local.c ---- */
+
+/* Fills in the header of the worker's segment, and names its doorbell. */
+weft_status local_start(struct cm_worker *cm_worker);
+void local_set_state(struct cm_worker *cm_worker, enum local_state state);
+/* Lists an offer in the header if there is room, or takes it out if `fd` is negative. */
+void local_publish(const struct cm_worker *cm_worker, uint64_t token, int fd);
+/* Each sets the connection's `segment`. The second sets its `pid` too. */
+weft_status local_map(const struct cm_worker *cm_worker, int fd, struct connection *connection);
+bool local_map_directly(const struct cm_worker *cm_worker, const weft_address *address,
+                        struct connection *connection);
+/* A descriptor of what the peer offers, or -1 if only a handshake can tell. */
+int local_fetch_directly(const struct held_connection *held, uint64_t token);
+/* These three need no lock. */
+int doorbell_socket(void);
+socklen_t doorbell_name(uint64_t identity, struct sockaddr_un *name);
+bool doorbell_send(int socket, uint64_t identity);
+
+/* ---- local_watch.c ---- */
+
+/* For a connection with a segment. `socket` is its handshake's, or -1. False without memory. */
+bool local_watch(struct held_connection *held, int socket);
+void local_unwatch(struct held_connection *held);
+bool local_peer_has_closed(const struct held_connection *held);
+/* It takes the lock itself. */
+void local_sweep_soon(struct cm *cm);
 
 /* ---- listen_socket.c ---- */
 
@@ -136,8 +204,8 @@ void listen_socket_keep_spare(struct cm *cm);
 
 /* ---- connect.c ---- */
 
-/* CONN_TCP for a connection, or CONN_FETCH for what is offered under `token`. `id` is its event's.
- */
+/* CONN_TCP for a connection, CONN_LOCAL for local_attach(), or CONN_FETCH for what is offered under
+ * `token`. `id` is its event's. */
 weft_status connector_start(struct cm_worker *cm_worker, enum conn_kind kind,
                             const weft_address *address, uint64_t token, uint64_t id);
 /* Connects the rails of `main`, which goes to `ip` of this address. */

@@ -23,6 +23,8 @@ void credits_review(weft_worker *worker);
 void multishot_run(weft_worker *worker, struct list *queued);
 
 void protocols_start_peer(weft_peer *peer);
+/* As ticket() in struct transport_sink. */
+void protocols_on_ticket(struct link *link);
 /* For a peer that has ended, once the ops in its queues have: ends all else that depends on it. */
 void protocols_end_peer(weft_peer *peer);
 /* Drops what it has sent and nothing has received: its tagged and active messages, or its stream.

@@ -53,6 +53,7 @@ static void on_event(void *owner, struct event *event) {
 const struct transport_sink worker_sink = {
     .linked = on_linked,
     .unreachable = on_unreachable,
+    .ticket = protocols_on_ticket,
     .frame = protocols_on_frame,
     .place = protocols_on_place,
     .body = protocols_on_body,

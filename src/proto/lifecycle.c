@@ -48,7 +48,14 @@ void protocols_free_worker(weft_worker *worker) {
 
 void protocols_start_peer(weft_peer *peer) {
     credit_start_sending(peer);
-    credit_start_receiving(peer);
+    if (!peer->link->ticket_due)
+        credit_start_receiving(peer);
+}
+
+void protocols_on_ticket(struct link *link) {
+    weft_peer *peer = link->owner;
+    if (peer->status == WEFT_OK)
+        credit_start_receiving(peer);
 }
 
 static void forget_senders(weft_peer *peer) {

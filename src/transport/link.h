@@ -26,17 +26,14 @@ enum { LINK_RESERVED = 0xfffe };
 /* Shared by both ends of a link with LINK_CMA. There is one for each direction. */
 struct cma_control {
     APART _Atomic uint64_t generation;
-    struct cma_slot {
-        APART _Atomic uint64_t claims;
-        _Atomic uint64_t pushed;
-    } slots[CMA_SLOTS];
-    APART struct iovec target[2]; /* of a write: see cma_write() */
+    struct iovec target[2]; /* of a write: see cma_write() */
+    APART struct cma_slot { _Atomic uint64_t claims, pushed; } slots[CMA_SLOTS];
     /* For one-sided accesses: see proto/rma/claim.h. */
     APART _Atomic uint64_t write_claim;
     _Atomic uint64_t read_claim, last_refused, answered;
 };
 
-enum { LINK_UNREAD_MAX = 2048 };
+enum { LINK_UNREAD_MAX = 4096 };
 
 /* A frame, or a piece of a body, that still lies in a link. */
 struct link_item {
@@ -94,8 +91,8 @@ struct link_ops {
     weft_status (*copy)(struct link *link, bool write, const struct iovec *local,
                         const struct iovec *remote, size_t count);
     /* With copy(): visits, in order, what the peer has not read, after some of what it has; at most
-     * LINK_UNREAD_MAX items. Once the peer has read one, single bytes of it may become 0, and after
-     * the call all may change. visit() must send nothing. */
+     * LINK_UNREAD_MAX items. Once the peer has read one, its bytes may change.
+     * visit() must send nothing. */
     void (*each_unread)(struct link *link, void (*visit)(void *user, struct link_item item),
                         void *user);
     /* With LINK_CMA: makes the peer's write() fail from now on. Returns true once no write that
@@ -131,7 +128,9 @@ struct link {
     struct link_linger linger;
     /* Drawn from our `credit_tickets` for the peer, and from the peer's for us. */
     uint32_t ticket_given, ticket_taken;
-    /* With LINK_CMA: the control blocks for what we send and for what we receive. */
+    bool ticket_due; /* `ticket_given` is not known before the sink's ticket() */
+    /* With LINK_CMA: the control blocks for what we send and for what we receive. The second is
+     * set by the time that a frame arrives. */
     struct cma_control *cma_out, *cma_in;
     /* With LINK_SHARED_MEMORY: not 0 once the peer has said goodbye. A later poll reports it. */
     const _Atomic uint32_t *goodbye;
@@ -180,6 +179,8 @@ struct transport_sink {
      * Returning false refuses it, and the transport set closes it. */
     bool (*linked)(void *owner, struct link *link);
     void (*unreachable)(void *owner, uint64_t identity, weft_status status, const char *why);
+    /* For a link with `ticket_due`, before its first frame. */
+    void (*ticket)(struct link *link);
     /* The bytes are 8-byte aligned and last for the call. The peer could still change them. */
     void (*frame)(struct link *link, const void *bytes, size_t size);
     /* Where a piece of a body may land directly, or NULL. Asked anew in each poll. */
@@ -226,6 +227,6 @@ struct transport_set {
     /* Each new link draws a ticket by adding 1, and both its ends learn the value before that. The
      * ticket decides the peer's first credit, which so shrinks also while the owner computes. The
      * owner sets the word whenever its links change. */
-    _Atomic uint32_t credit_tickets;
+    _Atomic uint32_t *credit_tickets;
     bool simulated; /* only sleep() lets time pass, so spinning is useless */
 };

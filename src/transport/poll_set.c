@@ -40,8 +40,10 @@ void poll_set_announce(struct poll_set *poll_set, struct link *link,
         link->trusted = connection->trusted;
         link->where = connection->where;
         link->notes = &connection->notes;
-        link->ticket_given = connection->ticket_given;
-        link->ticket_taken = connection->ticket_taken;
+        if (!connection->local) {
+            link->ticket_given = connection->ticket_given;
+            link->ticket_taken = connection->ticket_taken;
+        }
         poll_set->remote_count += !connection->local;
         poll_set->transports.oversubscribed =
             oversubscription_count(&poll_set->oversubscription, connection, 1);
@@ -93,6 +95,14 @@ static void open_link(struct poll_set *poll_set, uint64_t identity, struct conne
                                            weft_last_error());
 }
 
+static void report_unreachable(struct poll_set *poll_set, const struct event *event) {
+    struct transport_set *transports = &poll_set->transports;
+    struct iface *local = poll_set_local(poll_set);
+    if (!local->transport->awaits_link(local, event->identity))
+        transports->sink->unreachable(transports->owner, event->identity,
+                                      event->silent ? LINK_SILENT : event->status, event->why);
+}
+
 static COLD unsigned take_events(struct poll_set *poll_set) {
     struct transport_set *transports = &poll_set->transports;
     unsigned work = 0;
@@ -107,8 +117,7 @@ static COLD unsigned take_events(struct poll_set *poll_set) {
         if (event->kind == EVENT_CONNECTED)
             open_link(poll_set, event->identity, event->connection);
         else if (event->kind == EVENT_UNREACHABLE)
-            transports->sink->unreachable(transports->owner, event->identity,
-                                          event->silent ? LINK_SILENT : event->status, event->why);
+            report_unreachable(poll_set, event);
         else if (event->kind == EVENT_GONE)
             poll_set_local(poll_set)->transport->peer_gone(event->connection->link);
         else
@@ -325,14 +334,13 @@ weft_status poll_set_open(struct cm *cm, const struct settings *settings,
     poll_set->poll_local = local->poll_local;
     oversubscription_init(&poll_set->oversubscription);
     weft_status status = open_descriptors(poll_set);
-    struct cm_worker_args args = {.doorbell_fd = -1,
-                                  .attention = &poll_set->attention,
-                                  .credit_tickets = &poll_set->transports.credit_tickets,
+    struct cm_worker_args args = {.attention = &poll_set->attention,
                                   .wake_fd = poll_set->wake_fd,
                                   .async_progress = async_progress,
                                   .user = poll_set};
     if (status == WEFT_OK)
         status = open_ifaces(poll_set, cm_transports(cm), &args);
+    poll_set->transports.credit_tickets = args.credit_tickets;
     if (status == WEFT_OK)
         status = cm_worker_open(cm, &args, &poll_set->transports.cm_worker,
                                 &poll_set->transports.address);

@@ -71,7 +71,7 @@ struct transport {
 
     size_t iface_size; /* of its state, which starts as zeros but for the iface */
     /* The worker has no cm_worker yet: it will be opened with `args`, where the local transport
-     * puts its segments. linger() and close() follow even after an error. */
+     * puts its segment and `credit_tickets`. linger() and close() follow even after an error. */
     weft_status (*open)(struct iface *iface, const void *context, struct cm_worker_args *args);
     /* Makes a link and calls poll_set_announce(). After an error, the next of the connection's
      * `transports` gets its turn. `connection` is NULL for the worker's link to itself. */
@@ -105,10 +105,13 @@ struct transport {
 
     /* In place of poll(). It finds its iface by poll_set_local(), which costs no instruction. */
     unsigned (*poll_local)(struct poll_set *poll_set);
-    /* Now and then: stops polling links that have been idle since the last sweep. */
+    /* Now and then, for upkeep. */
     void (*sweep)(struct iface *iface);
-    /* The CM has seen the peer hang up or die: delivers what it sent, then the end. */
+    /* The CM has seen the peer close its worker or die. The next poll delivers what it sent, then
+     * the end. */
     void (*peer_gone)(struct link *link);
+    /* A connect has failed. Returns whether that peer has begun a link itself, which will come. */
+    bool (*awaits_link)(struct iface *iface, uint64_t identity);
 };
 
 struct transport_row {

@@ -14,7 +14,7 @@
 #include "support/isolate.h"
 #include "support/ranks.h"
 
-_Static_assert(HANDSHAKE_VERSION == 2, "the messages that are spelled out below have this version");
+_Static_assert(HANDSHAKE_VERSION == 3, "the messages that are spelled out below have this version");
 
 static uint16_t port;
 
@@ -194,8 +194,8 @@ static void meet_among_unauthenticated(int rank, void *arg) {
     if (rank == 0 && strcmp(test_variant(), "few_descriptors") == 0)
         limit_descriptors(CM_DESCRIPTORS + 16);
     for (int i = 0; rank == 1 && i < 300; i++) {
-        static const char *const words[] = {"", "WE", "GET / HTTP/1.1\r\n\r\n", "WEFT\2\1\377\377",
-                                            "WEFT\2\1\1\1"};
+        static const char *const words[] = {"", "WE", "GET / HTTP/1.1\r\n\r\n", "WEFT\3\1\377\377",
+                                            "WEFT\3\1\1\1"};
         const char *word = words[i % (int)COUNT_OF(words)];
         (void)send(connect_to_root(), word, strlen(word), MSG_NOSIGNAL);
         (void)connect_to_root();
@@ -416,7 +416,7 @@ static void answer_strangely(int rank, void *arg) {
     if (rank == 1) {
         meeting_seat(1, 2);
         assert_not_found(1, 2, WEFT_ERR_UNREACHABLE, "is not rank 0 of a Weft job");
-        assert_not_found(1, 2, WEFT_ERR_VERSION, "version 9, and ours version 2");
+        assert_not_found(1, 2, WEFT_ERR_VERSION, "version 9, and ours version 3");
     }
     int listener = rank == 0 ? listen_as_root() : -1;
     for (size_t i = 0; rank == 0 && i < COUNT_OF(answers); i++)
@@ -437,7 +437,7 @@ static void connect_as_newer_member(int rank, void *arg) {
         int fd = connect_to_root();
         assert_true(send_all(fd, "WEFT\11\1\0\0", HANDSHAKE_HEAD, NEVER));
         assert_int_equal(recv(fd, answer, sizeof answer, MSG_WAITALL), sizeof answer);
-        assert_memory_equal(answer, "WEFT\2\2\1\0", sizeof answer);
+        assert_memory_equal(answer, "WEFT\3\2\1\0", sizeof answer);
     }
     meet_well(rank, arg);
 }

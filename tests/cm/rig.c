@@ -11,7 +11,6 @@
 #include <unistd.h>
 
 #include "base/fd.h"
-#include "mem/segment.h"
 #include "support/command.h"
 #include "support/isolate.h"
 #include "support/ranks.h"
@@ -30,12 +29,12 @@ struct rig *rig_new(uint64_t transports) {
 struct rig *rig_start(struct rig *rig) {
     if (!rig->cm)
         assert_ok(cm_open(&rig->settings, &rig->cm));
-    rig->args.pair_size = RIG_PAIR_SIZE;
     rig->args.attention = &rig->attention;
     rig->args.wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (segment_create("bell", 1, &rig->args.doorbell_fd) != WEFT_OK)
-        rig->args.doorbell_fd = -1;
-    assert_ok(cm_worker_open(rig->cm, &rig->args, &rig->cm_worker, &rig->address));
+    if (local_open(&rig->args.local, sizeof(struct local_header)) != WEFT_OK)
+        assert_null(rig->args.local.header);
+    assert_ok(cm_worker_open(rig->cm, &rig->args, &rig->cm_worker, &rig->direct_address));
+    rig->address = address_without_place(&rig->direct_address);
     return rig;
 }
 
@@ -48,7 +47,7 @@ void rig_close(struct rig *rig) {
     if (rig->settings.transports)
         cm_close(rig->cm);
     close(rig->args.wake_fd);
-    fd_close(&rig->args.doorbell_fd);
+    local_close(&rig->args.local);
 }
 
 uint64_t variant_transport(void) {
@@ -142,6 +141,17 @@ void assert_joined(int from, int to) {
     assert_true(readable(to, LONG_WAIT_MS));
     assert_int_equal(read(to, got, sizeof got), 1);
     assert_int_equal(got[0], 'x');
+}
+
+void assert_reaches(struct connection *from, const struct rig *to, const struct connection *at) {
+    if (!from->local) {
+        assert_joined(from->socket, at->socket);
+        return;
+    }
+    assert_memory_equal(&from->segment->address, &to->direct_address, sizeof(weft_address));
+    assert_true(local_ring(from) && readable(to->args.local.doorbell, LONG_WAIT_MS));
+    local_clear_doorbell(&to->args.local);
+    assert_false(readable(to->args.local.doorbell, 0));
 }
 
 void stop_process(pid_t pid) {

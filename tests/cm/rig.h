@@ -3,17 +3,16 @@
 
 #include "base/clock.h"
 #include "cm/address.h"
-#include "cm/cm.h"
+#include "cm/local.h"
 #include "support/test.h"
-
-enum { RIG_PAIR_SIZE = 64 << 10 };
 
 struct rig {
     struct settings settings;
     struct cm *cm;
     struct cm_worker *cm_worker;
     struct cm_worker_args args;
-    weft_address address;
+    weft_address address;        /* without the place of its segment, so it takes a handshake */
+    weft_address direct_address; /* with it */
     _Atomic bool attention;
 };
 
@@ -44,6 +43,8 @@ int plain_listen(uint16_t *port);
 size_t plain_drain(int socket);
 /* Writes a byte to one socket, and checks that it is the first to arrive at the other. */
 void assert_joined(int from, int to);
+/* The same for a connection of either kind, whose other end is `at` in the rig `to`. */
+void assert_reaches(struct connection *from, const struct rig *to, const struct connection *at);
 
 /* Sends SIGSTOP, and waits until all its threads have stopped. */
 void stop_process(pid_t pid);

@@ -19,7 +19,7 @@ static bool same_file(int one, int other) {
     return fstat(one, &a) == 0 && fstat(other, &b) == 0 && a.st_ino == b.st_ino;
 }
 
-TEST(a_local_connect_shares_bells_and_a_segment) {
+TEST(a_local_handshake_passes_both_segments_and_keeps_no_socket) {
     size_t before = open_descriptors();
     struct rig *a = rig_open(BOTH);
     struct rig *b = rig_open(BOTH);
@@ -34,11 +34,9 @@ TEST(a_local_connect_shares_bells_and_a_segment) {
     assert_int_equal(in->identity, address_identity(&a->address));
     assert_int_equal(in->pid, getpid());
     assert_true(CPU_COUNT(&in->cpus) > 0 && CPU_EQUAL(&in->cpus, &out->cpus));
-    assert_true(same_file(in->pair_fd, out->pair_fd));
-    assert_true(same_file(in->doorbell_fd, a->args.doorbell_fd));
-    assert_true(same_file(out->doorbell_fd, b->args.doorbell_fd));
-    assert_joined(in->socket, out->socket);
-    assert_joined(out->socket, in->socket);
+    assert_true(in->socket < 0 && out->socket < 0);
+    assert_reaches(in, a, out);
+    assert_reaches(out, b, in);
     assert_null(rig_poll(b, 10));
     rig_close(a);
     rig_close(b);
@@ -69,7 +67,7 @@ TEST_EACH(crossed_connects_make_one_connection, transports) {
         struct connection *at_b = rig_connect(b, &a->address);
         struct connection *at_a = rig_connected(a);
         assert_true(at_a->active != at_b->active);
-        assert_joined(at_a->socket, at_b->socket);
+        assert_reaches(at_a, b, at_b);
         cm_worker_forget(a->cm_worker, at_a);
         cm_worker_hang_up(b->cm_worker, at_b);
         cm_worker_hang_up(a->cm_worker, at_a);
@@ -88,7 +86,8 @@ TEST_EACH(a_reconnect_waits_until_the_old_connection_is_forgotten, transports) {
     assert_ok(cm_worker_connect(a->cm_worker, &b->address));
     assert_null(rig_poll(a, 50));
     cm_worker_hang_up(b->cm_worker, old); /* which drops the event of its end */
-    assert_joined(rig_connected(a)->socket, rig_connected(b)->socket);
+    struct connection *at_a = rig_connected(a);
+    assert_reaches(at_a, b, rig_connected(b));
     rig_close(a);
     rig_close(b);
 }
@@ -127,9 +126,8 @@ static void die_behind_a_child(int rank, void *without_pidfd) {
     struct rig *rig = rig_open(TRANSPORT_SHM);
     weft_address *all = rig_share(rig);
     struct connection *connection = rank ? rig_connected(rig) : rig_connect(rig, &all[1]);
-    assert_true((connection->pidfd < 0) == (without_pidfd != NULL));
-    /* A bare clone runs no fork handler, so the child keeps the socket. */
-    if (rank && (without_pidfd ? fork() : syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0)) == 0)
+    /* A bare clone runs no fork handler, so the child keeps the doorbell. */
+    if (rank && syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0) == 0)
         for (;;)
             syscall(SYS_ppoll, NULL, 0, NULL, NULL, 0);
     ranks_meet();
@@ -143,7 +141,7 @@ static void die_behind_a_child(int rank, void *without_pidfd) {
     rig_close(rig);
 }
 
-TEST(a_death_is_seen_though_a_cloned_child_holds_the_socket) {
+TEST(a_death_is_seen_though_a_cloned_child_holds_the_doorbell) {
     ranks_run(2, die_behind_a_child, NULL);
 }
 
@@ -189,10 +187,10 @@ TEST(segments_are_fetched_in_both_directions_until_withdrawn) {
                   WEFT_ERR_UNSUPPORTED);
     rig_connect(a, &b->address);
     rig_connected(b);
-    assert_ok(cm_offer(a->cm, 1, a->args.doorbell_fd));
-    assert_ok(cm_offer(b->cm, 1, b->args.doorbell_fd));
-    assert_fetch(a, b, 1, b->args.doorbell_fd);
-    assert_fetch(b, a, 1, a->args.doorbell_fd);
+    assert_ok(cm_offer(a->cm, 1, a->args.local.segment_fd));
+    assert_ok(cm_offer(b->cm, 1, b->args.local.segment_fd));
+    assert_fetch(a, b, 1, b->args.local.segment_fd);
+    assert_fetch(b, a, 1, a->args.local.segment_fd);
     assert_fetch(a, b, 2, -1);
     cm_withdraw(b->cm, 1);
     assert_fetch(a, b, 1, -1);
@@ -250,16 +248,6 @@ TEST(without_memfd_shm_is_a_fallback_unless_it_is_named) {
     assert_status(cm_open(&named->settings, &named->cm), WEFT_ERR_SYSTEM);
     assert_contains(weft_last_error(), "names shm");
     assert_contains(weft_last_error(), "memfd_create");
-    rig_close(a);
-    rig_close(b);
-}
-
-TEST(a_local_connect_that_cannot_make_its_segment_falls_back_to_tcp) {
-    struct rig *a = rig_open(BOTH);
-    struct rig *b = rig_open(BOTH);
-    deny_system_call(SYS_memfd_create, EPERM);
-    assert_false(rig_connect(a, &b->address)->local);
-    assert_false(rig_connected(b)->local);
     rig_close(a);
     rig_close(b);
 }

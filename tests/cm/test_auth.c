@@ -217,7 +217,7 @@ TEST(address_of_another_version_or_with_a_wrong_secret_is_refused) {
     weft_peer *peer;
     newer.bytes[1] = 9;
     assert_status(weft_peer_open(ours->worker, &newer, sizeof newer, &peer), WEFT_ERR_VERSION);
-    assert_contains(weft_last_error(), "version 9, and this Weft reads version 1");
+    assert_contains(weft_last_error(), "version 9, and this Weft reads version 2");
 
     weft_address wrong = address_of(theirs);
     wrong.bytes[20] ^= 1;

@@ -84,9 +84,9 @@ static void run(const uint8_t *bytes, size_t size) {
 }
 
 static void samples(sample_taker take) {
-    _Static_assert(HANDSHAKE_VERSION == 2, "these samples have this version");
-    static const uint8_t auth_req[66] = "\0WEFT\2\1\x39\0\1", refusal[] = "\0WEFT\2\2\1\0\5";
-    uint8_t message[240] = {SEALED, [19] = ADDRESS_MAGIC, ADDRESS_VERSION, 7};
+    _Static_assert(HANDSHAKE_VERSION == 3, "these samples have this version");
+    static const uint8_t auth_req[66] = "\0WEFT\3\1\x39\0\1", refusal[] = "\0WEFT\3\2\1\0\5";
+    uint8_t message[244] = {SEALED, [23] = ADDRESS_MAGIC, ADDRESS_VERSION, 7};
     uint8_t input[INPUT_MAX];
     struct cursor out = cursor_over(input, sizeof input);
     piece_put(&out, message, sizeof message);

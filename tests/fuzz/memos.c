@@ -130,8 +130,7 @@ static void open_world(void) {
     devices = (struct nic_devices){2, .all = {options & FIRST_IS_DOWN ? &down : &up[0], &up[1]}};
     poll_set = (struct poll_set){.transports.sink = &sink, .settings = &settings, .wake_fd = -1};
     announced = opened = ended = false;
-    struct cm_worker_args args = {
-        .doorbell_fd = -1, .attention = &poll_set.attention, .wake_fd = -1};
+    struct cm_worker_args args = {.attention = &poll_set.attention, .wake_fd = -1};
     assert_ok(
         cm_worker_open(&cm, &args, &poll_set.transports.cm_worker, &poll_set.transports.address));
     links = (struct nic_links){.iface = {.poll_set = &poll_set, .bits = RDMA}};

@@ -50,7 +50,7 @@ static void run_address(const uint8_t *bytes, size_t size) {
 }
 
 static void address_samples(sample_taker take) {
-    struct address_parts parts = {.transports = 3, .identity = 5, .port = 7000, .ip_count = 2};
+    struct address_parts parts = {.transports = 3, .serial = 5, .port = 7000, .ip_count = 2};
     parts.ips[0] = ip_loopback(AF_INET, 0);
     parts.ips[1] = ip_loopback(AF_INET6, 0);
     weft_address address = address_pack(&parts);

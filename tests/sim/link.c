@@ -285,7 +285,7 @@ void links_connect(struct node *a, struct node *b) {
     a->sim->counts.links++;
     for (int i = 0; i < (a == b ? 1 : 2); i++)
         ends[i]->link.ticket_given = ends[1 - i]->link.ticket_taken =
-            ends[i]->node->transports.credit_tickets++;
+            ends[i]->node->credit_tickets++;
     if (!a->sim->options.cma_controls || a->host != b->host || a == b)
         return;
     sim_spared++;

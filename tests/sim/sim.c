@@ -301,6 +301,7 @@ struct transport_set *sim_net(struct sim *sim, uint32_t host) {
     node->identity = 1 + sim_draw(sim, UINT64_MAX);
     node->transports = (struct transport_set){.ops = &transport_set_ops,
                                               .address = address_simulated(node->identity, host),
+                                              .credit_tickets = &node->credit_tickets,
                                               .fd = -1,
                                               .simulated = true};
     list_init(&node->in_runnable);

@@ -37,6 +37,7 @@ struct node {
     bool alerted, woken; /* since arm(), and since the last sleep */
     bool active;         /* further up the stack, so not to be run */
     bool paused, dead, closed;
+    _Atomic uint32_t credit_tickets;
 };
 
 /* A number below `bound`, or 0. */

@@ -43,6 +43,7 @@ struct side {
 };
 
 static struct sim *sim;
+static uint64_t unknown_identity;
 static struct side sides[2], *a = &sides[0], *b = &sides[1];
 static size_t (*frame_size)(const struct link *link, uint64_t number);
 
@@ -97,9 +98,13 @@ static bool on_linked(void *owner, struct link *link) {
 }
 
 static void on_unreachable(void *owner, uint64_t identity, weft_status status, const char *why) {
-    assert_int_equal(identity, address_identity(&b->transports->address) ^ 1);
+    assert_int_equal(identity, unknown_identity);
     assert_true(status < 0 && why[0]);
     ((struct side *)owner)->unreachable = status;
+}
+
+static void on_ticket(struct link *link) {
+    assert_int_equal(((struct side *)link->owner)->frames, 0);
 }
 
 static void on_frame(struct link *link, const void *bytes, size_t size) {
@@ -146,6 +151,7 @@ static void on_event(void *owner, struct event *event) {
 
 static const struct transport_sink sink = {.linked = on_linked,
                                            .unreachable = on_unreachable,
+                                           .ticket = on_ticket,
                                            .frame = on_frame,
                                            .place = on_place,
                                            .body = on_body,
@@ -290,7 +296,8 @@ TEST_EACH(connects_from_both_sides_make_one_link, between_two) {
 TEST_EACH(connect_to_an_unknown_identity_fails_with_a_cause, between_two) {
     open_both();
     weft_address address = b->transports->address;
-    address.bytes[ADDRESS_IDENTITY_AT] ^= 1;
+    address.bytes[ADDRESS_SERIAL_AT] ^= 1;
+    unknown_identity = address_identity(&address);
     connect_to(a, &address);
     while (!a->unreachable)
         side_wait(a);
@@ -403,6 +410,8 @@ TEST_EACH(cma_reaches_the_peers_memory_and_control_blocks, with_cma) {
     connect_both();
     if (!link_has(a->link, LINK_CMA))
         test_skip("this system denies CMA between processes");
+    while (a->link->ticket_due)
+        poll_both();
     a->link->cma_out->slots[CMA_SLOTS - 1].pushed = 5;
     b->link->cma_out->generation = 6;
     assert_int_equal(b->link->cma_in->slots[CMA_SLOTS - 1].pushed, 5);

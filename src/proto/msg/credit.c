@@ -43,7 +43,7 @@ static uint32_t next_ticket(const weft_worker *worker) {
 /* This forgets the tickets of links that have yet to reach the worker, until they do. */
 static void publish_tickets(weft_worker *worker) {
     if (worker->transports)
-        worker->transports->credit_tickets = next_ticket(worker);
+        *worker->transports->credit_tickets = next_ticket(worker);
 }
 
 /* For a peer that has a link. */
@@ -79,7 +79,7 @@ static void set_window(struct inbox *in, int64_t window) {
 
 void credit_start_receiving(weft_peer *peer) {
     weft_worker *worker = peer->worker;
-    if (worker->transports->credit_tickets < next_ticket(worker))
+    if (*worker->transports->credit_tickets < next_ticket(worker))
         publish_tickets(worker);
     for (int channel = 0; channel < CHANNELS; channel++) {
         struct inbox *in = &peer->in[channel];

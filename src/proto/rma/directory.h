@@ -5,6 +5,7 @@
 
 #include <stdatomic.h>
 
+#include "cm/cm.h"
 #include "proto/rma/heap.h"
 
 #define DIRECTORY_TOKEN 0x7a3c1f0e5d9b8264U
@@ -22,7 +23,7 @@ struct directory_entry {
 };
 
 struct directory {
-    _Atomic uint32_t owner; /* a robust futex: the kernel marks it when the process ends */
+    struct exit_mark owner;
     _Atomic uint64_t cma_token_address; /* in the owner's memory, or 0: see cma.h */
     _Atomic uint64_t size;              /* how much of the segment to map; it only grows */
     /* The low half is the index of the chain's first entry. The high half counts its changes. */

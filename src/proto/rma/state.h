@@ -168,7 +168,7 @@ static inline struct rma *rma_of(weft_peer *peer) {
 /* For a peer with a directory: whether its process has ended or its worker has closed. Its memory
  * stays mapped, so nothing else would tell before the link's end comes in a poll. */
 static ALWAYS_INLINE bool rma_owner_left(const struct rma *rma) {
-    return (atomic_load_explicit(&rma->directory->owner, memory_order_relaxed) &
+    return (atomic_load_explicit(&rma->directory->owner.word, memory_order_relaxed) &
             FUTEX_OWNER_DIED) ||
            atomic_load_explicit(rma->goodbye, memory_order_relaxed);
 }

@@ -1,8 +1,7 @@
-/* The backlog of a link in memory. A ring has one writer and no lock, so while there is a backlog
- * the link gets other ops, which take the lock first. Then async progress can write to the ring
+/* The backlog of a link in memory. Its sending side has no lock, so while there is a backlog
+ * the link gets other ops, which take the lock first. Then async progress can send
  * too. */
-#include <poll.h>
-
+#include "base/fence.h"
 #include "transport/linger.h"
 #include "transport/shm/link.h"
 
@@ -12,22 +11,14 @@
 /* With the lock held. Returns whether any frame went. */
 static bool write_backlog(struct shm_link *shm) {
     struct backlog *backlog = &shm->link.backlog;
-    struct ring_end *out = &shm->out;
     bool moved = false;
-    ring_refresh(out);
-    for (; backlog->first; backlog_pop(backlog), moved = true) {
-        uint32_t size = backlog->first->size;
-        uint32_t beside = size > ring_inline_room(out) ? size : 0;
-        if (!ring_has_room(out, beside))
-            break;
-        memcpy(beside ? ring_bytes(out, size) : ring_inline(ring_slot(out)), backlog->first->bytes,
-               size);
-        if (beside)
-            ring_pass_bytes(out, size);
-        ring_publish(out, size, false);
+    for (; backlog->first && shm_write(shm, backlog->first->bytes, backlog->first->size);
+         moved = true)
+        backlog_pop(backlog);
+    if (moved) {
+        fence_full();
+        shm_wake_peer(shm);
     }
-    if (moved)
-        shm_ring_doorbell(shm);
     return moved;
 }
 
@@ -88,38 +79,41 @@ uint64_t shm_flush(struct link *link) {
 /* ---- Closing ---- */
 
 static bool peer_reads_no_more(const struct shm_link *shm) {
-    const struct connection *connection = shm->connection;
-    if (!connection || shm->out.ring->abandoned || shm->doorbell->exiting)
-        return true;
-    struct pollfd ends[] = {{connection->socket, POLLRDHUP, 0}, {connection->pidfd, POLLIN, 0}};
-    return poll(ends, COUNT_OF(ends), 0) > 0;
+    return shm->to_self || shm->peer->exiting || cma_peer_is_ending(&shm->cma);
 }
 
-/* Completed sends are in the ring. Only answers are waited for, without which the peer would take
- * operations for failed that have succeeded. */
+/* Completed sends are in the peer's inbox. Only answers are waited for, without which the peer
+ * would take operations for failed that have succeeded. */
 static bool has_lingered(struct shm_link *shm, uint64_t now) {
     return !shm->link.backlog.owed || peer_reads_no_more(shm) ||
            linger_expired(&shm->link.linger, now);
 }
 
+static void hang_up(struct shm_link *shm) {
+    list_remove(&shm->backlogged);
+    backlog_clear(&shm->link.backlog);
+    shm->bye_due = false;
+    shm_say_bye(shm);
+}
+
 /* With the lock held. Returns whether any frame went. */
 static bool advance(struct shm_link *shm, uint64_t now) {
     bool moved = write_backlog(shm);
-    if (shm->closed && has_lingered(shm, now)) {
+    if (shm->bye_due && has_lingered(shm, now))
+        hang_up(shm);
+    else if (!shm->link.backlog.first)
         list_remove(&shm->backlogged);
-        backlog_clear(&shm->link.backlog);
-        shm_hang_up(shm);
-    } else if (!shm->link.backlog.first) {
-        list_remove(&shm->backlogged);
-    }
     return moved;
 }
 
 void shm_close_after_backlog(struct shm_link *shm) {
     struct shm_links *links = shm->links;
     pthread_mutex_lock(&links->lock);
-    shm->closed = true;
-    advance(shm, clock_now());
+    shm->bye_due = !shm->said_bye;
+    if (shm->bye_due && shm->peer_done)
+        hang_up(shm);
+    else if (shm->bye_due)
+        advance(shm, clock_now());
     pthread_mutex_unlock(&links->lock);
 }
 
@@ -159,7 +153,7 @@ bool shm_safe_at_exit(struct iface *iface, uint64_t waited) {
     struct shm_links *links = shm_links_of(iface);
     (void)waited;
     bool all = true;
-    links->doorbell->exiting = true;
+    links->inbox->exiting = true;
     LIST_EACH (node, &links->backlogged)
         all &= has_lingered(CONTAINER_OF(node, struct shm_link, backlogged), clock_now());
     return all;

@@ -2,13 +2,14 @@
 #include "transport/shm/cma.h"
 
 #include <errno.h>
-#include <poll.h>
 #include <sodium.h>
 #include <string.h>
 #include <sys/uio.h>
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/fence.h"
+#include "cm/local.h"
 #include "transport/link.h"
 
 struct cma_cookie cma_cookie(uint64_t *home) {
@@ -16,11 +17,13 @@ struct cma_cookie cma_cookie(uint64_t *home) {
     return (struct cma_cookie){*home, (uintptr_t)home};
 }
 
-/* Whether the peer has died, replaced its program or hung up, or does within that time. */
-static bool gone(const struct cma_peer *peer, int milliseconds) {
-    struct pollfd signs[] = {{.fd = peer->connection->socket, .events = POLLRDHUP},
-                             {.fd = peer->connection->pidfd, .events = POLLIN}};
-    return poll(signs, COUNT_OF(signs), milliseconds) > 0;
+static bool has_closed(const struct cma_peer *peer) {
+    return *peer->closed[0] || (peer->closed[1] && *peer->closed[1]);
+}
+
+bool cma_peer_is_ending(const struct cma_peer *peer) {
+    fence_full(); /* so that it is read after a copy */
+    return has_closed(peer) || local_is_ending(peer->connection);
 }
 
 static bool refused(const struct cma_peer *peer, const char *cause) {
@@ -50,7 +53,8 @@ static bool copy(const struct cma_peer *peer, void *ours, uint64_t theirs, size_
 
 static bool check_cookie(struct cma_peer *peer) {
     uint64_t seen = 0;
-    if (peer->proven)
+    /* Without the mark, nothing else shows in time that the PID has passed to another process. */
+    if (peer->proven && local_exit_is_marked(peer->connection))
         return true;
     if (!peer->connection->pid)
         return refused(peer, "it has no PID here");
@@ -61,7 +65,7 @@ static bool check_cookie(struct cma_peer *peer) {
 }
 
 bool cma_read(struct cma_peer *peer, void *to, uint64_t from, size_t size) {
-    return check_cookie(peer) && copy(peer, to, from, size, NULL) && !gone(peer, 0);
+    return check_cookie(peer) && copy(peer, to, from, size, NULL) && !cma_peer_is_ending(peer);
 }
 
 /* The kernel reads the list of targets from shared memory. Its first entry is empty until the
@@ -69,7 +73,7 @@ bool cma_read(struct cma_peer *peer, void *to, uint64_t from, size_t size) {
  * stopped just before making it. */
 bool cma_write(struct cma_peer *peer, uint64_t to, const void *from, size_t size) {
     const struct link *link = peer->connection->link;
-    return check_cookie(peer) && !gone(peer, 0) &&
+    return check_cookie(peer) && !cma_peer_is_ending(peer) &&
            copy(peer, (void *)from, to, size, link->cma_out->target);
 }
 
@@ -81,14 +85,15 @@ weft_status cma_copy(struct cma_peer *peer, bool write, const struct iovec *loca
         size += local[i].iov_len;
     if (!check_cookie(peer))
         return error_set(WEFT_ERR_UNSUPPORTED, "its memory cannot be read");
-    if (write && gone(peer, 0))
+    if (write && cma_peer_is_ending(peer))
         return WEFT_ERR_SYSTEM;
     ssize_t copied = write ? process_vm_writev(pid, local, count, remote, count, 0)
                            : process_vm_readv(pid, local, count, remote, count, 0);
     /* These are about this copy's addresses, or the peer's end. */
     if (copied < 0 && errno != EFAULT && errno != EINVAL && errno != ENOMEM && errno != ESRCH)
         return error_set(WEFT_ERR_UNSUPPORTED, "CMA is refused: %s", strerror(errno));
-    return copied == (ssize_t)size && (write || !gone(peer, 0)) ? WEFT_OK : WEFT_ERR_SYSTEM;
+    return copied == (ssize_t)size && (write || !cma_peer_is_ending(peer)) ? WEFT_OK
+                                                                           : WEFT_ERR_SYSTEM;
 }
 
 bool cma_revoke(struct cma_peer *peer, uint64_t patience) {
@@ -96,5 +101,9 @@ bool cma_revoke(struct cma_peer *peer, uint64_t patience) {
     link->cma_in->target[0].iov_len = SIZE_MAX;
     if (!peer->revoked_at)
         peer->revoked_at = clock_now();
-    return gone(peer, 1) || clock_now() - peer->revoked_at > max_u64(patience, SECOND);
+    if (has_closed(peer) || peer->connection->gone || !peer->connection->segment ||
+        clock_now() - peer->revoked_at > max_u64(patience, SECOND))
+        return true;
+    nanosleep(&(struct timespec){.tv_nsec = MILLISECOND}, NULL);
+    return false;
 }

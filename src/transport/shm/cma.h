@@ -14,10 +14,14 @@ struct cma_cookie {
 struct cma_peer {
     const struct connection *connection;
     struct cma_cookie cookie; /* the peer's */
+    /* Each is not 0 once the peer has closed its link. The second may be NULL. */
+    const _Atomic uint32_t *closed[2];
     bool proven;
     uint64_t revoked_at; /* or 0 */
 };
 
+/* Whether the peer has closed its link, replaced its program or begun to die. */
+bool cma_peer_is_ending(const struct cma_peer *peer);
 /* Makes up a cookie, whose value must stay at `home`. */
 struct cma_cookie cma_cookie(uint64_t *home);
 bool cma_read(struct cma_peer *peer, void *to, uint64_t from, size_t size);

@@ -34,10 +34,8 @@ struct ring_place {
 
 struct ring {
     APART _Atomic uint64_t read;   /* a ring_place */
-    APART _Atomic uint32_t polled; /* the reader looks here unasked; otherwise, ring its doorbell */
+    APART _Atomic uint32_t polled; /* the reader fences for both before it sleeps */
     _Atomic uint32_t wants_room;   /* the writer sleeps until `read` moves */
-    _Atomic uint32_t goodbye;
-    _Atomic uint32_t abandoned; /* the reader has closed its link */
     APART struct ring_slot slots[RING_SLOTS];
     APART char bytes[RING_BYTES];
 };
