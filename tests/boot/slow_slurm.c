@@ -88,6 +88,16 @@ TEST_EACH(the_innermost_of_two_launchers_is_taken, outers) {
     assert_true(pairs > 0);
 }
 
+static const char *const ways[] = {"--mpi=pmi2", "--mpi=pmix", "--mpi=none"};
+
+TEST_EACH(a_large_job_joins_cheaply_under_srun, ways) {
+    slurm_start();
+    if (!starts_three(test_format(SRUN " %s -n 3", test_variant())))
+        test_skip("this Slurm lacks that plugin");
+    assert_joined_cheaply(
+        command_ok("WEFT_MEET=localhost:7000 " SRUN " %s -n 40 " COUNTER, test_variant()), 40, 1);
+}
+
 TEST(a_plain_srun_needs_weft_meet) {
     slurm_start();
     struct command job = command_run("srun -n 3 " MEMBER);
