@@ -37,10 +37,11 @@ weft_status allgather_open(struct job *job, struct allgather **opened) {
     own->seat.parent = -1;
     if (status == WEFT_OK && job->rank == 0)
         status = open_root(allgather);
-    if (status != WEFT_OK)
-        return allgather_end(allgather, status, 0);
-    *opened = allgather;
-    return WEFT_OK;
+    if (status == WEFT_OK)
+        *opened = allgather;
+    else
+        (void)allgather_end(allgather, status, 0);
+    return status;
 }
 
 /* ---- Down the tree ---- */
