@@ -2,9 +2,11 @@
 #include "base/fd.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -91,4 +93,12 @@ int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void
     if (!error)
         pthread_setname_np(*thread, name);
     return error;
+}
+
+/* The kernel gives out the lowest free number, so the one in the middle shows how many are used. */
+int fd_spare(void) {
+    struct rlimit files = {0};
+    (void)getrlimit(RLIMIT_NOFILE, &files);
+    int limit = (int)min_u64(files.rlim_cur, INT32_MAX);
+    return fcntl(limit / 2, F_GETFD) < 0 ? limit / 8 : 0;
 }

@@ -24,3 +24,7 @@ unsigned fork_generation(void);
 
 /* Starts a thread that has every signal blocked. Returns 0 or an error number. */
 int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
+
+/* How many descriptors may be opened just now for connections that the process can do without: an
+ * eighth of its limit, or none once it uses half. */
+int fd_spare(void);

@@ -4,6 +4,7 @@
 
 #include "coll/team/engines.h"
 #include "coll/team/failure.h"
+#include "coll/team/notice.h"
 #include "coll/team/subset.h"
 #include "core/tracer.h"
 #include "core/worker.h"
@@ -75,6 +76,8 @@ static void call_retire(struct call *call) {
     call->state = CALL_IDLE;
     if (UNLIKELY(!call->whole))
         subset_leave(call);
+    else if (UNLIKELY(call->reaches_all))
+        team_forget_sent(team);
     if (!call->persistent)
         call_keep_idle(call);
     team_release(team);
@@ -96,7 +99,7 @@ void call_end(struct call *call) {
         return;
     }
     call->state = CALL_STOPPED;
-    if (!failure_spreading(call->team))
+    if (!notices_spreading(call->team))
         call_report(call);
 }
 

@@ -51,6 +51,7 @@ struct call {
     uint64_t digest;  /* a hash of all that members must agree on, for the team's chain */
     uint64_t options; /* a hash of the fragment size that the caller named, or 0 */
     bool whole;       /* in the team's sequence; otherwise on a subset */
+    bool reaches_all; /* it is an all-to-all of a large team */
     bool forced;      /* the caller or a tuning file named the algorithm */
 
     /* Of this start. In place, only the buffer that plan.h names is valid. */

@@ -88,6 +88,8 @@ static weft_status read_members(struct call *call, const weft_collective_args *a
     call->whole = args->subset.count == 0;
     if (call->whole) {
         call->spec.ranks = (struct ranks){.size = team->size, .me = team->rank, .stride = 1};
+        call->reaches_all = team->size > SMALL_TEAM &&
+                            (args->kind == WEFT_ALLTOALL || args->kind == WEFT_ALLTOALLV);
         call->spec.placement = &team->group->placement;
     } else if (read_subset(call, args->subset) != WEFT_OK) {
         return WEFT_ERR_INVALID;

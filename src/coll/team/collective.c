@@ -4,6 +4,7 @@
 #include "coll/team/call.h"
 #include "coll/team/engines.h"
 #include "coll/team/failure.h"
+#include "coll/team/notice.h"
 #include "core/worker.h"
 
 /* The caller may compute or exit next, so wait until the notices of failure are sent. A barrier on
@@ -12,7 +13,7 @@ static COLD void await_notices(weft_team *team) {
     weft_op op = {0};
     worker_enter(team->worker);
     weft_status status =
-        failure_spreading(team)
+        notices_spreading(team)
             ? call_post(team, WEFT_ARGS(weft_collective_args, .kind = WEFT_BARRIER), &op, 0)
             : WEFT_OK;
     worker_leave(team->worker);

@@ -8,10 +8,11 @@
 #include "base/log.h"
 #include "coll/team/diagnostics.h"
 #include "coll/team/failure.h"
+#include "coll/team/notice.h"
 #include "coll/team/shrink.h"
 #include "core/peer.h"
 
-enum { CONTROL_VERSION = 2, CONTROL_HEAD = 43, ORIGIN_SIZE = 25, CONTROL_MAX = 1 << 24 };
+enum { CONTROL_VERSION = 3, CONTROL_HEAD = 43, ORIGIN_SIZE = 25, CONTROL_MAX = 1 << 24 };
 
 /* A control message on its way out or in. */
 struct control_buffer {
@@ -37,7 +38,7 @@ static void control_sent(weft_op *op) {
     weft_team *team = packed->failed_team;
     free(packed);
     if (team) {
-        failure_notice_sent(team);
+        notice_sent(team);
         team_release(team);
     }
 }
@@ -87,7 +88,7 @@ static void send_control(weft_peer *to, const struct team_control *control,
         free(packed);
     } else if (failed_team) {
         packed->failed_team = failed_team;
-        failed_team->unsent_notices++;
+        failed_team->notices.unsent++;
         team_retain(failed_team);
     }
 }
@@ -126,7 +127,8 @@ static void answer_from_record(struct team_module *module, weft_peer *from,
                                                         .identity = control->identity,
                                                         .rank = control->to,
                                                         .lineage = control->lineage});
-    if (!shrinking && control->kind != CONTROL_ASK)
+    bool tells_watcher = control->kind == CONTROL_WATCH && record && record->cause;
+    if (!shrinking && control->kind != CONTROL_ASK && !tells_watcher)
         return;
     if (shrinking && record && record->survivors) {
         shrink_write_decision(&answer, record);
@@ -134,7 +136,7 @@ static void answer_from_record(struct team_module *module, weft_peer *from,
         return;
     }
     if (record && record->cause) {
-        failure_write(&answer, record->cause);
+        notice_write(&answer, record->cause);
         team_control_reply(from, &answer);
     }
     team_control_reply(from,
@@ -173,6 +175,10 @@ static void team_control_read(struct team_module *module, weft_peer *from, const
     }
     if (!team) {
         answer_from_record(module, from, &control);
+        weft_team *closed = relay_find(module, control.identity);
+        if (closed && control.kind >= CONTROL_RELAYING && control.kind <= CONTROL_FAILED &&
+            control.rank < closed->size && team_opened_peer(closed, control.rank) == from)
+            relay_read(closed, &control);
         return;
     }
     weft_peer *member = control.rank < team->size && control.rank != team->rank
@@ -183,7 +189,6 @@ static void team_control_read(struct team_module *module, weft_peer *from, const
             failure_reject_reconnect(team, from, &control);
         return;
     }
-    team_note_heard(team, control.rank);
     if (control.kind == CONTROL_ARRIVAL_REPLY)
         team_report_record_reply(team, &control);
     if (control.kind <= CONTROL_FAILED)

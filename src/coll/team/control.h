@@ -13,7 +13,12 @@ enum team_control_kind {
      * is 1 if I may have forgotten how it was shrunk. */
     CONTROL_CLOSED,
     CONTROL_SEALED, /* I have no call with this `tag`, and will post none */
-    CONTROL_FAILED, /* from call `number` on, with status -`value`; the bytes are the message */
+    /* Those of notice.c. `number` is the first call that has failed. */
+    CONTROL_WATCH,    /* I am stalled; are you too? */
+    CONTROL_WATCHING, /* I am, and so I watch the ranks after me */
+    CONTROL_RELAYING, /* I tell the ranks after me of the failure */
+    CONTROL_COVERED,  /* the ranks after you have been told, up to one that is relaying */
+    CONTROL_FAILED,   /* from call `number` on, with status -`value`; the bytes are the message */
     CONTROL_ARRIVAL_QUERY, /* have you, rank `value`, entered call `number`? */
     CONTROL_ARRIVAL_REPLY, /* I have entered call `number` if `value` is 1 */
     CONTROL_LEFT,          /* I have closed the team, and send no more messages of its calls */
@@ -41,7 +46,7 @@ weft_status team_control_open(struct team_module *module);
 void team_control_close(struct team_module *module);
 
 /* A control message that cannot be sent is dropped: that member's end shows in its peer. Fills in
- * the identity, the lineage and the ranks. A CONTROL_FAILED counts in `team->unsent_notices` until
+ * the identity, the lineage and the ranks. A CONTROL_FAILED counts in `team->notices.unsent` until
  * it is on its way. */
 void team_control_send(weft_team *team, int to, struct team_control control);
 /* The same for a peer, where the team may not be open here. */

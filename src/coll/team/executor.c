@@ -113,10 +113,8 @@ static bool step_request_check(struct step_request *request) {
     weft_team *team = run->call->team;
     struct team_module *module = team->module;
     bool good = op->status == WEFT_OK;
-    if (step->kind == PLAN_RECEIVE && good) {
+    if (step->kind == PLAN_RECEIVE && good)
         good = op->data == run->call->signature.sent && op->length == step->length;
-        team_note_heard(team, step->peer);
-    }
     if (LIKELY(good))
         step_done(request->pipeline, step);
     else

@@ -1,22 +1,22 @@
-/* A member that notices a failure sends a notice to its neighbours, who pass it on. A call that
- * stalls asks the members that it waits for. That finds disagreements that never lead to a matching
- * message, and members that have closed the team. Healthy calls pay only for a timer that is
- * already running. */
+/* Finding failures; notice.c spreads them. A call that stalls asks the members that it waits for.
+ * That finds disagreements that never lead to a matching message, and members that have closed the
+ * team. Healthy calls pay only for a timer that is already running. */
 #include "coll/team/failure.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
+#include "coll/team/notice.h"
 #include "coll/team/signature.h"
 #include "core/peer.h"
 #include "core/worker.h"
 
 #define STALL_CHECK_PERIOD (50 * MILLISECOND)
-#define LOSS_GRACE (10 * MILLISECOND)      /* for a lost member's own notice to arrive */
-#define NOTICE_TIMEOUT (200 * MILLISECOND) /* the longest that ops wait for notices to leave */
+#define LOSS_GRACE (10 * MILLISECOND) /* for a lost member's own notice to arrive */
+/* In a large team, why a member left may reach us only through others. */
+#define LEAVE_GRACE (250 * MILLISECOND)
 
 enum { ASK_EVERY = 32 /* checks, at the most */, ASKED_RANKS = 64, ASKING_SUBSETS = 16 };
 
@@ -32,15 +32,6 @@ static struct call *call_at(struct list *node) {
 }
 
 /* ---- Notices of failure ---- */
-
-void failure_write(struct team_control *control, const struct cause *cause) {
-    control->kind = CONTROL_FAILED;
-    control->number = cause->from;
-    control->value =
-        (uint64_t) - (cause->status == WEFT_ERR_CLOSED ? WEFT_ERR_PEER_CLOSED : cause->status);
-    control->bytes = cause->text;
-    control->size = strlen(cause->text);
-}
 
 static struct cause cause_from(const struct team_control *control) {
     bool known = control->value >= -WEFT_ERR_INVALID && control->value <= -WEFT_ERR_MISMATCH;
@@ -67,64 +58,28 @@ void failure_keep(struct team_module *module, const struct team_control *control
         *record->cause = cause;
 }
 
-static void send_notice(weft_team *team, int rank) {
-    struct team_control control = {0};
-    failure_write(&control, &team->cause);
-    team_control_send(team, rank, control);
-}
-
-static bool power_of_two(int number) {
-    return (number & (number - 1)) == 0;
-}
-
-/* The members that we are connected to anyway, and those at a power of two from us. So a notice
- * gets around a few dead or busy members, in a logarithmic number of hops. */
-static bool is_neighbour(const weft_team *team, int rank) {
-    int ahead = rank > team->rank ? rank - team->rank : team->size - (team->rank - rank);
-    return team->size <= SMALL_TEAM || team_opened_peer(team, rank) || power_of_two(ahead) ||
-           power_of_two(team->size - ahead);
-}
-
-static void report_stopped(struct timer *timer) {
-    weft_team *team = CONTAINER_OF(timer, weft_team, notice_timer);
-    team_retain(team);
-    LIST_EACH (node, &team->calls) {
-        if (call_at(node)->state == CALL_STOPPED)
-            call_report(call_at(node));
-    }
-    team_release(team);
-}
-
-static void stop_spreading(weft_team *team) {
-    if (!failure_spreading(team))
-        return;
-    worker_stop_timer(team->worker, &team->notice_timer);
-    report_stopped(&team->notice_timer);
-}
-
-void failure_notice_sent(weft_team *team) {
-    if (--team->unsent_notices == 0)
-        stop_spreading(team);
-}
-
-void team_fail(weft_team *team, const struct cause *cause) {
+static void fail(weft_team *team, const struct cause *cause, bool first_hand) {
     if (cause->from >= team->failed_from)
         return;
     if (team->cause.status == WEFT_OK)
         team->cause = *cause;
     team->failed_from = team->cause.from = cause->from;
-    for (int rank = 0; rank < team->size; rank++)
-        if (rank != team->rank && is_neighbour(team, rank))
-            send_notice(team, rank);
-    if (team->unsent_notices && !team->closed && !failure_spreading(team))
-        worker_start_timer(team->worker, &team->notice_timer, NOTICE_TIMEOUT, report_stopped);
     team_retain(team);
+    notices_start(team, first_hand);
     LIST_EACH (node, &team->calls) {
         struct call *call = call_at(node);
         if (!call->whole || call->number >= team->failed_from)
             call_stop(call);
     }
     team_release(team);
+}
+
+void team_fail(weft_team *team, const struct cause *cause) {
+    fail(team, cause, true);
+}
+
+void team_fail_on_notice(weft_team *team, const struct cause *cause) {
+    fail(team, cause, false);
 }
 
 /* ---- Noticing ---- */
@@ -232,8 +187,10 @@ void call_lost(struct call *call, int rank, weft_status status, const char *mess
     struct member_name name = team_name(team, rank);
     const weft_peer *peer = team_opened_peer(team, rank);
     bool first = cause->status == WEFT_OK;
+    bool left = status == WEFT_ERR_PEER_CLOSED && team->size > SMALL_TEAM;
     if (first)
-        worker_start_timer(team->worker, &team->loss_timer, LOSS_GRACE, confirm_loss);
+        worker_start_timer(team->worker, &team->loss_timer, left ? LEAVE_GRACE : LOSS_GRACE,
+                           confirm_loss);
     cause->from = first ? first_affected(call) : min_u64(cause->from, first_affected(call));
     /* Among several, a death is the likeliest first cause. */
     if (!first && (cause->status == WEFT_ERR_PEER_LOST || status != WEFT_ERR_PEER_LOST))
@@ -267,11 +224,12 @@ static void greet(weft_team *team) {
             team_control_send(team, rank, (struct team_control){.kind = CONTROL_HELLO});
 }
 
+/* A member that was connected would have said goodbye, had it left in order. */
 static bool found_death(struct call *call) {
     const weft_team *team = call->team;
     for (int rank = 0; rank < team->size; rank++) {
-        const struct contact *member = group_contact(team->group, rank);
-        if (member->heard && member->peer->status == WEFT_ERR_PEER_LOST) {
+        const weft_peer *peer = team_opened_peer(team, rank);
+        if (peer && peer->transport && peer->status == WEFT_ERR_PEER_LOST) {
             call_lost(call, rank, WEFT_ERR_PEER_LOST, "");
             return true;
         }
@@ -307,7 +265,9 @@ static bool examine(struct call *call) {
     if (found_stray(call) || (call->whole && found_death(call)))
         return false;
     call->stalled++;
-    bool ask = power_of_two((int)call->stalled) || call->stalled % ASK_EVERY == 0;
+    if (call->whole)
+        watch_members(call);
+    bool ask = __builtin_popcount(call->stalled) == 1 || call->stalled % ASK_EVERY == 0;
     int ranks[ASKED_RANKS];
     int count = call_awaited(call, ranks, ASKED_RANKS);
     for (int at = 0; at < count; at++) {
@@ -360,7 +320,7 @@ void failure_start_stall_checks(weft_team *team) {
 void failure_stop_stall_checks(weft_team *team) {
     worker_stop_timer(team->worker, &team->stall_timer);
     worker_stop_timer(team->worker, &team->loss_timer);
-    stop_spreading(team);
+    notices_release_calls(team);
 }
 
 static struct call *find_call(weft_team *team, uint64_t tag) {
@@ -384,7 +344,7 @@ static const struct signature *find_signature(weft_team *team, const struct team
  * their signatures unasked. */
 static void answer(weft_team *team, const struct team_control *ask) {
     if (team->failed_from != TEAM_HEALTHY)
-        send_notice(team, ask->rank);
+        notice_send(team, ask->rank);
     if ((ask->tag & TAG_SUBSET) || ask->number >= team->sequence) {
         if (team->sealed && !find_call(team, ask->tag))
             team_control_send(team, ask->rank,
@@ -408,7 +368,7 @@ void failure_reject_reconnect(weft_team *team, weft_peer *from, const struct tea
                 team_name(team, team->rank).text, team_name(team, ask->rank).text);
     team_fail(team, &cause);
     struct team_control control = {.identity = team->identity, .rank = team->rank};
-    failure_write(&control, &team->cause);
+    notice_write(&control, &team->cause);
     team_control_reply(from, &control);
 }
 
@@ -436,6 +396,11 @@ void failure_read(weft_team *team, const struct team_control *control) {
         note_finished(team, control);
     } else if (control->kind == CONTROL_FAILED) {
         struct cause cause = cause_from(control);
-        team_fail(team, &cause);
+        team_fail_on_notice(team, &cause);
+        relay_read(team, control);
+    } else if (control->kind == CONTROL_WATCH || control->kind == CONTROL_WATCHING) {
+        watch_read(team, control);
+    } else {
+        relay_read(team, control);
     }
 }

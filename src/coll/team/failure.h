@@ -10,6 +10,8 @@ PRINTF_LIKE(2, 3) void cause_write(char text[CAUSE_MAX], const char *format, ...
 /* Stops the calls from `cause->from` on, and those on subsets, and tells the members. The first
  * status and message stay; a later cause can only stop earlier calls too. */
 COLD void team_fail(weft_team *team, const struct cause *cause);
+/* The same for a cause that another member has told us. */
+COLD void team_fail_on_notice(weft_team *team, const struct cause *cause);
 /* This member will not make a call that the others do, and they would take its next one for it. */
 COLD void team_fail_for_refusal(weft_team *team, weft_status refusal, const char *message);
 /* `rank` sent `theirs` for a call that we signed with `ours`. */
@@ -22,20 +24,9 @@ COLD void call_withdraw(struct call *call, weft_status status);
 void failure_start_stall_checks(weft_team *team);
 void failure_stop_stall_checks(weft_team *team);
 
-/* Whether notices of the failure are still being sent. Meanwhile stopped calls keep their ops
- * pending: a process may exit when it sees one fail, and the others would then blame it instead of
- * the first cause. */
-static inline bool failure_spreading(const weft_team *team) {
-    return timer_running(&team->notice_timer);
-}
-
 void failure_read(weft_team *team, const struct team_control *control);
 /* For a CONTROL_ASK over a new connection, from a member whose first one has ended. Only this side
  * may know that, and the member would wait for ever. */
 void failure_reject_reconnect(weft_team *team, weft_peer *from, const struct team_control *ask);
-/* Makes a CONTROL_FAILED, which points into the cause. */
-void failure_write(struct team_control *control, const struct cause *cause);
 /* Keeps a CONTROL_FAILED for a team that is yet to be made. */
 void failure_keep(struct team_module *module, const struct team_control *control);
-/* One notice that counted in `team->unsent_notices` is on its way. */
-void failure_notice_sent(weft_team *team);

@@ -12,11 +12,12 @@ struct address_table *address_table_new(int size) {
     struct address_table *table = malloc(sizeof *table);
     if (!table)
         return NULL;
-    *table = (struct address_table){.holds = 1,
-                                    .size = size,
-                                    .entries = calloc((size_t)size, sizeof *table->entries),
-                                    .contacts = calloc((size_t)size, sizeof *table->contacts)};
-    if (table->entries && table->contacts)
+    *table =
+        (struct address_table){.holds = 1,
+                               .size = size,
+                               .entries = calloc((size_t)size, sizeof *table->entries),
+                               .peers = (weft_peer **)calloc((size_t)size, sizeof(weft_peer *))};
+    if (table->entries && table->peers)
         return table;
     address_table_release(table);
     return NULL;
@@ -25,10 +26,10 @@ struct address_table *address_table_new(int size) {
 void address_table_release(struct address_table *table) {
     if (!table || --table->holds)
         return;
-    for (int entry = 0; table->contacts && entry < table->size; entry++)
-        if (table->contacts[entry].peer)
-            peer_release(table->contacts[entry].peer);
-    free(table->contacts);
+    for (int entry = 0; table->peers && entry < table->size; entry++)
+        if (table->peers[entry])
+            peer_release(table->peers[entry]);
+    free((void *)table->peers);
     if (table->mapped)
         segment_unmap(table->entries, table->mapped);
     else
@@ -44,7 +45,7 @@ static bool can_share(const struct group *found, const struct group *wanted) {
     if (found->table->world || wanted->table->world)
         return false;
     for (int rank = 0; rank < found->size; rank++) {
-        const weft_peer *peer = group_contact(found, rank)->peer;
+        const weft_peer *peer = *group_peer(found, rank);
         if ((peer && peer->status < WEFT_OK) ||
             memcmp(&found->table->entries[group_entry(found, rank)],
                    &wanted->table->entries[group_entry(wanted, rank)],

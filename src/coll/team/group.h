@@ -14,18 +14,13 @@ struct address_entry {
     int32_t package; /* see topology_own_package() */
 };
 
-struct contact {
-    weft_peer *peer; /* held; NULL until first used */
-    bool heard;      /* it has sent to us, so it would tell us before it left */
-};
-
 struct address_table {
     size_t holds;
     int size;
     bool world; /* an index is a rank of the job */
     struct address_entry *entries;
-    uint64_t mapped; /* the size of their mapping, or 0 if they are allocated */
-    struct contact *contacts;
+    uint64_t mapped;   /* the size of their mapping, or 0 if they are allocated */
+    weft_peer **peers; /* held; NULL until first used */
 };
 
 struct group {
@@ -71,6 +66,6 @@ static inline const weft_address *group_address(const struct group *group, int r
     return &group->table->entries[group_entry(group, rank)].address;
 }
 
-static inline struct contact *group_contact(const struct group *group, int rank) {
-    return &group->table->contacts[group_entry(group, rank)];
+static inline weft_peer **group_peer(const struct group *group, int rank) {
+    return &group->table->peers[group_entry(group, rank)];
 }

@@ -44,6 +44,24 @@ struct subsets {
     struct timer patience;
 };
 
+enum relay_state { RELAY_NONE, RELAY_RUNNING, RELAY_DONE };
+
+/* A team's parts of notice.c. Places on the ring of ranks are distances from this member. */
+struct notices {
+    unsigned unsent;         /* notices whose sends have not ended */
+    struct timer hold_timer; /* limits how long stopped calls keep their ops pending */
+    enum relay_state relay;  /* while it runs, it holds the team */
+    int reach;               /* how far the relay has told */
+    struct timer relay_timer;
+    struct list link; /* in module->relays */
+};
+
+struct member_watch {
+    int reach;
+    int next;          /* the member that watches from there on, or 0 */
+    int silent_checks; /* since that one last said so */
+};
+
 /* See spare.c. */
 struct spare_calls {
     struct list calls; /* the last used first */
@@ -60,6 +78,7 @@ struct team_module {
     struct map groups; /* by hash */
     struct spare_calls spare_calls;
     struct list teams;
+    struct list relays;   /* teams, closed ones too, that are passing on a failure */
     struct list openings; /* ops that wait for the caller's allgather */
     uint64_t openings_made;
     struct list spare_requests;
@@ -103,9 +122,9 @@ struct weft_team {
     struct cause pending_loss; /* of a member; it becomes the cause unless another arrives first */
     struct timer stall_timer;  /* examines the calls in flight */
     struct timer loss_timer;   /* ends the wait of `pending_loss` */
-    struct timer notice_timer; /* limits the wait for `unsent_notices` */
-    unsigned unsent_notices;   /* notices of the failure whose sends have not ended */
     unsigned subset_turn;      /* which calls on subsets the next stall check examines */
+    struct notices notices;
+    struct member_watch watch;
     struct shrink *shrink;
 
     struct list link;      /* in module->teams */
@@ -164,7 +183,7 @@ COLD weft_peer *team_open_peer(weft_team *team, int rank);
 
 /* NULL if no team has used it yet. */
 static inline weft_peer *team_opened_peer(const weft_team *team, int rank) {
-    return group_contact(team->group, rank)->peer;
+    return *group_peer(team->group, rank);
 }
 
 /* NULL, with an error message, if out of memory or if the worker is closed. */
@@ -178,9 +197,8 @@ static inline void team_note_sent(weft_team *team, int rank) {
     team->history->sent_to[(unsigned)rank / 64] |= (uint64_t)1 << (unsigned)rank % 64;
 }
 
-static inline void team_note_heard(weft_team *team, int rank) {
-    group_contact(team->group, rank)->heard = true;
-}
+/* A call has ended that all members entered. Unless others run, they take all that we sent. */
+COLD void team_forget_sent(weft_team *team);
 
 /* -1 if it is no member. */
 int team_rank_of(const weft_team *team, const weft_peer *peer);

@@ -12,6 +12,7 @@
 #include "coll/team/diagnostics.h"
 #include "coll/team/engines.h"
 #include "coll/team/failure.h"
+#include "coll/team/notice.h"
 #include "coll/team/shrink.h"
 #include "coll/team/signature.h"
 #include "coll/team/subset.h"
@@ -26,6 +27,7 @@ static void module_close(struct extension *extension) {
     struct team_module *module = CONTAINER_OF(extension, struct team_module, extension);
     while (!list_empty(&module->teams))
         team_close_held(CONTAINER_OF(module->teams.next, weft_team, link));
+    relays_stop(module);
     module->closed = true;
     openings_close(module);
     team_control_close(module);
@@ -64,6 +66,7 @@ static weft_status module_open(weft_worker *worker) {
                                            .each_awaited = hub_each_awaited};
     module->worker = worker;
     list_init(&module->teams);
+    list_init(&module->relays);
     list_init(&module->spare_calls.calls);
     list_init(&module->openings);
     list_init(&module->spare_requests);
@@ -163,7 +166,7 @@ static weft_status team_admit(struct team_module *module, struct group *group, w
     team->notes.subject = team->name;
     list_append(&module->teams, &team->link);
     if (record->cause) {
-        team_fail(team, record->cause);
+        team_fail_on_notice(team, record->cause);
         free(record->cause);
         record->cause = NULL;
     }
@@ -186,12 +189,12 @@ weft_status team_derive(weft_team *parent, const int *ranks, int size, enum orig
 /* ---- Members ---- */
 
 weft_peer *team_open_peer(weft_team *team, int rank) {
-    struct contact *contact = group_contact(team->group, rank);
-    if (peer_open(team->worker, team_address(team, rank), &contact->peer) != WEFT_OK)
+    weft_peer **peer = group_peer(team->group, rank);
+    if (peer_open(team->worker, team_address(team, rank), peer) != WEFT_OK)
         return NULL;
     if (team->group->table->world)
-        peer_set_rank(contact->peer, group_entry(team->group, rank));
-    return contact->peer;
+        peer_set_rank(*peer, group_entry(team->group, rank));
+    return *peer;
 }
 
 int team_rank_of(const weft_team *team, const weft_peer *peer) {
@@ -280,6 +283,11 @@ static bool all_have_entered(const weft_team *team) {
     enum coll_kind last =
         signature_kind(team->history->signatures[(team->sequence - 1) % TEAM_HISTORY]);
     return !coll_is_rooted(last) && last != COLL_SCAN;
+}
+
+void team_forget_sent(weft_team *team) {
+    if (list_empty(&team->calls) && !team->subset_calls && team->failed_from == TEAM_HEALTHY)
+        memset(team->history->sent_to, 0, sent_to_words(team) * sizeof(uint64_t));
 }
 
 /* Tells the members that we sent to. One that has closed the team already would otherwise keep our
