@@ -10,7 +10,7 @@
  * An id may come again at any time, and must then give the next team at every member. So it cannot
  * be forgotten; but ids from a counter take no more space than the first of them. */
 
-enum { RUNS = 4, LONGEST_STEP = 1 << 16 };
+enum { RUNS = 4, IDS_BEFORE_RUNS = 4, LONGEST_STEP = 1 << 16 };
 
 struct id_run {
     uint64_t first, count;
@@ -46,7 +46,7 @@ static bool run_extend(struct id_run *run, uint64_t id) {
 }
 
 static uint64_t id_count(const struct registry *registry, uint64_t members, uint64_t id) {
-    uint64_t count = (uintptr_t)map_get(&registry->id_counts, id_key(members, id));
+    uint64_t count = tally_get(&registry->id_counts, id_key(members, id));
     const struct id_runs *known = map_get(&registry->id_runs, members);
     for (size_t at = 0; !count && known && at < known->count; at++)
         count = run_has(&known->runs[at], id);
@@ -54,7 +54,7 @@ static uint64_t id_count(const struct registry *registry, uint64_t members, uint
 }
 
 static bool id_set_count(struct registry *registry, uint64_t members, uint64_t id, uint64_t count) {
-    return map_put(&registry->id_counts, id_key(members, id), (void *)(uintptr_t)count);
+    return tally_set(&registry->id_counts, id_key(members, id), count);
 }
 
 static bool id_start_run(struct registry *registry, uint64_t members, uint64_t id) {
@@ -95,9 +95,16 @@ static bool id_add_to_runs(struct registry *registry, uint64_t members, uint64_t
     return true;
 }
 
-/* Most members only ever have the id 0, for which a counter is smaller than the runs. */
+/* Most lists of members only ever have a few ids, whose counts are smaller than the runs. */
+static bool deserves_runs(struct registry *registry, uint64_t members) {
+    uint64_t ids = tally_get(&registry->id_counts, members);
+    if (ids < IDS_BEFORE_RUNS)
+        (void)tally_set(&registry->id_counts, members, ids + 1);
+    return ids >= IDS_BEFORE_RUNS;
+}
+
 static bool id_note(struct registry *registry, const struct origin *origin) {
-    return (origin->number == 1 && origin->id &&
+    return (origin->number == 1 && origin->id && deserves_runs(registry, origin->source) &&
             id_add_to_runs(registry, origin->source, origin->id)) ||
            id_set_count(registry, origin->source, origin->id, origin->number);
 }
@@ -119,7 +126,7 @@ void registry_free(struct registry *registry) {
         free(registry->id_runs.slots[at].value);
     map_free(&registry->records);
     map_free(&registry->id_runs);
-    map_free(&registry->id_counts);
+    tally_free(&registry->id_counts);
 }
 
 static struct record *record_new(struct registry *registry, uint64_t identity) {

@@ -6,6 +6,7 @@
 #include <weft/team.h>
 
 #include "base/map.h"
+#include "coll/team/tally.h"
 
 struct cause;
 
@@ -47,7 +48,7 @@ struct registry {
     struct map records;           /* by identity */
     struct recent failed, closed; /* apart, so that healthy teams push out no cause */
     struct map id_runs;           /* by members: the ids that were used once, in even steps */
-    struct map id_counts;         /* by members and id: how many teams had it, if not in a run */
+    struct tally id_counts;       /* by members and id: how many teams had it, if not in a run */
     uint64_t teams_made;
     bool forgot_survivors;
 };
