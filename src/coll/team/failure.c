@@ -364,8 +364,10 @@ static void answer(weft_team *team, const struct team_control *ask) {
 void failure_reject_reconnect(weft_team *team, weft_peer *from, const struct team_control *ask) {
     struct cause cause = {.status = WEFT_ERR_PEER_LOST,
                           .from = ask->tag & TAG_SUBSET ? team->sequence : ask->number};
-    cause_write(cause.text, "the connection between %s and %s has ended once; make the team anew",
-                team_name(team, team->rank).text, team_name(team, ask->rank).text);
+    cause_write(
+        cause.text,
+        "the connection between %s and %s has ended once; make a new team with weft_team_open",
+        team_name(team, team->rank).text, team_name(team, ask->rank).text);
     team_fail(team, &cause);
     struct team_control control = {.identity = team->identity, .rank = team->rank};
     notice_write(&control, &team->cause);
