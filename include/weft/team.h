@@ -164,7 +164,8 @@ typedef struct weft_reducer {
 } weft_reducer;
 
 /* The ranks `first`, `first + stride` and so on, `count` of them. Only they call. Calls on a subset
- * are outside the team's sequence: those of the same subset and tag match, and run, in order. */
+ * are outside the team's sequence: those of the same subset and tag match, and run, in order.
+ * Among more than 8 ranks, no call ends before all have entered it. */
 typedef struct weft_subset {
     int first, stride, count;
     uint64_t tag;

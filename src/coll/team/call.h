@@ -30,7 +30,9 @@ enum call_state { CALL_IDLE, CALL_RUNNING, CALL_STOPPING, CALL_STOPPED };
 
 /* A call's part of subset.c. */
 struct subset_call {
-    enum { SUBSET_POSTED, SUBSET_WAITING, SUBSET_RUNNING, SUBSET_THROTTLED } state;
+    enum { SUBSET_POSTED, SUBSET_WAITING, SUBSET_AGREEING, SUBSET_RUNNING, SUBSET_THROTTLED } state;
+    int distance;                /* of the comparison that its data waits for, or 0 */
+    bool lost;                   /* that comparison has failed */
     struct call *before, *after; /* in flight, with the same subset and tag */
     struct list queued;          /* in subsets->ready or subsets->throttled */
     struct list comparisons;
@@ -136,6 +138,11 @@ weft_status spare_calls_take(weft_team *team, const weft_collective_args *args,
                              struct call **found);
 /* As a team is freed: keeps its calls for the other teams of its group, if there are any. */
 void spare_calls_inherit(weft_team *team);
+
+/* Whether no member ends such a call before all have entered it. */
+static inline bool coll_hears_from_all(enum coll_kind kind) {
+    return !coll_is_rooted(kind) && kind != COLL_SCAN;
+}
 
 /* False rules an overlap out. Where blocks have offsets, true is only a suspicion. */
 static inline bool overlap_possible(const struct call *call, uintptr_t in, uintptr_t out) {

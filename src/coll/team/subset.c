@@ -3,7 +3,12 @@
  * because messages do in order.
  *
  * Nor can their signatures be chained. Instead each member sends that of each call to the others,
- * ahead of the call's data, and they compare it with their own. A call does not wait for that. */
+ * ahead of the call's data, and they compare it with their own. A call does not wait for that.
+ *
+ * In a large subset a member compares only with the one before it. That would let a member finish a
+ * call on which others disagree, and take their messages of it for those of its next. So there, a
+ * call in which members need not hear from each other first compares at distances 2, 4, 8 and so
+ * on, each after the last. No data moves until all agree. */
 #include "coll/team/subset.h"
 
 #include <stdlib.h>
@@ -17,7 +22,7 @@
 
 enum {
     WINDOW = 256,
-    ALL_PAIRS = 8, /* in a larger subset, a member compares only with the one before it */
+    ALL_PAIRS = 8, /* a larger subset is large */
     TAGS_KEPT = 256
 };
 
@@ -27,7 +32,8 @@ struct comparison {
     struct list node;  /* in call->comparisons or subsets->overdue */
     weft_team *team;   /* held */
     struct call *call; /* NULL once that has ended */
-    int from;          /* a rank, or -1 in a send */
+    int rank;
+    bool sends;
     struct signature ours;
 };
 
@@ -41,7 +47,9 @@ static struct call *queued_at(struct list *node) {
 
 /* ---- Comparing ---- */
 
-/* An error is ignored here: the calls that need that member will see it. */
+static void agree_and_run(struct call *call);
+
+/* Unless the call waits for it, an error is ignored: the calls that need that member see it. */
 static void comparison_ended(weft_op *op) {
     struct comparison *comparison = CONTAINER_OF(op, struct comparison, op);
     weft_team *team = comparison->team;
@@ -49,9 +57,15 @@ static void comparison_ended(weft_op *op) {
     struct call *call = comparison->call;
     list_remove(&comparison->node);
     subsets->overdue_count -= !call;
-    if (op->status == WEFT_OK && comparison->from >= 0 && op->data != comparison->ours.sent &&
+    if (op->status == WEFT_OK && !comparison->sends && op->data != comparison->ours.sent &&
         !team->closed) {
-        team_disagrees(team, team->sequence, comparison->ours, comparison->from, op->data);
+        team_disagrees(team, team->sequence, comparison->ours, comparison->rank, op->data);
+    } else if (call && call->subset.distance && !team->closed) {
+        call->subset.lost |= op->status != WEFT_OK;
+        if (op->status != WEFT_OK)
+            call_lost(call, comparison->rank, op->status, weft_op_error(op));
+        else if (call->subset.state == SUBSET_AGREEING)
+            agree_and_run(call);
     } else if (call && call->subset.state == SUBSET_THROTTLED &&
                list_empty(&call->subset.comparisons)) {
         subsets->window = max_u64(WINDOW, subsets->window / 2);
@@ -75,7 +89,8 @@ static void comparison_post(struct call *call, int index, bool sends) {
     comparison->op.timeout_ns = 0;
     comparison->team = team;
     comparison->call = call;
-    comparison->from = sends ? -1 : rank;
+    comparison->rank = rank;
+    comparison->sends = sends;
     comparison->ours = call->signature;
     list_append(&call->subset.comparisons, &comparison->node);
     team_retain(team);
@@ -99,6 +114,9 @@ static void comparison_post(struct call *call, int index, bool sends) {
 void subset_compare(struct call *call) {
     const struct ranks *ranks = &call->spec.ranks;
     int partners = ranks->size <= ALL_PAIRS ? ranks->size - 1 : 1;
+    call->subset.distance =
+        ranks->size > ALL_PAIRS && !coll_hears_from_all(call->spec.call.kind) ? 1 : 0;
+    call->subset.lost = false;
     for (int step = 1; step <= partners; step++)
         comparison_post(call, (ranks->me + step) % ranks->size, true);
     for (int step = 1; step <= partners; step++)
@@ -195,14 +213,44 @@ static void plans_ended(struct call *call) {
     list_append(&subsets->throttled, &call->subset.queued);
 }
 
-static void start(struct call *call) {
-    call->subset.state = call->subset.before ? SUBSET_WAITING : SUBSET_RUNNING;
-    if (!call->subset.before)
+/* A comparison may end at once, and may fail the team, which stops the call. */
+static void agree_and_run(struct call *call) {
+    const weft_team *team = call->team;
+    const struct ranks *ranks = &call->spec.ranks;
+    struct subset_call *subset = &call->subset;
+    subset->state = SUBSET_POSTED;
+    while (subset->distance && !subset->lost && list_empty(&subset->comparisons)) {
+        int64_t distance = 2 * (int64_t)subset->distance;
+        subset->distance = distance < ranks->size ? (int)distance : 0;
+        if (!subset->distance)
+            break;
+        comparison_post(call, (int)((ranks->me + distance) % ranks->size), true);
+        if (team->failed_from == TEAM_HEALTHY)
+            comparison_post(call, (int)((ranks->me - distance + ranks->size) % ranks->size), false);
+        if (team->failed_from != TEAM_HEALTHY)
+            return;
+    }
+    subset->state = subset->distance ? SUBSET_AGREEING : SUBSET_RUNNING;
+    if (!subset->distance)
         run_start(call, &call->spec, call->in, call->out, plans_ended);
 }
 
+static void start(struct call *call) {
+    if (call->subset.before)
+        call->subset.state = SUBSET_WAITING;
+    else
+        agree_and_run(call);
+}
+
 static int awaited(struct call *call, int *ranks, int capacity) {
-    return call->subset.state == SUBSET_RUNNING ? run_awaited(call, ranks, capacity) : 0;
+    if (call->subset.state != SUBSET_AGREEING)
+        return call->subset.state == SUBSET_RUNNING ? run_awaited(call, ranks, capacity) : 0;
+    int count = 0;
+    LIST_EACH (node, &call->subset.comparisons) {
+        if (count < capacity)
+            ranks[count++] = comparison_at(node)->rank;
+    }
+    return count;
 }
 
 const struct driver subset_driver = {.start = start, .stop = stop, .awaited = awaited};
@@ -230,7 +278,7 @@ void subsets_init(struct subsets *subsets) {
 
 static void cancel_receives(struct list *comparisons) {
     LIST_EACH (node, comparisons) {
-        if (comparison_at(node)->from >= 0)
+        if (!comparison_at(node)->sends)
             op_cancel(&comparison_at(node)->op);
     }
 }

@@ -280,9 +280,8 @@ static struct call *first_running(weft_team *team) {
 static bool all_have_entered(const weft_team *team) {
     if (team->failed_from != TEAM_HEALTHY || team->subset_calls || !team->sequence)
         return false;
-    enum coll_kind last =
-        signature_kind(team->history->signatures[(team->sequence - 1) % TEAM_HISTORY]);
-    return !coll_is_rooted(last) && last != COLL_SCAN;
+    return coll_hears_from_all(
+        signature_kind(team->history->signatures[(team->sequence - 1) % TEAM_HISTORY]));
 }
 
 void team_forget_sent(weft_team *team) {

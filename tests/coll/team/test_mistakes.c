@@ -1,5 +1,6 @@
 /* A member's mistake never ends in wrong data with WEFT_OK: refused calls, disagreements that no
  * message of their own call shows, and buffers that overlap. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "coll/crew.h"
@@ -197,30 +198,77 @@ TEST(so_do_those_of_a_large_subset) {
     struct troupe *troupe = troupe_open(12, 1, NULL);
     int32_t value = 0;
     for (int rank = 0; rank < 11; rank++)
-        (void)broadcast_among(troupe->actors[rank].team, 11, &value, rank, 0, NULL);
+        (void)broadcast_among(troupe->actors[rank].team, 11, &value, rank, 0,
+                              &troupe->actors[rank].op);
     sim_run(troupe->sim, MILLISECOND);
     troupe_post(troupe, 11, allreduce);
     troupe_expect(troupe, 11, WEFT_ERR_MISMATCH, "disagree on the root");
     troupe_close(troupe);
 }
 
-TEST(many_calls_of_one_subset_and_tag_match_in_order) {
-    enum { CALLS = 3000, SIZE = 4 };
-    struct troupe *troupe = troupe_open(SIZE, 1, &(struct sim_options){.jitter_ns = 9000});
-    weft_op(*ops)[CALLS] = test_alloc(SIZE * sizeof *ops);
-    int32_t(*values)[CALLS] = test_alloc(SIZE * sizeof *values);
+/* Only ranks 12 and 24 compare with a member that has another root, and they never call. */
+TEST(a_large_subset_takes_no_message_of_a_mismatched_call_for_one_of_the_next) {
+    enum { SIZE = 32 };
+    struct troupe *troupe = troupe_open(SIZE, 1, NULL);
+    weft_op ops[SIZE][2] = {0};
+    int32_t values[SIZE][2];
+    assert_true(troupe_run(troupe, (struct recipe){WEFT_ALLTOALL, 1, .algorithm = "pairwise"}));
     for (int rank = 0; rank < SIZE; rank++) {
+        sim_pause(troupe->actors[rank].transports, rank == 12 || rank == 24);
+        for (int call = 0; call < 2 && rank != 12 && rank != 24; call++) {
+            int root = call == 0 && rank >= 12 && rank < 24 ? 16 : 0;
+            values[rank][call] = rank == root ? 100 + call : -1;
+            weft_status status = weft_collective_with(
+                troupe->actors[rank].team,
+                ARGS(.kind = WEFT_BROADCAST, .out = &values[rank][call], .count = 1,
+                     .type = WEFT_I32, .root = root, .subset = {0, 1, SIZE, 0},
+                     .algorithm = "knomial radix=32"),
+                &ops[rank][call]);
+            assert_true(status >= WEFT_OK);
+        }
+    }
+    sim_run(troupe->sim, SECOND);
+    for (int rank = 0; rank < SIZE; rank++)
+        if (rank != 12 && rank != 24 && weft_test(&ops[rank][1]) == WEFT_OK)
+            assert_int_equal(values[rank][1], 101);
+    troupe_close(troupe);
+}
+
+TEST(a_large_subset_ends_when_a_member_is_lost_before_they_agree) {
+    struct troupe *troupe = troupe_open(12, 1, NULL);
+    int32_t value = 0;
+    sim_kill(troupe->actors[5].transports, MILLISECOND);
+    for (int rank = 0; rank < 12; rank++)
+        if (rank != 5)
+            (void)broadcast_among(troupe->actors[rank].team, 12, &value, 0, 0,
+                                  &troupe->actors[rank].op);
+    for (int rank = 0; rank < 12; rank++)
+        if (rank != 5)
+            assert_status(troupe_await(troupe, &troupe->actors[rank].op, SECOND),
+                          WEFT_ERR_PEER_LOST);
+    troupe_close(troupe);
+}
+
+static const char *const subset_sizes[] = {"4", "13"};
+
+TEST_EACH(many_calls_of_one_subset_and_tag_match_in_order, subset_sizes) {
+    enum { CALLS = 3000 };
+    int size = (int)strtol(test_variant(), NULL, 10);
+    struct troupe *troupe = troupe_open(size, 1, &(struct sim_options){.jitter_ns = 9000});
+    weft_op(*ops)[CALLS] = test_alloc((size_t)size * sizeof *ops);
+    int32_t(*values)[CALLS] = test_alloc((size_t)size * sizeof *values);
+    for (int rank = 0; rank < size; rank++) {
         for (int call = 0; call < CALLS; call++) {
-            int root = call / 100 % SIZE;
+            int root = call / 100 % size;
             ops[rank][call] = (weft_op){0};
             values[rank][call] = rank == root ? call : -1;
-            assert_true(broadcast_among(troupe->actors[rank].team, SIZE, &values[rank][call], root,
+            assert_true(broadcast_among(troupe->actors[rank].team, size, &values[rank][call], root,
                                         (uint64_t)call % 2, &ops[rank][call]) >= WEFT_OK);
         }
     }
-    for (int at = 0; at < SIZE * CALLS; at++) {
-        assert_ok(troupe_await(troupe, &ops[at % SIZE][at / SIZE], 10 * SECOND));
-        assert_int_equal(values[at % SIZE][at / SIZE], at / SIZE);
+    for (int at = 0; at < size * CALLS; at++) {
+        assert_ok(troupe_await(troupe, &ops[at % size][at / size], 10 * SECOND));
+        assert_int_equal(values[at % size][at / size], at / size);
     }
     troupe_close(troupe);
 }
