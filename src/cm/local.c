@@ -18,7 +18,7 @@
 #include "cm/state.h"
 #include "mem/segment.h"
 
-#define SEGMENT_NAME "weft-inbox"
+#define SEGMENT_NAME "weft-mailbox"
 
 /* ---- The doorbell ---- */
 

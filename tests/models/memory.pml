@@ -64,6 +64,10 @@ inline fence_in(thread) {
     join(view[thread], agreed)
 }
 
+inline fence_full(me) {
+    d_step { fence_in(me); skip }
+}
+
 /* The pair of src/base/fence.h. With membarrier, the heavy one fences inside every thread, wherever
  * that is at the moment, and the light one is nothing. */
 inline fence_light(me) {

@@ -82,7 +82,7 @@ static bool peer_reads_no_more(const struct shm_link *shm) {
     return shm->to_self || shm->peer->exiting || cma_peer_is_ending(&shm->cma);
 }
 
-/* Completed sends are in the peer's inbox. Only answers are waited for, without which the peer
+/* Completed sends are in the peer's mailbox. Only answers are waited for, without which the peer
  * would take operations for failed that have succeeded. */
 static bool has_lingered(struct shm_link *shm, uint64_t now) {
     return !shm->link.backlog.owed || peer_reads_no_more(shm) ||
@@ -153,7 +153,7 @@ bool shm_safe_at_exit(struct iface *iface, uint64_t waited) {
     struct shm_links *links = shm_links_of(iface);
     (void)waited;
     bool all = true;
-    links->inbox->exiting = true;
+    links->mailbox->exiting = true;
     LIST_EACH (node, &links->backlogged)
         all &= has_lingered(CONTAINER_OF(node, struct shm_link, backlogged), clock_now());
     return all;

@@ -87,7 +87,7 @@ void shm_end(struct shm_link *shm) {
 static void link_free(struct shm_link *shm) {
     list_remove(&shm->due);
     if (shm->unmapped)
-        segment_unmap(shm->peer, INBOX_SEGMENT_SIZE);
+        segment_unmap(shm->peer, MAILBOX_SEGMENT_SIZE);
     free(shm);
 }
 
@@ -101,7 +101,7 @@ static void free_when_done(struct shm_link *shm) {
         shm_close_after_backlog(shm);
     if (shm->their_record) {
         links->by_sender[shm->their_number] = NULL;
-        inbox_free_sender(links->inbox, shm->their_number);
+        mailbox_free_sender(links->mailbox, shm->their_number);
     }
     if (shm->successor) {
         (void)map_put(&links->by_identity, shm->link.identity, shm->successor);
@@ -155,12 +155,12 @@ static const struct link_ops shm_ops = {.name = "shm",
 static const struct link_ops self_ops = {
     .name = "self", .read = read_self, .write = write_self, .revoke = revoke_self, SENDING_OPS};
 
-static weft_status map_private_inbox(struct inbox **inbox) {
-    void *mapped = mmap(NULL, INBOX_SEGMENT_SIZE, PROT_READ | PROT_WRITE,
+static weft_status map_private_mailbox(struct mailbox **mailbox) {
+    void *mapped = mmap(NULL, MAILBOX_SEGMENT_SIZE, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (mapped == MAP_FAILED)
         return error_no_memory("a worker's queue");
-    *inbox = mapped;
+    *mailbox = mapped;
     return WEFT_OK;
 }
 
@@ -204,14 +204,14 @@ static struct shm_link *find_or_add(struct shm_links *links, uint64_t identity,
 }
 
 struct shm_link *shm_pair(struct shm_links *links, unsigned sender) {
-    struct sender_record *record = &links->inbox->records[sender];
+    struct sender_record *record = &links->mailbox->records[sender];
     struct shm_link *shm = find_or_add(links, address_identity(&record->address), lacks_hello);
     if (!shm)
         return NULL;
     links->by_sender[sender] = shm;
     shm->their_number = sender;
     shm->their_record = record;
-    shm->link.cma_in = &links->inbox->cma_controls[sender];
+    shm->link.cma_in = &links->mailbox->cma_controls[sender];
     shm->cma.closed[1] = &record->sender_closed;
     if (shm->closed)
         mark_receiver_closed(shm);
@@ -243,20 +243,20 @@ static void settle_cma(struct shm_link *shm) {
 
 /* A peer whose segment cannot be had gets a stand-in, so that what it sent is still delivered. */
 static weft_status claim_record(struct shm_link *shm) {
-    struct inbox *peer =
-        shm->to_self ? shm->links->inbox : (struct inbox *)shm->connection->segment;
+    struct mailbox *peer =
+        shm->to_self ? shm->links->mailbox : (struct mailbox *)shm->connection->segment;
     if (!peer && !shm->their_record)
         return error_set(WEFT_ERR_UNREACHABLE, "its shared memory cannot be mapped");
     if (!peer) {
         shm->their_record->answer.refused = true;
-        weft_status status = map_private_inbox(&peer);
+        weft_status status = map_private_mailbox(&peer);
         if (status != WEFT_OK)
             return status;
     }
-    int number = inbox_claim_record(peer);
+    int number = mailbox_claim_record(peer);
     if (number < 0)
         return error_set(WEFT_ERR_LIMIT, "it has %d local peers already, which is the most",
-                         INBOX_SENDERS);
+                         MAILBOX_SENDERS);
     shm->peer = peer;
     shm->our_number = (unsigned)number;
     shm->our_record = &peer->records[number];
@@ -370,19 +370,19 @@ static void clear_source(struct source *source) {
     local_clear_doorbell(&CONTAINER_OF(source, struct shm_links, source)->endpoint);
 }
 
-/* Without shared memory the inbox is private, and only "self" works. */
-static weft_status open_inbox(struct shm_links *links) {
+/* Without shared memory the mailbox is private, and only "self" works. */
+static weft_status open_mailbox(struct shm_links *links) {
     struct poll_set *poll_set = links->iface.poll_set;
     if (!(poll_set->settings->transports & TRANSPORT_SHM))
-        return map_private_inbox(&links->inbox);
-    weft_status status = local_open(&links->endpoint, INBOX_SEGMENT_SIZE);
+        return map_private_mailbox(&links->mailbox);
+    weft_status status = local_open(&links->endpoint, MAILBOX_SEGMENT_SIZE);
     if (status != WEFT_OK && poll_set->settings->transports_named)
         return status;
     if (status != WEFT_OK) {
         log_line(LOG_INFO, "local peers will be reached by TCP: %s", weft_last_error());
-        return map_private_inbox(&links->inbox);
+        return map_private_mailbox(&links->mailbox);
     }
-    links->inbox = (struct inbox *)links->endpoint.header;
+    links->mailbox = (struct mailbox *)links->endpoint.header;
     if (!poll_set_watch(poll_set, EPOLL_CTL_ADD, links->endpoint.doorbell, EPOLLIN, &links->source))
         return error_errno("cannot watch a worker's doorbell");
     return WEFT_OK;
@@ -398,13 +398,13 @@ static weft_status open_iface(struct iface *iface, const void *context,
     pthread_mutex_init(&links->lock, NULL);
     iface->lock = &links->lock;
     links->source.iface = iface;
-    weft_status status = open_inbox(links);
+    weft_status status = open_mailbox(links);
     if (status != WEFT_OK)
         return status;
     if (iface->poll_set->settings->cma)
-        links->inbox->cookie = cma_cookie(&links->cookie);
+        links->mailbox->cookie = cma_cookie(&links->cookie);
     args->local = links->endpoint;
-    args->credit_tickets = &links->inbox->credit_tickets;
+    args->credit_tickets = &links->mailbox->credit_tickets;
     return WEFT_OK;
 }
 
@@ -419,7 +419,7 @@ static void close_iface(struct iface *iface) {
     }
     map_free(&links->by_identity);
     if (!links->endpoint.header)
-        segment_unmap(links->inbox, INBOX_SEGMENT_SIZE);
+        segment_unmap(links->mailbox, MAILBOX_SEGMENT_SIZE);
     local_close(&links->endpoint);
     pthread_mutex_destroy(&links->lock);
 }

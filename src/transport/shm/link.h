@@ -1,11 +1,11 @@
-/* The shm transport: links to local peers, and "self", which is the same with its own inbox.
+/* The shm transport: links to local peers, and "self", which is the same with its own mailbox.
  *
  *     link.c     a link's life, from hello to bye; CMA
- *     send.c     writing to a peer's inbox
+ *     send.c     writing to a peer's mailbox
  *     recv.c     reading ours, and sleeping
  *     backlog.c  frames that wait for room, also after closing
  *
- * Each end opens its half of a link without the other: it takes a record in the peer's inbox and
+ * Each end opens its half of a link without the other: it takes a record in the peer's mailbox and
  * queues a hello. Each hello is answered by one, and each half ends with a bye. A closed link stays
  * until the peer's bye has come or the peer is gone, and only then may its successor start. So both
  * ends always agree on which halves belong together. */
@@ -13,14 +13,14 @@
 
 #include "base/map.h"
 #include "transport/poll_set_state.h"
-#include "transport/shm/inbox.h"
+#include "transport/shm/mailbox.h"
 
 struct shm_links {
     struct iface iface; /* its `hot_count` is of rings that are `polled` */
-    struct inbox *inbox;
+    struct mailbox *mailbox;
     bool any_due; /* `due` may have links */
     unsigned ring_count;
-    struct shm_link *rings[INBOX_RINGS]; /* those that read a ring: each poll looks at them */
+    struct shm_link *rings[MAILBOX_RINGS]; /* those that read a ring: each poll looks at them */
     struct list due;          /* links with cells, or with a step of their life to take */
     cell_ref unsorted;        /* taken from the queue, and not yet given to their links */
     struct map by_identity;   /* the oldest link to each peer */
@@ -39,7 +39,7 @@ struct shm_links {
     struct list backlogged; /* links with a backlog, open or closed */
     uint64_t pause;         /* between rounds of async progress; 0 while there are none */
 
-    struct shm_link *by_sender[INBOX_SENDERS];
+    struct shm_link *by_sender[MAILBOX_SENDERS];
 };
 
 struct shm_link {
@@ -52,7 +52,7 @@ struct shm_link {
     struct shm_links *links;
 
     /* Our half. `peer` is NULL until it has started. */
-    struct inbox *peer;
+    struct mailbox *peer;
     struct sender_record *our_record;
     unsigned our_number;
     cell_ref reserved;

@@ -1,4 +1,4 @@
-/* Reading our inbox, and sleeping on it. Each poll looks at the rings in use and at the queue,
+/* Reading our mailbox, and sleeping on it. Each poll looks at the rings in use and at the queue,
  * whose cells it first sorts by link. A writer fences and looks whether we sleep after each frame,
  * unless its ring is "hot". Then we pay for the fence, before the sleep. */
 #include "base/fence.h"
@@ -115,12 +115,12 @@ static NOINLINE unsigned drain_once(struct shm_link *shm) {
 
 static void begin_ring(struct shm_link *shm, uint64_t ring) {
     struct shm_links *links = shm->links;
-    if (ring >= INBOX_RINGS || shm->in.ring || links->ring_count == INBOX_RINGS) {
+    if (ring >= MAILBOX_RINGS || shm->in.ring || links->ring_count == MAILBOX_RINGS) {
         broken(shm, "it broke the protocol: it names a ring that it cannot have");
         return;
     }
     shm->their_ring = (unsigned)ring;
-    shm->in = (struct ring_end){.ring = inbox_ring(links->inbox, shm->their_ring)};
+    shm->in = (struct ring_end){.ring = mailbox_ring(links->mailbox, shm->their_ring)};
     links->rings[links->ring_count++] = shm;
 }
 
@@ -141,10 +141,10 @@ static bool stop_reading_ring(struct shm_link *shm) {
 /* ---- The queue ---- */
 
 static void append_cell(struct shm_link *shm, cell_ref ref) {
-    struct inbox *inbox = shm->links->inbox;
-    inbox_cell(inbox, ref)->next = 0;
+    struct mailbox *mailbox = shm->links->mailbox;
+    mailbox_cell(mailbox, ref)->next = 0;
     if (shm->first_cell)
-        inbox_cell(inbox, shm->last_cell)->next = ref;
+        mailbox_cell(mailbox, shm->last_cell)->next = ref;
     else
         shm->first_cell = ref;
     shm->last_cell = ref;
@@ -152,10 +152,10 @@ static void append_cell(struct shm_link *shm, cell_ref ref) {
 
 /* False without memory. */
 static bool sort_cell(struct shm_links *links, cell_ref ref, const struct cell *cell) {
-    unsigned sender = cell->sender % INBOX_SENDERS;
+    unsigned sender = cell->sender % MAILBOX_SENDERS;
     struct shm_link *shm = links->by_sender[sender];
     if (!shm && cell->kind != CELL_HELLO) {
-        inbox_free_cell(links->inbox, ref);
+        mailbox_free_cell(links->mailbox, ref);
         return true;
     }
     if (!shm && !(shm = shm_pair(links, sender)))
@@ -169,7 +169,7 @@ static bool sort_cell(struct shm_links *links, cell_ref ref, const struct cell *
 }
 
 static bool sort_cells(struct shm_links *links) {
-    for (const struct cell *cell; (cell = inbox_cell(links->inbox, links->unsorted));) {
+    for (const struct cell *cell; (cell = mailbox_cell(links->mailbox, links->unsorted));) {
         cell_ref next = cell->next;
         if (!sort_cell(links, links->unsorted, cell)) {
             links->any_due = true;
@@ -181,8 +181,8 @@ static bool sort_cells(struct shm_links *links) {
 }
 
 void shm_sort_queue(struct shm_links *links) {
-    if (sort_cells(links) && links->inbox->queue) {
-        links->unsorted = inbox_take(links->inbox);
+    if (sort_cells(links) && links->mailbox->queue) {
+        links->unsorted = mailbox_take(links->mailbox);
         (void)sort_cells(links);
     }
 }
@@ -195,7 +195,7 @@ static bool deliver_cell(struct shm_link *shm, cell_ref ref, struct cell *cell) 
         begin_ring(shm, head.id);
     } else if (head.kind == CELL_RING_END) {
         if (stop_reading_ring(shm))
-            inbox_free_ring(shm->links->inbox, shm->their_ring);
+            mailbox_free_ring(shm->links->mailbox, shm->their_ring);
     } else if (head.size - 1 >= min_u64(cell_room(ref), RING_FRAME_MAX)) {
         broken(shm, "it broke the protocol: a frame has an impossible size");
     } else {
@@ -211,10 +211,10 @@ static bool deliver_cell(struct shm_link *shm, cell_ref ref, struct cell *cell) 
 /* Delivers the link's oldest cell, or only frees it. */
 static bool take_cell(struct shm_link *shm, bool deliver) {
     cell_ref ref = shm->first_cell;
-    struct cell *cell = inbox_cell(shm->links->inbox, ref);
+    struct cell *cell = mailbox_cell(shm->links->mailbox, ref);
     shm->first_cell = cell && ref != shm->last_cell ? cell->next : 0;
     bool delivered = cell && deliver && deliver_cell(shm, ref, cell);
-    inbox_free_cell(shm->links->inbox, ref);
+    mailbox_free_cell(shm->links->mailbox, ref);
     return delivered;
 }
 
@@ -226,11 +226,11 @@ void shm_discard_input(struct shm_link *shm) {
 
 /* A waiter's hello may still be in the queue. One whose link has yet to start is woken by ours. */
 void shm_wake_waiters(struct shm_links *links) {
-    struct inbox *inbox = links->inbox;
-    if (!inbox_has_waiters(inbox))
+    struct mailbox *mailbox = links->mailbox;
+    if (!mailbox_has_waiters(mailbox))
         return;
-    for (unsigned word = 0; word < COUNT_OF(inbox->waiters); word++) {
-        uint64_t bits = inbox->waiters[word] ? atomic_exchange(&inbox->waiters[word], 0) : 0;
+    for (unsigned word = 0; word < COUNT_OF(mailbox->waiters); word++) {
+        uint64_t bits = mailbox->waiters[word] ? atomic_exchange(&mailbox->waiters[word], 0) : 0;
         if (bits)
             shm_sort_queue(links);
         for (; bits; bits &= bits - 1) {
@@ -299,7 +299,8 @@ unsigned shm_poll(struct poll_set *poll_set) {
         if (has_frame(links->rings[i], &size))
             work += drain(links->rings[i], size);
     }
-    if (UNLIKELY(links->any_due | atomic_load_explicit(&links->inbox->queue, memory_order_relaxed)))
+    if (UNLIKELY(links->any_due |
+                 atomic_load_explicit(&links->mailbox->queue, memory_order_relaxed)))
         work += poll_queue(links);
     return work;
 }
@@ -325,7 +326,7 @@ static void fence_writers(struct shm_links *links) {
 static bool ask_for_room(struct shm_link *shm) {
     if (shm->out.ring)
         return !atomic_exchange(&shm->out.ring->wants_room, 1);
-    inbox_await_cell(shm->peer, shm->our_number);
+    mailbox_await_cell(shm->peer, shm->our_number);
     return false;
 }
 
@@ -333,7 +334,7 @@ static bool has_room(struct shm_link *shm) {
     if (shm->plain_ops)
         return shm_resume(shm);
     return shm->out.ring ? ring_refresh(&shm->out)
-                         : inbox_has_cell(shm->peer, shm->our_number, shm->refused_size);
+                         : mailbox_has_cell(shm->peer, shm->our_number, shm->refused_size);
 }
 
 static bool has_input(struct shm_links *links) {
@@ -341,7 +342,7 @@ static bool has_input(struct shm_links *links) {
     for (unsigned i = 0; i < links->ring_count; i++)
         if (has_frame(links->rings[i], &size))
             return true;
-    return links->any_due || links->inbox->queue;
+    return links->any_due || links->mailbox->queue;
 }
 
 bool shm_arm(struct iface *iface, uint64_t *deadline) {
@@ -351,7 +352,7 @@ bool shm_arm(struct iface *iface, uint64_t *deadline) {
     bool needs_fence = iface->hot_count;
     for (unsigned i = 0; i < links->ring_count; i++)
         cool(links->rings[i]);
-    links->inbox->asleep = iface->poll_set->arms;
+    links->mailbox->asleep = iface->poll_set->arms;
     LIST_EACH (node, &links->refused)
         needs_fence |= ask_for_room(CONTAINER_OF(node, struct shm_link, refused));
     if (needs_fence)

@@ -1,4 +1,4 @@
-/* Writing to a peer's inbox. A link starts on the queue, claims a ring once it is busy, and gives
+/* Writing to a peer's mailbox. A link starts on the queue, claims a ring once it is busy, and gives
  * that back when it has been idle. Each change is announced by a cell, so frames keep their order.
  */
 #include "base/fence.h"
@@ -38,22 +38,22 @@ void shm_await_room(struct shm_link *shm) {
 /* ---- The queue ---- */
 
 static struct cell *claim_cell(struct shm_link *shm, uint32_t size) {
-    shm->reserved = inbox_claim_cell(shm->peer, shm->our_number, size);
+    shm->reserved = mailbox_claim_cell(shm->peer, shm->our_number, size);
     if (!shm->reserved)
         shm->refused_size = size;
-    return inbox_cell(shm->peer, shm->reserved);
+    return mailbox_cell(shm->peer, shm->reserved);
 }
 
 static void push_cell(struct shm_link *shm, enum cell_kind kind, uint32_t size, uint64_t id,
                       uint64_t offset) {
-    *inbox_cell(shm->peer, shm->reserved) = (struct cell){.sender = (uint16_t)shm->our_number,
-                                                          .kind = (uint16_t)kind,
-                                                          .size = size,
-                                                          .number = ++shm->cells_sent,
-                                                          .id = id,
-                                                          .offset = offset};
+    *mailbox_cell(shm->peer, shm->reserved) = (struct cell){.sender = (uint16_t)shm->our_number,
+                                                            .kind = (uint16_t)kind,
+                                                            .size = size,
+                                                            .number = ++shm->cells_sent,
+                                                            .id = id,
+                                                            .offset = offset};
     shm->load += 1 + size / LOAD_PAGE;
-    inbox_push(shm->peer, shm->reserved);
+    mailbox_push(shm->peer, shm->reserved);
 }
 
 static NOINLINE void commit_cell(struct shm_link *shm, uint32_t size) {
@@ -75,15 +75,15 @@ static bool may_give_back(const struct shm_link *shm) {
 
 static void try_for_ring(struct shm_link *shm) {
     shm->load = 0;
-    int ring = inbox_claim_ring(shm->peer, shm->our_number);
+    int ring = mailbox_claim_ring(shm->peer, shm->our_number);
     if (ring == NO_RING)
         return;
     if (!claim_cell(shm, 0)) {
-        inbox_free_ring(shm->peer, (unsigned)ring);
+        mailbox_free_ring(shm->peer, (unsigned)ring);
         return;
     }
     push_cell(shm, CELL_RING_BEGIN, 0, (uint64_t)ring, 0);
-    shm->out = (struct ring_end){.ring = inbox_ring(shm->peer, (unsigned)ring)};
+    shm->out = (struct ring_end){.ring = mailbox_ring(shm->peer, (unsigned)ring)};
     shm->slots_at_review = 0;
     list_append(&shm->links->ring_holders, &shm->ring_holder);
     shm->links->review_wanted |= may_give_back(shm);
@@ -254,7 +254,7 @@ bool shm_write(struct shm_link *shm, const void *bytes, uint32_t size) {
 /* ---- The first and the last ---- */
 
 static void push_record_cell(struct shm_link *shm, enum cell_kind kind) {
-    inbox_push(shm->peer, inbox_record_cell(shm->peer, shm->our_number, kind));
+    mailbox_push(shm->peer, mailbox_record_cell(shm->peer, shm->our_number, kind));
     shm_wake_peer(shm);
 }
 
@@ -279,7 +279,7 @@ static bool read_our_cell(struct shm_link *shm, cell_ref ref, struct cell *head)
     const _Atomic uint16_t *owner = &shm->peer->cell_owners[ref - 1];
     if (*owner != shm->our_number + 1)
         return false;
-    *head = *inbox_cell(shm->peer, ref);
+    *head = *mailbox_cell(shm->peer, ref);
     fence_full();
     return *owner == shm->our_number + 1;
 }
@@ -293,7 +293,7 @@ static void visit_cells(struct shm_link *shm, visitor *visit, void *user) {
     for (size_t age = POOL_CELLS; age--;) {
         cell_ref ref = by_age[age];
         if (ref && read_our_cell(shm, ref, &head) && head.kind <= CELL_BODY)
-            visit(user, (struct link_item){cell_bytes(inbox_cell(shm->peer, ref)), head.size,
+            visit(user, (struct link_item){cell_bytes(mailbox_cell(shm->peer, ref)), head.size,
                                            head.kind == CELL_BODY, head.id, head.offset});
     }
 }

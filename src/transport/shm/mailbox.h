@@ -11,7 +11,7 @@
 #include "transport/shm/cma.h"
 #include "transport/shm/ring.h"
 
-enum { INBOX_SENDERS = 4096, INBOX_RINGS = 12, NO_RING = -1 };
+enum { MAILBOX_SENDERS = 4096, MAILBOX_RINGS = 12, NO_RING = -1 };
 
 /* The pool has cells of four sizes. Each size has room for a power of two, a cell's head and the
  * heads of a frame. */
@@ -68,7 +68,7 @@ struct sender_record {
 /* Whole pages of any size, so that they can be given back. */
 enum { PAGE_MAX = 64 << 10, RING_PAGES_SIZE = (sizeof(struct ring) / PAGE_MAX + 1) * PAGE_MAX };
 
-struct inbox {
+struct mailbox {
     struct local_header header;
     struct cma_cookie cookie;
     _Atomic bool exiting; /* its process is, so it reads no more */
@@ -78,30 +78,30 @@ struct inbox {
     APART _Atomic cell_ref queue; /* the newest cell, which links to the one before */
     _Atomic uint64_t asleep;      /* the number of this sleep, until the doorbell has been rung */
     APART _Atomic bool any_waiter;
-    _Atomic uint64_t waiters[INBOX_SENDERS / 64]; /* senders that sleep until cells are freed */
+    _Atomic uint64_t waiters[MAILBOX_SENDERS / 64]; /* senders that sleep until cells are freed */
 
     /* An owner is a sender's number plus one, or 0. */
     APART _Atomic uint16_t cell_owners[POOL_CELLS];
-    APART _Atomic uint16_t ring_owners[INBOX_RINGS];
-    _Atomic bool record_taken[INBOX_SENDERS];
+    APART _Atomic uint16_t ring_owners[MAILBOX_RINGS];
+    _Atomic bool record_taken[MAILBOX_SENDERS];
 
     APART char pool[POOL_BYTES];
-    struct sender_record records[INBOX_SENDERS];
-    struct cma_control cma_controls[INBOX_SENDERS]; /* for what each sends */
+    struct sender_record records[MAILBOX_SENDERS];
+    struct cma_control cma_controls[MAILBOX_SENDERS]; /* for what each sends */
 };
 
-/* The rings follow the inbox in its segment. */
+/* The rings follow the mailbox in its segment. */
 enum {
-    INBOX_RINGS_AT = (sizeof(struct inbox) / PAGE_MAX + 1) * PAGE_MAX,
-    INBOX_SEGMENT_SIZE = INBOX_RINGS_AT + INBOX_RINGS * RING_PAGES_SIZE,
+    MAILBOX_RINGS_AT = (sizeof(struct mailbox) / PAGE_MAX + 1) * PAGE_MAX,
+    MAILBOX_SEGMENT_SIZE = MAILBOX_RINGS_AT + MAILBOX_RINGS * RING_PAGES_SIZE,
 };
 
-static inline struct ring *inbox_ring(struct inbox *inbox, unsigned ring) {
-    return (struct ring *)((char *)inbox + INBOX_RINGS_AT + (size_t)ring * RING_PAGES_SIZE);
+static inline struct ring *mailbox_ring(struct mailbox *mailbox, unsigned ring) {
+    return (struct ring *)((char *)mailbox + MAILBOX_RINGS_AT + (size_t)ring * RING_PAGES_SIZE);
 }
 
 /* NULL if there is no such cell. */
-struct cell *inbox_cell(struct inbox *inbox, cell_ref ref);
+struct cell *mailbox_cell(struct mailbox *mailbox, cell_ref ref);
 /* How many bytes it can hold. */
 uint32_t cell_room(cell_ref ref);
 
@@ -112,28 +112,28 @@ static inline void *cell_bytes(struct cell *cell) {
 /* ---- A sender ---- */
 
 /* The number of a cleared record, or -1 if all are taken. */
-int inbox_claim_record(struct inbox *inbox);
+int mailbox_claim_record(struct mailbox *mailbox);
 /* The record's `hello` or `bye`, ready to be pushed. */
-cell_ref inbox_record_cell(struct inbox *inbox, unsigned sender, enum cell_kind kind);
+cell_ref mailbox_record_cell(struct mailbox *mailbox, unsigned sender, enum cell_kind kind);
 /* A cell for `size` bytes, or 0. No sender gets more than half the cells of one size. */
-cell_ref inbox_claim_cell(struct inbox *inbox, unsigned sender, uint32_t size);
-bool inbox_has_cell(struct inbox *inbox, unsigned sender, uint32_t size);
+cell_ref mailbox_claim_cell(struct mailbox *mailbox, unsigned sender, uint32_t size);
+bool mailbox_has_cell(struct mailbox *mailbox, unsigned sender, uint32_t size);
 /* Sequentially consistent, so `asleep` can be read next. */
-void inbox_push(struct inbox *inbox, cell_ref ref);
-/* Asks to be woken once cells are freed. Look at inbox_has_cell() afterwards. */
-void inbox_await_cell(struct inbox *inbox, unsigned sender);
+void mailbox_push(struct mailbox *mailbox, cell_ref ref);
+/* Asks to be woken once cells are freed. Look at mailbox_has_cell() afterwards. */
+void mailbox_await_cell(struct mailbox *mailbox, unsigned sender);
 /* The index of a ring of zeros, or NO_RING. */
-int inbox_claim_ring(struct inbox *inbox, unsigned sender);
+int mailbox_claim_ring(struct mailbox *mailbox, unsigned sender);
 
 /* ---- The receiver ---- */
 
 /* Empties the queue. Returns its oldest cell, which links to the one after. */
-cell_ref inbox_take(struct inbox *inbox);
+cell_ref mailbox_take(struct mailbox *mailbox);
 /* It ignores the cells of records. */
-void inbox_free_cell(struct inbox *inbox, cell_ref ref);
+void mailbox_free_cell(struct mailbox *mailbox, cell_ref ref);
 /* After freeing cells: whether any sender waits for that. */
-bool inbox_has_waiters(struct inbox *inbox);
+bool mailbox_has_waiters(struct mailbox *mailbox);
 /* Its pages go back to the kernel. A sender may free one that it has not announced. */
-void inbox_free_ring(struct inbox *inbox, unsigned ring);
+void mailbox_free_ring(struct mailbox *mailbox, unsigned ring);
 /* Frees all that the sender has, once it is done or dead and none of its cells is queued. */
-void inbox_free_sender(struct inbox *inbox, unsigned sender);
+void mailbox_free_sender(struct mailbox *mailbox, unsigned sender);
