@@ -72,6 +72,7 @@ struct extension {
 
 enum extension_kind {
     EXTENSION_TEAMS,
+    EXTENSION_SHM_ENGINE,
     EXTENSION_LISTENERS,
     EXTENSION_RMA,
     EXTENSION_HANDLERS,

@@ -29,7 +29,10 @@ static const char *why_not_in_shm(const struct call *call) {
         return "it is on a subset";
     if (call->forced)
         return "the caller or WEFT_TUNING named the algorithm";
-    return call->element > SHM_ELEMENT_MAX ? "its elements are too large" : "the team has none";
+    if (call->element > SHM_ELEMENT_MAX)
+        return "its elements are too large";
+    bool too_many = call->team->size > SHM_GROUP_MAX && !shm_hierarchy_serves(call->spec.call.kind);
+    return too_many ? "there are too many for this collective" : "the team has none";
 }
 
 void team_report_choice(struct call *call) {

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <hwloc.h>
+#include <linux/mempolicy.h>
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -30,13 +31,27 @@ static bool hwloc_find(struct hwloc *hwloc) {
     return hwloc->init && hwloc->load && hwloc->destroy && hwloc->depth && hwloc->object;
 }
 
+static const struct topology_place nowhere = {-1, -1, -1};
+
+/* Memory hangs beside the tree. The nearest node is the first below the lowest object with any. */
+static int node_of(hwloc_obj_t object) {
+    while (object && !object->memory_first_child)
+        object = object->parent;
+    while (object && object->type != HWLOC_OBJ_NUMANODE)
+        object = object->memory_first_child;
+    return object ? (int)object->os_index : -1;
+}
+
 static struct processor describe(hwloc_obj_t unit) {
-    struct processor processor = {(int)unit->os_index, (int)unit->os_index, -1};
+    struct processor processor = {
+        (int)unit->os_index, (int)unit->os_index, {-1, node_of(unit), -1}};
     for (hwloc_obj_t above = unit->parent; above; above = above->parent) {
         if (above->type == HWLOC_OBJ_CORE && above->first_child)
             processor.core = (int)above->first_child->os_index;
+        if (above->type == HWLOC_OBJ_L3CACHE)
+            processor.place.cache = (int)above->logical_index;
         if (above->type == HWLOC_OBJ_PACKAGE)
-            processor.package = (int)above->os_index;
+            processor.place.package = (int)above->os_index;
     }
     return processor;
 }
@@ -73,14 +88,35 @@ int topology_list(const cpu_set_t *set, struct processor list[CPU_SETSIZE]) {
     int count = list_known(&left, list);
     for (int number = 0; number < CPU_SETSIZE; number++)
         if (CPU_ISSET(number, &left))
-            list[count++] = (struct processor){number, number, -1};
+            list[count++] = (struct processor){number, number, nowhere};
     return count;
 }
 
-int32_t topology_package_of(const cpu_set_t *set) {
+struct topology_place topology_place_of(const cpu_set_t *set) {
     struct processor list[CPU_SETSIZE];
     int count = topology_list(set, list);
-    return count && list[0].package == list[count - 1].package ? list[0].package : -1;
+    struct topology_place place = count ? list[0].place : nowhere;
+    for (int at = 1; at < count; at++) {
+        place.package = list[at].place.package == place.package ? place.package : -1;
+        place.node = list[at].place.node == place.node ? place.node : -1;
+        place.cache = list[at].place.cache == place.cache ? place.cache : -1;
+    }
+    return place;
+}
+
+static struct topology_place own_place;
+
+/* A process that is not bound is nowhere in particular, and need not load hwloc to know that. */
+static void find_own_place(void) {
+    cpu_set_t allowed = topology_allowed();
+    bool bound = CPU_COUNT(&allowed) < sysconf(_SC_NPROCESSORS_ONLN);
+    own_place = bound ? topology_place_of(&allowed) : nowhere;
+}
+
+struct topology_place topology_own_place(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, find_own_place);
+    return own_place;
 }
 
 /* Loading hwloc takes longer than all the rest of joining, so a rank first asks the kernel whether
@@ -100,10 +136,8 @@ static bool has_one_package(long processors) {
 static int32_t own_package = -1;
 
 static void find_own_package(void) {
-    cpu_set_t allowed = topology_allowed();
-    long processors = sysconf(_SC_NPROCESSORS_ONLN);
-    if (CPU_COUNT(&allowed) < processors && !has_one_package(processors))
-        own_package = topology_package_of(&allowed);
+    if (!has_one_package(sysconf(_SC_NPROCESSORS_ONLN)))
+        own_package = topology_own_place().package;
 }
 
 int32_t topology_own_package(void) {
@@ -116,4 +150,18 @@ int topology_current_node(void) {
     unsigned node = 0;
     (void)syscall(SYS_getcpu, NULL, &node, NULL);
     return (int)node;
+}
+
+void topology_keep_local(void *base, uint64_t size) {
+    enum { NODES = 1024, WORD_BITS = 8 * sizeof(unsigned long) };
+    int policy = MPOL_DEFAULT;
+    if (access("/sys/devices/system/node/node1", F_OK) != 0 ||
+        syscall(SYS_get_mempolicy, &policy, NULL, 0UL, NULL, 0UL) != 0 || policy != MPOL_DEFAULT)
+        return;
+    int node = topology_own_place().node;
+    if (node < 0 || node >= NODES)
+        return;
+    unsigned long nodes[NODES / WORD_BITS] = {0};
+    nodes[node / WORD_BITS] = 1UL << node % WORD_BITS;
+    (void)syscall(SYS_mbind, base, size, MPOL_PREFERRED, nodes, NODES + 1UL, 0U);
 }

@@ -252,7 +252,7 @@ TEST(a_job_explains_each_peer_and_team_once) {
     assert_contains(log,
                     "the world: uses ring for allreduce: first for 16384 bytes on 3 ranks; not "
                     "in shared memory, since the caller or WEFT_TUNING named the algorithm");
-    assert_contains(log, "the world: totals: collectives 5\n");
+    assert_contains(log, "the world: totals: collectives 9\n");
     assert_contains(log, "rank 1: totals of shm: messages sent ");
 
     job = command_run("WEFT_LOG=info WEFT_TRANSPORTS=tcp " WEFT " run -n 3 " ACTOR " traffic");
@@ -260,7 +260,7 @@ TEST(a_job_explains_each_peer_and_team_once) {
                      3);
     assert_int_equal(count_of(job.err, "does not use leaders for allreduce: it needs several"), 3);
     assert_int_equal(count_of(job.err, "does not use recursive for allreduce: on one host"), 3);
-    assert_int_equal(count_of(job.err, "the world: uses linear for allreduce"), 3);
+    assert_int_equal(count_of(job.err, "the world: uses knomial for allreduce"), 3);
     assert_string_equal(command_run("WEFT_LOG=warn " WEFT " run -n 3 " ACTOR " traffic").err, "");
 }
 

@@ -25,8 +25,8 @@ TEST_EACH(a_hung_job_says_who_has_not_entered, transports) {
     /* Only shared memory shows where a member is that makes no progress. */
     const char *who =
         strcmp(test_variant(), "shm") == 0
-            ? "(collective 2): ranks 1, 3 have not entered it"
-            : "(collective 2): rank 1 has not entered it; rank 3 has not entered it, or";
+            ? "(collective 10): ranks 1, 3 have not entered it"
+            : "(collective 10): rank 1 has not entered it; rank 3 has not entered it, or";
     const char *answer = ask_until(
         pid_of_rank(&job, 0), test_format("the world: rank 0 of 4 waits in the allreduce %s", who));
     assert_contains(answer, "rank 0, worker ");
@@ -37,8 +37,8 @@ TEST_EACH(a_hung_job_says_who_has_not_entered, transports) {
                   "rank 3: its message of 4 bytes with tag 0x66 in space 0 matches no receive");
     assert_contains(answer, "rank 3: a receive with tag 0x77 in space 0 waits for a message");
 
-    command_await_output(&job, "rank 0 of 4 waits in the allreduce (collective 2): rank");
-    command_await_output(&job, "rank 2 of 4 waits in the allreduce (collective 2): rank");
+    command_await_output(&job, "rank 0 of 4 waits in the allreduce (collective 10): rank");
+    command_await_output(&job, "rank 2 of 4 waits in the allreduce (collective 10): rank");
     command_await_output(&job, "a receive with tag 0x77");
     sleep_ms(300);
     let_go(&job);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "coll/shm/engine.h"
 #include "gpu/kernels.h"
 #include "gpu/squad.h"
 #include "support/command.h"
@@ -37,7 +38,8 @@ TEST(the_kernels_need_only_the_ptx_of_the_oldest_driver) {
 static void large(weft_team *world) {
     static const weft_collective_kind kinds[] = {WEFT_ALLREDUCE, WEFT_SCAN, WEFT_ALLTOALLV,
                                                  WEFT_REDUCE_SCATTER};
-    assert_ok(weft_barrier(world, NULL));
+    for (int call = 0; call <= CALLS_BEFORE_OPENING; call++)
+        assert_ok(weft_barrier(world, NULL));
     for (size_t at = 0; at < COUNT_OF(kinds); at++)
         gpu_sample_run(world,
                        (struct recipe){.kind = kinds[at],

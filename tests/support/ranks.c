@@ -23,7 +23,7 @@ static struct seat *seats;
 static int seat_count, my_rank;
 
 static void nap(void) {
-    usleep(100);
+    usleep(seat_count > RANKS_MOST ? 100 * (unsigned)seat_count : 100);
 }
 
 static void judge(int rank, int status) {
@@ -35,8 +35,8 @@ static void judge(int rank, int status) {
 }
 
 void ranks_run(int count, void (*body)(int rank, void *arg), void *arg) {
-    assert_in_range(count, 1, RANKS_MOST);
-    seats = test_alloc_shared(RANKS_MOST * sizeof *seats);
+    assert_in_range(count, 1, RANKS_LIMIT);
+    seats = test_alloc_shared((size_t)count * sizeof *seats);
     seat_count = count;
     fflush(NULL);
     for (int rank = 0; rank < count; rank++) {
@@ -61,7 +61,7 @@ void ranks_run(int count, void (*body)(int rank, void *arg), void *arg) {
             running--;
         }
     }
-    munmap(seats, RANKS_MOST * sizeof *seats);
+    munmap(seats, (size_t)count * sizeof *seats);
 }
 
 int ranks_count(void) {

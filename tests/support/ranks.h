@@ -5,7 +5,8 @@
 
 #include "support/test.h"
 
-enum { RANKS_MOST = 64, RANKS_SHARE_SIZE = 1024 };
+/* Fixed arrays hold RANKS_MOST. A test that has none may run more. */
+enum { RANKS_MOST = 64, RANKS_LIMIT = 1024, RANKS_SHARE_SIZE = 1024 };
 
 /* Returns when every rank has returned. The first that fails or skips ends the test. Open contexts
  * inside the ranks, not before. */

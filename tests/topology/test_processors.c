@@ -12,9 +12,13 @@ static cpu_set_t range(int first, int last) {
     return set;
 }
 
-static int32_t package_of(int first, int last) {
+static struct topology_place place_of(int first, int last) {
     cpu_set_t set = range(first, last);
-    return topology_package_of(&set);
+    return topology_place_of(&set);
+}
+
+static int package_of(int first, int last) {
+    return place_of(first, last).package;
 }
 
 static void make_up(const char *machine) {
@@ -33,9 +37,27 @@ TEST(hwloc_names_the_package_that_holds_a_binding) {
 TEST(threads_of_one_core_are_listed_together_however_they_are_numbered) {
     make_up("package:2 core:2 pu:2(indexes=0,4,1,5,2,6,3,7)");
     struct processor list[CPU_SETSIZE];
-    const struct processor expected[] = {{4, 0, 0}, {1, 1, 0}, {5, 1, 0}, {2, 2, 1},
-                                         {6, 2, 1}, {3, 3, 1}, {7, 3, 1}, {8, 8, -1}};
+    const int expected[][3] = {{4, 0, 0}, {1, 1, 0}, {5, 1, 0}, {2, 2, 1},
+                               {6, 2, 1}, {3, 3, 1}, {7, 3, 1}, {8, 8, -1}};
     cpu_set_t set = range(1, 8);
     assert_int_equal(topology_list(&set, list), COUNT_OF(expected));
-    assert_memory_equal(list, expected, sizeof expected);
+    for (size_t at = 0; at < COUNT_OF(expected); at++) {
+        assert_int_equal(list[at].number, expected[at][0]);
+        assert_int_equal(list[at].core, expected[at][1]);
+        assert_int_equal(list[at].place.package, expected[at][2]);
+    }
+}
+
+static void assert_place(struct topology_place place, int package, int node, int cache) {
+    assert_int_equal(place.package, package);
+    assert_int_equal(place.node, node);
+    assert_int_equal(place.cache, cache);
+}
+
+TEST(a_binding_has_the_cache_and_the_node_that_hold_all_of_it) {
+    make_up("package:2 numa:2 l3:2 core:4 pu:1");
+    assert_place(place_of(21, 22), 1, 2, 5);
+    assert_place(place_of(8, 15), 0, 1, -1);
+    assert_place(place_of(7, 8), 0, -1, -1);
+    assert_place(place_of(15, 16), -1, -1, -1);
 }

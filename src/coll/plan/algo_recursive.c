@@ -26,11 +26,7 @@ static int unfolded(const struct fold *fold, int index) {
 }
 
 static struct fold fold_group(struct builder *b, const struct subgroup *group) {
-    int size = 1;
-    while (size <= group->size / b->radix)
-        size *= b->radix;
-    size *= group->size / size;
-
+    int size = recursive_core_size(group->size, b->radix);
     struct fold fold = {.group = group, .core = {size, group->me}, .pairs = group->size - size};
     fold.paired = group->me < 2 * fold.pairs;
     fold.aside = fold.paired && group->me % 2 == 1;

@@ -110,10 +110,28 @@ weft_status placement_init(struct placement *placement, int size, const uint64_t
                            const int32_t *packages);
 void placement_free(struct placement *placement);
 
+/* How many members take part in the rounds of ALGO_RECURSIVE: a power of the radix times one
+ * smaller factor. Each of the others is first paired with one of those. */
+static inline int recursive_core_size(int members, int radix) {
+    int core = 1;
+    while (core <= members / radix)
+        core *= radix;
+    return members / core * core;
+}
+
 /* The shared-memory engine reduces the operands of so many members in the order of ALGO_RECURSIVE
- * and ALGO_SCATTER_REDUCE with this radix. Up to 16 members that is a chain in rank order. */
+ * and ALGO_SCATTER_REDUCE with this radix. Up to 16 members that is a chain in rank order. Above,
+ * it is the radix that leaves the fewest pairs, since a pair handles a whole vector. Of equal ones,
+ * powers of two go first: caches are mostly shared by so many cores. */
 static inline int shm_order_radix(int members) {
-    return members < 2 ? 2 : members <= 16 ? members : 8;
+    static const int radixes[] = {16, 8, 12, 14, 10, 15, 13, 11, 9};
+    int best = radixes[0];
+    if (members <= best)
+        return members < 2 ? 2 : members;
+    for (size_t at = 1; at < COUNT_OF(radixes); at++)
+        if (recursive_core_size(members, radixes[at]) > recursive_core_size(members, best))
+            best = radixes[at];
+    return best;
 }
 
 /* ---- Algorithms ---- */

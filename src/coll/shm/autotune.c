@@ -14,7 +14,7 @@ enum { VOTE_TURN = 2 * AUTOTUNE_RUNS, AUTOTUNE_PERIOD = 512 };
 /* Other plans move a byte more than once, or have counts that only some members know. */
 static bool messages_can_win(const struct shm_engine *engine, enum coll_kind kind) {
     if (kind == COLL_ALLREDUCE || kind == COLL_REDUCE)
-        return engine->size == 2;
+        return engine->ranks.size == 2;
     return kind == COLL_BROADCAST || kind == COLL_GATHER || kind == COLL_SCATTER ||
            kind == COLL_ALLGATHER || kind == COLL_ALLTOALL || kind == COLL_REDUCE_SCATTER;
 }
@@ -23,8 +23,7 @@ void autotune_enter(struct shm_engine *engine, struct shm_task *task) {
     const struct coll_call *call = &task->call->spec.call;
     uint64_t bytes = call->count * call->size;
     /* On an oversubscribed host, the times would only measure the scheduler. */
-    if (bytes < AUTOTUNE_FROM || engine->oversubscribed || engine->size > SHM_ALL_PAIRS ||
-        !messages_can_win(engine, call->kind))
+    if (bytes < AUTOTUNE_FROM || engine->oversubscribed || !messages_can_win(engine, call->kind))
         return;
     int size_class = 0;
     while (size_class < AUTOTUNE_CLASSES - 1 && bytes >= AUTOTUNE_FROM << 2 * (size_class + 1))
@@ -59,7 +58,7 @@ bool autotune_end(struct shm_engine *engine, struct shm_task *task) {
     if (turn < VOTE_TURN) {
         uint64_t took = worker_now(engine->team->worker) - engine->began;
         autotune->times[turn] = (uint32_t)min_u64(took * 16 / (call->count * call->size / KIB),
-                                                  UINT32_MAX / SHM_ALL_PAIRS);
+                                                  UINT32_MAX / SHM_GROUP_MAX);
     } else if (turn == VOTE_TURN) {
         bool slots_win = best_of(autotune->times) <= best_of(autotune->times + AUTOTUNE_RUNS);
         autotune->winner = slots_win ? AUTOTUNE_SLOTS : AUTOTUNE_MESSAGES;

@@ -8,12 +8,16 @@
 
 /* The largest element that the engine takes. Every step has this many bytes for each member. */
 enum { SHM_ELEMENT_MAX = 1024 };
+/* So many small calls of a team go as messages. Opening costs about what as many would save. */
+enum { CALLS_BEFORE_OPENING = 8 };
 
-/* Whether a call with this driver is the engine's. Then `team->shm` exists. */
+/* Whether the engine runs this kind among more than SHM_GROUP_MAX members. */
+bool shm_hierarchy_serves(enum coll_kind kind);
+/* Whether a call with this driver is the engine's. `team->shm` is NULL until it begins to open. */
 bool shm_engine_drives(const struct driver *driver);
-/* Whether no call is queued or running. */
+/* Whether no call is queued or running. This and the next take NULL. */
 bool shm_engine_is_idle(const struct shm_engine *engine);
-/* Whether all members have mapped the segment. */
+/* Whether the engine is open, and every member of the team reads every other's slot. */
 bool shm_engine_is_ready(const struct shm_engine *engine);
 
 /* ---- For coll/gpu/ipc.c, once the engine is ready ---- */

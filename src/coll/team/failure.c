@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "coll/team/engines.h"
 #include "coll/team/notice.h"
 #include "coll/team/signature.h"
 #include "core/peer.h"
@@ -379,8 +380,8 @@ void failure_reject_reconnect(weft_team *team, weft_peer *from, const struct tea
  * steps out of line. */
 static void note_finished(weft_team *team, const struct team_control *control) {
     struct call *call = find_call(team, control->tag);
-    if (!call ||
-        (control->kind == CONTROL_FINISHED && control->value && call->driver == &plan_driver))
+    if (!call || (control->kind == CONTROL_FINISHED && control->value &&
+                  (call->driver == &plan_driver || shm_engine_uses_messages(call, control->rank))))
         return;
     call->finished_rank = control->rank;
     call->finished_how =

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "coll/shm/engine.h"
 #include "coll/team/team.h"
 #include "gpu/kernels.h"
 #include "gpu/squad.h"
@@ -18,9 +19,10 @@ static void use_variant(void) {
         setenv("WEFT_TRANSPORTS", "tcp", 1);
 }
 
-/* A team's first call opens its shared memory, and so goes through the host. */
+/* Calls go through the host until the team has opened its shared memory. */
 static void warm_up(weft_team *team) {
-    assert_ok(weft_barrier(team, NULL));
+    for (int call = 0; call <= CALLS_BEFORE_OPENING; call++)
+        assert_ok(weft_barrier(team, NULL));
 }
 
 static struct recipe sum_of(uint64_t count) {
@@ -107,6 +109,7 @@ static void same_bits(weft_team *world) {
     uint8_t *in = test_alloc(4 * COUNT);
     uint8_t *out = test_alloc(4 * COUNT);
     char *there = gpu_alloc(4 * COUNT);
+    warm_up(world);
     for (size_t at = 0; at < 4 * COUNT; at++)
         in[at] = at % 2 ? 0x38 + random_below(8) : random_u64();
     for (size_t at = 0; at < COUNT_OF(types); at++) {

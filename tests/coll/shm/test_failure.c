@@ -1,5 +1,5 @@
-/* Shared-memory collectives whose members disagree, die, give up or sleep. Each team has run a call
- * before, so these faults meet the slots and not the messages that open them. */
+/* Shared-memory collectives whose members disagree, die, give up or sleep. Each team has run some
+ * calls before, so these faults meet the slots and not the messages that open them. */
 #include <poll.h>
 #include <signal.h>
 #include <string.h>
@@ -13,8 +13,7 @@ static bool variant_is(const char *name) {
 }
 
 static void warm_up(weft_team *world) {
-    assert_ok(weft_barrier(world, NULL));
-    assert_in_shared_memory(world);
+    open_engine(world);
     ranks_meet();
 }
 
@@ -91,10 +90,6 @@ TEST(groups_do_not_take_one_stage_for_the_other) {
     site_run(17, one_round_behind);
 }
 
-static void make_progress(void *worker) {
-    assert_true(weft_progress(worker) >= 0);
-}
-
 /* Rank 1 gets ahead, and then waits for a step that rank 0 never writes. */
 static void rounds_ahead(weft_team *world) {
     char *data = test_alloc(LARGE);
@@ -131,7 +126,7 @@ static void quarrelling(weft_team *world) {
         weft_team *team;
         assert_ok(weft_team_duplicate(world, &team));
         if (seed % 5)
-            assert_ok(weft_barrier(team, NULL));
+            open_engine(team);
         struct recipe recipe = recipe_from(seed, size, 100000);
         if (weft_rank(team) == (int)(hash_u64(~seed) % (uint64_t)size)) {
             if (seed % 4 == 0)

@@ -23,21 +23,17 @@ static void every_kind(weft_team *world, uint64_t count) {
     assert_in_shared_memory(world);
 }
 
-static void small_counts(weft_team *world) {
+static void all_counts(weft_team *world) {
     every_kind(world, 0);
     every_kind(world, 2);
     every_kind(world, 25);
-}
-
-static void all_counts(weft_team *world) {
-    small_counts(world);
     every_kind(world, 1025);
     every_kind(world, 150001 / (uint64_t)weft_size(world));
 }
 
 /* On a host with few cores, only this reaches the shapes that a large one would choose. */
 static void with_a_core_each(weft_team *world) {
-    assert_ok(weft_barrier(world, NULL));
+    open_engine(world);
     world->shm->oversubscribed = false;
     all_counts(world);
 }
@@ -52,17 +48,13 @@ TEST(every_kind_is_right_in_the_shapes_for_many_cores) {
     site_run(4, with_a_core_each);
 }
 
-TEST(every_kind_is_right_in_groups) {
-    site_run(17, small_counts);
-}
-
 /* Autotuning of each kind, by members that block and members that have several calls in flight. */
 static void through_contests(weft_team *world) {
     enum { CALLS = 12, COUNT = 16411 };
     const weft_collective_kind kinds[] = {WEFT_BROADCAST, WEFT_REDUCE,        WEFT_ALLREDUCE,
                                           WEFT_GATHER,    WEFT_SCATTER,       WEFT_ALLGATHER,
                                           WEFT_ALLTOALL,  WEFT_REDUCE_SCATTER};
-    assert_ok(weft_barrier(world, NULL));
+    open_engine(world);
     world->shm->oversubscribed = false;
     for (size_t kind = 0; kind < COUNT_OF(kinds); kind++) {
         struct sample samples[CALLS];
@@ -255,23 +247,19 @@ static void sums_in_rank_order(weft_team *world) {
     }
 }
 
-static void nudge_worker(void *worker) {
-    assert_true(weft_progress(worker) >= 0);
-}
-
 /* One member can get no descriptor while the segment is made and handed out. */
 static void open_without_descriptors(weft_team *world, int poor) {
     sample_run(world, (struct recipe){.kind = WEFT_ALLTOALL, .count = 1, .algorithm = "pairwise"});
-    ranks_meet_while(nudge_worker, weft_team_worker(world));
+    ranks_meet_while(make_progress, weft_team_worker(world));
     struct rlimit usual;
     assert_int_equal(getrlimit(RLIMIT_NOFILE, &usual), 0);
     if (weft_rank(world) == poor)
         assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){3, usual.rlim_max}), 0);
-    weft_op ops[2] = {0};
-    assert_true(weft_barrier(world, &ops[0]) >= WEFT_OK);
-    assert_true(weft_barrier(world, &ops[1]) >= WEFT_OK);
-    assert_ok(weft_wait(&ops[0]));
-    assert_ok(weft_wait(&ops[1]));
+    weft_op ops[CALLS_BEFORE_OPENING + 2] = {0};
+    for (size_t at = 0; at < COUNT_OF(ops); at++)
+        assert_true(weft_barrier(world, &ops[at]) >= WEFT_OK);
+    for (size_t at = 0; at < COUNT_OF(ops); at++)
+        assert_ok(weft_wait(&ops[at]));
     assert_int_equal(setrlimit(RLIMIT_NOFILE, &usual), 0);
 }
 
@@ -281,8 +269,10 @@ static void on_a_path(weft_team *world) {
     sums_in_rank_order(world);
     if (strcmp(test_variant(), "shm") == 0)
         assert_in_shared_memory(world);
+    else if (strcmp(test_variant(), "tcp") == 0)
+        assert_null(world->shm);
     else
-        assert_true(world->shm->state == ENGINE_OFF && !world->shm->segment);
+        assert_true(world->shm->state == ENGINE_OFF && !world->shm->own);
 }
 
 static const char *const paths[] = {"shm", "tcp", "cannot_make", "cannot_map"};

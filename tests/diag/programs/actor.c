@@ -96,6 +96,8 @@ static void traffic(weft_team *world, weft_worker *worker, int rank) {
                                         .out = sums, .count = 4096, .type = WEFT_F32,
                                         .reduction = WEFT_SUM, .algorithm = "ring"),
                               NULL));
+    for (int i = 0; i < 4; i++) /* so that the next call opens the team's shared memory */
+        must(weft_barrier(world, NULL));
     weft_region_close(region);
 }
 
@@ -111,7 +113,8 @@ int main(int argc, char **argv) {
     if (!strcmp(part, "traffic") || !strcmp(part, "skew") || !strcmp(part, "unclosed")) {
         traffic(world, worker, rank);
     } else {
-        must(weft_barrier(world, NULL));
+        for (int i = 0; i < 9; i++) /* the last opens the team's shared memory */
+            must(weft_barrier(world, NULL));
         printf("rank %d pid %d\n", rank, getpid());
         (void)fflush(stdout);
         if (!strcmp(part, "absent"))

@@ -10,7 +10,7 @@
 #include <unistd.h>
 #include <weft/weft.h>
 
-enum { CALLS = 1000, WARM_UP = 3000, TAG = 5, KEY = 1 };
+enum { CALLS = 1000, WARM_UP = 3000, OPENING_CALLS = 16, TAG = 5, KEY = 1 };
 
 static weft_worker *workers[2];
 static weft_team *teams[2];
@@ -56,10 +56,13 @@ static void open_pair(void) {
                              WEFT_ARGS(weft_team_args, .members = 2, .addresses = addresses),
                              &teams[side], NULL));
         others[side] = weft_team_peer(teams[side], !side);
-        check(weft_allreduce(teams[side], &out, &in[side], 1, WEFT_U64, WEFT_SUM, &ops[side]));
     }
-    finish(&ops[0]);
-    finish(&ops[1]);
+    for (int call = 0; call < OPENING_CALLS; call++) {
+        for (int side = 0; side < 2; side++)
+            check(weft_allreduce(teams[side], &out, &in[side], 1, WEFT_U64, WEFT_SUM, &ops[side]));
+        finish(&ops[0]);
+        finish(&ops[1]);
+    }
 }
 
 static weft_status send_one(void) {
