@@ -19,7 +19,7 @@
 
 #define SWEEP_WITH_PIDFDS (500 * MILLISECOND)
 #define SWEEP_MIN (40 * MILLISECOND)
-#define SWEEP_FOR_EACH (250 * MICROSECOND) /* so that sweeping takes a fixed share of a core */
+#define SWEEP_FOR_EACH (500 * MICROSECOND) /* so that sweeping takes a fixed share of a core */
 #define SWEEP_AGAIN (2 * MILLISECOND)
 /* The marked thread may end before the others. They have ended once the doorbell is closed, but a
  * child made by a bare clone() can keep that open. */
