@@ -85,6 +85,10 @@ enum extension_kind {
 void worker_retain(weft_worker *worker);
 void worker_release(weft_worker *worker); /* takes effect in worker_leave() */
 
+/* Yields the core with no progress, and keeps the worker held. False if the caller should wait in
+ * the usual way instead: other threads may want the worker, or yields have been taking long. */
+bool worker_yield(weft_worker *worker);
+
 uint64_t worker_now(weft_worker *worker);
 /* The timer fires in progress. It must not be running. */
 void worker_start_timer(weft_worker *worker, struct timer *timer, uint64_t delay,

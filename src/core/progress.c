@@ -147,16 +147,30 @@ static void go_to_sleep(weft_worker *worker, const struct goal *goal) {
 
 /* A yield shows who else wants this core. Beside a thread that computes, each costs a whole time
  * slice, whereas a sleeper that is woken goes first. */
-static void yield(weft_worker *worker, uint64_t before) {
-    worker_leave(worker);
-    sched_yield();
-    uint64_t took = clock_now() - before;
-    worker_enter(worker);
+static void note_yield(weft_worker *worker, uint64_t took) {
     if (worker->transports && worker->transports->oversubscribed)
         count_yield(&worker->waiting);
     worker->waiting.contended = took > YIELD_RAN_OTHER;
     if (took > YIELD_LOST_SLICE)
         worker->waiting.waits_without_yield = WAITS_WITHOUT_YIELD;
+}
+
+static void yield(weft_worker *worker, uint64_t before) {
+    worker_leave(worker);
+    sched_yield();
+    uint64_t took = clock_now() - before;
+    worker_enter(worker);
+    note_yield(worker, took);
+}
+
+bool worker_yield(weft_worker *worker) {
+    if (worker->guarded || worker->transports->simulated || worker->waiting.waits_without_yield)
+        return false;
+    uint64_t before = clock_now();
+    sched_yield();
+    uint64_t took = clock_now() - before;
+    note_yield(worker, took);
+    return took < SHORT_AWAKE_TIME;
 }
 
 static bool sharing_core(const weft_worker *worker) {

@@ -5,8 +5,10 @@
 #include "base/lines.h"
 #include "coll/shm/state.h"
 
-/* From this much output, of all members together, stores bypass the cache. */
+/* From this much output, of all members together, stores bypass the cache. It is more on an
+ * oversubscribed host, where only a few members write at a time. */
 #define CACHED_OUTPUT (8 * MIB)
+#define OVERSUBSCRIBED_CACHED_OUTPUT (32 * MIB)
 #define LEAST_RING (32 * KIB)
 
 enum { STEPS_IN_RING = 16 /* where they fit */ };
@@ -90,7 +92,8 @@ void phase_complete(const struct shm_engine *engine, struct shm_phase *phase) {
         phase->inlined || phase->sends_what == SENDS_NOTHING ? 0 : round_up(bytes, 128);
     phase->ring_end = min_u64(max_u64(STEPS_IN_RING * phase->ring_bytes, LEAST_RING), RING_SIZE);
     phase->hears_all = phase->end - phase->first == engine->ranks.size;
-    phase->claims = lines_want_claims() && !phase->inlined &&
+    /* Members that take turns on a core push each other's lines out of its cache anyway. */
+    phase->claims = lines_want_claims() && !engine->oversubscribed && !phase->inlined &&
                     (group->size == 2 || (phase->per_member && phase->stride >= 64));
     phase->extras = phase->claims || engine->system->observe;
 }
@@ -114,8 +117,8 @@ static void divide_into_steps(const struct shm_engine *engine, const struct coll
         most = min_u64(most, PIPELINED_PIECE);
     phase->stride = min_u64(phase->longest, most / grain * grain);
     phase_complete(engine, phase);
-    bool cached =
-        call->in_place || output_of(engine, phase) < CACHED_OUTPUT / (uint64_t)engine->ranks.size;
+    uint64_t fits = engine->oversubscribed ? OVERSUBSCRIBED_CACHED_OUTPUT : CACHED_OUTPUT;
+    bool cached = call->in_place || output_of(engine, phase) < fits / (uint64_t)engine->ranks.size;
     phase->stores = cached ? STORES_PLAIN : STORES_NONTEMPORAL;
     phase->lag = min_u64(phase->lag, phase->steps);
     phase->steps += phase->lag;

@@ -301,7 +301,7 @@ void steps_begin_own(struct shm_engine *engine, struct shm_phase *phase);
 void steps_write_first(struct shm_engine *engine);
 /* A bounded amount of work. After STEPS_FAILED the call may be gone. */
 enum steps_outcome steps_advance(struct shm_engine *engine);
-/* Begins a phase of one step and spins for a moment. If that did not finish it, steps_advance()
+/* Begins a phase of one step and waits for a moment. If that did not finish it, steps_advance()
  * goes on from there. It never fails the call. */
 bool steps_at_once(struct shm_engine *engine, struct shm_phase *phase);
 /* False if there is work; otherwise the members that we wait for will wake us. */

@@ -13,10 +13,10 @@
 
 enum {
     TURNS_PER_POLL = 16,
-    CLAIMED_AHEAD = 1024,       /* more would hold up the reading */
-    SPINS = 64,                 /* a few exchanges between cores */
-    OVERSUBSCRIBED_SPINS = 512, /* a few turns of members on another core */
-    PREFETCHED = 16384          /* up to so many bytes of a step are asked for all at once */
+    CLAIMED_AHEAD = 1024, /* more would hold up the reading */
+    SPINS = 64,           /* a few exchanges between cores */
+    YIELDS = 8,           /* other traffic waits meanwhile */
+    PREFETCHED = 16384    /* up to so many bytes of a step are asked for all at once */
 };
 
 static struct step_flag *flag_of(struct member_slot *slot, uint64_t step) {
@@ -438,17 +438,34 @@ static NOINLINE bool core_is_wanted(const struct shm_engine *engine) {
     return false;
 }
 
+/* Whether all flags came in a short while. */
+static ALWAYS_INLINE bool spin(struct shm_engine *engine) {
+    for (int spins = SPINS; check_flags(engine) != FLAGS_SET; spins--) {
+        if (!spins)
+            return false;
+        spin_pause();
+    }
+    return true;
+}
+
+/* The same on an oversubscribed host. A turn is shorter here than in the worker's wait. */
+static NOINLINE bool take_turns(struct shm_engine *engine) {
+    for (int yields = YIELDS; check_flags(engine) != FLAGS_SET; yields--) {
+        if (!core_is_wanted(engine) && spin(engine))
+            break;
+        if (!yields || !worker_yield(engine->team->worker))
+            return check_flags(engine) == FLAGS_SET;
+    }
+    return true;
+}
+
 bool steps_at_once(struct shm_engine *engine, struct shm_phase *phase) {
     begin(engine, phase, base_of(engine->call, phase->from), base_of(engine->call, phase->to));
     if (UNLIKELY(!has_space(engine)) && !reclaim_space(engine))
         return false;
     write_step(engine, ONLY_STEP);
-    int spins = !engine->oversubscribed ? SPINS : core_is_wanted(engine) ? 0 : OVERSUBSCRIBED_SPINS;
-    for (; check_flags(engine) != FLAGS_SET; spins--) {
-        if (!spins)
-            return false;
-        spin_pause();
-    }
+    if (!(UNLIKELY(engine->oversubscribed) ? take_turns(engine) : spin(engine)))
+        return false;
     read_step(engine, ONLY_STEP);
     return true;
 }

@@ -103,6 +103,8 @@ TEST(members_that_are_not_all_connected_sleep_and_go_on) {
 }
 
 static void past_the_cache(weft_team *world) {
+    open_engine(world);
+    world->shm->oversubscribed = false;
     const weft_collective_kind kinds[] = {WEFT_ALLREDUCE, WEFT_BROADCAST, WEFT_SCAN};
     for (size_t at = 0; at < COUNT_OF(kinds); at++)
         sample_run(world, (struct recipe){.kind = kinds[at], .count = 700001});
