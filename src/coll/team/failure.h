@@ -1,4 +1,5 @@
-/* How a team fails: who notices, how the others learn of it, and which calls it ends. */
+/* How a team fails: who notices, and which calls it ends. notice.h has how the others learn of it.
+ */
 #pragma once
 
 #include "coll/team/call.h"

@@ -93,7 +93,7 @@ struct group *group_of_ranks(const struct group *parent, const int *ranks, int s
         if (ranks[at] == parent->rank)
             wanted.rank = at;
     }
-    if (!regular && !(wanted.list = malloc((size_t)size * sizeof *wanted.list)))
+    if (!regular && !(wanted.list = calloc((size_t)size, sizeof *wanted.list)))
         return NULL;
     for (int at = 0; !regular && at < size; at++)
         wanted.list[at] = group_entry(parent, ranks[at]);

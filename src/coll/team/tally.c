@@ -6,6 +6,7 @@
 #define COUNT_MASK ((uint64_t)15) /* as a count, it says to look in `large` */
 
 static uint64_t *find_slot(const struct tally *tally, uint64_t key) {
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): callers see to it that there are slots
     for (size_t at = key / (COUNT_MASK + 1) % tally->capacity;; at = (at + 1) % tally->capacity)
         if (!tally->slots[at] || !((tally->slots[at] ^ key) & ~COUNT_MASK))
             return &tally->slots[at];

@@ -87,7 +87,7 @@ TEST(idle_teams_share_their_plans_and_scratch) {
     enum { SIZE = 6 };
     struct troupe *troupe = troupe_open(SIZE, 1, NULL);
     struct recipe recipe = {.kind = WEFT_ALLREDUCE, .count = 32 * KIB, .in_place = true};
-    weft_team *teams[TEAMS][SIZE];
+    weft_team *teams[TEAMS][SIZE] = {0};
     assert_true(troupe_run(troupe, recipe));
     int64_t before = heap();
     for (int at = 0; at < TEAMS; at++) {
@@ -104,7 +104,7 @@ TEST(a_duplicate_sends_only_the_messages_of_its_allreduce) {
     enum { SIZE = 40 };
     struct troupe *troupe = troupe_open(SIZE, 1, NULL);
     const struct recipe recipe = {.kind = WEFT_ALLREDUCE, .count = 2};
-    weft_team *teams[SIZE];
+    weft_team *teams[SIZE] = {0};
     assert_true(troupe_run(troupe, recipe));
     struct sim_counts start = sim_counts(troupe->sim);
     assert_true(troupe_run(troupe, recipe));
@@ -121,7 +121,7 @@ TEST(a_duplicate_sends_only_the_messages_of_its_allreduce) {
 TEST(a_split_connects_each_member_to_few_others) {
     enum { SIZE = 256 };
     struct troupe *troupe = troupe_open(SIZE, 8, NULL);
-    weft_team *teams[SIZE];
+    weft_team *teams[SIZE] = {0};
     for (int rank = 0; rank < SIZE; rank++)
         assert_true(weft_team_split(troupe->actors[rank].team, rank % 3, -rank, &teams[rank],
                                     &troupe->actors[rank].op) >= WEFT_OK);
