@@ -29,6 +29,8 @@ static const char *why_not_in_shm(const struct call *call) {
         return "it is on a subset";
     if (call->forced)
         return "the caller or WEFT_TUNING named the algorithm";
+    if (call->team->group->placement.hosts.count > 1)
+        return "its members are on several hosts";
     if (call->element > SHM_ELEMENT_MAX)
         return "its elements are too large";
     bool too_many = call->team->size > SHM_GROUP_MAX && !shm_hierarchy_serves(call->spec.call.kind);
@@ -46,15 +48,17 @@ void team_report_choice(struct call *call) {
         return;
     *explained |= 1U << spec->choice.algorithm;
     group->notes.subject = team->name;
-    if (group->placement.hosts.count > 1)
-        notes_skip(&group->notes, "shared memory", "its members are on %d hosts",
-                   group->placement.hosts.count);
     if (!call->shape.algorithm)
         select_explain(team->module->selection, spec, &group->notes);
     (void)snprintf(path, sizeof path, "%s for %s", algorithm_name(spec->choice.algorithm), kind);
-    notes_use(&group->notes, path,
-              "first for %" PRIu64 " bytes on %d ranks; not in shared memory, since %s",
-              spec->call.count * spec->call.size, spec->ranks.size, why_not_in_shm(call));
+    uint64_t bytes = spec->call.count * spec->call.size;
+    if (spec->choice.algorithm == ALGO_LEVELS)
+        notes_use(&group->notes, path, "first for %" PRIu64 " bytes on %d ranks of %d hosts", bytes,
+                  spec->ranks.size, group->placement.hosts.count);
+    else
+        notes_use(&group->notes, path,
+                  "first for %" PRIu64 " bytes on %d ranks; not in shared memory, since %s", bytes,
+                  spec->ranks.size, why_not_in_shm(call));
     group->notes.subject = NULL;
 }
 

@@ -209,6 +209,8 @@ struct transport_set_ops {
     /* Begins or stops ending sleeps when `fd` is readable. For transport sets whose links have
      * devices. */
     bool (*watch)(struct transport_set *transports, int fd, bool on);
+    /* Only a simulation has this. It is told of the bytes that a collective copies or reduces. */
+    void (*charge)(struct transport_set *transports, uint64_t bytes, bool reduced);
     /* After all links are closed. Waits until they have lingered. */
     void (*close)(struct transport_set *transports);
 };

@@ -3,15 +3,26 @@
 #include "coll/team/call.h"
 #include "transport/tcp/tcp.h"
 
-enum { SENDING, RECEIVING, DIRECTIONS };
+/* Latency, time for a message at a rank and a port, their rates; then near, far, copying and
+ * reducing. */
+const struct cluster_model cluster_models[CLUSTER_MODELS] = {
+    {"rdma100", 2000, 250, 20, 12500, 12500, {{60, 12000}, {180, 6000}, 15000, 10000}},
+    {"tcp25", 15000, 2000, 500, 3000, 2000, {{80, 10000}, {250, 4000}, 12000, 8000}},
+    {"rdma400", 1200, 150, 8, 50000, 22000, {{40, 20000}, {130, 9000}, 25000, 18000}},
+    {"cloud100", 8000, 700, 100, 12500, 4000, {{100, 8000}, {400, 3000}, 10000, 6000}},
+};
+
+enum { SENDING, RECEIVING, DIRECTIONS, LOCAL_MESSAGE_NS = 50 };
 
 /* When each is free again. */
 static struct station {
     uint64_t busy[DIRECTIONS];
     struct station *port;
+    int socket;
 } ranks[CLUSTER_MOST], ports[CLUSTER_MOST];
 
 static struct map stations; /* by net */
+static const struct cluster_model *current;
 
 static uint64_t occupy(struct station *station, int direction, uint64_t now, uint64_t duration) {
     return station->busy[direction] = max_u64(station->busy[direction], now) + duration;
@@ -25,22 +36,36 @@ static uint64_t travel(const struct transport_set *from, const struct transport_
     if (!ends[SENDING] || !ends[RECEIVING])
         return now;
     bool local = ends[SENDING]->port == ends[RECEIVING]->port;
+    const struct sim_distance *distance = ends[SENDING]->socket == ends[RECEIVING]->socket
+                                              ? &current->machine.near
+                                              : &current->machine.far;
+    uint64_t at_rank =
+        local ? LOCAL_MESSAGE_NS + size * MICROSECOND / distance->bytes_per_us
+              : max_u64(current->message_ns, size * MICROSECOND / current->rank_bytes_per_us);
+    uint64_t at_port =
+        max_u64(current->port_message_ns, size * MICROSECOND / current->port_bytes_per_us);
     uint64_t through = now;
     for (int side = 0; side < DIRECTIONS; side++) {
-        through = max_u64(through, occupy(ends[side], side, now, local ? 50 + size / 10 : 250));
+        through = max_u64(through, occupy(ends[side], side, now, at_rank));
         if (!local)
-            through = max_u64(through, occupy(ends[side]->port, side, now, size * 8 / 100));
+            through = max_u64(through, occupy(ends[side]->port, side, now, at_port));
     }
-    return through + (local ? 300 : 2000);
+    return through + (local ? 2 * distance->ns : current->latency_ns);
 }
 
-struct troupe *cluster_open(int size, int per_host) {
+struct troupe *cluster_open(int size, int per_host, const struct cluster_model *model) {
     assert_true(size <= CLUSTER_MOST);
+    current = model;
+    map_free(&stations);
     struct troupe *troupe = troupe_open(
         size, per_host, &(struct sim_options){.max_frame = TCP_FRAME_MAX, .travel = travel});
     for (int rank = 0; rank < size; rank++) {
-        ranks[rank].port = &ports[rank / per_host];
-        assert_true(map_put(&stations, (uintptr_t)troupe->actors[rank].transports, &ranks[rank]));
+        struct transport_set *transports = troupe->actors[rank].transports;
+        ports[rank] = (struct station){0};
+        ranks[rank] = (struct station){.port = &ports[rank / per_host],
+                                       .socket = rank % per_host * 2 / per_host};
+        sim_place(transports, &model->machine, ranks[rank].socket);
+        assert_true(map_put(&stations, (uintptr_t)transports, &ranks[rank]));
     }
     return troupe;
 }
@@ -49,9 +74,12 @@ uint64_t cluster_await(struct troupe *troupe, uint64_t start) {
     for (int rank = 0; rank < troupe->size; rank++)
         if (troupe_await(troupe, &troupe->actors[rank].op, 10 * SECOND) != WEFT_OK)
             test_fail("rank %d: %s", rank, weft_op_error(&troupe->actors[rank].op));
-    uint64_t took = sim_now(troupe->sim) - start;
-    sim_run(troupe->sim, 100 * MICROSECOND); /* credits are still on their way */
-    return took;
+    uint64_t end = 0;
+    for (int rank = 0; rank < troupe->size; rank++)
+        end = max_u64(end, sim_clock(troupe->actors[rank].transports));
+    /* Credits are still on their way. */
+    sim_run(troupe->sim, end - sim_now(troupe->sim) + 100 * MICROSECOND);
+    return end - start;
 }
 
 void cluster_forget_calls(struct troupe *troupe) {

@@ -40,7 +40,7 @@ void crew_run(int size, void (*body)(weft_team *world)) {
     crew_run_with(size, 0, body);
 }
 
-struct troupe *troupe_open(int size, int per_host, const struct sim_options *options) {
+struct troupe *troupe_open_on(int size, const int *hosts, const struct sim_options *options) {
     struct troupe *troupe = calloc(1, sizeof *troupe + (size_t)size * sizeof(struct actor));
     weft_address *addresses = calloc((size_t)size, sizeof *addresses);
     assert_true(troupe && addresses);
@@ -48,7 +48,7 @@ struct troupe *troupe_open(int size, int per_host, const struct sim_options *opt
     troupe->size = size;
     for (int rank = 0; rank < size; rank++) {
         struct actor *actor = &troupe->actors[rank];
-        actor->worker = sim_worker(troupe->sim, (uint32_t)(rank / per_host));
+        actor->worker = sim_worker(troupe->sim, (uint32_t)hosts[rank]);
         actor->transports = sim_net_of(troupe->sim, actor->worker);
         assert_ok(weft_worker_address(actor->worker, &addresses[rank]));
     }
@@ -57,6 +57,16 @@ struct troupe *troupe_open(int size, int per_host, const struct sim_options *opt
         assert_ok(team_open_world(actor->worker, rank, size, addresses, NULL, &actor->team));
     }
     free(addresses);
+    return troupe;
+}
+
+struct troupe *troupe_open(int size, int per_host, const struct sim_options *options) {
+    int *hosts = calloc((size_t)size, sizeof *hosts);
+    assert_non_null(hosts);
+    for (int rank = 0; rank < size; rank++)
+        hosts[rank] = rank / per_host;
+    struct troupe *troupe = troupe_open_on(size, hosts, options);
+    free(hosts);
     return troupe;
 }
 

@@ -29,6 +29,8 @@ struct troupe {
 
 /* Rank r is on host r / `per_host`. `options` may be NULL. */
 struct troupe *troupe_open(int size, int per_host, const struct sim_options *options);
+/* The same with the host of each rank. */
+struct troupe *troupe_open_on(int size, const int *hosts, const struct sim_options *options);
 void troupe_close(struct troupe *troupe);
 
 /* Makes the rank's sample and posts it on its op. */

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/wire.h"
 #include "sim/world.h"
 #include "support/test.h"
 
@@ -80,7 +81,7 @@ static uint64_t arrival_time(struct end *from, size_t size) {
     if (sim->options.travel)
         return max_u64(from->other->last_due,
                        sim->options.travel(&node->transports, &from->other->node->transports,
-                                           size + PACKET_OVERHEAD, sim->now));
+                                           size + PACKET_OVERHEAD, sim_clock(&node->transports)));
     node->busy_until = max_u64(node->busy_until, sim->now) +
                        (size + PACKET_OVERHEAD) * MICROSECOND / sim->options.bytes_per_us;
     uint64_t delay = sim->options.latency_ns + sim_draw(sim, sim->options.jitter_ns);
@@ -109,13 +110,23 @@ static struct packet *packet_new(size_t size) {
     return packet;
 }
 
+/* A rank with a core of its own spins on a flag, but a simulated one sleeps at once. So its wake-up
+ * takes no time, and machine.c charges for the flag. */
+static bool stands_for_spinning(const struct end *from, const struct packet *packet) {
+    uint64_t wake = wire_head(FRAME_WAKE, 0, 0, 0);
+    return from->node->core && !packet->is_body && packet->size >= sizeof wake &&
+           memcmp(packet->bytes, &wake, sizeof wake) == 0;
+}
+
 static void packet_send(struct end *from, struct packet *packet) {
     struct end *to = from->other;
     if (!to) {
         free(packet);
         return;
     }
-    to->last_due = packet->due = arrival_time(from, packet->size);
+    to->last_due = packet->due = stands_for_spinning(from, packet)
+                                     ? max_u64(to->last_due, from->node->sim->now)
+                                     : arrival_time(from, packet->size);
     to->held += packet->size + PACKET_OVERHEAD;
     list_append(&to->packets, &packet->node);
     schedule(to);

@@ -46,7 +46,7 @@ void sim_put(struct map *map, uint64_t key, void *value) {
 
 /* ---- The scheduler ---- */
 
-static void node_enqueue(struct node *node) {
+void node_enqueue(struct node *node) {
     if (list_empty(&node->in_runnable))
         list_append(&node->sim->runnable, &node->in_runnable);
 }
@@ -253,6 +253,7 @@ static const struct transport_set_ops transport_set_ops = {.connect = net_connec
                                                            .arm = net_arm,
                                                            .sleep = net_sleep,
                                                            .wake = net_wake,
+                                                           .charge = machine_charge,
                                                            .close = net_close};
 
 /* ---- For tests ---- */
@@ -285,12 +286,15 @@ void sim_close(struct sim *sim) {
             weft_worker_close(node->worker);
         assert_true(node->closed);
     }
-    LIST_EACH (entry, &sim->nodes)
+    LIST_EACH (entry, &sim->nodes) {
+        machine_close(CONTAINER_OF(entry, struct node, in_sim));
         free(CONTAINER_OF(entry, struct node, in_sim));
+    }
     weft_context_close(sim->context);
     nics_close(sim);
     map_free(&sim->by_identity);
     map_free(&sim->by_worker);
+    map_free(&sim->flags);
     free(sim);
 }
 

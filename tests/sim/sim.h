@@ -56,6 +56,24 @@ weft_worker *sim_worker(struct sim *sim, uint32_t host);
 struct transport_set *sim_net(struct sim *sim, uint32_t host);
 struct transport_set *sim_net_of(struct sim *sim, const weft_worker *worker);
 
+/* What work costs on a host with two sockets. A rate of 0 is without limit. */
+struct sim_machine {
+    struct sim_distance {
+        uint64_t ns;           /* until a store is seen */
+        uint64_t bytes_per_us; /* at which one core reads what another wrote */
+    } near, far;               /* within a socket, and between the two */
+    uint64_t copy_bytes_per_us, reduce_bytes_per_us;
+};
+
+/* Puts a worker on socket 0 or 1, before its first collective. From then on it has the
+ * shared-memory engine, and pays for what collectives copy and reduce. With NULL for `machine` all
+ * that is free. */
+void sim_place(struct transport_set *transports, const struct sim_machine *machine, int socket);
+/* That worker cannot map the memory of others. */
+void sim_refuse_mappings(struct transport_set *transports);
+/* A worker's own time, which is ahead of sim_now() while it works. */
+uint64_t sim_clock(const struct transport_set *transports);
+
 /* The one context of all its workers. */
 weft_context *sim_context(const struct sim *sim);
 uint64_t sim_now(const struct sim *sim);
@@ -78,7 +96,8 @@ void sim_lose_last_words(struct transport_set *transports);
 
 struct sim_counts {
     uint64_t links, frames, frame_bytes, body_bytes, direct_bytes;
-    uint64_t refusals; /* by full links */
+    uint64_t flags_read; /* by the shared-memory engine */
+    uint64_t refusals;   /* by full links */
     uint64_t nic_bytes[4], nic_requests, nic_posts, nic_failures;
     uint64_t gpu_refusals;
     uint64_t registrations, registered_bytes; /* so far, and now */

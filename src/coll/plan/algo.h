@@ -172,6 +172,8 @@ struct slicing {
 
 /* How many slices the call has: its choice, or more the more data there is. */
 int levels_slices(const struct plan_spec *spec);
+/* The default fragment, which is `most` unless that would leave too few to pipeline. */
+uint64_t levels_fragment(const struct plan_spec *spec, uint64_t most);
 /* A single slice belongs to `root` on its host, unless that is -1. */
 struct slicing slicing_of(const struct builder *b, int count, int root);
 /* The first slice of this member of the host, or of a later one. */
@@ -205,8 +207,8 @@ void reduce_levels(struct builder *b);
 
 /* ---- algo_levels_blocks.c ---- */
 
-/* Otherwise it goes through one leader. */
-bool alltoall_is_sliced(const struct plan_spec *spec);
+/* Among how many blocks the bytes of a fragment are shared out. */
+uint64_t levels_blocks_in_fragment(const struct plan_spec *spec);
 /* Why an alltoall cannot go in levels, or NULL. */
 const char *alltoall_levels_objection(const struct plan_spec *spec);
 

@@ -6,21 +6,39 @@
 #include "coll/plan/algo.h"
 
 /* By default, a call has a slice for so many bytes that cross a host's port. */
-#define BYTES_PER_SLICE (32 * KIB)
+#define BYTES_PER_SLICE (2 * KIB)
+/* And a vector has this many fragments, if they are no shorter than that. */
+enum { FRAGMENTS = 8 };
+#define LEAST_FRAGMENT (16 * KIB)
 /* Above this, a port is the bottleneck of a tree, so it carries no more than two copies. */
 #define BINARY_TREES_ABOVE (8 * KIB)
 
 /* ---- Slices ---- */
 
+/* Roughly, in each direction. */
+static uint64_t bytes_through_port(const struct plan_spec *spec) {
+    const struct coll_traits *traits = &coll_traits[spec->call.kind];
+    uint64_t bytes = min_u64(plan_call_bytes(spec), 64 * MIB); /* that is enough for any host */
+    if (traits->in >= HOLDS_BLOCKS || traits->out >= HOLDS_BLOCKS)
+        bytes *= (uint64_t)spec->ranks.size;
+    return spec->call.kind == COLL_ALLTOALL
+               ? min_u64(bytes, 64 * MIB) * (uint64_t)spec->placement->hosts.largest
+               : bytes;
+}
+
 int levels_slices(const struct plan_spec *spec) {
-    uint64_t slices = (uint64_t)spec->choice.slices;
-    if (!slices) {
-        const struct coll_traits *traits = &coll_traits[spec->call.kind];
-        bool blocks = traits->in >= HOLDS_BLOCKS || traits->out >= HOLDS_BLOCKS;
-        slices =
-            plan_call_bytes(spec) * (blocks ? (uint64_t)spec->ranks.size : 1) / BYTES_PER_SLICE;
-    }
+    uint64_t slices = spec->choice.slices ? (uint64_t)spec->choice.slices
+                                          : bytes_through_port(spec) / BYTES_PER_SLICE;
     return (int)max_u64(1, min_u64(slices, (uint64_t)spec->placement->hosts.largest));
+}
+
+uint64_t levels_fragment(const struct plan_spec *spec, uint64_t most) {
+    if (coll_traits[spec->call.kind].out != HOLDS_ONE_BLOCK ||
+        coll_traits[spec->call.kind].in > HOLDS_ONE_BLOCK)
+        return most;
+    /* Each fragment of an allreduce crosses the network in several rounds. */
+    uint64_t least = spec->call.kind == COLL_ALLREDUCE ? 8 * LEAST_FRAGMENT : LEAST_FRAGMENT;
+    return min_u64(max_u64(plan_call_bytes(spec) / FRAGMENTS, least), most);
 }
 
 int slicing_first(const struct slicing *slicing, int member) {
@@ -100,10 +118,10 @@ bool strands_next(struct builder *b, struct strands *strands) {
 
 /* ---- The collectives ---- */
 
-/* No slice is empty, unless the call is. */
+/* No slice is empty, unless the call is, and by default none is short. */
 static struct slicing slice_vector(const struct builder *b, int root) {
-    return slicing_of(b, (int)max_u64(1, min_u64((uint64_t)levels_slices(b->spec), b->count)),
-                      root);
+    uint64_t most = b->spec->choice.slices ? b->count : b->count * b->size / BYTES_PER_SLICE;
+    return slicing_of(b, (int)max_u64(1, min_u64((uint64_t)levels_slices(b->spec), most)), root);
 }
 
 /* Slices and fragments take the two binary trees in turn. */

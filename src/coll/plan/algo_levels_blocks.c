@@ -6,10 +6,12 @@
  * caller's buffer, and take a stage for each host. */
 #include "coll/plan/algo.h"
 
-/* From this length in a fragment, a block is not packed. */
+/* From this length, a block is not packed. */
 #define LONG_BLOCK (8 * KIB)
 /* One leader takes in an alltoall of up to so many blocks, for up to so many hosts. */
 enum { LEADER_BLOCKS = 16384, LEADER_HOSTS = 64 };
+/* The owner of a slice sends straight to at most so many hosts. */
+enum { DIRECT_HOSTS = 32 };
 
 /* ---- Slice order ---- */
 
@@ -28,11 +30,6 @@ static int first_member(const struct slicing *slicing, int host, int slice) {
 
 static int members_of(const struct slicing *slicing, int host, int slice) {
     return first_member(slicing, host, slice + 1) - first_member(slicing, host, slice);
-}
-
-/* The slice that this rank belongs to. If it owns several, that is the last. */
-static int own_slice(const struct slicing *slicing) {
-    return slicing->count == 1 ? 0 : slicing->end - 1;
 }
 
 /* It neither fills nor empties the packed blocks. */
@@ -117,10 +114,15 @@ static struct layout packed_members(struct builder *b, const struct packing *pac
 /* ---- Long blocks ---- */
 
 /* Whether every rank is a slice's only member on its host, and its blocks are worth a stage. */
-static bool has_long_blocks(const struct builder *b, const struct slicing *slicing) {
-    const struct grouping *hosts = slicing->hosts;
-    return hosts->even && slicing->count == hosts->largest && !build_widens(b) &&
-           min_u64(plan_call_bytes(b->spec) / b->size, b->window.count) * b->size >= LONG_BLOCK;
+static bool has_long_blocks(const struct plan_spec *spec) {
+    const struct grouping *hosts = &spec->placement->hosts;
+    const struct coll_call *call = &spec->call;
+    if (call->reducer
+            ? call->reducer->widen || hosts->count > DIRECT_HOSTS || hosts->largest > SHM_GROUP_MAX
+            : call->kind != COLL_ALLGATHER && call->kind != COLL_ALLGATHERV)
+        return false;
+    return hosts->even && levels_slices(spec) == hosts->largest &&
+           plan_call_bytes(spec) >= LONG_BLOCK;
 }
 
 /* The blocks of some ranks, in a layout that has those of all. */
@@ -188,7 +190,7 @@ static bool has_leader_of_equals(const struct builder *b, const struct slicing *
 
 void allgather_levels(struct builder *b) {
     struct slicing slicing = slicing_of(b, levels_slices(b->spec), -1);
-    if (has_long_blocks(b, &slicing)) {
+    if (has_long_blocks(b->spec)) {
         allgather_long(b, &slicing);
         return;
     }
@@ -230,29 +232,30 @@ static void reduce_scatter_across(struct builder *b, const struct subgroup *acro
                  layout_count(wide, across->me));
 }
 
-/* The owner of our slice has the results of all its members, packed at `results`. */
-static void hand_out(struct builder *b, const struct slicing *slicing, const struct layout *members,
-                     struct plan_ref results, struct plan_ref out) {
+/* Gives each member its result, from the owner of its slice. `results` has a block for each. */
+static void hand_out(struct builder *b, const struct slicing *slicing, const struct layout *results,
+                     struct plan_ref out) {
     const struct subgroup *host = &slicing->host;
-    uint64_t bytes = layout_bytes(members, host->me);
-    int owner = slice_owner(host->size, own_slice(slicing), slicing->count);
+    uint64_t bytes = layout_bytes(results, host->me);
     if (has_leader_of_equals(b, slicing)) {
-        host_scatter(b, host, 0, results, out, bytes);
-    } else if (owner != host->me) {
-        build_receive(b, host, owner, out, bytes);
-    } else {
-        build_copy(b, out, results, bytes);
-        int end = slice_owner(host->size, own_slice(slicing) + 1, slicing->count);
-        for (int member = owner + 1; member < end; member++) {
-            results = ref_at(results, layout_bytes(members, member - 1));
-            build_send(b, host, member, results, layout_bytes(members, member));
-        }
+        host_scatter(b, host, 0, results->base, out, bytes);
+        return;
     }
+    if (slicing->count < host->size) {
+        struct layout owned = layout_listed(b, results->base, b->size, host->size);
+        for (int slice = 0; slice < slicing->count; slice++) {
+            int owner = slice_owner(host->size, slice, slicing->count);
+            owned.blocks[owner] =
+                layout_run(results, owner, slice_owner(host->size, slice + 1, slicing->count) - 1);
+        }
+        host_allgather(b, host, &owned);
+    }
+    build_copy(b, out, layout_at(results, host->me), bytes);
 }
 
 void reduce_scatter_levels(struct builder *b) {
     struct slicing slicing = slicing_of(b, levels_slices(b->spec), -1);
-    if (has_long_blocks(b, &slicing)) {
+    if (has_long_blocks(b->spec)) {
         reduce_scatter_long(b, &slicing);
         return;
     }
@@ -264,15 +267,14 @@ void reduce_scatter_levels(struct builder *b) {
     struct plan_ref wide = build_wide(b, layout_at(&slices, 0), all.count);
     slices = layout_moved(&slices, ref_at(wide, -(all.first * b->wide_size)), b->wide_size);
     struct plan_ref sums = slicing_reduce(b, &slicing, &slices);
-    struct plan_ref results = {0, PLAN_SCRATCH};
+    struct layout members = packed_members(b, &packing);
+    struct layout results = layout_scratch(b, &members, slicing.host.size, 0, b->size);
     for (struct strands each = {.slicing = &slicing}; strands_next(b, &each);) {
         struct layout parts = packed_hosts(b, &packing, each.slice);
-        results = build_scratch(b, layout_bytes(&parts, each.across.me));
         parts = layout_moved(&parts, sums, b->wide_size);
-        reduce_scatter_across(b, &each.across, &parts, results);
+        reduce_scatter_across(b, &each.across, &parts, layout_at(&results, slicing.host.me));
     }
-    struct layout members = packed_members(b, &packing);
-    hand_out(b, &slicing, &members, results, reduce_scatter_out(b, &in));
+    hand_out(b, &slicing, &results, reduce_scatter_out(b, &in));
 }
 
 /* ---- Gather and scatter, always by a leader, since all data passes the root's port anyway ---- */
@@ -346,7 +348,7 @@ void scatter_levels(struct builder *b) {
 
 /* ---- Alltoall: the blocks from one host for a slice of another travel as one message ---- */
 
-bool alltoall_is_sliced(const struct plan_spec *spec) {
+static bool alltoall_is_sliced(const struct plan_spec *spec) {
     return spec->placement->hosts.even && levels_slices(spec) > 1;
 }
 
@@ -394,7 +396,7 @@ static void alltoall_sliced(struct builder *b, struct plan_ref in, struct plan_r
     struct layout from =
         layout_even(transpose(b, taken, members, hosts), 1, members * bytes, members * bytes);
     struct layout to = layout_moved(&from, out, 1);
-    if (across.size > b->radix && members * bytes < KIB)
+    if (across.size > (members * bytes < KIB ? b->radix : DIRECT_HOSTS))
         bruck_alltoall(b, &across, from.base, out, members * bytes, members * bytes);
     else
         swap_blocks(b, &across, &from, &to);
@@ -440,4 +442,15 @@ void alltoall_levels(struct builder *b) {
     (sliced ? alltoall_sliced : alltoall_by_leader)(b, layout_at(&leaving.packed, 0),
                                                     layout_at(&arriving.packed, 0), &slicing);
     unpack(b, &arriving);
+}
+
+uint64_t levels_blocks_in_fragment(const struct plan_spec *spec) {
+    const struct grouping *hosts = &spec->placement->hosts;
+    uint64_t all = (uint64_t)spec->ranks.size;
+    if (spec->call.kind == COLL_ALLTOALL && !alltoall_is_sliced(spec))
+        return all *
+               ((uint64_t)(hosts->largest + 3) / 4); /* a leader has those of its whole host */
+    if (!has_long_blocks(spec))
+        return all;
+    return max_u64((uint64_t)hosts->largest, spec->call.reducer ? (uint64_t)hosts->count : 1);
 }

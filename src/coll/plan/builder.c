@@ -181,6 +181,25 @@ static struct plan_stage *add_stage(struct builder *b, size_t list_words) {
     return stage;
 }
 
+/* Blocks that follow each other get no displacements, and begin after `skipped` elements. */
+static struct coll_blocks write_list(uint64_t *counts, const struct layout *layout, int size,
+                                     uint64_t *skipped) {
+    uint64_t *displacements = counts + size;
+    uint64_t first = 0;
+    uint64_t total = 0;
+    bool packed = true;
+    for (int i = 0; i < size; i++) {
+        struct block block = layout_block(layout, i);
+        counts[i] = block.count;
+        displacements[i] = block.first;
+        first = total ? first : block.first;
+        packed = packed && (!block.count || block.first == first + total);
+        total += block.count;
+    }
+    *skipped = packed ? first : 0;
+    return (struct coll_blocks){counts, packed ? NULL : displacements};
+}
+
 void build_stage(struct builder *b, const struct subgroup *host, struct coll_call call,
                  const struct layout *list, struct plan_ref in, struct plan_ref out) {
     struct plan_stage *stage = add_stage(b, list ? 2 * (size_t)host->size : 0);
@@ -194,14 +213,14 @@ void build_stage(struct builder *b, const struct subgroup *host, struct coll_cal
         call.reducer = &stage->reducer;
     }
     if (list) {
-        uint64_t *counts = stage->lists;
-        uint64_t *displacements = counts + host->size;
-        for (int i = 0; i < host->size; i++) {
-            counts[i] = layout_count(list, i);
-            displacements[i] = layout_block(list, i).first;
-        }
-        *(coll_traits[call.kind].in == HOLDS_LIST ? &call.in_blocks : &call.out_blocks) =
-            (struct coll_blocks){counts, displacements};
+        bool is_input = coll_traits[call.kind].in == HOLDS_LIST;
+        uint64_t skipped = 0;
+        *(is_input ? &call.in_blocks : &call.out_blocks) =
+            write_list(stage->lists, list, host->size, &skipped);
+        if (is_input)
+            in = ref_at(in, skipped * list->size);
+        else
+            in = out = ref_at(out, skipped * list->size);
     }
     stage->spec = (struct plan_spec){
         .call = call, .ranks = {host->size, host->me, host->first, host->stride, host->map}};
@@ -381,6 +400,17 @@ void layout_send(struct builder *b, const struct subgroup *group, int peer,
 void layout_receive(struct builder *b, const struct subgroup *group, int peer,
                     const struct layout *layout, int index) {
     build_receive(b, group, peer, layout_at(layout, index), layout_bytes(layout, index));
+}
+
+uint64_t plan_bytes(const struct plan *plan) {
+    uint64_t bytes = plan->step_count * sizeof *plan->steps + plan->next_count * sizeof *plan->next;
+    for (uint32_t index = 0; index < plan->stage_count; index++) {
+        const struct plan_spec *spec = &plan->stages[index]->spec;
+        bool listed = spec->call.in_blocks.counts || spec->call.out_blocks.counts;
+        bytes += sizeof(struct plan_stage) +
+                 (listed ? 2 * sizeof(uint64_t) * (size_t)spec->ranks.size : 0);
+    }
+    return bytes;
 }
 
 void plan_free(struct plan *plan) {

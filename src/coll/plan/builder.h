@@ -127,7 +127,7 @@ struct fork build_fork(struct builder *b);
 void build_branch(struct builder *b, struct fork fork);
 void build_join(struct builder *b, struct fork fork);
 /* A PLAN_STAGE, which counts as both a send and a receive. `call` has no lists: `list`, if given,
- * becomes that of its kind. It reduces if `call.reducer` is set. */
+ * becomes that of its kind, and an allgatherv is in place. It reduces if `call.reducer` is set. */
 void build_stage(struct builder *b, const struct subgroup *host, struct coll_call call,
                  const struct layout *list, struct plan_ref in, struct plan_ref out);
 void build_copy(struct builder *b, struct plan_ref to, struct plan_ref from, uint64_t bytes);

@@ -109,7 +109,7 @@ void host_scatter(struct builder *b, const struct subgroup *host, int root, stru
 
 void host_alltoall(struct builder *b, const struct subgroup *host, struct plan_ref from,
                    struct plan_ref to, uint64_t bytes) {
-    if (in_engine(b, host))
+    if (in_engine(b, host) && host->size <= SHM_GROUP_MAX)
         build_stage(b, host, of_bytes(COLL_ALLTOALL, 0, bytes), NULL, from, to);
     else
         bruck_alltoall(b, host, from, to, bytes, bytes);

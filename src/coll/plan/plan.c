@@ -79,7 +79,7 @@ static const struct method methods[COLL_KINDS][ALGO_COUNT] = {
         [ALGO_RECURSIVE]         = {allreduce_recursive,         CUT_NEVER,   2, 0},
         [ALGO_BRUCK]             = {barrier_bruck,               CUT_NEVER,   2, 0},
         [ALGO_LEADERS]           = {allreduce_leaders,           CUT_NEVER,   4, 0},
-        [ALGO_LEVELS]            = {allreduce_levels,            CUT_NEVER,   4, 0},
+        [ALGO_LEVELS]            = {allreduce_levels,            CUT_NEVER,   8, 0},
     },
     [COLL_BROADCAST] = {
         [ALGO_KNOMIAL]           = {broadcast_knomial,           CUT_WHOLE,   4, 512 * KIB},
@@ -88,7 +88,7 @@ static const struct method methods[COLL_KINDS][ALGO_COUNT] = {
         [ALGO_SCATTER_ALLGATHER] = {broadcast_scatter_allgather, CUT_PARTS,   2, 512 * KIB},
         [ALGO_LEADERS]           = {broadcast_leaders,           CUT_WHOLE,   4, 256 * KIB},
         [ALGO_MULTI_LEADER]      = {broadcast_multi_leader,      CUT_WHOLE,   2, MIB},
-        [ALGO_LEVELS]            = {broadcast_levels,            CUT_WHOLE,   4, 256 * KIB},
+        [ALGO_LEVELS]            = {broadcast_levels,            CUT_WHOLE,   8, 256 * KIB},
     },
     [COLL_REDUCE] = {
         [ALGO_LINEAR]            = {reduce_linear,               CUT_WHOLE,   2, MIB},
@@ -96,7 +96,7 @@ static const struct method methods[COLL_KINDS][ALGO_COUNT] = {
         [ALGO_SCATTER_REDUCE]    = {reduce_scatter_reduce,       CUT_WHOLE,   2, MIB},
         [ALGO_DOUBLE_TREE]       = {reduce_double_tree,          CUT_WHOLE,   2, 256 * KIB},
         [ALGO_LEADERS]           = {reduce_leaders,              CUT_WHOLE,   4, 256 * KIB},
-        [ALGO_LEVELS]            = {reduce_levels,               CUT_WHOLE,   4, 256 * KIB},
+        [ALGO_LEVELS]            = {reduce_levels,               CUT_WHOLE,   8, 256 * KIB},
     },
     [COLL_ALLREDUCE] = {
         [ALGO_LINEAR]            = {allreduce_linear,            CUT_WHOLE,   2, MIB},
@@ -107,7 +107,7 @@ static const struct method methods[COLL_KINDS][ALGO_COUNT] = {
         [ALGO_DOUBLE_TREE]       = {allreduce_double_tree,       CUT_WHOLE,   2, 256 * KIB},
         [ALGO_LEADERS]           = {allreduce_leaders,           CUT_WHOLE,   4, 256 * KIB},
         [ALGO_MULTI_LEADER]      = {allreduce_multi_leader,      CUT_WHOLE,   2, MIB},
-        [ALGO_LEVELS]            = {allreduce_levels,            CUT_WHOLE,   4, MIB},
+        [ALGO_LEVELS]            = {allreduce_levels,            CUT_WHOLE,   8, MIB},
     },
     [COLL_GATHER] = {
         [ALGO_LINEAR]            = {gather_linear,               CUT_NEVER,   2, 0},
@@ -131,7 +131,7 @@ static const struct method methods[COLL_KINDS][ALGO_COUNT] = {
         [ALGO_PAIRWISE]          = {allgather_pairwise,          CUT_NEVER,   2, 0},
         [ALGO_NEIGHBOUR]         = {allgather_neighbour,         CUT_WHOLE,   2, 512 * KIB},
         [ALGO_LEADERS]           = {allgather_leaders,           CUT_SHARED,  4, MIB},
-        [ALGO_LEVELS]            = {allgather_levels,            CUT_SHARED,  4, MIB},
+        [ALGO_LEVELS]            = {allgather_levels,            CUT_SHARED,  8, MIB},
     },
     [COLL_ALLTOALL] = {
         [ALGO_BRUCK]             = {alltoall_bruck,              CUT_SHARED,  2, 512 * KIB},
@@ -147,7 +147,7 @@ static const struct method methods[COLL_KINDS][ALGO_COUNT] = {
         [ALGO_RECURSIVE]         = {reduce_scatter_recursive,    CUT_SHARED,  2, MIB},
         [ALGO_RING]              = {reduce_scatter_ring,         CUT_WHOLE,   2, 256 * KIB},
         [ALGO_PAIRWISE]          = {reduce_scatter_pairwise,     CUT_SHARED,  2, MIB},
-        [ALGO_LEVELS]            = {reduce_scatter_levels,       CUT_SHARED,  4, MIB},
+        [ALGO_LEVELS]            = {reduce_scatter_levels,       CUT_SHARED,  8, MIB},
     },
     [COLL_SCAN] = {
         [ALGO_RECURSIVE]         = {scan_recursive,              CUT_WHOLE,   2, 128 * KIB},
@@ -223,14 +223,14 @@ static uint64_t window_of(const struct plan_spec *spec) {
     const struct coll_call *call = &spec->call;
     if (method->cut == CUT_NEVER || call->size == 0)
         return UINT64_MAX;
-    uint64_t bytes = spec->choice.fragment ? spec->choice.fragment : method->fragment;
+    bool levels = spec->choice.algorithm == ALGO_LEVELS;
+    uint64_t bytes = spec->choice.fragment;
+    if (!bytes)
+        bytes = levels ? levels_fragment(spec, method->fragment) : method->fragment;
     if (spec->choice.algorithm == ALGO_HYBRID) /* a small block is never cut */
         bytes = max_u64(bytes, HYBRID_SMALL);
     if (method->cut == CUT_SHARED)
-        bytes /= (uint64_t)spec->ranks.size;
-    if (spec->choice.algorithm == ALGO_LEVELS && call->kind == COLL_ALLTOALL &&
-        !alltoall_is_sliced(spec)) /* a leader holds the blocks of its whole host */
-        bytes /= (uint64_t)(spec->placement->hosts.largest + 3) / 4;
+        bytes /= levels ? levels_blocks_in_fragment(spec) : (uint64_t)spec->ranks.size;
     uint64_t count = max_u64(1, bytes / (call->reducer ? call->reducer->wide_size : call->size));
     return method->cut == CUT_PARTS ? count * (uint64_t)spec->ranks.size : count;
 }

@@ -119,6 +119,10 @@ static inline int recursive_core_size(int members, int radix) {
     return members / core * core;
 }
 
+/* Up to so many members of a host all read each other in the shared-memory engine. More form trees
+ * of such groups. */
+enum { SHM_GROUP_MAX = 16 };
+
 /* The shared-memory engine reduces the operands of so many members in the order of ALGO_RECURSIVE
  * and ALGO_SCATTER_REDUCE with this radix. Up to 16 members that is a chain in rank order. Above,
  * it is the radix that leaves the fewest pairs, since a pair handles a whole vector. Of equal ones,
@@ -196,8 +200,8 @@ enum plan_step_kind {
     /* The executor's. A receive of any other length than its own means that counts differ. */
     PLAN_SEND,    /* `length` bytes at `a`, to `peer` */
     PLAN_RECEIVE, /* `length` bytes into `to`, from `peer` */
-    PLAN_EXPOSE,  /* let peers read `length` bytes at `a` until the plan ends; 8-byte key to `to` */
     PLAN_GET,     /* `length` bytes into `to`, from offset `value` of `peer`'s key, found at `a` */
+    PLAN_EXPOSE,  /* let peers read `length` bytes at `a` until the plan ends; 8-byte key to `to` */
     PLAN_STAGE,   /* plan->stages[value], with its input at `a` and its output at `to` */
     /* Those of plan_step_run(). */
     PLAN_COPY,    /* `length` bytes from `a`; an empty one only joins dependencies */
@@ -227,7 +231,8 @@ struct plan_step {
 };
 
 /* A collective among the members of one host, for the shared-memory engine. They all have the same
- * stages, and run them one at a time: see plan_stage_passes_turn(). */
+ * stages, and run them one at a time: see plan_stage_passes_turn(). Above SHM_GROUP_MAX members,
+ * no stage is an alltoall, and none that reduces has displacements. */
 struct plan_stage {
     struct plan_spec spec;  /* its lists and its reducer are those below */
     struct reducer reducer; /* of wide elements, which it neither widens nor finishes */
@@ -251,6 +256,8 @@ uint64_t plan_call_bytes(const struct plan_spec *spec);
 uint64_t plan_fragments(const struct plan_spec *spec);
 /* Fails only for lack of memory, and then leaves nothing to free. */
 weft_status plan_build(struct plan *plan, const struct plan_spec *spec, uint64_t fragment);
+/* The memory that it takes, without its scratch. */
+uint64_t plan_bytes(const struct plan *plan);
 /* Harmless on a zeroed plan, and leaves one. */
 void plan_free(struct plan *plan);
 

@@ -347,10 +347,12 @@ static weft_status call_read(struct call *call, const weft_collective_args *args
 }
 
 weft_status call_choose_driver(struct call *call) {
-    weft_status status = shm_engine_adopt(call);
+    bool has_stages = call->spec.choice.algorithm == ALGO_LEVELS;
+    weft_status status =
+        has_stages ? shm_engine_adopt_staged(call, run_start_staged) : shm_engine_adopt(call);
     if (status != WEFT_OK)
         call_free(call);
-    else if (call->driver == &plan_driver || !call->whole)
+    else if (call->driver == &plan_driver || !call->whole || has_stages)
         team_report_choice(call);
     return status;
 }

@@ -9,9 +9,6 @@
 
 /* ---- The shared-memory engine, for teams on one host ---- */
 
-/* Up to so many members of a host all read each other. More form trees of such groups. */
-enum { SHM_GROUP_MAX = 16 };
-
 /* Takes over a call that is planned and not yet signed, if it can run in shared memory. It may
  * change the call's algorithm to one that gives the same bits. Fails only for lack of memory. */
 weft_status shm_engine_adopt(struct call *call);
@@ -45,20 +42,6 @@ typedef void (*shm_staged_run)(struct call *call, bool shared, void (*done)(stru
  * engine calls `run` at each start, and passes stop() and awaited() on to plan_driver. Calls that
  * are `shared` run one after another. It leaves the call alone if the engine can never serve it. */
 weft_status shm_engine_adopt_staged(struct call *call, shm_staged_run run);
-
-/* One collective among all members of this host, which are indexed in rank order. The kinds are
- * barrier, fanin, fanout, broadcast, reduce, allreduce, gather, scatter, allgather(v) and
- * reduce_scatter(v); and alltoall, up to SHM_GROUP_MAX members. Buffers and `in_place` are as
- * plan.h says. For partial results, widen first and give a reducer without `widen` and `finish`. */
-struct shm_stage {
-    struct coll_call call;
-    void *in, *out;
-    /* Stages run in the order of their numbers, whatever the order in which they are started. Each
-     * start of a call counts from 0, without gaps, and alike at all members of the host. */
-    uint64_t number;
-    void (*done)(struct shm_stage *stage); /* in progress, never inside shm_stage_start() */
-    struct list link;                      /* the engine's */
-};
 
 /* Only in a run that is `shared`. The stage, its lists and its reducer stay in place until `done`.
  * If members disagree, the engine fails the call. When the call stops, the engine drops its stages

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "coll/team/call.h"
+#include "coll/team/engines.h"
 #include "core/tracer.h"
 #include "core/worker.h"
 
@@ -188,21 +188,80 @@ static NOINLINE bool expose(struct run *run, struct run_pipeline *pipeline,
     return true;
 }
 
+/* ---- Stages. plan_stage_passes_turn() gives their order. ---- */
+
+static bool pipeline_advance(struct run *run, struct run_pipeline *pipeline);
+static void stage_ended(struct shm_stage *stage);
+
+/* Starts the stage whose turn it is, if that is ready and no other runs. */
+static void stage_start_next(struct run *run) {
+    struct run_stages *stages = &run->stages;
+    if (stages->running || !stages->ready)
+        return;
+    while (stages->ended_pipelines >> stages->turn & 1)
+        stages->turn = (stages->turn + 1) % PLAN_PIPELINES;
+    if (!(stages->ready >> stages->turn & 1))
+        return;
+    const struct run_pipeline *pipeline = &run->pipelines[stages->turn];
+    const struct plan_step *step = pipeline->stage;
+    stages->running = true;
+    stages->current.call = pipeline->plan.stages[step->value]->spec.call;
+    stages->current.in = plan_address(pipeline->bases, step->a);
+    stages->current.out = plan_address(pipeline->bases, step->to);
+    stages->current.done = stage_ended;
+    shm_stage_start(run->call, &stages->current);
+}
+
+static void stage_ended(struct shm_stage *stage) {
+    struct run *run = CONTAINER_OF(stage, struct run, stages.current);
+    struct run_stages *stages = &run->stages;
+    struct run_pipeline *pipeline = &run->pipelines[stages->turn];
+    if (UNLIKELY(run->broken))
+        return;
+    run->call->moved = true;
+    stage->number++;
+    stages->running = false;
+    stages->ready &= ~(1U << stages->turn);
+    if (plan_stage_passes_turn(pipeline->stage))
+        stages->turn = (stages->turn + 1) % PLAN_PIPELINES;
+    step_done(pipeline, pipeline->stage);
+    if (pipeline_advance(run, pipeline))
+        stage_start_next(run);
+}
+
+static NOINLINE bool stage_ready(struct run *run, struct run_pipeline *pipeline,
+                                 const struct plan_step *step) {
+    pipeline->stage = step;
+    run->stages.ready |= 1U << (pipeline - run->pipelines);
+    stage_start_next(run);
+    return true;
+}
+
+/* ---- Steps, pipelines and runs ---- */
+
 static COLD bool run_traced(struct run *run, struct run_pipeline *pipeline,
                             const struct plan_step *step) {
     bool copies = step->kind < PLAN_REDUCE || step->kind > PLAN_FINISH;
+    uint64_t bytes = step->length * (!copies                      ? run->spec->call.size
+                                     : step->kind == PLAN_STRIDED ? step->value
+                                                                  : 1);
+    const weft_team *team = run->call->team;
+    struct transport_set *transports = team->worker->transports;
     uint64_t start = clock_now();
     bool good = plan_step_run(step, pipeline->bases, run->spec->call.reducer);
-    tracer_work(copies ? "step: copy" : "step: reduce", run->call->team->name,
-                step->length * (copies ? 1 : run->spec->call.size), start);
+    if (transports->ops->charge)
+        transports->ops->charge(transports, bytes, !copies);
+    if (team->worker->tracer)
+        tracer_work(copies ? "step: copy" : "step: reduce", team->name, bytes, start);
     return good;
 }
 
 static bool step_start(struct run *run, struct run_pipeline *pipeline,
                        const struct plan_step *step) {
+    if (step->kind < PLAN_EXPOSE)
+        return step_request_start(run, pipeline, step);
     if (step->kind < PLAN_COPY)
-        return step->kind == PLAN_EXPOSE ? expose(run, pipeline, step)
-                                         : step_request_start(run, pipeline, step);
+        return (step->kind == PLAN_EXPOSE ? expose : stage_ready)(run, pipeline, step);
     if (LIKELY(UNLIKELY(run->traced)
                    ? run_traced(run, pipeline, step)
                    : plan_step_run(step, pipeline->bases, run->spec->call.reducer))) {
@@ -214,10 +273,6 @@ static bool step_start(struct run *run, struct run_pipeline *pipeline,
     run->broken = true;
     call_miscounted(run->call, step->peer, theirs, step->value);
     return false;
-}
-
-static uint64_t plan_bytes(const struct plan *plan) {
-    return plan->step_count * sizeof *plan->steps + plan->next_count * sizeof *plan->next;
 }
 
 static bool pipeline_reserve(struct run *run, struct run_pipeline *pipeline,
@@ -296,8 +351,11 @@ static bool pipeline_advance(struct run *run, struct run_pipeline *pipeline) {
         if (!pipeline_begin(run, pipeline, pipeline->fragment + PLAN_PIPELINES))
             return false;
     }
-    if (--run->busy_pipelines)
+    if (--run->busy_pipelines) {
+        run->stages.ended_pipelines |= 1U << (pipeline - run->pipelines);
+        stage_start_next(run);
         return true;
+    }
     run_finish(run);
     return false;
 }
@@ -328,6 +386,8 @@ static NOINLINE bool run_prepare(struct run *run) {
         return out_of_memory(run);
     run->cache_size = count;
     run->fragments = fragments;
+    const weft_worker *worker = run->call->team->worker;
+    run->traced = worker->tracer || worker->transports->ops->charge;
     return true;
 }
 
@@ -351,9 +411,20 @@ void run_start(struct call *call, const struct plan_spec *spec, void *in, void *
     }
 }
 
+void run_start_staged(struct call *call, bool shared, void (*done)(struct call *call)) {
+    struct run *run = &call->run;
+    if (UNLIKELY(call->spec.staged != shared))
+        run_free(run);
+    call->spec.staged = shared;
+    uint64_t fragments = run->fragments ? run->fragments : plan_fragments(&call->spec);
+    run->stages = (struct run_stages){.ended_pipelines = ~0U << min_u64(fragments, PLAN_PIPELINES)};
+    run_start(call, &call->spec, call->in, call->out, done);
+}
+
 void run_stop(struct call *call) {
     struct run *run = &call->run;
     run->broken = run->stopping = true;
+    run->stages.ready = 0;
     LIST_EACH (node, &run->requests) {
         op_cancel(&step_request_at(node)->op);
     }

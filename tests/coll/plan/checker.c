@@ -334,7 +334,7 @@ static uint64_t prepare(struct proof *proof, int member) {
         assert_ok(plan_build(plan, &self->spec, fragment));
         if (trial->spoil)
             trial->spoil(plan, member);
-        bytes += plan->step_count * sizeof *plan->steps + plan->next_count * sizeof *plan->next;
+        bytes += plan_bytes(plan);
         steps = max_u64(steps, plan->step_count);
         self->bytes[PLAN_SCRATCH] = max_u64(self->bytes[PLAN_SCRATCH], plan->scratch);
     }

@@ -17,7 +17,9 @@ static char *block_of(const struct stage_part *part, bool sends, int other, uint
     const struct block_set *set = sends ? &map.sends : &map.receives;
     if (other < set->first || other >= set->end)
         return NULL;
-    uint64_t packed = (uint64_t)other * set->block.count;
+    uint64_t packed = 0;
+    for (int before = 0; before < other; before++)
+        packed += block_set_count(set, before);
     struct block block = block_set_next(set, other, &packed);
     *bytes = block.count * set->size;
     return (set->space == PLAN_IN ? part->in : part->out) + block.first * set->size;
@@ -82,6 +84,9 @@ bool stage_run(const struct stage_part *parts, int size) {
             return flaw("members 0 and %d of a host disagree on a stage", member);
         if (spec->call.reducer && (spec->call.reducer->widen || spec->call.reducer->finish))
             return flaw("a stage would round a partial result");
+        if (size > SHM_GROUP_MAX &&
+            (first->kind == COLL_ALLTOALL || spec->call.in_blocks.displacements))
+            return flaw("the engine has no such stage for %d members", size);
     }
     for (int member = 0; member < size; member++)
         if (!receive_all(parts, size, member))

@@ -80,7 +80,7 @@ TEST_EACH(costs_grow_slowly_with_a_simulated_team, team_sizes) {
     uint64_t size = (uint64_t)simulated_size();
     uint64_t rounds = (uint64_t)__builtin_ctzll(size);
     uint64_t empty = heap_bytes();
-    struct troupe *troupe = cluster_open((int)size, 8);
+    struct troupe *troupe = cluster_open((int)size, 8, cluster_models);
     uint64_t opened = (heap_bytes() - empty) / size;
     assert_int_equal(most_links(troupe), 0);
     measure(troupe, (struct recipe){.kind = WEFT_BARRIER});
@@ -104,7 +104,7 @@ static const char *const largest[] = {"256", "4096"};
 TEST_EACH(a_large_simulated_team_fails_within_a_second_and_shrinks, largest) {
     static weft_team *survivors[CLUSTER_MOST];
     const struct recipe allreduce = {.kind = WEFT_ALLREDUCE, .count = 2};
-    struct troupe *troupe = cluster_open(simulated_size(), 8);
+    struct troupe *troupe = cluster_open(simulated_size(), 8, cluster_models);
     int dead = troupe->size - 1;
     assert_true(troupe_run(troupe, allreduce));
     sim_kill(troupe->actors[dead].transports, MILLISECOND);
