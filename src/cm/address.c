@@ -46,7 +46,8 @@ weft_status address_check(const void *bytes, size_t size) {
 }
 
 static uint64_t field(const weft_address *address, size_t at, size_t size) {
-    struct cursor in = cursor_over((uint8_t *)address->bytes + at, size);
+    weft_address copy = *address;
+    struct cursor in = cursor_over(copy.bytes + at, size);
     return cursor_get(&in, size);
 }
 

@@ -221,7 +221,7 @@ struct shm_link *shm_pair(struct shm_links *links, unsigned sender) {
 static void settle_cma(struct shm_link *shm) {
     const struct settings *settings = shm->poll_set->settings;
     struct connection *connection = shm->connection;
-    bool there = shm->unmapped ? shm->their_record->cma : shm->peer->cookie.address;
+    bool there = shm->their_record ? shm->their_record->cma : shm->peer->cookie.address;
     shm->our_record->cma = settings->cma;
     shm->link.cma_out = &shm->peer->cma_controls[shm->our_number];
     shm->cma.connection = connection;
