@@ -120,12 +120,12 @@ struct topology_place topology_own_place(void) {
 }
 
 /* Loading hwloc takes longer than all the rest of joining, so a rank first asks the kernel whether
- * the first package has every processor. */
-static bool has_one_package(long processors) {
+ * the first package, or node, has every processor. */
+static bool lists_all(const char *path) {
     char list[32] = "";
     char all[32];
-    (void)snprintf(all, sizeof all, "0-%ld\n", processors - 1);
-    FILE *file = fopen("/sys/devices/system/cpu/cpu0/topology/core_siblings_list", "re");
+    (void)snprintf(all, sizeof all, "0-%ld\n", sysconf(_SC_NPROCESSORS_ONLN) - 1);
+    FILE *file = fopen(path, "re");
     if (!file)
         return true;
     bool known = fgets(list, sizeof list, file);
@@ -136,7 +136,7 @@ static bool has_one_package(long processors) {
 static int32_t own_package = -1;
 
 static void find_own_package(void) {
-    if (!has_one_package(sysconf(_SC_NPROCESSORS_ONLN)))
+    if (!lists_all("/sys/devices/system/cpu/cpu0/topology/core_siblings_list"))
         own_package = topology_own_place().package;
 }
 
@@ -152,14 +152,15 @@ int topology_current_node(void) {
     return (int)node;
 }
 
-void topology_keep_local(void *base, uint64_t size) {
+int topology_own_node(void) {
+    return lists_all("/sys/devices/system/node/node0/cpulist") ? -1 : topology_own_place().node;
+}
+
+void topology_prefer_node(void *base, uint64_t size, int node) {
     enum { NODES = 1024, WORD_BITS = 8 * sizeof(unsigned long) };
     int policy = MPOL_DEFAULT;
-    if (access("/sys/devices/system/node/node1", F_OK) != 0 ||
+    if (node < 0 || node >= NODES ||
         syscall(SYS_get_mempolicy, &policy, NULL, 0UL, NULL, 0UL) != 0 || policy != MPOL_DEFAULT)
-        return;
-    int node = topology_own_place().node;
-    if (node < 0 || node >= NODES)
         return;
     unsigned long nodes[NODES / WORD_BITS] = {0};
     nodes[node / WORD_BITS] = 1UL << node % WORD_BITS;

@@ -29,9 +29,11 @@ struct topology_place topology_own_place(void);
 int32_t topology_own_package(void);
 /* The NUMA node on which the calling thread runs now. */
 int topology_current_node(void);
-/* Has the pages of shared memory come from the calling thread's NUMA node, whoever touches them
- * first. It leaves them alone if the thread may run on several nodes or has a policy of its own. */
-void topology_keep_local(void *base, uint64_t size);
+/* The node of topology_own_place(), which is quicker to find. It is -1 on a host with one node. */
+int topology_own_node(void);
+/* Has the pages of shared memory come from a node, whoever touches them first. It does nothing for
+ * node -1, or if the calling thread has a memory policy of its own. */
+void topology_prefer_node(void *base, uint64_t size, int node);
 
 /* The cores that the cgroups of this process allow, rounded up, or INT_MAX. `self` is a file like
  * /proc/self/cgroup, and `root` a folder like /sys/fs/cgroup. */

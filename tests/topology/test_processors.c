@@ -1,5 +1,9 @@
-/* Cores and packages, on machines that hwloc makes up. */
+/* Cores, caches, nodes and packages, mostly on machines that hwloc makes up. */
+#include <linux/mempolicy.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "support/test.h"
 #include "topology/topology.h"
@@ -60,4 +64,22 @@ TEST(a_binding_has_the_cache_and_the_node_that_hold_all_of_it) {
     assert_place(place_of(8, 15), 0, 1, -1);
     assert_place(place_of(7, 8), 0, -1, -1);
     assert_place(place_of(15, 16), -1, -1, -1);
+}
+
+static int policy_at(void *address) {
+    int policy = -1;
+    if (syscall(SYS_get_mempolicy, &policy, NULL, 0UL, address, (unsigned long)MPOL_F_ADDR) != 0)
+        test_skip("memory policies are not available here");
+    return policy;
+}
+
+TEST(a_preferred_node_holds_for_every_mapping_of_shared_memory) {
+    int fd = memfd_create("test", MFD_CLOEXEC);
+    assert_int_equal(ftruncate(fd, MIB), 0);
+    void *ours = mmap(NULL, MIB, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    void *theirs = mmap(NULL, MIB, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    topology_prefer_node(ours, MIB, -1);
+    assert_int_equal(policy_at(theirs), MPOL_DEFAULT);
+    topology_prefer_node(ours, MIB, topology_current_node());
+    assert_int_equal(policy_at(theirs), MPOL_PREFERRED);
 }

@@ -1,5 +1,5 @@
-/* The shared-memory engine's driver: which calls it takes, and their queue. A team's calls run one
- * after another, in the order posted, which is the same at every member. */
+/* The shared-memory engine's driver: which calls it takes, their queue, and their stages. A
+ * team's calls run one after another, in the order posted, which is the same at every member. */
 #include <stdlib.h>
 
 #include "cm/address.h"
@@ -110,9 +110,9 @@ static enum steps_outcome advance(struct shm_engine *engine) {
         return STEPS_BYPASSED;
     struct shm_task *task = task_of(engine->call);
     enum steps_outcome outcome = steps_advance(engine);
-    if (UNLIKELY(task->phase_count != 1) && outcome == STEPS_DONE)
+    if (outcome == STEPS_DONE && UNLIKELY(task->phase_count != 1))
         outcome = continue_task(engine, task);
-    if (UNLIKELY(task->autotune) && outcome == STEPS_DONE && !autotune_end(engine, task)) {
+    if (outcome == STEPS_DONE && UNLIKELY(task->autotune) && !autotune_end(engine, task)) {
         engine->phase = NULL;
         outcome = STEPS_MOVED;
     }
@@ -172,7 +172,7 @@ static unsigned poll_stage(struct poller *poller) {
     if (!engine->phase)
         begin_stage(engine, stage);
     enum steps_outcome outcome = steps_advance(engine);
-    if (engine->hierarchy && outcome == STEPS_DONE)
+    if (outcome == STEPS_DONE && engine->hierarchy)
         outcome = continue_task(engine, task_of(engine->call));
     if (outcome == STEPS_MOVED || outcome == STEPS_DONE)
         engine->call->moved = true;

@@ -58,7 +58,7 @@ static weft_status create(struct shm_system *system, void **base, uint64_t *size
         drop_own(real);
         return status;
     }
-    topology_keep_local(real->base, real->size);
+    topology_prefer_node(real->base, real->size, topology_own_node());
     *base = real->base;
     *size = real->size;
     *token = token_of(real);

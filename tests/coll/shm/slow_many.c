@@ -4,8 +4,11 @@
 
 #include "coll/shm/large.h"
 
-/* Three levels of a butterfly, the groups of a tree, and the peers of an allgather by messages. */
-enum { MOST_PEERS = 80 };
+/* The groups of the butterfly and of the tree by place, and the peers of messages while it opens.
+ */
+static int most_peers(int size) {
+    return size <= 64 ? 48 : size <= 256 ? 80 : 128;
+}
 
 static void many(weft_team *world) {
     int size = weft_size(world);
@@ -23,7 +26,7 @@ static void many(weft_team *world) {
     }
     assert_in_range(segment_use().resident, 1, 700 * KIB);
     assert_int_equal(segment_use().descriptors, 1);
-    large_check_counts(world, size == 64 ? 48 : MOST_PEERS);
+    large_check_counts(world, most_peers(size));
     assert_ok(weft_barrier(world, NULL));
 }
 
