@@ -440,7 +440,7 @@ static void choose_moves(const struct shm_engine *engine) {
     bool has_blocks = traits->in >= HOLDS_BLOCKS || traits->out >= HOLDS_BLOCKS;
     uint64_t one_shot = engine->oversubscribed ? OVERSUBSCRIBED_ONE_SHOT : ONE_SHOT;
     bool slices = traits->reduces && h->total * h->size > one_shot / SHM_GROUP_MAX;
-    bool in_order = has_blocks || slices || (traits->reduces && !h->call->reducer->exact);
+    bool in_order = has_blocks || slices || (h->call->reducer && !h->call->reducer->exact);
     h->tree = in_order ? &h->by_rank : &h->by_place;
     int depth = h->tree->depth;
     bool pipelines = !slices && !traits->reduces && !engine->oversubscribed;

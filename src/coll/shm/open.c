@@ -187,7 +187,7 @@ static bool find_neighbours(struct shm_engine *engine) {
     size_t most = 1;
     for (int number = 0; number < engine->group_count; number++)
         most += (size_t)engine->groups[number].shape.size - 1;
-    if (!(engine->neighbours = malloc(most * sizeof *engine->neighbours)))
+    if (!(engine->neighbours = calloc(most, sizeof *engine->neighbours)))
         return false;
     for (int number = 0; number < engine->group_count; number++) {
         const struct tree_group *group = &engine->groups[number].shape;

@@ -122,8 +122,9 @@ struct shm_system *shm_system_new(weft_worker *worker) {
     struct real_system *real = malloc(sizeof *real);
     if (!real)
         return NULL;
-    *real = (struct real_system){.system = {create, attach, detach, discard, close_system, place},
-                                 .worker = worker,
-                                 .fd = -1};
+    *real =
+        (struct real_system){.system = {create, attach, detach, discard, close_system, place, NULL},
+                             .worker = worker,
+                             .fd = -1};
     return &real->system;
 }

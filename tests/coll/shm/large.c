@@ -36,11 +36,23 @@ void large_observe(weft_team *world) {
     assert_ok(shm_engine_use_system(world->worker, system));
 }
 
+/* The members that our calls have used. A stalled call asks more, as many as the load makes it. */
+static int count_partners(const weft_team *world) {
+    int count = 0;
+    for (int rank = 0; rank < world->size; rank++) {
+        bool used = world->history->sent_to[rank / 64] >> rank % 64 & 1;
+        for (int at = 0; at < world->shm->neighbour_count; at++)
+            used |= world->shm->neighbours[at].member == rank;
+        count += used;
+    }
+    return count;
+}
+
 void large_check_counts(const weft_team *world, int most_peers) {
     assert_true(world == observed);
     assert_in_range(most_flags, 1, SHM_GROUP_MAX - 1);
     assert_in_range(segment_use().mappings, 2, most_peers);
-    assert_in_range(world->worker->peers.count, 1, most_peers);
+    assert_in_range(count_partners(world), 1, most_peers);
     assert_false(world->shm->fenced);
 }
 

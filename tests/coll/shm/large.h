@@ -12,5 +12,5 @@ void large_check_kinds(weft_team *world, uint64_t count);
 /* Reductions whose order shows: floats, bfloat16 and the caller's own. The floats must have the
  * bits of a tree over rank numbers, by messages and in shared memory. */
 void large_check_order(weft_team *world, uint64_t count);
-/* That no step so far has read more than a group's flags, and that few peers are connected. */
+/* That no step so far has read more than a group's flags, and that calls have used few peers. */
 void large_check_counts(const weft_team *world, int most_peers);

@@ -6,9 +6,7 @@
 
 /* The groups of the butterfly and of the tree by place, and the peers of messages while it opens.
  */
-static int most_peers(int size) {
-    return size <= 64 ? 48 : size <= 256 ? 80 : 128;
-}
+enum { MOST_PEERS = 64 };
 
 static void many(weft_team *world) {
     int size = weft_size(world);
@@ -26,7 +24,7 @@ static void many(weft_team *world) {
     }
     assert_in_range(segment_use().resident, 1, 700 * KIB);
     assert_int_equal(segment_use().descriptors, 1);
-    large_check_counts(world, most_peers(size));
+    large_check_counts(world, size == 64 ? MOST_PEERS / 2 : MOST_PEERS);
     assert_ok(weft_barrier(world, NULL));
 }
 
