@@ -33,7 +33,8 @@ static const char *why_not_in_shm(const struct call *call) {
         return "its members are on several hosts";
     if (call->element > SHM_ELEMENT_MAX)
         return "its elements are too large";
-    bool too_many = call->team->size > SHM_GROUP_MAX && !shm_hierarchy_serves(call->spec.call.kind);
+    bool too_many = call->team->size > SHM_GROUP_MAX &&
+                    !shm_hierarchy_serves(&call->spec.call, call->team->size);
     return too_many ? "there are too many for this collective" : "the team has none";
 }
 

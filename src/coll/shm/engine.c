@@ -497,7 +497,7 @@ weft_status shm_engine_adopt(struct call *call) {
     const weft_team *team = call->team;
     const struct coll_call *coll = &call->spec.call;
     if (call->forced || team->group->placement.hosts.count > 1 || !could_take(call, team->size) ||
-        (team->size > SHM_GROUP_MAX && !shm_hierarchy_serves(coll->kind)))
+        (team->size > SHM_GROUP_MAX && !shm_hierarchy_serves(coll, team->size)))
         return WEFT_OK;
     if (coll->reducer && !coll->reducer->exact &&
         (team->size > 2 || call->spec.choice.algorithm == ALGO_RING))

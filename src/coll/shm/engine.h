@@ -11,8 +11,8 @@ enum { SHM_ELEMENT_MAX = 1024 };
 /* So many small calls of a team go as messages. Opening costs about what as many would save. */
 enum { CALLS_BEFORE_OPENING = 8 };
 
-/* Whether the engine runs this kind among more than SHM_GROUP_MAX members. */
-bool shm_hierarchy_serves(enum coll_kind kind);
+/* Whether the engine runs this call among so many members, more than SHM_GROUP_MAX. */
+bool shm_hierarchy_serves(const struct coll_call *call, int members);
 /* Whether a call with this driver is the engine's. `team->shm` is NULL until it begins to open. */
 bool shm_engine_drives(const struct driver *driver);
 /* Whether no call is queued or running. This and the next take NULL. */

@@ -9,6 +9,9 @@
 
 #include "coll/shm/state.h"
 
+/* An alltoall is copied at each level. With more than this from each member, messages do better. */
+#define RELAYED_ALLTOALL MIB
+
 enum move_kind {
     MOVE_UP,    /* the leader reduces or gathers its group's data; at the top, all that want it */
     MOVE_DOWN,  /* the leader hands it out */
@@ -16,6 +19,7 @@ enum move_kind {
     MOVE_SLICE, /* in the butterfly: each member reduces one slice of the group's range */
     MOVE_JOIN,  /* and gathers the others' slices */
     MOVE_EXCHANGE, /* in the butterfly: each member gathers the blocks that the others have */
+    MOVE_RELAY, /* in the butterfly: each passes on the blocks that are for the others' subtrees */
 };
 
 struct move {
@@ -58,15 +62,19 @@ struct shm_hierarchy {
     int next_move;
     const char *held; /* our data, or our partial result */
     char *work;       /* where we receive */
+    uint64_t pitch;   /* from one block to the next there, in an alltoall */
     struct shm_phase phase;
     struct byte_range sends[SHM_GROUP_MAX], receives[SHM_GROUP_MAX];
 };
 
 /* ---- Making ---- */
 
-bool shm_hierarchy_serves(enum coll_kind kind) {
-    return kind != COLL_GATHERV && kind != COLL_SCATTERV && kind != COLL_ALLTOALL &&
-           kind != COLL_ALLTOALLV && kind != COLL_SCAN;
+bool shm_hierarchy_serves(const struct coll_call *call, int members) {
+    if (call->kind == COLL_ALLTOALL)
+        return call->count * call->size <= RELAYED_ALLTOALL / (uint64_t)members &&
+               recursive_core_size(members, shm_order_radix(members)) == members;
+    return call->kind != COLL_GATHERV && call->kind != COLL_SCATTERV &&
+           call->kind != COLL_ALLTOALLV && call->kind != COLL_SCAN;
 }
 
 static struct levels add_groups(struct shm_engine *engine, const struct member_tree *tree,
@@ -190,8 +198,22 @@ void hierarchy_pack(const struct shm_hierarchy *hierarchy, char *to, struct byte
     }
 }
 
+/* Interleaves one member's blocks of an alltoall with those of the others. That turns the highest
+ * digit of a block's index, its destination's at this level, into the lowest, and its source's.
+ * After all levels the index is the source. */
+static void interleave(const struct shm_hierarchy *h, struct byte_range range, const char *from) {
+    uint64_t step = (uint64_t)h->phase.group->shape.size * h->pitch;
+    char *to = h->work + range.offset / range.bytes * h->pitch;
+    for (uint64_t block = 0; block < range.bytes / h->window.count; block++)
+        memcpy(to + block * step, from + block * h->window.count, h->window.count);
+}
+
 void hierarchy_unpack(const struct shm_hierarchy *hierarchy, struct byte_range range,
                       const char *from) {
+    if (hierarchy->call->kind == COLL_ALLTOALL && range.bytes) {
+        interleave(hierarchy, range, from);
+        return;
+    }
     for (struct byte_range part; range.bytes; from += part.bytes) {
         part = take_displaced(hierarchy, &range);
         memcpy(offset_by(hierarchy->out, part.offset), from, part.bytes);
@@ -320,6 +342,25 @@ static void move_join(const struct shm_engine *engine, int level) {
         h->phase.end = group->size;
 }
 
+/* The blocks go back and forth between the halves of scratch, and at last into the output. */
+static void move_relay(const struct shm_engine *engine, int level) {
+    struct shm_hierarchy *h = engine->hierarchy;
+    int size = h->phase.group->shape.size;
+    uint64_t piece = (uint64_t)(h->members / size) * h->window.count;
+    for (int member = 0; member < size; member++)
+        h->sends[member] = h->receives[member] =
+            (struct byte_range){(uint64_t)member * piece, piece};
+    h->phase.sends_what = SENDS_EACH;
+    h->phase.stores = STORES_UNPACKED;
+    h->phase.per_member = true;
+    h->phase.keeps_own = false;
+    h->phase.end = size;
+    h->phase.longest = piece;
+    h->pitch = level ? h->window.count : h->total;
+    h->work = level ? offset_by(engine->ring, RING_SIZE + h->next_move % 2 * (STEP_SIZE / 2))
+                    : offset_by(h->out, h->window.first);
+}
+
 static void begin_move(struct shm_engine *engine, struct move move) {
     struct shm_hierarchy *h = engine->hierarchy;
     struct shm_phase *phase = &h->phase;
@@ -344,6 +385,8 @@ static void begin_move(struct shm_engine *engine, struct move move) {
         move_slice(engine, move.level);
     else if (move.kind == MOVE_JOIN)
         move_join(engine, move.level);
+    else if (move.kind == MOVE_RELAY)
+        move_relay(engine, move.level);
     else
         gather_subtrees(h, move.level, size > 1, size > 1);
     phase->stride = min_u64(phase->longest, STEP_SIZE);
@@ -382,6 +425,14 @@ static void load_own_block(const struct shm_hierarchy *h) {
         memcpy(offset_by(h->work, own.offset), offset_by(h->in, own.offset), own.bytes);
 }
 
+/* In an alltoall the vector is one block, and the window is the same part of each. */
+static void load_blocks(struct shm_hierarchy *h, char *scratch) {
+    for (uint64_t member = 0; h->total && member < (uint64_t)h->members; member++)
+        memcpy(scratch + member * h->window.count, h->in + member * h->total + h->window.first,
+               h->window.count);
+    h->held = scratch;
+}
+
 static void begin_window(struct shm_engine *engine, uint64_t first) {
     struct shm_hierarchy *h = engine->hierarchy;
     h->window = (struct block){first, min_u64(h->window_count, h->total - first)};
@@ -390,6 +441,8 @@ static void begin_window(struct shm_engine *engine, uint64_t first) {
     h->held = h->work;
     if (h->loads_operands)
         load_operands(h);
+    else if (h->call->kind == COLL_ALLTOALL)
+        load_blocks(h, offset_by(engine->ring, RING_SIZE));
     else if (coll_traits[h->call->kind].out >= HOLDS_BLOCKS)
         load_own_block(h);
     else if (h->given.count)
@@ -451,6 +504,9 @@ static void choose_moves(const struct shm_engine *engine) {
         add_rising(h, MOVE_SLICE, h->paired, depth);
         add_falling(h, MOVE_JOIN, h->paired, depth);
         add_falling(h, MOVE_DOWN, 0, h->paired);
+    } else if (h->call->kind == COLL_ALLTOALL) {
+        h->window_count = STEP_SIZE / 2 / (uint64_t)h->members;
+        add_falling(h, MOVE_RELAY, 0, depth);
     } else if (traits->flow == FLOW_ALL && traits->out >= HOLDS_BLOCKS) {
         h->window_count = h->total;
         add_rising(h, MOVE_UP, 0, h->paired);
@@ -477,6 +533,10 @@ static void measure_vector(const struct shm_engine *engine, const struct block_m
     h->total = blocks->per_member ? blocks_of(h, 0, size).count : h->call->count;
     if (coll_traits[h->call->kind].out == HOLDS_NOTHING)
         h->total = 0;
+    if (h->call->kind == COLL_ALLTOALL) {
+        h->total = h->call->count * h->size;
+        h->size = 1;
+    }
 }
 
 /* What one of our buffers holds of the vector, and where element 0 would be. */
@@ -486,7 +546,7 @@ static char *locate(const struct shm_engine *engine, const struct block_set *set
     bool own_block = !set->per_member && other->per_member;
     int me = engine->ranks.me;
     *part = own_block ? blocks_of(h, me, me + 1) : (struct block){0, h->total};
-    if (!set->end)
+    if (!set->end || h->call->kind == COLL_ALLTOALL)
         part->count = 0;
     uint64_t first = set->per_member ? 0 : set->block.first;
     return offset_by(buffers[set->space], (first - part->first) * h->call->size);

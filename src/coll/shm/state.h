@@ -276,7 +276,8 @@ void hierarchy_begin(struct shm_engine *engine, const struct coll_call *call,
                      const struct block_map *map, void *in, void *out);
 /* Begins the next phase. False if the call is complete. */
 bool hierarchy_continue(struct shm_engine *engine);
-/* Copy a range of an allgatherv's blocks, counted as if they were packed, from or to the output. */
+/* Copy a range of an allgatherv's blocks, counted as if they were packed, from or to the output.
+ * The second also stores a member's piece of an alltoall. */
 void hierarchy_pack(const struct shm_hierarchy *hierarchy, char *to, struct byte_range range);
 void hierarchy_unpack(const struct shm_hierarchy *hierarchy, struct byte_range range,
                       const char *from);

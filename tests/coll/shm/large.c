@@ -63,15 +63,16 @@ void large_check_kinds(weft_team *world, uint64_t count) {
     for (weft_collective_kind kind = WEFT_BARRIER; kind <= WEFT_SCAN; kind++) {
         const struct coll_traits *traits = &coll_traits[kind - 1];
         bool has_blocks = traits->in >= HOLDS_BLOCKS || traits->out >= HOLDS_BLOCKS;
-        for (int in_place = 0; in_place < 2 && shm_hierarchy_serves(kind - 1); in_place++) {
+        struct coll_call call = {.kind = kind - 1, .size = sizeof(uint32_t)};
+        call.count = has_blocks && count > size ? count / size : count;
+        for (int in_place = 0; in_place < 2 && shm_hierarchy_serves(&call, (int)size); in_place++) {
             uint64_t seed = test_seed() + count + 2 * (uint64_t)kind + (uint64_t)in_place;
             uint64_t before = world->shm->read;
-            sample_run(world,
-                       (struct recipe){.kind = kind,
-                                       .count = has_blocks && count > size ? count / size : count,
-                                       .root = (int)(hash_u64(seed) % size),
-                                       .in_place = in_place,
-                                       .seed = seed});
+            sample_run(world, (struct recipe){.kind = kind,
+                                              .count = call.count,
+                                              .root = (int)(hash_u64(seed) % size),
+                                              .in_place = in_place,
+                                              .seed = seed});
             assert_true(world->shm->read > before);
         }
     }
