@@ -41,15 +41,11 @@ bool doorbell_send(int socket, uint64_t identity) {
 }
 
 /* Each datagram counts against our socket until it is read, so some hundreds of peers that were
- * woken and now compute fill it. The async thread then takes a fresh socket. */
+ * woken and now compute fill it. A fresh socket then serves. */
 bool local_ring(struct connection *connection) {
     struct held_connection *held = held_of(connection);
-    if (doorbell_send(held->cm_worker->args.local.doorbell, connection->identity) ||
-        errno == ECONNREFUSED)
-        return true;
-    if (!atomic_exchange(&held->local.ring_due, true))
-        local_sweep_soon(held->cm_worker->cm);
-    return false;
+    return doorbell_send(held->cm_worker->args.local.doorbell, connection->identity) ||
+           errno == ECONNREFUSED || local_ring_anew(held);
 }
 
 void local_clear_doorbell(const struct local_endpoint *endpoint) {

@@ -110,15 +110,13 @@ static bool is_gone(struct held_connection *held, uint64_t now) {
 /* If even a fresh socket is full, it is the peer's that is, and so readable. */
 static bool ring_anew(struct held_connection *held) {
     struct cm *cm = cm_of(held);
-    held->local.ring_due = false;
     fd_close(&cm->spare_fd);
     int socket = doorbell_socket();
     bool rung = socket >= 0 && (doorbell_send(socket, held->connection.identity) ||
                                 (errno != ENOMEM && errno != ENOBUFS));
     fd_close(&socket);
     listen_socket_keep_spare(cm);
-    if (!rung)
-        held->local.ring_due = true;
+    held->local.ring_due = !rung;
     return rung;
 }
 
@@ -141,10 +139,14 @@ static void sweep(struct timer *timer) {
         loop_after(&cm->loop, timer, again ? SWEEP_AGAIN : sweep_period(cm), sweep);
 }
 
-void local_sweep_soon(struct cm *cm) {
+bool local_ring_anew(struct held_connection *held) {
+    struct cm *cm = cm_of(held);
     loop_lock(&cm->loop);
-    loop_after(&cm->loop, &cm->sweep, 0, sweep);
+    bool rung = ring_anew(held);
+    if (!rung)
+        loop_after(&cm->loop, &cm->sweep, 0, sweep);
     loop_unlock(&cm->loop);
+    return rung;
 }
 
 /* ---- Starting ---- */

@@ -93,7 +93,7 @@ struct local_watch {
     struct watch process;
     uint64_t ending_since;
     _Atomic(const struct local_answer *) answer;
-    _Atomic bool ring_due;
+    bool ring_due;
     struct event *gone; /* until it is posted */
 };
 
@@ -189,8 +189,8 @@ bool doorbell_send(int socket, uint64_t identity);
 bool local_watch(struct held_connection *held, int socket);
 void local_unwatch(struct held_connection *held);
 bool local_peer_has_closed(const struct held_connection *held);
-/* It takes the lock itself. */
-void local_sweep_soon(struct cm *cm);
+/* Rings by a fresh socket. If there is none, the sweep tries again. It takes the lock itself. */
+bool local_ring_anew(struct held_connection *held);
 
 /* ---- listen_socket.c ---- */
 
