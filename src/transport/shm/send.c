@@ -89,10 +89,12 @@ static void try_for_ring(struct shm_link *shm) {
     shm->links->review_wanted |= may_give_back(shm);
 }
 
-/* Only a ring that has been read empty, so that shm_each_unread() misses nothing. */
+/* Only a ring that has been read empty, so that shm_each_unread() misses nothing. It refreshes a
+ * copy, since a sender that waits for room learns of that by its own refresh. */
 static void give_ring_back(struct shm_link *shm) {
-    ring_refresh(&shm->out);
-    if (shm->out.read.slots != shm->out.at.slots || !claim_cell(shm, 0))
+    struct ring_end out = shm->out;
+    ring_refresh(&out);
+    if (out.read.slots != out.at.slots || !claim_cell(shm, 0))
         return;
     push_cell(shm, CELL_RING_END, 0, 0, 0);
     shm_wake_peer(shm);
