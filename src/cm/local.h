@@ -37,6 +37,9 @@ struct local_header {
 struct local_answer {
     _Atomic uint32_t closed;  /* not 0 once it has closed its end */
     _Atomic uint32_t refused; /* not 0 if it cannot map our segment; EVENT_GONE follows */
+    /* Raised once it is done with the link; the other words may then be another link's.
+     * EVENT_GONE follows. */
+    _Atomic uint32_t generation;
 };
 
 /* Makes a worker's segment, which has `size` zero bytes, and its doorbell: a socket that
@@ -54,7 +57,10 @@ weft_status local_attach(struct cm_worker *cm_worker, const weft_address *addres
                          struct connection **connection);
 /* Wakes the peer. False if that is left to the async thread. Any thread may call it. */
 bool local_ring(struct connection *connection);
+/* Before the peer knows of the link. */
 void local_watch_answer(struct connection *connection, const struct local_answer *answer);
+/* Whether that answer's generation has been raised since. */
+bool local_answer_is_over(struct connection *connection);
 
 /* Whether the peer has closed its worker or begun to end. Its PID is not reused before this is
  * true, if local_exit_is_marked(). Other threads of it may still run until `gone` is set. */

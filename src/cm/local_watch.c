@@ -44,7 +44,14 @@ bool local_is_ending(const struct connection *connection) {
 }
 
 void local_watch_answer(struct connection *connection, const struct local_answer *answer) {
+    held_of(connection)->local.generation = answer->generation;
     held_of(connection)->local.answer = answer;
+}
+
+bool local_answer_is_over(struct connection *connection) {
+    const struct local_watch *watch = &held_of(connection)->local;
+    const struct local_answer *answer = watch->answer;
+    return answer && answer->generation != watch->generation;
 }
 
 bool local_peer_has_closed(const struct held_connection *held) {
@@ -94,9 +101,10 @@ static bool doorbell_is_closed(uint64_t identity) {
 
 static bool is_gone(struct held_connection *held, uint64_t now) {
     struct local_watch *watch = &held->local;
-    const struct connection *connection = &held->connection;
+    struct connection *connection = &held->connection;
     const struct local_answer *answer = watch->answer;
-    if (connection->segment->state == LOCAL_CLOSED || (answer && answer->refused))
+    if (connection->segment->state == LOCAL_CLOSED || (answer && answer->refused) ||
+        local_answer_is_over(connection))
         return true;
     if (!local_exit_is_marked(connection))
         return doorbell_is_closed(connection->identity);

@@ -93,6 +93,7 @@ struct local_watch {
     struct watch process;
     uint64_t ending_since;
     _Atomic(const struct local_answer *) answer;
+    uint32_t generation; /* of `answer` */
     bool ring_due;
     struct event *gone; /* until it is posted */
 };

@@ -203,11 +203,25 @@ static struct shm_link *find_or_add(struct shm_links *links, uint64_t identity,
     return shm;
 }
 
+/* A peer that could not start its half has sent no hello for ours. If it has freed our record
+ * since, and the link of this hello never had ours, then that link is a later one. */
+static void end_if_unanswered(struct shm_link *shm, const struct sender_record *hello) {
+    if (shm && lacks_hello(shm) && shm->connection && local_answer_is_over(shm->connection) &&
+        !hello->paired) {
+        shm->peer_done = true;
+        shm_mark_due(shm);
+    }
+}
+
 struct shm_link *shm_pair(struct shm_links *links, unsigned sender) {
     struct sender_record *record = &links->mailbox->records[sender];
-    struct shm_link *shm = find_or_add(links, address_identity(&record->address), lacks_hello);
+    uint64_t identity = address_identity(&record->address);
+    end_if_unanswered(map_get(&links->by_identity, identity), record);
+    struct shm_link *shm = find_or_add(links, identity, lacks_hello);
     if (!shm)
         return NULL;
+    if (shm->peer)
+        shm->our_record->paired = true;
     links->by_sender[sender] = shm;
     shm->their_number = sender;
     shm->their_record = record;
@@ -289,6 +303,7 @@ static void start(struct shm_link *shm) {
     }
     shm->our_record->address = shm->poll_set->transports.address;
     link->ticket_taken = shm->our_record->credit_ticket = shm->peer->credit_tickets++;
+    shm->our_record->paired = shm->their_record;
     link->ticket_due = !shm->their_record;
     link->ticket_given = shm->their_record ? shm->their_record->credit_ticket : 0;
     link->goodbye = &shm->our_record->goodbye;

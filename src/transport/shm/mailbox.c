@@ -45,9 +45,11 @@ int mailbox_claim_record(struct mailbox *mailbox) {
         _Atomic bool *taken = &mailbox->record_taken[sender];
         if (atomic_load_explicit(taken, memory_order_relaxed) || atomic_exchange(taken, true))
             continue;
-        if (mailbox->records[sender].used)
+        struct sender_record *record = &mailbox->records[sender];
+        if (record->answer.generation)
             memset(&mailbox->cma_controls[sender], 0, sizeof mailbox->cma_controls[sender]);
-        mailbox->records[sender] = (struct sender_record){.used = true};
+        memset(record, 0, offsetof(struct sender_record, answer));
+        record->answer.closed = record->answer.refused = 0;
         mailbox->sender_count++;
         return sender;
     }
@@ -150,6 +152,7 @@ void mailbox_free_sender(struct mailbox *mailbox, unsigned sender) {
         if (atomic_load_explicit(&mailbox->cell_owners[ref - 1], memory_order_relaxed) ==
             sender + 1)
             mailbox_free_cell(mailbox, ref);
+    mailbox->records[sender].answer.generation++;
     mailbox->sender_count--;
     mailbox->record_taken[sender] = false;
 }

@@ -58,11 +58,11 @@ struct sender_record {
     _Alignas(64) struct cell hello, bye;
     weft_address address;
     uint32_t credit_ticket;
-    bool cma;  /* the sender allows it */
-    bool used; /* by an earlier link, so its cma_control is not all zeros */
+    bool cma;            /* the sender allows it */
+    _Atomic bool paired; /* the sender has given the receiver's hello to this link */
     _Atomic uint32_t sender_closed;
     _Atomic uint32_t goodbye;   /* the receiver has said it */
-    struct local_answer answer; /* the receiver's */
+    struct local_answer answer; /* the receiver's; its generation outlasts the link */
 };
 
 /* Whole pages of any size, so that they can be given back. */

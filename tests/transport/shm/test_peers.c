@@ -1,6 +1,7 @@
 /* Many processes that share each other's mailboxes, through the public API. A test's variant says
  * how they get the segments: through /proc, or by a handshake. */
 #include <errno.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/socket.h>
@@ -39,10 +40,10 @@ static weft_peer *reopen(struct member *me, int rank) {
     return me->peers[rank];
 }
 
-static struct member *member_open(void) {
+static struct member *member_open_with(struct side *side) {
     struct member *me = test_alloc(sizeof *me);
     weft_address mine;
-    me->side = side_open();
+    me->side = side;
     me->worker = me->side->worker;
     if (test_variant() && strcmp(test_variant(), "handshake") == 0)
         deny_proc();
@@ -51,6 +52,10 @@ static struct member *member_open(void) {
     for (int rank = 0; rank < ranks_count(); rank++)
         reopen(me, rank);
     return me;
+}
+
+static struct member *member_open(void) {
+    return member_open_with(side_open());
 }
 
 static void member_close(struct member *me) {
@@ -216,6 +221,34 @@ TEST(every_sleeper_is_woken_though_those_before_it_have_filled_the_socket) {
     ranks_run(1 + SENDERS, wake_many, NULL);
 }
 
+/* The sleepers have never heard of rank 0, so nothing but its datagram can wake them. */
+static void wake_many_and_leave(int rank, void *unused) {
+    (void)unused;
+    struct member *me = member_open();
+    if (rank == 0) {
+        int doorbell = links_of(me)->endpoint.doorbell;
+        assert_int_equal(setsockopt(doorbell, SOL_SOCKET, SO_SNDBUF, &(int){1}, sizeof(int)), 0);
+        ranks_meet();
+        for (int to = 1; to <= SENDERS; to++) {
+            send_word(me->peers[to], 2);
+            assert_int_equal(shm_of(me->peers[to]->link)->peer->asleep, 0);
+        }
+        ranks_expect_kill(0);
+        raise(SIGKILL);
+    }
+    while (weft_worker_arm(me->worker) != WEFT_OK)
+        weft_progress(me->worker);
+    ranks_meet();
+    ranks_await_end(0);
+    assert_int_equal(poll(&(struct pollfd){weft_worker_fd(me->worker), POLLIN, 0}, 1, 0), 1);
+    expect_word(me, 0, 2);
+    member_close(me);
+}
+
+TEST(a_completed_send_wakes_its_receiver_though_the_sender_dies_with_a_full_socket) {
+    ranks_run(1 + SENDERS, wake_many_and_leave, NULL);
+}
+
 /* ---- First contact ---- */
 
 static void send_to_the_stopped(int rank, void *unused) {
@@ -296,6 +329,55 @@ TEST(a_receiver_that_may_not_open_its_senders_segment_asks_for_it) {
 
 TEST(a_receiver_that_cannot_get_the_segment_at_all_fails_the_link_on_both_sides) {
     ranks_run(2, reach_one_way, "nothing works");
+}
+
+static const char *const sequels[] = {"connects_back", "record_is_reused"};
+
+/* Rank 0 has no descriptor for rank 1's segment, and so never answers its hello. Rank 1 has closed
+ * that link already, and makes no progress until rank 0 has forgotten it. */
+static void fail_once(int rank, void *unused) {
+    (void)unused;
+    struct member *me = member_open_with(side_open("WEFT_CONNECT_TIMEOUT=100ms"));
+    bool back = strcmp(test_variant(), "connects_back") == 0;
+    if (rank == 1) {
+        send_word(me->peers[0], 1);
+        weft_peer_close(me->peers[0]);
+        weft_peer_release(me->peers[0]);
+    }
+    ranks_meet();
+    if (rank == 0) {
+        deny_proc();
+        hog_descriptors();
+        expect_word(me, 1, 1);
+        while (links_of(me)->mailbox->sender_count)
+            nap_in_weft(me->worker);
+        hog_release();
+        weft_peer_close(me->peers[1]);
+        weft_peer_release(me->peers[1]);
+        reopen(me, 1);
+    }
+    ranks_meet();
+    if (rank == 0 && back)
+        send_word(me->peers[1], 2);
+    if (rank == 2 && !back)
+        send_word(me->peers[0], 2);
+    ranks_meet();
+    if (rank == 1 && back) {
+        reopen(me, 0);
+        expect_word(me, 0, 2);
+    } else if (rank == 1) {
+        send_word(reopen(me, 0), 3);
+    } else if (rank == 0 && !back) {
+        uint64_t word;
+        for (int from = 1; from <= 2; from++)
+            assert_ok(weft_recv(me->worker, NULL, &word, sizeof word, 1, NULL));
+    }
+    meet(me);
+    member_close(me);
+}
+
+TEST_EACH(a_closed_link_that_was_never_answered_leaves_the_next_one_alone, sequels) {
+    ranks_run(3, fail_once, NULL);
 }
 
 static void put_to_the_stopped(int rank, void *unused) {
