@@ -364,9 +364,12 @@ bool cm_worker_knows(const struct cm_worker *cm_worker, uint64_t identity) {
     return map_get(&cm_worker->connected, identity) || map_get(&cm_worker->connecting, identity);
 }
 
+/* A peer that had to ask for our segment could not read our frames while we are stopped, and they
+ * would fill its pool. So it gets the segment first, by a handshake. */
 static weft_status start_connect(struct cm_worker *cm_worker, const weft_address *address) {
     struct held_connection *held = cm_worker->stopped ? NULL : connect_directly(cm_worker, address);
-    bool usable = held && held->connection.segment->state == LOCAL_OPEN;
+    bool usable = held && held->connection.segment->state == LOCAL_OPEN &&
+                  local_can_map_us(cm_worker, held->connection.segment);
     struct event *event = usable ? event_new(EVENT_CONNECTED, 0) : NULL;
     if (event) {
         held->connection.active = held->one_sided = true;

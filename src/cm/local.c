@@ -8,6 +8,7 @@
 #include <inttypes.h>
 #include <sodium.h>
 #include <stdio.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -116,6 +117,7 @@ weft_status local_start(struct cm_worker *cm_worker) {
         return error_errno("cannot bind a worker's Unix socket");
     header->version = HANDSHAKE_VERSION;
     header->pid_namespace = cm->pid_namespace;
+    header->user = geteuid();
     header->encrypts = cm->settings->encrypt;
     header->address = cm_worker->address;
     header->cpus = cm_worker->cpus;
@@ -188,6 +190,11 @@ bool local_map_directly(const struct cm_worker *cm_worker, const weft_address *a
     segment_unmap(connection->segment, connection->segment_size);
     connection->segment = NULL;
     return false;
+}
+
+bool local_can_map_us(const struct cm_worker *cm_worker, const struct local_header *peer) {
+    return address_unpack(&cm_worker->address).pid && peer->user == geteuid() &&
+           prctl(PR_GET_DUMPABLE) == 1;
 }
 
 int local_fetch_directly(const struct held_connection *held, uint64_t token) {

@@ -27,6 +27,7 @@ struct local_header {
     _Atomic uint32_t state;
     struct exit_mark exit_mark;
     uint32_t pid_namespace;
+    uid_t user;
     bool encrypts;
     weft_address address;
     cpu_set_t cpus;

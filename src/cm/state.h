@@ -177,6 +177,8 @@ void local_publish(const struct cm_worker *cm_worker, uint64_t token, int fd);
 weft_status local_map(const struct cm_worker *cm_worker, int fd, struct connection *connection);
 bool local_map_directly(const struct cm_worker *cm_worker, const weft_address *address,
                         struct connection *connection);
+/* Whether that peer can be expected to map our segment directly. */
+bool local_can_map_us(const struct cm_worker *cm_worker, const struct local_header *peer);
 /* A descriptor of what the peer offers, or -1 if only a handshake can tell. */
 int local_fetch_directly(const struct held_connection *held, uint64_t token);
 /* These three need no lock. */

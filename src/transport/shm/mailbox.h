@@ -115,7 +115,8 @@ static inline void *cell_bytes(struct cell *cell) {
 int mailbox_claim_record(struct mailbox *mailbox);
 /* The record's `hello` or `bye`, ready to be pushed. */
 cell_ref mailbox_record_cell(struct mailbox *mailbox, unsigned sender, enum cell_kind kind);
-/* A cell for `size` bytes, or 0. No sender gets more than half the cells of one size. */
+/* A cell for `size` bytes, or 0. The search ends once it has met half the cells of that size as
+ * the sender's own. */
 cell_ref mailbox_claim_cell(struct mailbox *mailbox, unsigned sender, uint32_t size);
 bool mailbox_has_cell(struct mailbox *mailbox, unsigned sender, uint32_t size);
 /* Sequentially consistent, so `asleep` can be read next. */

@@ -4,6 +4,8 @@
 #include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -329,6 +331,42 @@ TEST(a_receiver_that_may_not_open_its_senders_segment_asks_for_it) {
 
 TEST(a_receiver_that_cannot_get_the_segment_at_all_fails_the_link_on_both_sides) {
     ranks_run(2, reach_one_way, "nothing works");
+}
+
+static const char *const obstacles[] = {"not_dumpable", "many_descriptors"};
+
+/* Rank 1 may open rank 0's segment, but not the other way round. */
+static void send_and_stop(int rank, void *unused) {
+    (void)unused;
+    bool dumpable = strcmp(test_variant(), "not_dumpable") != 0;
+    struct rlimit files;
+    assert_int_equal(getrlimit(RLIMIT_NOFILE, &files), 0);
+    if (dumpable && files.rlim_max < 2048)
+        test_skip("the hard limit on descriptors is below 2,048");
+    if (rank == 1 && dumpable) {
+        files.rlim_cur = files.rlim_max;
+        assert_int_equal(setrlimit(RLIMIT_NOFILE, &files), 0);
+        for (int fd = 0; fd < 1024;)
+            assert_true((fd = dup(STDERR_FILENO)) >= 0);
+    }
+    struct member *me = member_open();
+    if (rank == 1) {
+        assert_int_equal(prctl(PR_SET_DUMPABLE, dumpable), 0);
+        send_word(me->peers[0], 4);
+        raise(SIGSTOP);
+    } else {
+        if (!dumpable)
+            deny_proc(); /* since root may open it all the same */
+        ranks_await_stop(1);
+        expect_word(me, 1, 4);
+        assert_int_equal(kill(ranks_pid(1), SIGCONT), 0);
+    }
+    meet(me);
+    member_close(me);
+}
+
+TEST_EACH(a_stopped_senders_message_arrives_though_its_segment_cannot_be_opened, obstacles) {
+    ranks_run(2, send_and_stop, NULL);
 }
 
 static const char *const sequels[] = {"connects_back", "record_is_reused"};
