@@ -66,7 +66,8 @@ int main(int argc, char **argv) {
     check(weft_allreduce(world, &kib, &all_kib, 1, WEFT_I64, WEFT_SUM, NULL));
     check(weft_allreduce(world, &open, &most_open, 1, WEFT_I64, WEFT_MAX, NULL));
     if (me == 0)
-        printf("%lld MiB %lld descriptors\n", (long long)all_kib >> 10, (long long)most_open);
+        printf("%lld MiB %lld descriptors\n", (long long)(all_kib + 1023) >> 10,
+               (long long)most_open);
     weft_leave(world);
     return 0;
 }
