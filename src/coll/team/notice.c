@@ -77,9 +77,11 @@ static bool is_busy(const struct notices *notices) {
 }
 
 static void hold_calls(weft_team *team) {
+    /* A timer that runs stays, since notices_release_calls() goes by it. */
+    if (!is_busy(&team->notices) || team->closed)
+        return;
     worker_stop_timer(team->worker, &team->notices.hold_timer);
-    if (is_busy(&team->notices) && !team->closed)
-        worker_start_timer(team->worker, &team->notices.hold_timer, HOLD_TIMEOUT, report_stopped);
+    worker_start_timer(team->worker, &team->notices.hold_timer, HOLD_TIMEOUT, report_stopped);
 }
 
 void notices_release_calls(weft_team *team) {

@@ -176,3 +176,18 @@ TEST_EACH(a_member_without_descriptors_leaves_nobody_waiting, crew_transports) {
     for (spare_descriptors = 0; spare_descriptors < 4; spare_descriptors++)
         crew_run(3, call_without_descriptors);
 }
+
+/* Closing fails the team anew, from the first call, while the second waits for its notices. */
+TEST(closing_ends_an_op_that_is_kept_pending_for_its_notices) {
+    struct troupe *troupe = troupe_open(20, 1, NULL);
+    struct actor *actor = &troupe->actors[1];
+    weft_op ops[2] = {0};
+    for (int at = 0; at < 2; at++)
+        assert_status(weft_barrier(actor->team, &ops[at]), WEFT_PENDING);
+    weft_cancel(&ops[1]);
+    sim_run(troupe->sim, 100);
+    assert_status(weft_test(&ops[1]), WEFT_PENDING);
+    troupe_close(troupe);
+    assert_status(weft_test(&ops[1]), WEFT_ERR_CANCELLED);
+    assert_true(weft_test(&ops[0]) < WEFT_OK);
+}
