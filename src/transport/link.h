@@ -226,6 +226,7 @@ struct transport_set {
     unsigned costly;     /* transports count here the links whose idle poll may call the kernel */
     bool oversubscribed; /* known peers and we are more than the cores that we share */
     bool batching;       /* the next frames may be held back for a moment, to go with others */
+    bool in_stage;       /* the owner waits for flags in shared memory, so quiet sockets can wait */
     /* Each new link draws a ticket by adding 1, and both its ends learn the value before that. The
      * ticket decides the peer's first credit, which so shrinks also while the owner computes. The
      * owner sets the word whenever its links change. */

@@ -193,6 +193,10 @@ static NOINLINE bool expose(struct run *run, struct run_pipeline *pipeline,
 static bool pipeline_advance(struct run *run, struct run_pipeline *pipeline);
 static void stage_ended(struct shm_stage *stage);
 
+static void stage_set_running(struct run *run, bool running) {
+    run->stages.running = run->call->team->worker->transports->in_stage = running;
+}
+
 /* Starts the stage whose turn it is, if that is ready and no other runs. */
 static void stage_start_next(struct run *run) {
     struct run_stages *stages = &run->stages;
@@ -204,7 +208,7 @@ static void stage_start_next(struct run *run) {
         return;
     const struct run_pipeline *pipeline = &run->pipelines[stages->turn];
     const struct plan_step *step = pipeline->stage;
-    stages->running = true;
+    stage_set_running(run, true);
     stages->current.call = pipeline->plan.stages[step->value]->spec.call;
     stages->current.in = plan_address(pipeline->bases, step->a);
     stages->current.out = plan_address(pipeline->bases, step->to);
@@ -220,7 +224,7 @@ static void stage_ended(struct shm_stage *stage) {
         return;
     run->call->moved = true;
     stage->number++;
-    stages->running = false;
+    stage_set_running(run, false);
     stages->ready &= ~(1U << stages->turn);
     if (plan_stage_passes_turn(pipeline->stage))
         stages->turn = (stages->turn + 1) % PLAN_PIPELINES;
@@ -425,6 +429,8 @@ void run_stop(struct call *call) {
     struct run *run = &call->run;
     run->broken = run->stopping = true;
     run->stages.ready = 0;
+    if (run->stages.running)
+        stage_set_running(run, false);
     LIST_EACH (node, &run->requests) {
         op_cancel(&step_request_at(node)->op);
     }

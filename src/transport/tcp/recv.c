@@ -313,10 +313,11 @@ static unsigned poll_sockets(struct tcp_links *links) {
     }
     if (links->iface.hot_count == links->iface.link_count)
         return work;
-    /* While the links above have work, the others are asked about less often. */
+    /* While the links above or a stage have work, the others are asked about less often. */
     if (links->epoll_in)
         links->epoll_in--;
-    else if (!work || poll_set->polls % POLLS_PER_EPOLL_BESIDE_SHM == 0)
+    else if (!(work || poll_set->transports.in_stage) ||
+             poll_set->polls % POLLS_PER_EPOLL_BESIDE_SHM == 0)
         work += poll_cold_links(links);
     return work;
 }
