@@ -12,11 +12,14 @@ const struct cluster_model cluster_models[CLUSTER_MODELS] = {
     {"cloud100", 8000, 700, 100, 12500, 4000, {{100, 8000}, {400, 3000}, 10000, 6000}},
 };
 
-enum { SENDING, RECEIVING, DIRECTIONS, LOCAL_MESSAGE_NS = 50 };
+enum { OPENING_CALLS = 10 };
+enum { SENDING, RECEIVING, DIRECTIONS };
+enum { LOCAL_MESSAGE_NS = 50 };
 
 /* When each is free again. */
 static struct station {
     uint64_t busy[DIRECTIONS];
+    uint64_t copying; /* a rank's core, with messages within its host */
     struct station *port;
     int socket;
 } ranks[CLUSTER_MOST], ports[CLUSTER_MOST];
@@ -28,6 +31,19 @@ static uint64_t occupy(struct station *station, int direction, uint64_t now, uin
     return station->busy[direction] = max_u64(station->busy[direction], now) + duration;
 }
 
+/* The sender copies it into shared memory, and the receiver out again. */
+static uint64_t travel_locally(struct station *from, struct station *to, size_t size,
+                               uint64_t now) {
+    const struct sim_machine *machine = &current->machine;
+    const struct sim_distance *distance =
+        from->socket == to->socket ? &machine->near : &machine->far;
+    from->copying = max_u64(from->copying, now) + LOCAL_MESSAGE_NS +
+                    size * MICROSECOND / machine->copy_bytes_per_us;
+    to->copying =
+        max_u64(to->copying, now) + LOCAL_MESSAGE_NS + size * MICROSECOND / distance->bytes_per_us;
+    return max_u64(from->copying, to->copying) + 2 * distance->ns;
+}
+
 /* A message queues at all of its stations at once, and is through when the last has served it. */
 static uint64_t travel(const struct transport_set *from, const struct transport_set *to,
                        size_t size, uint64_t now) {
@@ -35,22 +51,18 @@ static uint64_t travel(const struct transport_set *from, const struct transport_
                               map_get(&stations, (uintptr_t)to)};
     if (!ends[SENDING] || !ends[RECEIVING])
         return now;
-    bool local = ends[SENDING]->port == ends[RECEIVING]->port;
-    const struct sim_distance *distance = ends[SENDING]->socket == ends[RECEIVING]->socket
-                                              ? &current->machine.near
-                                              : &current->machine.far;
+    if (ends[SENDING]->port == ends[RECEIVING]->port)
+        return travel_locally(ends[SENDING], ends[RECEIVING], size, now);
     uint64_t at_rank =
-        local ? LOCAL_MESSAGE_NS + size * MICROSECOND / distance->bytes_per_us
-              : max_u64(current->message_ns, size * MICROSECOND / current->rank_bytes_per_us);
+        max_u64(current->message_ns, size * MICROSECOND / current->rank_bytes_per_us);
     uint64_t at_port =
         max_u64(current->port_message_ns, size * MICROSECOND / current->port_bytes_per_us);
     uint64_t through = now;
     for (int side = 0; side < DIRECTIONS; side++) {
         through = max_u64(through, occupy(ends[side], side, now, at_rank));
-        if (!local)
-            through = max_u64(through, occupy(ends[side]->port, side, now, at_port));
+        through = max_u64(through, occupy(ends[side]->port, side, now, at_port));
     }
-    return through + (local ? 2 * distance->ns : current->latency_ns);
+    return through + current->latency_ns;
 }
 
 struct troupe *cluster_open(int size, int per_host, const struct cluster_model *model) {
@@ -68,6 +80,13 @@ struct troupe *cluster_open(int size, int per_host, const struct cluster_model *
         assert_true(map_put(&stations, (uintptr_t)transports, &ranks[rank]));
     }
     return troupe;
+}
+
+void cluster_open_engines(struct troupe *troupe) {
+    for (int call = 0; call < OPENING_CALLS; call++)
+        assert_true(troupe_run(troupe, (struct recipe){.kind = WEFT_BARRIER}));
+    sim_run(troupe->sim, MILLISECOND);
+    cluster_forget_calls(troupe);
 }
 
 uint64_t cluster_await(struct troupe *troupe, uint64_t start) {

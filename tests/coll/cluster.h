@@ -22,6 +22,8 @@ extern const struct cluster_model cluster_models[CLUSTER_MODELS];
 
 /* One at a time. It is closed by troupe_close(). */
 struct troupe *cluster_open(int size, int per_host, const struct cluster_model *model);
+/* Runs barriers until the team has set up shared memory. */
+void cluster_open_engines(struct troupe *troupe);
 /* Waits for every rank's op, which must succeed. Returns the time since `start`. */
 uint64_t cluster_await(struct troupe *troupe, uint64_t start);
 /* Frees the plans and the scratch that the ranks keep. */

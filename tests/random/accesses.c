@@ -3,6 +3,7 @@
  * which all add 1. */
 #include <string.h>
 
+#include "coll/sample.h"
 #include "random/program.h"
 
 enum { WINDOW_SIZE = 40000, COUNTERS = 300, NOTICE = 99, NO_KEY = 1 << 20 };
@@ -271,6 +272,14 @@ static bool left_to_flush(const struct job *job) {
            !job->notifies;
 }
 
+/* The gets of a one-sided collective are accesses too, whose loss a flush of all peers reports. */
+static bool failed_in_gets(const struct job *flush, const struct job *job) {
+    if (job->kind != COLLECTIVE || job->at != flush->at || job > flush || flush->other != ANY)
+        return false;
+    const char *algorithm = job->sample->recipe.algorithm;
+    return job->status != WEFT_OK && algorithm && strcmp(algorithm, "one_sided") == 0;
+}
+
 static void check_status_is_explained(const struct job *job) {
     bool refusal = false, loss = false, reported = false;
     for (const struct job *other = jobs + 1; other < program.end; other++) {
@@ -278,6 +287,7 @@ static void check_status_is_explained(const struct job *job) {
             refusal |= left_to_flush(other);
             loss |= severed(other->at, other->other);
         }
+        loss |= job->kind == FLUSH && failed_in_gets(job, other);
         reported |= other->kind == FLUSH && covers(other, job) && other->status != WEFT_OK;
     }
     if (job->kind == FLUSH)

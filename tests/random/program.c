@@ -374,6 +374,8 @@ static void open_players(void) {
         player->worker = sim_worker(program.sim, (uint32_t)(at / per_host));
         player->transports = sim_net_of(program.sim, player->worker);
         player->transports->oversubscribed = one_in(10);
+        if (program.seed % 2)
+            sim_place(player->transports, NULL, at % 2);
         player->identity = player->worker->identity;
         assert_ok(weft_worker_address(player->worker, &player->address));
     }

@@ -174,6 +174,8 @@ struct slicing {
 int levels_slices(const struct plan_spec *spec);
 /* The default fragment, which is `most` unless that would leave too few to pipeline. */
 uint64_t levels_fragment(const struct plan_spec *spec, uint64_t most);
+/* The default radix where hosts meet by recursive k-ing: the quickest for their number. */
+int levels_recursive_radix(const struct plan_spec *spec);
 /* A single slice belongs to `root` on its host, unless that is -1. */
 struct slicing slicing_of(const struct builder *b, int count, int root);
 /* The first slice of this member of the host, or of a later one. */

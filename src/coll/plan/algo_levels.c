@@ -5,15 +5,24 @@
  * the host's leader. On a host with fewer members than slices, each owns several. */
 #include "coll/plan/algo.h"
 
-/* By default, a call has a slice for so many bytes that cross a host's port. */
-#define BYTES_PER_SLICE (2 * KIB)
+/* By default, a call has a slice for each SHORT_SLICE that crosses a host's port, up to FEW_SLICES.
+ * Beyond that a port's rate of messages begins to count, so there is one for each LONG_SLICE. */
+#define SHORT_SLICE KIB
+#define LONG_SLICE (8 * KIB)
+enum { FEW_SLICES = 8 };
 /* And a vector has this many fragments, if they are no shorter than that. */
 enum { FRAGMENTS = 8 };
 #define LEAST_FRAGMENT (16 * KIB)
+/* A round between hosts takes about as long as a rank needs for ROUND_COST messages. */
+enum { ROUND_COST = 5, DEFAULT_RADIX_MAX = 12 };
 /* Above this, a port is the bottleneck of a tree, so it carries no more than two copies. */
 #define BINARY_TREES_ABOVE (8 * KIB)
 
 /* ---- Slices ---- */
+
+static uint64_t slices_for(uint64_t bytes) {
+    return max_u64(min_u64(bytes / SHORT_SLICE, FEW_SLICES), bytes / LONG_SLICE);
+}
 
 /* Roughly, in each direction. */
 static uint64_t bytes_through_port(const struct plan_spec *spec) {
@@ -27,8 +36,8 @@ static uint64_t bytes_through_port(const struct plan_spec *spec) {
 }
 
 int levels_slices(const struct plan_spec *spec) {
-    uint64_t slices = spec->choice.slices ? (uint64_t)spec->choice.slices
-                                          : bytes_through_port(spec) / BYTES_PER_SLICE;
+    uint64_t slices =
+        spec->choice.slices ? (uint64_t)spec->choice.slices : slices_for(bytes_through_port(spec));
     return (int)max_u64(1, min_u64(slices, (uint64_t)spec->placement->hosts.largest));
 }
 
@@ -36,9 +45,31 @@ uint64_t levels_fragment(const struct plan_spec *spec, uint64_t most) {
     if (coll_traits[spec->call.kind].out != HOLDS_ONE_BLOCK ||
         coll_traits[spec->call.kind].in > HOLDS_ONE_BLOCK)
         return most;
-    /* Each fragment of an allreduce crosses the network in several rounds. */
-    uint64_t least = spec->call.kind == COLL_ALLREDUCE ? 8 * LEAST_FRAGMENT : LEAST_FRAGMENT;
-    return min_u64(max_u64(plan_call_bytes(spec) / FRAGMENTS, least), most);
+    uint64_t bytes = plan_call_bytes(spec) / FRAGMENTS;
+    /* Each fragment of an allreduce crosses the network in several rounds. The others pass down or
+     * up a tree, whose every level waits for a whole one. */
+    if (spec->call.kind == COLL_ALLREDUCE)
+        return min_u64(max_u64(bytes, 8 * LEAST_FRAGMENT), most);
+    uint64_t depth = 32 - (uint64_t)__builtin_clz((unsigned)spec->placement->hosts.count);
+    return min_u64(max_u64(bytes / depth, LEAST_FRAGMENT), most);
+}
+
+/* In the time of one message. Folding hosts in and out takes two more rounds. */
+static int recursive_cost(int hosts, int radix) {
+    int core = recursive_core_size(hosts, radix);
+    int cost = core < hosts ? 2 * ROUND_COST : 0;
+    for (; core > 1; core /= radix)
+        cost += ROUND_COST + (core < radix ? core : radix) - 1;
+    return cost;
+}
+
+int levels_recursive_radix(const struct plan_spec *spec) {
+    int hosts = spec->placement->hosts.count;
+    int best = 2;
+    for (int radix = 3; radix <= DEFAULT_RADIX_MAX; radix++)
+        if (recursive_cost(hosts, radix) < recursive_cost(hosts, best))
+            best = radix;
+    return best;
 }
 
 int slicing_first(const struct slicing *slicing, int member) {
@@ -120,7 +151,7 @@ bool strands_next(struct builder *b, struct strands *strands) {
 
 /* No slice is empty, unless the call is, and by default none is short. */
 static struct slicing slice_vector(const struct builder *b, int root) {
-    uint64_t most = b->spec->choice.slices ? b->count : b->count * b->size / BYTES_PER_SLICE;
+    uint64_t most = b->spec->choice.slices ? b->count : b->count * b->size / SHORT_SLICE;
     return slicing_of(b, (int)max_u64(1, min_u64((uint64_t)levels_slices(b->spec), most)), root);
 }
 

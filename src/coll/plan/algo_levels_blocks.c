@@ -10,6 +10,8 @@
 #define LONG_BLOCK (8 * KIB)
 /* One leader takes in an alltoall of up to so many blocks, for up to so many hosts. */
 enum { LEADER_BLOCKS = 16384, LEADER_HOSTS = 64 };
+/* By default that is only for few hosts, since it sends straight to each. */
+enum { FEW_HOSTS = 16 };
 /* The owner of a slice sends straight to at most so many hosts. */
 enum { DIRECT_HOSTS = 32 };
 
@@ -349,7 +351,9 @@ void scatter_levels(struct builder *b) {
 /* ---- Alltoall: the blocks from one host for a slice of another travel as one message ---- */
 
 static bool alltoall_is_sliced(const struct plan_spec *spec) {
-    return spec->placement->hosts.even && levels_slices(spec) > 1;
+    const struct grouping *hosts = &spec->placement->hosts;
+    return hosts->even &&
+           (levels_slices(spec) > 1 || (!spec->choice.slices && hosts->count > FEW_HOSTS));
 }
 
 const char *alltoall_levels_objection(const struct plan_spec *spec) {

@@ -353,42 +353,42 @@ struct layout layout_scratch(struct builder *b, const struct layout *like, int p
                            .packed = first == 0};
 }
 
-/* In elements, from the block before this one. */
-static int64_t step_to(const struct layout *layout, int index) {
-    return (int64_t)(layout_block(layout, index).first - layout_block(layout, index - 1).first);
+/* In bytes. */
+static int64_t distance(const struct layout *layout, int from, int to) {
+    return (int64_t)(layout_at(layout, to).offset - layout_at(layout, from).offset);
 }
 
 static bool adjoins(const struct layout *layout, int index) {
-    return step_to(layout, index) == (int64_t)layout_count(layout, index - 1);
+    return distance(layout, index - 1, index) == (int64_t)layout_bytes(layout, index - 1);
 }
 
-/* The last of the blocks from `first` on that are equally long and equally far apart. */
-static int last_in_stride(const struct layout *to, const struct layout *from, int first, int end) {
-    int last = first;
-    while (last + 1 < end && layout_count(from, last + 1) == layout_count(from, first) &&
-           step_to(to, last + 1) == step_to(to, first + 1) &&
-           step_to(from, last + 1) == step_to(from, first + 1))
-        last++;
-    return last;
+/* Where the run of blocks ends that has no gap in either layout. */
+static int run_end(const struct layout *to, const struct layout *from, int first, int end) {
+    while (++first < end && adjoins(to, first) && adjoins(from, first)) {
+    }
+    return first;
 }
 
+/* Runs that are equally long and equally far apart take one step. */
 void layout_copy(struct builder *b, const struct layout *to, const struct layout *from, int first,
                  int count) {
-    int64_t size = (int64_t)from->size;
-    for (int end = first + count, last; first < end; first = last + 1) {
-        last = first;
-        while (last + 1 < end && adjoins(to, last + 1) && adjoins(from, last + 1))
-            last++;
-        bool adjoining = last > first;
-        if (!adjoining && to->base.space != from->base.space)
-            last = last_in_stride(to, from, first, end);
-        if (adjoining || last == first)
-            build_copy(b, layout_at(to, first), layout_at(from, first),
-                       layout_run(from, first, last).count * from->size);
-        else
-            build_strided(b, layout_at(to, first), step_to(to, last) * size, layout_at(from, first),
-                          step_to(from, last) * size, layout_bytes(from, first),
-                          (uint64_t)last + 1 - (uint64_t)first);
+    bool may_stride = to->base.space != from->base.space; /* its gaps count as touched */
+    for (int end = first + count, next; first < end; first = next) {
+        next = run_end(to, from, first, end);
+        uint64_t length = layout_run(from, first, next - 1).count;
+        int64_t to_stride = next < end ? distance(to, first, next) : 0;
+        int64_t from_stride = next < end ? distance(from, first, next) : 0;
+        int64_t runs = 1;
+        for (; may_stride && next < end; runs++) {
+            int after = run_end(to, from, next, end);
+            if (layout_run(from, next, after - 1).count != length ||
+                distance(to, first, next) != runs * to_stride ||
+                distance(from, first, next) != runs * from_stride)
+                break;
+            next = after;
+        }
+        build_strided(b, layout_at(to, first), to_stride, layout_at(from, first), from_stride,
+                      length * from->size, (uint64_t)runs);
     }
 }
 

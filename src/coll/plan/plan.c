@@ -52,7 +52,7 @@ enum cut {
 struct method {
     void (*list)(struct builder *b);
     enum cut cut;
-    int radix;         /* the default */
+    int radix;         /* the default, or 0 for levels_recursive_radix() */
     uint64_t fragment; /* the default */
 };
 
@@ -79,7 +79,7 @@ static const struct method methods[COLL_KINDS][ALGO_COUNT] = {
         [ALGO_RECURSIVE]         = {allreduce_recursive,         CUT_NEVER,   2, 0},
         [ALGO_BRUCK]             = {barrier_bruck,               CUT_NEVER,   2, 0},
         [ALGO_LEADERS]           = {allreduce_leaders,           CUT_NEVER,   4, 0},
-        [ALGO_LEVELS]            = {allreduce_levels,            CUT_NEVER,   8, 0},
+        [ALGO_LEVELS]            = {allreduce_levels,            CUT_NEVER,   0, 0},
     },
     [COLL_BROADCAST] = {
         [ALGO_KNOMIAL]           = {broadcast_knomial,           CUT_WHOLE,   4, 512 * KIB},
@@ -107,7 +107,7 @@ static const struct method methods[COLL_KINDS][ALGO_COUNT] = {
         [ALGO_DOUBLE_TREE]       = {allreduce_double_tree,       CUT_WHOLE,   2, 256 * KIB},
         [ALGO_LEADERS]           = {allreduce_leaders,           CUT_WHOLE,   4, 256 * KIB},
         [ALGO_MULTI_LEADER]      = {allreduce_multi_leader,      CUT_WHOLE,   2, MIB},
-        [ALGO_LEVELS]            = {allreduce_levels,            CUT_WHOLE,   8, MIB},
+        [ALGO_LEVELS]            = {allreduce_levels,            CUT_WHOLE,   0, MIB},
     },
     [COLL_GATHER] = {
         [ALGO_LINEAR]            = {gather_linear,               CUT_NEVER,   2, 0},
@@ -147,7 +147,7 @@ static const struct method methods[COLL_KINDS][ALGO_COUNT] = {
         [ALGO_RECURSIVE]         = {reduce_scatter_recursive,    CUT_SHARED,  2, MIB},
         [ALGO_RING]              = {reduce_scatter_ring,         CUT_WHOLE,   2, 256 * KIB},
         [ALGO_PAIRWISE]          = {reduce_scatter_pairwise,     CUT_SHARED,  2, MIB},
-        [ALGO_LEVELS]            = {reduce_scatter_levels,       CUT_SHARED,  8, MIB},
+        [ALGO_LEVELS]            = {reduce_scatter_levels,       CUT_SHARED,  0, MIB},
     },
     [COLL_SCAN] = {
         [ALGO_RECURSIVE]         = {scan_recursive,              CUT_WHOLE,   2, 128 * KIB},
@@ -250,8 +250,9 @@ uint64_t plan_fragments(const struct plan_spec *spec) {
 weft_status plan_build(struct plan *plan, const struct plan_spec *spec, uint64_t fragment) {
     const struct method *method = method_of(spec);
     struct builder builder;
-    if (builder_open(&builder, spec, spec->choice.radix ? spec->choice.radix : method->radix,
-                     fragment, window_of(spec)))
+    int radix = spec->choice.radix ? spec->choice.radix : method->radix;
+    if (builder_open(&builder, spec, radix ? radix : levels_recursive_radix(spec), fragment,
+                     window_of(spec)))
         method->list(&builder);
     return builder_close(&builder, plan);
 }

@@ -83,6 +83,7 @@ TEST_EACH(costs_grow_slowly_with_a_simulated_team, team_sizes) {
     struct troupe *troupe = cluster_open((int)size, 8, cluster_models);
     uint64_t opened = (heap_bytes() - empty) / size;
     assert_int_equal(most_links(troupe), 0);
+    cluster_open_engines(troupe);
     measure(troupe, (struct recipe){.kind = WEFT_BARRIER});
     measure(troupe, (struct recipe){.kind = WEFT_ALLREDUCE, .count = 2});
     measure(troupe, (struct recipe){.kind = WEFT_ALLREDUCE, .count = 16 * KIB, .in_place = true});
@@ -96,6 +97,27 @@ TEST_EACH(costs_grow_slowly_with_a_simulated_team, team_sizes) {
     assert_true(most_links(troupe) <= 10 * rounds);
     assert_true(SANITIZED || opened <= 32 * KIB + 128 * size);
     assert_true(SANITIZED || used <= 64 * KIB + 128 * size + 2 * KIB * most_links(troupe));
+    troupe_close(troupe);
+}
+
+static const char *const of_full_hosts[] = {"256", "1024", "4096"};
+
+/* The first calls go by messages, and the engine's members connect to those that they sleep on. */
+TEST_EACH(a_simulated_job_with_128_ranks_a_host_connects_few_pairs, of_full_hosts) {
+    uint64_t size = (uint64_t)simulated_size();
+    uint64_t empty = heap_bytes();
+    struct troupe *troupe = cluster_open((int)size, 128, cluster_models);
+    cluster_open_engines(troupe);
+    measure(troupe, (struct recipe){.kind = WEFT_ALLREDUCE, .count = 256});
+    measure(troupe, (struct recipe){.kind = WEFT_ALLREDUCE, .count = 16 * KIB, .in_place = true});
+    measure(troupe, (struct recipe){.kind = WEFT_BROADCAST, .count = 16 * KIB});
+    measure(troupe, (struct recipe){.kind = WEFT_ALLGATHER, .count = 2});
+    uint64_t used = (heap_bytes() - empty) / size;
+    uint64_t mean = 2 * sim_counts(troupe->sim).links / size;
+    printf("%5lu ranks: %lu connections a rank, %lu at most; %lu KiB a rank\n", size, mean,
+           most_links(troupe), used / KIB);
+    assert_true(mean <= 40 && most_links(troupe) <= 72);
+    assert_true(SANITIZED || used <= 128 * KIB + 128 * size);
     troupe_close(troupe);
 }
 

@@ -3,13 +3,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "coll/crew.h"
+#include "coll/cluster.h"
 #include "coll/team/members.h"
 #include "coll/team/team.h"
 #include "core/worker.h"
 #include "support/isolate.h"
 
-enum { MOST = 256, OPENING_CALLS = 40, FLOATS = 70000 };
+enum { MOST = 256, FLOATS = 70000 };
 
 /* A letter for the host of each rank, or a number of ranks in a row for each host. */
 static const char *const layouts[] = {"aabb",          "abababab", "abbbbbc",
@@ -36,11 +36,6 @@ static struct troupe *open_layout(const char *layout, uint64_t seed) {
     return troupe;
 }
 
-static void open_engines(struct troupe *troupe) {
-    for (int call = 0; call < OPENING_CALLS; call++)
-        assert_true(troupe_run(troupe, (struct recipe){.kind = WEFT_BARRIER}));
-}
-
 static bool has_levels(weft_collective_kind kind) {
     for (int index = 0; weft_collective_algorithm(kind, index); index++)
         if (strcmp(weft_collective_algorithm(kind, index), "levels") == 0)
@@ -52,7 +47,7 @@ TEST_EACH(every_kind_in_levels_works_in_the_engine, layouts) {
     static const char *const choices[] = {"levels", "levels slices=1 fragment=2K",
                                           "levels slices=3 fragment=9K", "levels slices=64"};
     struct troupe *troupe = open_layout(test_variant(), random_u64());
-    open_engines(troupe);
+    cluster_open_engines(troupe);
     for (weft_collective_kind kind = WEFT_BARRIER; kind <= WEFT_SCAN; kind++) {
         for (size_t at = 0; has_levels(kind) && at < 2 * COUNT_OF(choices); at++) {
             uint64_t most = kind <= WEFT_ALLREDUCE ? 40000 : troupe->size <= 16 ? 5000 : 100;
@@ -154,7 +149,7 @@ static uint64_t simulated_digest(int refusing, uint64_t *flags_read) {
     struct troupe *troupe = open_layout(test_variant(), random_u64());
     for (int rank = refusing < 0 ? troupe->size + refusing : refusing; rank < troupe->size; rank++)
         sim_refuse_mappings(troupe->actors[rank].transports);
-    open_engines(troupe);
+    cluster_open_engines(troupe);
     uint64_t digest = 0;
     for (const struct sum *sum = sums; sum < sums + COUNT_OF(sums); sum++) {
         struct vectors *vectors[MOST];
@@ -188,7 +183,7 @@ TEST_EACH(floats_have_the_same_bits_whichever_hosts_have_the_engine, layouts) {
 
 TEST(a_small_allreduce_connects_few_of_a_hosts_pairs) {
     struct troupe *troupe = open_layout("128,128", 1);
-    open_engines(troupe);
+    cluster_open_engines(troupe);
     for (int call = 0; call < 3; call++)
         assert_true(troupe_run(troupe, (struct recipe){.kind = WEFT_ALLREDUCE, .count = 256}));
     uint64_t most = 0;
@@ -206,7 +201,7 @@ TEST_EACH(a_death_in_any_stage_ends_every_call, layouts) {
         struct recipe recipe = {WEFT_ALLREDUCE, round % 2 ? 30000 : 3,         0,
                                 false,          "levels slices=3 fragment=4K", 1};
         if (round % 4)
-            open_engines(troupe);
+            cluster_open_engines(troupe);
         for (int rank = 0; rank < troupe->size; rank++)
             troupe_post(troupe, rank, recipe);
         sim_run(troupe->sim, random_below(round % 2 ? 60 * MICROSECOND : 3 * MICROSECOND));
@@ -229,7 +224,7 @@ TEST_EACH(a_wrong_count_at_one_member_fails_the_call_at_all, layouts) {
     for (int round = 0; round < 4; round++) {
         struct troupe *troupe = open_layout(test_variant(), random_u64());
         int wrong = (int)random_below((uint64_t)troupe->size);
-        open_engines(troupe);
+        cluster_open_engines(troupe);
         for (int rank = 0; rank < troupe->size; rank++)
             troupe_post(troupe, rank,
                         (struct recipe){.kind = WEFT_ALLREDUCE,
