@@ -28,7 +28,8 @@ static void many(weft_team *world) {
     assert_ok(weft_barrier(world, NULL));
 }
 
-static const char *const sizes[] = {"64", "203", "256", "1000"};
+/* 203 has pairs, and the last two have three levels. */
+static const char *const sizes[] = {"64", "203", "256", "320", "1000"};
 
 TEST_EACH(a_large_host_is_right_with_few_flags_peers_and_pages, sizes) {
     int size = (int)strtol(test_variant(), NULL, 10);
