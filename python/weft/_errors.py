@@ -1,5 +1,7 @@
 """An exception for each of Weft's statuses. Its text is Weft's error string."""
 
+import re
+
 
 class Error(RuntimeError):
     """The base of all, and what a refusal by the system raises."""
@@ -86,5 +88,9 @@ _BY_STATUS: dict[int, type[Exception]] = {
 }
 
 
+# An error string may begin with the C function that failed. The traceback says more than that.
+_C_CALLS = re.compile(r"\bweft_[a-z_]+: ")
+
+
 def of_status(status: int, error_string: str) -> Exception:
-    return _BY_STATUS.get(status, Error)(error_string)
+    return _BY_STATUS.get(status, Error)(_C_CALLS.sub("", error_string))

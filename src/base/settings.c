@@ -113,7 +113,7 @@ static const struct setting table[] = {
     {"WEFT_LINGER", TIME, FIELD(linger_ns), "10s",
      "How long closing waits for a keyless peer to take completed sends; if set, for any peer", times, 0},
     {"WEFT_JOIN_TIMEOUT", TIME, FIELD(join_ns), "2min",
-     "How long weft_join() waits for the other ranks", times, MILLISECOND},
+     "How long joining a job waits for the other ranks", times, MILLISECOND},
     {"WEFT_RANK", NUMBER, FIELD(rank), NULL,
      "This process's rank, when joining by WEFT_MEET", NULL, 0},
     {"WEFT_SIZE", NUMBER, FIELD(size), NULL,

@@ -69,14 +69,14 @@ weft_status job_name_missing(const struct job *job) {
                        missing - RANKS_NAMED);
     return error_set(WEFT_ERR_TIMEOUT,
                      "%s did not join this job of %d in time; check that every rank starts and "
-                     "calls weft_join, or raise WEFT_JOIN_TIMEOUT",
+                     "joins, or raise WEFT_JOIN_TIMEOUT",
                      missing ? names : "some rank", job->size);
 }
 
 weft_status job_no_modex_entry(int rank) {
     return error_set(WEFT_ERR_MISMATCH,
                      "rank %d left no address of version %d with the launcher; check that every "
-                     "rank calls weft_join at the same point, with the same Weft",
+                     "rank joins at the same point, with the same Weft",
                      rank, MODEX_VERSION);
 }
 

@@ -126,10 +126,10 @@ static void session_close(void) {
 
 static weft_status session_open(void) {
     if (pmi.owner)
-        return session_usable() ? WEFT_OK
-                                : error_set(WEFT_ERR_CLOSED,
-                                            "PMI_FD cannot serve another weft_join after a failed "
-                                            "one, a fork or MPI_Finalize; start the job again");
+        return session_usable()
+                   ? WEFT_OK
+                   : error_set(WEFT_ERR_CLOSED, "PMI_FD cannot serve another join after a failed "
+                                                "one, a fork or MPI_Finalize; start the job again");
     long fd;
     weft_status status = variable_number("PMI_FD", INT_MAX, &fd);
     if (status != WEFT_OK)

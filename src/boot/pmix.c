@@ -64,7 +64,7 @@ static int init_without_signals(void) {
 
 static weft_status session_open(void) {
     if (pmix.spoilt || (pmix.owner && pmix.owner != getpid()))
-        return error_set(WEFT_ERR_CLOSED, "PMIx cannot serve another weft_join after a failed one "
+        return error_set(WEFT_ERR_CLOSED, "PMIx cannot serve another join after a failed one "
                                           "or a fork; start the job again");
     if (pmix.owner)
         return WEFT_OK;

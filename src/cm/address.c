@@ -28,17 +28,18 @@ weft_status address_check(const void *bytes, size_t size) {
     if (!bytes)
         return error_set(WEFT_ERR_INVALID, "the address is NULL");
     if (size && at[0] != ADDRESS_MAGIC)
-        return error_set(WEFT_ERR_INVALID, "the address is foreign: these bytes did not come from "
-                                           "weft_worker_address");
+        return error_set(WEFT_ERR_INVALID,
+                         "the address is foreign: these bytes did not come from a worker of "
+                         "Weft's; all processes of a job must use Weft");
     if (size > 1 && at[1] != ADDRESS_VERSION)
         return error_set(WEFT_ERR_VERSION,
                          "the address has version %u, and this Weft reads version %u; use the "
                          "same Weft on both sides",
                          at[1], ADDRESS_VERSION);
     if (size != sizeof(weft_address))
-        return error_set(
-            WEFT_ERR_INVALID, "the address is %s: it has %zu bytes; pass all %zu of a weft_address",
-            size < sizeof(weft_address) ? "truncated" : "too long", size, sizeof(weft_address));
+        return error_set(WEFT_ERR_INVALID, "the address is %s: it has %zu bytes; pass all %zu",
+                         size < sizeof(weft_address) ? "truncated" : "too long", size,
+                         sizeof(weft_address));
     if (4 * count_v4(at[SHAPE_AT]) + 16 * count_v6(at[SHAPE_AT]) > IPS_ROOM)
         return error_set(WEFT_ERR_INVALID, "the address is damaged: it counts more IP addresses "
                                            "than it can hold; pass its bytes on unchanged");

@@ -447,7 +447,7 @@ static weft_status check_connect(const weft_worker *worker, const weft_connect_a
     if (!*args->host || strlen(args->host) >= IP_HOST_MAX || !args->port)
         return error_set(WEFT_ERR_INVALID,
                          "weft_connect: there can be no listener on port %u of \"%.300s\"; give a "
-                         "host, and the port from weft_listener_port",
+                         "host, and the port of its listener",
                          args->port, args->host);
     return check_private("weft_connect", args->data, args->length);
 }

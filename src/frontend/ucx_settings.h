@@ -23,6 +23,14 @@ static inline bool log_is_off(void) {
     return level && (!strcasecmp(level, "off") || !strcasecmp(level, "fatal"));
 }
 
+/* An error's sentence without the name of Weft's function, which the client's user never called. */
+static inline const char *without_call(const char *sentence) {
+    size_t length = strspn(sentence, "abcdefghijklmnopqrstuvwxyz_");
+    bool named =
+        !strncmp(sentence, "weft_", strlen("weft_")) && !strncmp(sentence + length, ": ", 2);
+    return named ? sentence + length + 2 : sentence;
+}
+
 static inline bool is_word_of(const char *word, size_t length, const char *words) {
     for (const char *at = words; *at; at += strspn(at, " ")) {
         size_t size = strcspn(at, " ");

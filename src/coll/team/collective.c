@@ -25,7 +25,7 @@ void weft_team_fail(weft_team *team, const char *why) {
     if (!team || team->worker->fork_generation != fork_generation())
         return;
     worker_enter(team->worker);
-    team_fail_for_refusal(team, WEFT_ERR_INVALID, why ? why : "it called weft_team_fail");
+    team_fail_for_refusal(team, WEFT_ERR_INVALID, why ? why : "its program gave the team up");
     worker_leave(team->worker);
 }
 

@@ -200,7 +200,7 @@ void call_lost(struct call *call, int rank, weft_status status, const char *mess
     if (peer && peer->status < WEFT_OK)
         message = peer->why ? peer->why : weft_status_name(peer->status);
     if (cause->status == WEFT_ERR_PEER_LOST)
-        cause_write(cause->text, "%s is lost (%.160s); the others can go on by weft_team_shrink",
+        cause_write(cause->text, "%s is lost (%.160s); the others can go on only without it",
                     name.text, message);
     else if (status == WEFT_ERR_PEER_CLOSED)
         cause_write(cause->text,
@@ -365,10 +365,8 @@ static void answer(weft_team *team, const struct team_control *ask) {
 void failure_reject_reconnect(weft_team *team, weft_peer *from, const struct team_control *ask) {
     struct cause cause = {.status = WEFT_ERR_PEER_LOST,
                           .from = ask->tag & TAG_SUBSET ? team->sequence : ask->number};
-    cause_write(
-        cause.text,
-        "the connection between %s and %s has ended once; make a new team with weft_team_open",
-        team_name(team, team->rank).text, team_name(team, ask->rank).text);
+    cause_write(cause.text, "the connection between %s and %s has ended once; make a new team",
+                team_name(team, team->rank).text, team_name(team, ask->rank).text);
     team_fail(team, &cause);
     struct team_control control = {.identity = team->identity, .rank = team->rank};
     notice_write(&control, &team->cause);

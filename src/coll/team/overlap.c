@@ -59,7 +59,7 @@ static weft_status compare_blocks(const struct call *call, bool with_input) {
         return WEFT_OK;
     return error_set(WEFT_ERR_INVALID, "%s: %s", coll_kind_name(call->spec.call.kind),
                      with_input ? "the input and the output overlap; keep them apart, or work in "
-                                  "place as WEFT_IN_PLACE describes"
+                                  "place"
                                 : "two blocks of the output overlap; check out_blocks.offsets");
 }
 

@@ -344,7 +344,7 @@ static weft_status shrink_post(weft_team *team, weft_team **made, weft_op *op) {
     if (status != WEFT_OK)
         return op_settle(op, status);
     struct cause cause = {.status = WEFT_ERR_CANCELLED, .from = team->sequence};
-    cause_write(cause.text, "%s called weft_team_shrink; all survivors must call it too",
+    cause_write(cause.text, "%s is shrinking the team; all survivors must do so too",
                 team_name(team, team->rank).text);
     team_fail(team, team->pending_loss.status != WEFT_OK ? &team->pending_loss : &cause);
     if (team->record->survivors)

@@ -23,7 +23,8 @@ static const struct {
     [ROOT] = {"root", 14, 9, "name the same root"},
     [COUNT] = {"count", 23, 18, "pass the same count"},
     [TABLE] = {"selection table", 41, 9, "have the same WEFT_TUNING and version of Weft"},
-    [ALGORITHM] = {"algorithm", 50, 14, "force the same one or none, and agree on WEFT_IN_PLACE"},
+    [ALGORITHM] = {"algorithm", 50, 14,
+                   "force the same one or none, and agree on working in place"},
 };
 
 static uint64_t field_mask(enum field field) {

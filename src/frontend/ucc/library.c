@@ -18,7 +18,7 @@ ucc_status_t complain(ucc_status_t status, const char *format, ...) {
     vsnprintf(text, sizeof text, format, args);
     va_end(args);
     if (strcmp(text, last) != 0 && !log_is_off())
-        fprintf(stderr, "weft[%d] warning: %s\n", getpid(), text);
+        fprintf(stderr, "weft[%d] warning: %s\n", getpid(), without_call(text));
     memcpy(last, text, strlen(text) + 1);
     return status;
 }

@@ -151,7 +151,7 @@ TEST(a_shrink_that_expired_can_be_tried_again) {
         assert_status(troupe_await(troupe, op, SECOND), WEFT_ERR_TIMEOUT);
     }
     assert_status(weft_barrier(troupe->actors[2].team, NULL), WEFT_ERR_CANCELLED);
-    assert_contains(weft_last_error(), "rank 0 called weft_team_shrink");
+    assert_contains(weft_last_error(), "rank 0 is shrinking the team");
     assert_int_equal(shrink_among(troupe, 7, SECOND), 7);
     assert_team_works(troupe, 7);
     troupe_close(troupe);
