@@ -66,6 +66,11 @@ add_drop_in(ucp 0 UCX 22)
 add_drop_in(ucc 1 UCC 8)
 include(cmake/ofi.cmake OPTIONAL)
 
+# What `weft exec` preloads whichever interface the program has.
+add_frontend(preload weft)
+set_target_properties(frontend_preload PROPERTIES OUTPUT_NAME weft-preload
+                      LINK_LIBRARIES "${CMAKE_DL_LIBS}")
+
 # Installing these headers makes the next `make` configure again.
 foreach(folder ${CMAKE_C_IMPLICIT_INCLUDE_DIRECTORIES})
     file(GLOB headers CONFIGURE_DEPENDS ${folder}/infiniband/verbs.h ${folder}/rdma/fabric.h)

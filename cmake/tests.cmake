@@ -126,7 +126,7 @@ foreach(area ucp ucc ofi)
 endforeach()
 add_dependencies(transport_shm_test_ptracer weft_tool)
 if(TARGET frontend_ucp_test_exec)
-    add_dependencies(frontend_ucp_test_exec frontend_ucp weft_tool)
+    add_dependencies(frontend_ucp_test_exec frontend_ucp frontend_preload weft_tool)
 endif()
 
 # The stand-in for the CUDA driver. It has the real one's name, and is never installed.

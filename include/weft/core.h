@@ -160,8 +160,12 @@ typedef enum weft_fact_kind {
     WEFT_FACT_INTERFACE, /* active if its address is advertised */
     WEFT_FACT_SETTING,   /* active if it is not its default; the note says what it does */
     /* Of a worker. */
-    WEFT_FACT_WORKER, /* it heads the others; active unless that worker gave no answer */
-    WEFT_FACT_WAIT,   /* something unfinished; active if the program is known to wait for it */
+    /* It heads the others, and is active unless that worker gave no answer. The value is its rank
+     * in the job, if it has one. */
+    WEFT_FACT_WORKER,
+    /* Something unfinished, active if the program is known to wait for it. The value lists the
+     * ranks of the job that hold it up, as far as they are known: "1, 4-7". */
+    WEFT_FACT_WAIT,
     WEFT_FACT_PATH,   /* a path or an algorithm; the note says how it is used, or why it is not */
     WEFT_FACT_COUNTER /* the name says what is counted, and the value on which path */
 } weft_fact_kind;
@@ -234,6 +238,23 @@ WEFT_API WEFT_CHECKED weft_status weft_worker_describe(
  * stopped. WEFT_ERR_VERSION: it has another Weft. */
 WEFT_API WEFT_CHECKED weft_status
 weft_process_describe(int pid, void (*visit)(void *user, const weft_fact *fact), void *user);
+
+/* What a tag says, where a library such as an MPI packs several fields into it. Each number is -1
+ * if the tag does not give it, or if a receive takes any. */
+typedef struct weft_tag_meaning {
+    int64_t tag;           /* as the library's user gave it */
+    int sender;            /* its rank in the communicator */
+    int sender_in_job;     /* and in the job */
+    char communicator[64]; /* such as "MPI_COMM_WORLD" */
+    char call[64]; /* such as "MPI_Allreduce" if the library made the message for that, or "" */
+} weft_tag_meaning;
+
+/* Fills in the meaning of a tag, whose `ignore` is a receive's, or 0. It must not call Weft. */
+typedef void (*weft_tag_reader)(void *user, uint64_t tag, uint64_t ignore,
+                                weft_tag_meaning *meaning);
+
+/* Reports, warnings and traces then show the meanings of the tags of space 0. NULL ends that. */
+WEFT_API void weft_worker_set_tag_reader(weft_worker *worker, weft_tag_reader read, void *user);
 
 /* Does what can be done now and runs callbacks. It never sleeps, and callbacks may call it.
  * Returns 0 if nothing happened, more if something did, and WEFT_ERR_INVALID for NULL. */

@@ -28,6 +28,9 @@ WEFT_API weft_peer *weft_team_peer(weft_team *team, int rank);
 /* The rank of a peer, or -1 if it is no member. */
 WEFT_API int weft_team_rank_of(weft_team *team, const weft_peer *peer);
 
+/* Names the team in this member's reports, warnings and traces. Up to 63 bytes are copied. */
+WEFT_API void weft_team_set_name(weft_team *team, const char *name);
+
 /* The caller's allgather: `size` bytes from each member, those of rank r to `all + r * size`. It is
  * called with the same arguments for as long as it returns WEFT_PENDING, with no lock held and
  * never inside itself. If the op ends early, a last call with NULL buffers tells it to let go. */

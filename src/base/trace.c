@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
+#include <search.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -40,6 +41,7 @@ static struct {
     unsigned users;
     int fd, rank;
     struct ring *rings;
+    void *texts; /* the tree of trace_intern() */
     int64_t wall_offset, correction;
     uint64_t origin;
 } trace = {.fd = -1};
@@ -77,6 +79,23 @@ void trace_record(const struct trace_event *event) {
     pthread_mutex_unlock(&ring->lock);
 }
 
+static int compare_texts(const void *a, const void *b) {
+    return strcmp(a, b);
+}
+
+const char *trace_intern(const char *text) {
+    if (!*text)
+        return NULL;
+    pthread_mutex_lock(&lock);
+    char *const *found = tfind(text, &trace.texts, compare_texts);
+    char *copy = found ? NULL : strdup(text);
+    if (copy && !(found = tsearch(copy, &trace.texts, compare_texts)))
+        free(copy);
+    const char *kept = found ? *found : NULL;
+    pthread_mutex_unlock(&lock);
+    return kept;
+}
+
 int64_t trace_wall_offset(void) {
     return trace.wall_offset;
 }
@@ -105,12 +124,35 @@ static void write_start(const struct track *track, char phase, const char *name,
                   phase, name, track->pid, track->tid, time / 1000, (unsigned)(time % 1000));
 }
 
+/* A user's name may hold anything, and may have been cut inside a character. */
+static void write_text(FILE *out, const char *key, const char *text) {
+    (void)fprintf(out, "\"%s\":\"", key);
+    for (const unsigned char *at = (const unsigned char *)text; *at; at++)
+        (void)fputc(*at < ' ' || *at > '~' || *at == '"' || *at == '\\' ? '?' : *at, out);
+    (void)fputs("\",", out);
+}
+
+static void write_tag(FILE *out, const struct trace_event *event) {
+    if (event->communicator)
+        write_text(out, "communicator", event->communicator);
+    if (event->call)
+        write_text(out, "call", event->call);
+    else if (!event->communicator)
+        (void)fprintf(out, "\"tag\":\"0x%" PRIx64 "\",", event->tag);
+    else if ((int64_t)event->tag < 0)
+        write_text(out, "tag", "any");
+    else
+        (void)fprintf(out, "\"tag\":\"%" PRIu64 "\",", event->tag);
+}
+
 static void write_event(struct track *track, const struct trace_event *event) {
     FILE *out = track->out;
     uint64_t took = event->end - event->start;
     write_start(track, event->shape == TRACE_SLICE ? 'b' : 'X', event->name, event->start);
-    (void)fprintf(out, ",\"args\":{\"with\":\"%s\",\"tag\":\"0x%" PRIx64 "\",\"bytes\":%" PRIu64,
-                  event->with, event->tag, event->bytes);
+    (void)fputs(",\"args\":{", out);
+    write_text(out, "with", event->with);
+    write_tag(out, event);
+    (void)fprintf(out, "\"bytes\":%" PRIu64, event->bytes);
     if (event->status != WEFT_OK)
         (void)fprintf(out, ",\"status\":\"%s\"", weft_status_name(event->status));
     if (event->shape == TRACE_SLICE) {

@@ -19,13 +19,17 @@ struct trace_event {
     uint64_t tag, bytes, flow;
     weft_status status;
     enum trace_shape shape;
-    char with[24]; /* the peer or the team */
+    char with[32]; /* the peer or the team */
+    /* From trace_intern(), or NULL. With a communicator, the tag is its user's, or -1 for any. */
+    const char *communicator, *call;
 };
 
 /* While there are users, the first one's path holds. `rank` is -1 if it is not known. */
 weft_status trace_join(const char *path, int rank);
 void trace_leave(void);
 void trace_record(const struct trace_event *event);
+/* A copy that lasts as long as the process. NULL for "", or without memory. */
+const char *trace_intern(const char *text);
 
 /* What is added to clock_now() to give the wall clock, as the first user found it. */
 int64_t trace_wall_offset(void);

@@ -32,7 +32,7 @@ struct connection {
     uint64_t transports;
     uint64_t wireup; /* the one whose async progress gets it first, or 0 */
     /* As in struct link. */
-    uint32_t ticket_given, ticket_taken;
+    uint32_t ticket_given, ticket_taken, rank_plus_one; /* as in struct link */
     cpu_set_t cpus; /* where the peer's worker could run when it was opened */
     char where[64]; /* "pid 412" or "10.0.0.2:4100" */
     /* Why it got the link that it has. They pass to the peer with that link. */

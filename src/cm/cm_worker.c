@@ -271,6 +271,7 @@ static bool admit_tcp(struct held_connection *held, const struct admission *admi
     connection->same_host = peer->boot && peer->boot == cm_worker->cm->machine.boot;
     connection->ticket_given = handshake->credit_ticket;
     connection->ticket_taken = peer->credit_ticket;
+    connection->rank_plus_one = peer->rank_plus_one;
     connection->cpus = peer->cpus;
     connection->main = admission->main;
     connection->interface = admission->interface;
@@ -323,6 +324,7 @@ void cm_worker_identify(const struct cm_worker *cm_worker, struct conn_message *
     message->address = address_without_place(&cm_worker->address);
     message->boot = cm_worker->cm->machine.boot;
     message->cpus = cm_worker->cpus;
+    message->rank_plus_one = (uint32_t)cm_worker->cm->settings->label + 1;
     message->transports = transport_context_offer(cm_worker->cm->transports);
 }
 
@@ -336,6 +338,7 @@ void conn_message_make_anonymous(struct conn_message *message) {
     randombytes_buf(&identity, sizeof identity);
     message->address = address_simulated(identity, randombytes_random());
     message->boot = 0;
+    message->rank_plus_one = 0;
     CPU_ZERO(&message->cpus);
 }
 

@@ -49,10 +49,17 @@ static struct ucred other_end(int fd) {
 
 /* ---- Answering ---- */
 
-weft_fact debug_query_heading(uint64_t worker, int rank, char name[64]) {
-    int length = rank < 0 ? 0 : snprintf(name, 64, "rank %d, ", rank);
-    (void)snprintf(name + length, (size_t)(64 - length), "worker %016" PRIx64, worker);
-    return (weft_fact){WEFT_FACT_WORKER, 1, "worker", "", "", name, .identity = worker};
+weft_fact debug_query_heading(uint64_t worker, int rank, struct heading_text *text) {
+    size_t length = 0;
+    *text->rank = 0;
+    if (rank >= 0) {
+        (void)snprintf(text->rank, sizeof text->rank, "%d", rank);
+        length = (size_t)snprintf(text->subject, sizeof text->subject, "rank %d, ", rank);
+    }
+    (void)snprintf(text->subject + length, sizeof text->subject - length, "worker %016" PRIx64,
+                   worker);
+    return (weft_fact){WEFT_FACT_WORKER,  1, "worker", text->rank, "", text->subject,
+                       .identity = worker};
 }
 
 static bool send_fact(int fd, uint64_t worker, const weft_fact *fact, int patience_ms) {
@@ -89,11 +96,11 @@ static void ask_workers(struct cm *cm, int fd) {
         if (!event)
             continue;
         if (fd >= 0) {
-            char name[64];
-            weft_fact silent = debug_query_heading(cm_worker->identity, cm->settings->label, name);
+            struct heading_text text;
+            weft_fact silent = debug_query_heading(cm_worker->identity, cm->settings->label, &text);
             silent.active = 0;
             silent.note = "it makes no progress, so its thread computes, waits outside Weft, or is "
-                          "still in weft_join()";
+                          "still joining its job";
             send_fact(fd, cm_worker->identity, &silent, 0);
             fd_begin();
             event->fd = fd_end(fcntl(fd, F_DUPFD_CLOEXEC, 0));
@@ -267,9 +274,8 @@ weft_status weft_process_describe(int pid, void (*visit)(void *user, const weft_
         fd_close(&fd);
     }
     if (status == WEFT_OK && !found)
-        return error_set(WEFT_ERR_UNREACHABLE,
-                         "process %d has no Weft context; name a rank, not its launcher, and ask "
-                         "from inside its container",
-                         pid);
+        return error_set(
+            WEFT_ERR_UNREACHABLE,
+            "process %d has no Weft context; name a rank, and ask from inside its container", pid);
     return status;
 }

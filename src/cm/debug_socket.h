@@ -24,5 +24,8 @@ void debug_socket_close(struct cm *cm);
 /* Sends one fact about that worker to the descriptor of an EVENT_DEBUG_QUERY. It waits for a slow
  * reader only briefly, and then closes the descriptor. */
 void debug_query_answer(int *fd, uint64_t worker, const weft_fact *fact);
-/* The fact that heads a worker's. `name` has room for its text. */
-weft_fact debug_query_heading(uint64_t worker, int rank, char name[64]);
+/* The fact that heads a worker's. Its strings are in `text`. */
+struct heading_text {
+    char subject[64], rank[16];
+};
+weft_fact debug_query_heading(uint64_t worker, int rank, struct heading_text *text);

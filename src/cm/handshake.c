@@ -208,6 +208,7 @@ bool handshake_parse_sealed(struct handshake *handshake, struct conn_message *me
     message->has_connection = flags & 1;
     message->has_aes = flags & 2;
     message->credit_ticket = (uint32_t)cursor_get(&in, 4);
+    message->rank_plus_one = (uint32_t)cursor_get(&in, 4);
     message->transports = cursor_get(&in, 2);
     message->token = cursor_get(&in, 8);
     message->boot = cursor_get(&in, 8);
@@ -268,6 +269,7 @@ bool handshake_send_sealed(struct handshake *handshake, const struct conn_messag
     cursor_put(&out, message->answer, 1);
     cursor_put(&out, message->has_connection | noise_has_aes() << 1, 1);
     cursor_put(&out, handshake->credit_ticket, 4);
+    cursor_put(&out, message->rank_plus_one, 4);
     cursor_put(&out, message->transports, 2);
     cursor_put(&out, message->token, 8);
     cursor_put(&out, message->boot, 8);

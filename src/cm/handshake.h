@@ -77,6 +77,7 @@ struct conn_message {
     bool has_connection;    /* the sender has a connection to the other side, or one on the way */
     bool has_aes;           /* as read; whoever sends says what its own processor has */
     uint32_t credit_ticket; /* as read; whoever sends says what its handshake has */
+    uint32_t rank_plus_one; /* the sender's, as in struct link */
     uint64_t transports;    /* that work at the sender, as bits of WEFT_TRANSPORTS */
     /* What to fetch, a rail's session, the identity of a listener's worker, or the nanoseconds that
      * a bootstrap client will wait. */

@@ -29,6 +29,7 @@ weft_peer *peer_get(weft_worker *worker, uint64_t identity) {
     peer->worker = worker;
     peer->identity = identity;
     peer->status = WEFT_PENDING;
+    peer->rank = -1;
     peer->notes.subject = peer->name;
     (void)snprintf(peer->name, sizeof peer->name, "peer %016" PRIx64, identity);
     for (int channel = 0; channel < CHANNELS; channel++)
@@ -154,7 +155,7 @@ weft_status peer_open(weft_worker *worker, const weft_address *address, weft_pee
 
 void peer_set_rank(weft_peer *peer, int rank) {
     (void)snprintf(peer->name, sizeof peer->name, "rank %d", rank);
-    peer->has_rank = true;
+    peer->rank = rank;
 }
 
 void peer_start_connect(weft_peer *peer) {
@@ -168,6 +169,17 @@ void peer_start_connect(weft_peer *peer) {
         peer_end(peer, status, weft_last_error());
 }
 
+/* It may be of another job, so its rank alone would not identify it. */
+static void name_by_link(weft_peer *peer, const struct link *link) {
+    if (link->trusted && link->rank_plus_one - 1 <= INT32_MAX) {
+        peer->rank = (int)(link->rank_plus_one - 1);
+        (void)snprintf(peer->name, sizeof peer->name, "rank %d (%s)", peer->rank, link->where);
+    } else {
+        (void)snprintf(peer->name, sizeof peer->name, "peer %016" PRIx64 " (%s)", peer->identity,
+                       link->where);
+    }
+}
+
 void peer_linked(weft_peer *peer, struct link *link) {
     link->owner = peer;
     peer->link = link;
@@ -177,9 +189,8 @@ void peer_linked(weft_peer *peer, struct link *link) {
     peer->eager_max = (uint32_t)min_u64(link->max_frame - WIRE_FIELDS_MAX, WIRE_EAGER_MAX);
     peer->worker->links++;
     peer->instant_limit = link_has(link, LINK_BUFFERED) ? 0 : peer->eager_max + 1;
-    if (!peer->has_rank && link->where)
-        (void)snprintf(peer->name, sizeof peer->name, "peer %016" PRIx64 " (%s)", peer->identity,
-                       link->where);
+    if (peer->rank < 0 && link->where)
+        name_by_link(peer, link);
     protocols_start_peer(peer);
     peer_mark_busy(peer);
     log_line(LOG_INFO, "%s is connected over %s", peer->name, link->ops->name);

@@ -66,7 +66,7 @@ struct weft_peer {
     weft_address address;  /* if it was opened by one */
     const char *transport; /* the name of its link's, kept when that is gone */
     char name[96];
-    bool has_rank;
+    int rank;           /* in its job, or -1 */
     bool in_collective; /* only while a search is passed on: see credit.c */
     struct notes notes;
     uint64_t credit_stalls, unexpected, most_messages, accesses;

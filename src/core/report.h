@@ -5,7 +5,7 @@
 
 #include "core/peer.h"
 
-enum { REPORT_TEXT_MAX = 900 };
+enum { REPORT_TEXT_MAX = 900, REPORT_RANKS_MAX = 160 };
 
 struct report {
     void (*visit)(void *user, const weft_fact *fact);
@@ -13,7 +13,8 @@ struct report {
     bool waits_only;
     const char *subject; /* of the facts that follow */
     uint64_t identity;
-    unsigned waits; /* so far */
+    char awaited[REPORT_RANKS_MAX]; /* the job's ranks that hold up the waits that follow */
+    unsigned waits;                 /* so far */
 };
 
 /* `state` is a number that stays while the wait gets nowhere. */
@@ -24,6 +25,10 @@ void report_count(struct report *report, const char *name, const char *path, uin
 void report_notes(struct report *report, const struct notes *notes);
 /* At WEFT_LOG=info, one line for each path with the counters that `describe` gives. */
 void report_summarise(void (*describe)(struct report *report, void *subject), void *subject);
+
+/* False if the worker's user has given its tags no meaning. */
+bool report_read_tag(const weft_worker *worker, uint32_t space, uint64_t tag, uint64_t ignore,
+                     weft_tag_meaning *meaning);
 
 void report_worker(struct report *report, weft_worker *worker);
 /* Takes a weft_peer. */

@@ -13,6 +13,8 @@ void tracer_close(weft_worker *worker);
  */
 COLD void tracer_begin(struct op *op, const char *name, const char *with, uint64_t tag,
                        uint64_t bytes);
+/* For a tagged send or receive whose slice has just begun. `peer` is NULL for any source. */
+COLD void tracer_read_tag(struct op *op, const weft_peer *peer, uint32_t space, uint64_t ignore);
 /* For an op with OP_TRACED. */
 COLD void tracer_end(struct op *op, weft_status status);
 /* Work of this thread, from `start` until now. */
@@ -27,4 +29,12 @@ COLD void tracer_taken(weft_message *message);
 static inline void trace_op(struct op *op, const char *name, const weft_peer *peer, uint64_t tag) {
     if (UNLIKELY(op->worker->tracer))
         tracer_begin(op, name, peer ? peer->name : "any peer", tag, op->span.length);
+}
+
+static inline void trace_message(struct op *op, const char *name, const weft_peer *peer,
+                                 enum channel channel, uint32_t space, uint64_t tag,
+                                 uint64_t ignore) {
+    trace_op(op, name, peer, tag);
+    if (UNLIKELY(op->worker->tracer) && channel == CHANNEL_TAG)
+        tracer_read_tag(op, peer, space, ignore);
 }

@@ -83,6 +83,8 @@ struct weft_worker {
     uint64_t identity;
     weft_context *context;
     struct extension *extensions[EXTENSION_KINDS];
+    weft_tag_reader read_tag; /* or NULL */
+    void *tag_reader_user;
 };
 
 void worker_leave_guarded(weft_worker *worker);

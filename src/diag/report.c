@@ -33,7 +33,7 @@ void report_wait(struct report *report, const char *name, bool active, uint64_t 
     (void)vsnprintf(note, sizeof note, format, args);
     va_end(args);
     report->waits++;
-    emit(report, (weft_fact){WEFT_FACT_WAIT, active, name, "", note, .count = state});
+    emit(report, (weft_fact){WEFT_FACT_WAIT, active, name, report->awaited, note, .count = state});
 }
 
 void report_count(struct report *report, const char *name, const char *path, uint64_t count) {
@@ -112,6 +112,66 @@ void report_summarise(void (*describe)(struct report *report, void *subject), vo
     add_to_summary(&line, NULL);
 }
 
+/* ---- Tags ---- */
+
+void weft_worker_set_tag_reader(weft_worker *worker, weft_tag_reader read, void *user) {
+    if (!worker)
+        return;
+    worker_enter(worker);
+    worker->read_tag = read;
+    worker->tag_reader_user = user;
+    worker_leave(worker);
+}
+
+bool report_read_tag(const weft_worker *worker, uint32_t space, uint64_t tag, uint64_t ignore,
+                     weft_tag_meaning *meaning) {
+    if (!worker->read_tag || space)
+        return false;
+    *meaning = (weft_tag_meaning){.tag = -1, .sender = -1, .sender_in_job = -1};
+    worker->read_tag(worker->tag_reader_user, tag, ignore, meaning);
+    meaning->communicator[sizeof meaning->communicator - 1] = 0;
+    meaning->call[sizeof meaning->call - 1] = 0;
+    return true;
+}
+
+/* What follows the words "a receive" or "a send", and who sends. */
+struct tag_words {
+    char tag[192];
+    char sender[96]; /* "" if only the peer can tell */
+    int sender_in_job;
+};
+
+static struct tag_words words_for_tag(const weft_worker *worker, uint32_t space, uint64_t tag,
+                                      uint64_t ignore) {
+    struct tag_words words = {.sender_in_job = -1};
+    weft_tag_meaning meaning;
+    if (!report_read_tag(worker, space, tag, ignore, &meaning)) {
+        char mask[48] = "";
+        if (ignore)
+            (void)snprintf(mask, sizeof mask, " under mask 0x%" PRIx64, ~ignore);
+        (void)snprintf(words.tag, sizeof words.tag, " with tag 0x%" PRIx64 "%s in space %" PRIu32,
+                       tag, mask, space);
+        return words;
+    }
+    if (*meaning.call)
+        (void)snprintf(words.tag, sizeof words.tag, " for %s on %s", meaning.call,
+                       meaning.communicator);
+    else if (meaning.tag < 0)
+        (void)snprintf(words.tag, sizeof words.tag, " with any tag on %s", meaning.communicator);
+    else
+        (void)snprintf(words.tag, sizeof words.tag, " with tag %" PRId64 " on %s", meaning.tag,
+                       meaning.communicator);
+    words.sender_in_job = meaning.sender_in_job;
+    if (meaning.sender_in_job >= 0)
+        (void)snprintf(words.sender, sizeof words.sender, "rank %d", meaning.sender_in_job);
+    else if (meaning.sender >= 0)
+        (void)snprintf(words.sender, sizeof words.sender, "rank %d of %s", meaning.sender,
+                       meaning.communicator);
+    else
+        strcpy(words.sender, "any rank");
+    return words;
+}
+
 /* ---- Waits ---- */
 
 /* An idle server has receives posted too, but it waits for no op and does not spin. */
@@ -127,24 +187,34 @@ static uint64_t traffic_count(const weft_peer *peer) {
     return sum;
 }
 
+static void report_awaits(struct report *report, int rank) {
+    *report->awaited = 0;
+    if (rank >= 0)
+        (void)snprintf(report->awaited, sizeof report->awaited, "%d", rank);
+}
+
 static void report_about(struct report *report, const weft_peer *peer) {
     report->subject = peer ? peer->name : "any peer";
     report->identity = peer ? peer->identity : 0;
+    report_awaits(report, peer ? peer->rank : -1);
 }
 
 static void report_op(struct report *report, struct op *op, const char *name, const char *cause) {
-    char tag[32] = "";
-    uint64_t value;
-    if (send_tag(op, &value)) {
+    struct tag_words words = {0};
+    uint64_t tag;
+    if (send_tag(op, &tag)) {
         if (op->channel == CHANNEL_TEAM)
             return;
         name = "send";
-        (void)snprintf(tag, sizeof tag, " with tag 0x%" PRIx64, value);
+        if (op->channel == CHANNEL_TAG && op->worker->read_tag)
+            words = words_for_tag(op->worker, op->space, tag, 0);
+        else
+            (void)snprintf(words.tag, sizeof words.tag, " with tag 0x%" PRIx64, tag);
     }
     report_about(report, op->peer);
     report_wait(report, name, program_waits(op->worker),
                 hash_u64((uintptr_t)op) + traffic_count(op->peer),
-                "a %s of %" PRIu64 " bytes%s waits for %s", name, op->span.length, tag,
+                "a %s of %" PRIu64 " bytes%s waits for %s", name, op->span.length, words.tag,
                 op->peer->status == WEFT_PENDING ? "the connection" : cause);
 }
 
@@ -176,18 +246,20 @@ static void report_receives(struct report *report, struct list *posted, uint64_t
                             unsigned *listed) {
     for (struct list *node = posted->next; node != posted && *listed < LISTED; node = node->next) {
         const struct op *op = op_of(node);
-        char mask[48] = "";
         if (op->bits & OP_MULTISHOT)
             continue;
-        if (~op->mask)
-            (void)snprintf(mask, sizeof mask, " under mask 0x%" PRIx64, op->mask);
+        struct tag_words words = words_for_tag(op->worker, op->space, op->tag, ~op->mask);
         ++*listed;
         report_about(report, op->source);
+        if (!op->source && *words.sender) {
+            report->subject = words.sender;
+            report_awaits(report, words.sender_in_job);
+        }
         report_wait(report, "receive", program_waits(op->worker),
                     hash_u64((uintptr_t)op) +
                         (op->source ? traffic_count(op->source) : all_traffic),
-                    "a receive with tag 0x%" PRIx64 "%s in space %" PRIu32 " waits for a message",
-                    op->tag, mask, op->space);
+                    "a receive%s waits for a message", words.tag);
+        report_about(report, NULL);
     }
 }
 
@@ -198,11 +270,12 @@ static void report_unmatched(struct report *report, struct matcher *matcher, boo
         if (listed++ == LISTED)
             break;
         report_about(report, message->source);
+        report_awaits(report, -1);
         if (tagged)
-            report_wait(report, "message", false, (uintptr_t)message,
-                        "its message of %" PRIu64 " bytes with tag 0x%" PRIx64 " in space %" PRIu32
-                        " matches no receive",
-                        message->length, message->tag, message->space);
+            report_wait(
+                report, "message", false, (uintptr_t)message,
+                "its message of %" PRIu64 " bytes%s matches no receive", message->length,
+                words_for_tag(message->source->worker, message->space, message->tag, 0).tag);
         else
             report_wait(report, "message", false, (uintptr_t)message,
                         "its active message with id %" PRIu64 " has no handler", message->tag);
@@ -231,9 +304,9 @@ static void report_waits(struct report *report, weft_worker *worker) {
 }
 
 void report_worker(struct report *report, weft_worker *worker) {
-    char name[64];
+    struct heading_text text;
     weft_fact heading =
-        debug_query_heading(worker->identity, worker->context->settings.label, name);
+        debug_query_heading(worker->identity, worker->context->settings.label, &text);
     report->visit(report->user, &heading);
     for (int kind = 0; kind < EXTENSION_KINDS; kind++)
         if (worker->extensions[kind] && worker->extensions[kind]->describe)

@@ -13,7 +13,7 @@
 
 /* A larger team sends the query only for a user who asks: otherwise each member that warns would
  * connect to all. */
-enum { UNPROMPTED_QUERY_MAX = 64, RANKS_TEXT = 160, CALLS_LISTED = 4 };
+enum { UNPROMPTED_QUERY_MAX = 64, RANKS_TEXT = REPORT_RANKS_MAX, CALLS_LISTED = 4 };
 
 enum presence { SILENT, ABSENT, ENTERED, AWAITED, PRESENCES };
 
@@ -93,7 +93,9 @@ bool team_report_query_arrivals(struct extension *extension, bool however_large)
     LIST_EACH (node, &CONTAINER_OF(extension, struct team_module, extension)->teams) {
         weft_team *team = CONTAINER_OF(node, weft_team, link);
         const struct call *call = oldest_call(team);
-        if (!call || shm_engine_shows_arrivals(call) ||
+        /* A member's rank in the job comes with its link, unless the team is from weft_join(). */
+        bool wants_ranks = however_large && !team->group->table->world;
+        if (!call || (shm_engine_shows_arrivals(call) && !wants_ranks) ||
             (team->size > UNPROMPTED_QUERY_MAX && !however_large))
             continue;
         free(team->arrival_query);
@@ -151,6 +153,34 @@ static void list_ranks(char *text, const uint8_t *presence, int size, enum prese
                       count > 1 ? "s" : "", ranks, count > 1 ? of_several : of_one);
 }
 
+static int rank_in_job(const weft_team *team, int rank) {
+    if (team->group->table->world)
+        return group_entry(team->group, rank);
+    const weft_peer *peer = team_opened_peer(team, rank);
+    return peer ? peer->rank : -1;
+}
+
+/* Those that hold the call up, by their ranks in the job, as far as there is room. */
+static void list_awaited(char text[REPORT_RANKS_MAX], const weft_team *team,
+                         const uint8_t *presence) {
+    size_t length = 0;
+    *text = 0;
+    for (int rank = 0; rank < team->size && length + 32 < REPORT_RANKS_MAX; rank++) {
+        int first = presence[rank] == ENTERED ? -1 : rank_in_job(team, rank);
+        int last = first;
+        if (first < 0)
+            continue;
+        while (rank + 1 < team->size && presence[rank + 1] != ENTERED &&
+               rank_in_job(team, rank + 1) - 1 == last) {
+            rank++;
+            last++;
+        }
+        length += (size_t)sprintf(text + length, "%s%d", length ? ", " : "", first);
+        if (last > first)
+            length += (size_t)sprintf(text + length, "-%d", last);
+    }
+}
+
 static void find_presence(struct call *call, uint8_t *presence) {
     const weft_team *team = call->team;
     int ranks[UNPROMPTED_QUERY_MAX];
@@ -183,6 +213,7 @@ static void describe_call(struct report *report, struct call *call) {
                "has not entered it, or is busy elsewhere and does not answer",
                "have not entered it, or are busy elsewhere and do not answer");
     list_ranks(who, presence, team->size, AWAITED, "is awaited", "are awaited");
+    list_awaited(report->awaited, team, presence);
     free(presence);
     if (call->whole)
         (void)snprintf(place, sizeof place, "(collective %" PRIu64 ")", call->number + 1);

@@ -10,6 +10,7 @@
 
 #include "base/trace.h"
 #include "core/context.h"
+#include "core/report.h"
 #include "proto/msg/message.h"
 
 #define COMPARE_EVERY (200 * MILLISECOND)
@@ -18,9 +19,14 @@ enum { EXCHANGES = 16 };
 /* The words of a FRAME_CLOCK. The last holds the hops above, and the exchanges still to come. */
 enum { CLOCK_ORIGIN, CLOCK_VIA, CLOCK_WALL, CLOCK_CORRECTION, CLOCK_ECHO, CLOCK_COUNTS };
 
+struct slice {
+    struct trace_event event;
+    const weft_peer *unnamed; /* its peer, if that may get its rank with its link */
+};
+
 struct tracer {
     struct transport_sink sink;
-    struct map slices; /* of struct trace_event, by op */
+    struct map slices; /* by op */
     struct map flows;  /* by message */
 };
 
@@ -41,10 +47,28 @@ static struct {
 
 /* ---- Slices and flows ---- */
 
+/* Leaves out where a peer is, which follows its name in parentheses. */
+static void set_with(struct trace_event *event, const char *name) {
+    const char *place = strstr(name, " (");
+    size_t length = place ? (size_t)(place - name) : strlen(name);
+    *(char *)mempcpy(event->with, name, min_u64(length, sizeof event->with - 1)) = 0;
+}
+
+/* `meaning` is filled in if it returns true. */
+static bool read_tag(struct trace_event *event, const weft_worker *worker, uint32_t space,
+                     uint64_t ignore, weft_tag_meaning *meaning) {
+    if (!report_read_tag(worker, space, event->tag, ignore, meaning) ||
+        !(event->communicator = trace_intern(meaning->communicator)))
+        return false;
+    event->call = trace_intern(meaning->call);
+    event->tag = (uint64_t)meaning->tag;
+    return true;
+}
+
 static struct trace_event event_with(const char *name, const char *with, uint64_t tag,
                                      uint64_t bytes) {
     struct trace_event event = {.name = name, .tag = tag, .bytes = bytes};
-    memcpy(event.with, with, min_u64(strcspn(with, "("), sizeof event.with - 1));
+    set_with(&event, with);
     event.start = event.end = clock_now();
     return event;
 }
@@ -52,24 +76,43 @@ static struct trace_event event_with(const char *name, const char *with, uint64_
 void tracer_begin(struct op *op, const char *name, const char *with, uint64_t tag, uint64_t bytes) {
     struct map *slices = &op->worker->tracer->slices;
     /* One that gave WEFT_AGAIN has left its slice behind. */
-    struct trace_event *slice = map_get(slices, (uintptr_t)op);
+    struct slice *slice = map_get(slices, (uintptr_t)op);
     if (!slice && (!(slice = malloc(sizeof *slice)) || !map_put(slices, (uintptr_t)op, slice))) {
         free(slice);
         return;
     }
-    *slice = event_with(name, with, tag, bytes);
+    *slice = (struct slice){.event = event_with(name, with, tag, bytes)};
     op->bits |= OP_TRACED;
+}
+
+void tracer_read_tag(struct op *op, const weft_peer *peer, uint32_t space, uint64_t ignore) {
+    struct slice *slice = map_get(&op->worker->tracer->slices, (uintptr_t)op);
+    weft_tag_meaning meaning;
+    if (!slice)
+        return;
+    struct trace_event *event = &slice->event;
+    slice->unnamed = peer && peer->status == WEFT_PENDING ? peer : NULL;
+    if (!read_tag(event, op->worker, space, ignore, &meaning) || peer)
+        return;
+    if (meaning.sender_in_job >= 0)
+        (void)snprintf(event->with, sizeof event->with, "rank %d", meaning.sender_in_job);
+    else if (meaning.sender >= 0)
+        (void)snprintf(event->with, sizeof event->with, "its rank %d", meaning.sender);
+    else
+        set_with(event, "any rank");
 }
 
 void tracer_end(struct op *op, weft_status status) {
     struct tracer *tracer = op->worker->tracer;
-    struct trace_event *slice = tracer ? map_remove(&tracer->slices, (uintptr_t)op) : NULL;
+    struct slice *slice = tracer ? map_remove(&tracer->slices, (uintptr_t)op) : NULL;
     op->bits &= (uint16_t)~OP_TRACED;
     if (!slice)
         return;
-    slice->end = clock_now();
-    slice->status = status;
-    trace_record(slice);
+    if (slice->unnamed)
+        set_with(&slice->event, slice->unnamed->name);
+    slice->event.end = clock_now();
+    slice->event.status = status;
+    trace_record(&slice->event);
     free(slice);
 }
 
@@ -84,9 +127,10 @@ static uint64_t flow_of(uint64_t from, uint64_t to, enum channel channel, uint64
     return hash_u64(hash_u64(from + hash_u64(to + channel)) + number) | 1;
 }
 
-static void mark(const char *name, enum trace_shape shape, const weft_peer *peer, uint64_t tag,
-                 uint64_t bytes, uint64_t flow) {
-    struct trace_event event = event_with(name, peer->name, tag, bytes);
+static void mark(struct trace_event event, enum trace_shape shape, const weft_worker *worker,
+                 enum channel channel, uint32_t space, uint64_t flow) {
+    if (channel == CHANNEL_TAG)
+        read_tag(&event, worker, space, 0, &(weft_tag_meaning){0});
     event.shape = shape;
     event.flow = flow;
     trace_record(&event);
@@ -94,7 +138,8 @@ static void mark(const char *name, enum trace_shape shape, const weft_peer *peer
 
 void tracer_sent(struct op *op, uint64_t tag) {
     const weft_peer *to = op->peer;
-    mark("sent", TRACE_DEPARTURE, to, tag, op->span.length,
+    mark(event_with("sent", to->name, tag, op->span.length), TRACE_DEPARTURE, op->worker,
+         op->channel, op->space,
          flow_of(op->worker->identity, to->identity, op->channel,
                  to->out[op->channel].sent.messages));
 }
@@ -111,7 +156,8 @@ void tracer_taken(weft_message *message) {
     const weft_peer *from = message->source;
     void *flow = map_remove(&from->worker->tracer->flows, (uintptr_t)message);
     if (flow && !from->worker->closed)
-        mark("received", TRACE_ARRIVAL, from, message->tag, message->length, (uintptr_t)flow);
+        mark(event_with("received", from->name, message->tag, message->length), TRACE_ARRIVAL,
+             from->worker, message->bits & WIRE_CHANNEL, message->space, (uintptr_t)flow);
 }
 
 /* ---- Clocks ---- */

@@ -128,7 +128,8 @@ struct link {
     struct link_linger linger;
     /* Drawn from our `credit_tickets` for the peer, and from the peer's for us. */
     uint32_t ticket_given, ticket_taken;
-    bool ticket_due; /* `ticket_given` is not known before the sink's ticket() */
+    bool ticket_due;        /* `ticket_given` is not known before the sink's ticket() */
+    uint32_t rank_plus_one; /* for people: the peer's rank by its launcher, or 0 for none */
     /* With LINK_CMA: the control blocks for what we send and for what we receive. The second is
      * set by the time that a frame arrives. */
     struct cma_control *cma_out, *cma_in;

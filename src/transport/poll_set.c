@@ -43,6 +43,7 @@ void poll_set_announce(struct poll_set *poll_set, struct link *link,
         if (!connection->local) {
             link->ticket_given = connection->ticket_given;
             link->ticket_taken = connection->ticket_taken;
+            link->rank_plus_one = connection->rank_plus_one;
         }
         poll_set->remote_count += !connection->local;
         poll_set->transports.oversubscribed =

@@ -48,6 +48,26 @@ TEST_EACH(a_hung_job_says_who_has_not_entered, transports) {
     assert_int_equal(count_of(job.out, "a receive with tag 0x77"), 1);
 }
 
+TEST(a_launcher_gives_one_summary_of_its_ranks) {
+    struct command job = command_start("exec " WEFT " run -n 4 " ACTOR " absent");
+    ask_until(pid_of_rank(&job, 1), "a receive with tag 0x77");
+    const char *summary = ask_until(job.pid, "waits for ranks 1, 3\n");
+    assert_contains(summary, "has 4 ranks on this host");
+    assert_contains(summary,
+                    test_format("rank 1 (pid %d) waits for rank 3\n", pid_of_rank(&job, 1)));
+    assert_contains(summary, "Held up by rank 3\n");
+    assert_null(strstr(summary, "circle"));
+    let_go(&job);
+}
+
+TEST(a_summary_shows_a_circle_of_waits) {
+    struct command job = command_start("exec " WEFT " run -n 3 " ACTOR " circle");
+    pid_of_rank(&job, 0);
+    const char *summary = ask_until(job.pid, "is a deadlock if it stays: rank 0 -> 1 -> 2 -> 0\n");
+    assert_null(strstr(summary, "Held up"));
+    let_go(&job);
+}
+
 TEST(a_program_that_spins_on_progress_answers_and_warns) {
     struct command job =
         command_start("WEFT_LOG=warn WEFT_WARN_AFTER=50ms " WEFT " run -n 2 " ACTOR " spin 2>&1");

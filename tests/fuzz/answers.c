@@ -77,12 +77,12 @@ static void put_fact(struct cursor *out, uint64_t worker, weft_fact fact) {
 static void samples(sample_taker take) {
     uint8_t input[INPUT_MAX];
     struct cursor out = cursor_over(input, sizeof input);
-    char name[64];
-    weft_fact silent = debug_query_heading(1, 0, name);
+    struct heading_text text;
+    weft_fact silent = debug_query_heading(1, 0, &text);
     silent.active = 0;
     put_fact(&out, 1, silent);
     put_fact(&out, 2, silent);
-    put_fact(&out, 1, debug_query_heading(1, 0, name));
+    put_fact(&out, 1, debug_query_heading(1, 0, &text));
     put_fact(&out, 1, (weft_fact){WEFT_FACT_WAIT, 1, "receive", "", "tag 7", "rank 1", .count = 3});
     run(input, sizeof input - out.left);
     assert_int_equal(fact_count, 3);

@@ -3,8 +3,6 @@
  * its stock stack can do. */
 #include <dlfcn.h>
 #include <errno.h>
-#include <fcntl.h>
-#include <fnmatch.h>
 #include <getopt.h>
 #include <glob.h>
 #include <limits.h>
@@ -13,21 +11,21 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/random.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
 
+#include "frontend/forwarded.h"
 #include "frontend/used.h"
 #include "tool.h"
 
 static const char usage[] =
-    "Usage: weft exec [--via WAY] COMMAND [ARGUMENTS...]\n"
-    "       weft exec [--via WAY] --print\n\n"
+    "Usage: weft exec [--via WAY] [--trace FILE] COMMAND [ARGUMENTS...]\n"
+    "       weft exec [--via WAY] [--trace FILE] --print\n\n"
     "Runs an unchanged program on Weft, as in: weft exec mpirun -n 4 ./app\n\n"
-    "  --via WAY  the interface that an MPI is to use: ucx (the default) or ofi\n"
-    "  --print    print the variables for a job script, and run nothing\n";
+    "  --via WAY     the interface that an MPI is to use: ucx (the default) or ofi\n"
+    "  --trace FILE  record every rank's operations, for ui.perfetto.dev\n"
+    "  --print       print the variables for a job script, and run nothing\n";
 
 enum { VARIABLES_MAX = 40 };
 
@@ -172,55 +170,6 @@ static bool wants_fault_tolerance(void) {
            user_has_set("OMPI_MCA_mpi_ft_enable");
 }
 
-static bool calls_session_functions(const char *path) {
-    static const char *const symbols[] = {"MPI_Session_init",
-                                          "mpi_session_init_",
-                                          "MPI_Comm_create_from_group",
-                                          "mpi_comm_create_from_group_",
-                                          "MPI_Intercomm_create_from_groups",
-                                          "mpi_intercomm_create_from_groups_",
-                                          "Session.Init", /* these two are mpi4py's */
-                                          "Create_from_group"};
-    struct stat about;
-    if (stat(path, &about) || !S_ISREG(about.st_mode) ||
-        (access(path, X_OK) && fnmatch("*.py", path, 0)))
-        return false;
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0)
-        return false;
-    size_t size = (size_t)about.st_size;
-    void *bytes = mmap(NULL, size, PROT_READ, MAP_PRIVATE, fd, 0);
-    close(fd);
-    if (bytes == MAP_FAILED)
-        return false;
-    bool found = false;
-    for (size_t i = 0; i < COUNT_OF(symbols) && !found; i++)
-        found = memmem(bytes, size, symbols[i], strlen(symbols[i]));
-    munmap(bytes, size);
-    return found;
-}
-
-/* A launcher looks for a bare name in PATH. */
-static bool calls_them_from_path(const char *name) {
-    bool found = false;
-    for (const char *at = strchr(name, '/') ? NULL : getenv("PATH"); at && *at && !found;) {
-        size_t length = strcspn(at, ":");
-        char *path = text_of("%.*s/%s", (int)length, at, name);
-        found = calls_session_functions(path);
-        free(path);
-        at += length + (at[length] == ':');
-    }
-    return found;
-}
-
-/* Open MPI 5's pml/ucx cannot make a communicator from a session, or from groups alone. */
-static bool uses_sessions(void) {
-    for (char **word = command; *word; word++)
-        if (calls_session_functions(*word) || calls_them_from_path(*word))
-            return true;
-    return false;
-}
-
 /* A list of components that begins with ^ names those to leave out. It replaces the system's list,
  * which on Debian leaves out ucx and ofi. Open MPI aborts if it lacks one that a list asks for.
  *
@@ -275,7 +224,7 @@ static void via_ucx(void) {
     offer_provider();
     offer_ucc();
     bool encrypted = encrypts();
-    if (!encrypted && (wants_fault_tolerance() || uses_sessions()))
+    if (!encrypted && wants_fault_tolerance())
         return;
     suggest("OMPI_MCA_pml", encrypted ? "ucx" : "^");
     suggest("OMPI_MCA_osc", encrypted ? "ucx,sm" : "^");
@@ -298,30 +247,14 @@ static const struct way {
     {"ofi", via_ofi, "libfabric"},
 };
 
-/* Hydra and Slurm pass the whole environment to other hosts. Open MPI passes its own variables, and
- * those that it is given the names of. Its public list, mca_base_env_list, forbids -x and the
- * internal list, so we add to that one only if the user has it. */
+/* Open MPI 5 takes a list of patterns. For version 4, see src/frontend/preload/forward.c. */
 static void have_open_mpi_forward(void) {
-    char *names = text_of("LD_PRELOAD;ASAN_OPTIONS");
-    for (char **entry = environ; *entry; entry++) {
-        if (!strncmp(*entry, "WEFT_", 5) || !strncmp(*entry, "UCX_", 4) ||
-            !strncmp(*entry, "FI_", 3)) {
-            char *longer = text_of("%s;%.*s", names, (int)strcspn(*entry, "="), *entry);
-            free(names);
-            names = longer;
-        }
-    }
-    char **given = word_after("mca_base_env_list");
-    if (given)
-        *given = text_of("%s;%s", *given, names);
-    else if (getenv("OMPI_MCA_mca_base_env_list"))
-        extend("OMPI_MCA_mca_base_env_list", ";", names);
-    else
-        extend("OMPI_MCA_mca_base_env_list_internal", ";", names);
-    free(names);
-    if (!getenv("PMIX_MCA_pmdl_ompi_include_envars"))
-        set("PMIX_MCA_pmdl_ompi_include_envars", "OMPI_*,OPAL_*");
-    extend("PMIX_MCA_pmdl_ompi_include_envars", ",", "LD_PRELOAD,ASAN_OPTIONS,WEFT_*,UCX_*,FI_*");
+    static const char name[] = "PMIX_MCA_pmdl_ompi_include_envars";
+    const char *before = getenv(name);
+    if (!before)
+        set(name, "OMPI_*,OPAL_*");
+    if (!before || !strstr(before, FORWARDED_VARIABLES))
+        extend(name, ",", FORWARDED_VARIABLES);
 }
 
 static void print_variables(void) {
@@ -402,9 +335,11 @@ static int run(const struct way *way) {
 int exec_main(int argc, char **argv) {
     static const struct option options[] = {{"via", required_argument, NULL, 'v'},
                                             {"print", no_argument, NULL, 'p'},
+                                            {"trace", required_argument, NULL, 'T'},
                                             {"help", no_argument, NULL, 'h'},
                                             {0}};
     const char *via = ways[0].name;
+    const char *trace = NULL;
     bool print = false;
     for (int option; (option = next_option(argc, argv, "+:h", options)) != -1;) {
         if (option == 'h') {
@@ -413,6 +348,7 @@ int exec_main(int argc, char **argv) {
         }
         print |= option == 'p';
         via = option == 'v' ? optarg : via;
+        trace = option == 'T' ? optarg : trace;
     }
     const struct way *way = ways;
     while (strcmp(way->name, via) != 0)
@@ -421,7 +357,12 @@ int exec_main(int argc, char **argv) {
     if (print == (optind < argc))
         die_of_usage(print ? "--print takes no command" : "give a command, or --print");
     command = argv + optind;
+    if (trace) {
+        set_trace(trace);
+        set("WEFT_TRACE", getenv("WEFT_TRACE"));
+    }
     way->prepare();
+    preload("weft/libweft-preload.so");
     have_open_mpi_forward();
     if (!print)
         return run(way);

@@ -14,7 +14,8 @@ static const char help[] =
     "interfaces, and every setting but secrets.\n"
     "\n"
     "  -p, --pid PID  ask a running rank of yours what it waits for, who has not entered its\n"
-    "                 collectives, and which paths it uses\n";
+    "                 collectives, and which paths it uses. For a launcher, such as mpirun,\n"
+    "                 show who waits for whom among its ranks on this host\n";
 
 static void print_fact(void *user, const weft_fact *fact) {
     const char *value = fact->value ? fact->value : "";
@@ -99,7 +100,12 @@ static int ask_process(const char *text) {
         die_of_usage("--pid takes the number of a process, not \"%s\"", text);
     weft_status status = weft_process_describe((int)pid, gather_fact, &sections);
     print_sections(&sections);
-    must(status);
+    if (status != WEFT_ERR_UNREACHABLE)
+        must(status);
+    else if (!describe_job((int)pid))
+        die("process %ld has no Weft context, nor has any that it started; name a rank or its "
+            "launcher, and ask from inside its container",
+            pid);
     return 0;
 }
 

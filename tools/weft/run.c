@@ -221,7 +221,7 @@ int launch(const struct job *job) {
 /* Ranks may change their folder. One that records nothing must not leave an earlier trace. The lock
  * that we keep tells a process that comes after others have ended that their events are its job's.
  */
-static void set_trace(const char *path) {
+void set_trace(const char *path) {
     open_standard_streams();
     int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666);
     struct flock alive = {.l_type = F_RDLCK, .l_len = 1};

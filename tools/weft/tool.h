@@ -37,6 +37,11 @@ int parse_ranks(const char *text);
 /* Whether it differs from its default. */
 bool setting_is_set(weft_context *context, const char *name);
 
+/* Empties the file, and names it in WEFT_TRACE for the processes that we start. */
+void set_trace(const char *path);
+/* Prints who waits for whom among the process's descendants. False if none of them uses Weft. */
+bool describe_job(int launcher);
+
 /* Zeroed. */
 void *allocate(size_t count, size_t size) __attribute__((returns_nonnull));
 /* From a monotonic clock. */

@@ -133,7 +133,7 @@ struct weft_team {
     uint64_t duplicates, shrinks; /* how many such teams were made from this one */
     unsigned splitting;           /* how many splits are in flight */
     void *owner;
-    char name[16]; /* "the world" or "team 3fa9c2d1", the same at every member */
+    char name[64]; /* the user's; or "the world" or "team 3fa9c2d1", the same at every member */
     struct notes notes;
     struct arrival_query *arrival_query; /* the latest: see diag/team_report.c */
 };

@@ -248,6 +248,15 @@ int weft_team_rank_of(weft_team *team, const weft_peer *peer) {
     return team && peer ? team_rank_of(team, peer) : -1;
 }
 
+void weft_team_set_name(weft_team *team, const char *name) {
+    if (!team || !name || !*name)
+        return;
+    size_t length = strnlen(name, sizeof team->name - 1);
+    worker_enter(team->worker);
+    *(char *)mempcpy(team->name, name, length) = 0;
+    worker_leave(team->worker);
+}
+
 void team_set_owner(weft_team *team, void *owner) {
     team->owner = owner;
 }

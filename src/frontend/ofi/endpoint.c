@@ -1,6 +1,7 @@
 /* The life of an endpoint: opening, binding, options, enabling and closing. */
 #include "endpoint.h"
 
+#include "frontend/mpi_tags.h"
 #include "frontend/used.h"
 
 enum { MIN_MULTI_RECV = 64 };
@@ -36,6 +37,8 @@ int endpoint_start(struct endpoint *ep) {
     weft_status status = weft_worker_open(
         context, WEFT_ARGS(weft_worker_args, .flags = ep->guard->on ? WEFT_LOCKED : 0),
         &ep->worker);
+    if (status == WEFT_OK && ep->mpi_layout)
+        weft_worker_set_tag_reader(ep->worker, mpi_read_tag, (void *)ep->mpi_layout);
     error = status != WEFT_OK ? refuse_as_weft(status) : ep->domain ? access_listen(ep) : 0;
     if (!error && (!ep->domain ||
                    (!ep->connection_oriented && (name_port(&ep->local) || ep->domain->format))))
@@ -408,8 +411,10 @@ static int open_configured(struct endpoint *ep, const struct fi_info *info,
 int endpoint_open_active(struct fid_domain *fid, struct fi_info *info, struct fid_ep **opened,
                          void *context) {
     struct domain *domain = (struct domain *)fid;
-    return open_configured(endpoint_new(domain->fabric, domain, FI_CLASS_EP, context), info,
-                           opened);
+    struct endpoint *ep = endpoint_new(domain->fabric, domain, FI_CLASS_EP, context);
+    if (ep) /* fi_endpoint() is inline, so it is the client that calls */
+        ep->mpi_layout = mpi_layout_on_ofi(mpi_family_of(__builtin_return_address(0)));
+    return open_configured(ep, info, opened);
 }
 
 /* struct fid_pep is the start of struct fid_ep. */

@@ -31,6 +31,7 @@ struct endpoint {
     struct domain *domain;
     struct fabric *fabric;
     bool enabled, connection_oriented, closing;
+    const struct mpi_layout *mpi_layout; /* NULL unless an MPI has opened it */
     uint64_t caps, order;
     struct av *av;
     struct cq *tx_cq, *rx_cq;

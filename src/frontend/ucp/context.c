@@ -2,6 +2,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "frontend/mpi_tags.h"
 #include "frontend/ucp/request.h"
 #include "frontend/ucx_settings.h"
 
@@ -53,7 +54,7 @@ void warn_user(const char *format, ...) {
     (void)vsnprintf(text, sizeof text, format, args);
     va_end(args);
     if (!log_is_off())
-        (void)fprintf(stderr, "weft (libucp): %s\n", text);
+        (void)fprintf(stderr, "weft (libucp): %s\n", without_call(text));
 }
 
 ucs_status_t status_explained(weft_status status) {
@@ -91,11 +92,16 @@ ucs_status_t ucp_init_version(unsigned api_major_version, unsigned api_minor_ver
     if (api_major_version != UCX_MAJOR || api_minor_version > UCX_MINOR)
         warn_user("the program was built for UCX %u.%u, and this is the interface of %d.%d",
                   api_major_version, api_minor_version, UCX_MAJOR, UCX_MINOR);
+    bool tagged = FIELD(params, UCP_PARAM_FIELD_FEATURES, features, 0) & UCP_FEATURE_TAG;
+    enum mpi_family mpi = tagged ? mpi_family_of(__builtin_return_address(0)) : NO_MPI;
+    if (mpi == OPEN_MPI && !open_mpi_admit(__builtin_return_address(0)))
+        return UCS_ERR_UNSUPPORTED;
     ucp_context_h context = malloc(sizeof *context);
     if (!context)
         return UCS_ERR_NO_MEMORY;
     *context = (struct ucp_context){
         .gpu = gpu_possible(),
+        .mpi_layout = mpi_layout_on_ucp(mpi),
         .features = FIELD(params, UCP_PARAM_FIELD_FEATURES, features, 0),
         .request_size = FIELD(params, UCP_PARAM_FIELD_REQUEST_SIZE, request_size, 0),
         .request_init = FIELD(params, UCP_PARAM_FIELD_REQUEST_INIT, request_init, NULL),

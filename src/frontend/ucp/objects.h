@@ -50,6 +50,7 @@ struct ucp_context {
     ucp_request_init_callback_t request_init;
     ucp_request_cleanup_callback_t request_cleanup;
     bool shared;
+    const struct mpi_layout *mpi_layout; /* NULL unless an MPI has opened it for its messages */
     char name[UCP_ENTITY_NAME_MAX];
 };
 
@@ -173,6 +174,11 @@ static inline bool memory_for(ucs_memory_type_t type, weft_memory *memory) {
 }
 /* `given` may be NULL. */
 void name_object(char *name, const char *given, const void *object);
+
+/* ---- open_mpi.c ---- */
+
+/* Whether the pml at this address is to have a context. */
+bool open_mpi_admit(const void *caller);
 
 /* ---- config.c ---- */
 

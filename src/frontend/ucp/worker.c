@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <sys/epoll.h>
 
+#include "frontend/mpi_tags.h"
 #include "frontend/ucp/request.h"
 #include "frontend/used.h"
 
@@ -79,6 +80,8 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
         ucp_worker_destroy(worker);
         return status;
     }
+    if (context->mpi_layout)
+        weft_worker_set_tag_reader(worker->weft, mpi_read_tag, (void *)context->mpi_layout);
     used_report("ucp");
     *worker_p = worker;
     return UCS_OK;

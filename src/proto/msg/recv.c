@@ -72,7 +72,8 @@ static weft_status post_with(weft_worker *worker, enum channel channel, const we
         return op_posted(op);
     }
     op->span = *span;
-    trace_op(op, channel == CHANNEL_TEAM ? "step: receive" : "receive", args->source, args->tag);
+    trace_message(op, channel == CHANNEL_TEAM ? "step: receive" : "receive", args->source, channel,
+                  args->space, args->tag, args->ignore);
     return post(op, args->flags & WEFT_NOW);
 }
 
@@ -231,7 +232,8 @@ static weft_status receive_held(weft_message *message, const struct span *span, 
     weft_worker *worker = message->source->worker;
     struct op *op = op_begin(public, worker, &receive_class, OP_INTERNAL);
     op->span = *span;
-    trace_op(op, "receive", message->source, message->tag);
+    trace_message(op, "receive", message->source, message->bits & WIRE_CHANNEL, message->space,
+                  message->tag, 0);
     message_deliver(message, op);
     worker_release(worker);
     return op_posted(op);

@@ -460,7 +460,7 @@ static weft_status post(weft_peer *to, enum channel channel, const weft_send_arg
     send->header_length = args->header_length;
     send->exposed = false;
     send->exposure = NULL;
-    trace_op(op, names[channel], to, args->tag);
+    trace_message(op, names[channel], to, channel, args->space, args->tag, 0);
     peer_connect(to);
     struct list *queue = &to->out[channel].queue;
     if (to->status < WEFT_OK) {

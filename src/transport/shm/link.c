@@ -306,6 +306,7 @@ static void start(struct shm_link *shm) {
     shm->our_record->paired = shm->their_record;
     link->ticket_due = !shm->their_record;
     link->ticket_given = shm->their_record ? shm->their_record->credit_ticket : 0;
+    link->rank_plus_one = shm->peer->rank_plus_one;
     link->goodbye = &shm->our_record->goodbye;
     settle_cma(shm);
     if (shm->connection) {
@@ -418,6 +419,7 @@ static weft_status open_iface(struct iface *iface, const void *context,
         return status;
     if (iface->poll_set->settings->cma)
         links->mailbox->cookie = cma_cookie(&links->cookie);
+    links->mailbox->rank_plus_one = (uint32_t)iface->poll_set->settings->label + 1;
     args->local = links->endpoint;
     args->credit_tickets = &links->mailbox->credit_tickets;
     return WEFT_OK;

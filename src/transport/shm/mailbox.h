@@ -74,6 +74,7 @@ struct mailbox {
     _Atomic bool exiting; /* its process is, so it reads no more */
     _Atomic uint32_t sender_count;
     _Atomic uint32_t credit_tickets; /* as in struct transport_set */
+    uint32_t rank_plus_one;          /* its owner's, as in struct link */
 
     APART _Atomic cell_ref queue; /* the newest cell, which links to the one before */
     _Atomic uint64_t asleep;      /* the number of this sleep, until the doorbell has been rung */

@@ -2,6 +2,7 @@
  *
  *   absent   The last rank sleeps outside Weft, rank 1 waits for a message that has the wrong tag,
  *            and the others wait in an allreduce. The file "go" lets all of them end.
+ *   circle   Each rank waits for a message of the next, until "go".
  *   spin     Rank 0 spins on progress for a message, which rank 1 sends after "go".
  *   serve    Rank 0 has a receive posted and waits for anything, until "go".
  *   traffic  Every kind of operation. With "skew", rank R's wall clock is off by some seconds. */
@@ -65,6 +66,15 @@ static void await_message(weft_team *world, weft_worker *worker, int rank, int s
         weft_progress(worker);
 }
 
+static void circle(weft_team *world, weft_worker *worker, int rank) {
+    int size = weft_size(world);
+    weft_op op = {0};
+    must(weft_recv(worker, weft_team_peer(world, (rank + 1) % size), NULL, 0, 5, &op));
+    await_go(worker);
+    must(weft_send(weft_team_peer(world, (rank + size - 1) % size), NULL, 0, 5, NULL));
+    must(weft_wait(&op));
+}
+
 /* Rank 0 talks only to rank 1, so the others get its clock at second hand. */
 static void traffic(weft_team *world, weft_worker *worker, int rank) {
     static char large[LARGE];
@@ -119,6 +129,8 @@ int main(int argc, char **argv) {
         (void)fflush(stdout);
         if (!strcmp(part, "absent"))
             absent(world, worker, rank);
+        else if (!strcmp(part, "circle"))
+            circle(world, worker, rank);
         else
             await_message(world, worker, rank, !strcmp(part, "spin"));
     }

@@ -95,12 +95,9 @@ TEST_EACH(the_users_own_choice_of_components_works, one_host) {
             "passed\n");
 }
 
-TEST_EACH(sessions_and_fault_tolerance_work, open_mpi_5) {
+TEST_EACH(fault_tolerance_works, open_mpi_5) {
     struct job job = job_prepare(2);
-    job_build(&job, "session");
     job_build(&job, "features");
-    assert_contains(command_ok(WEFT " exec %s %s/session", job.launcher, test_folder()),
-                    "passed\n");
     assert_contains(
         command_ok(WEFT " exec %s --with-ft ulfm %s/features free", job.launcher, test_folder()),
         "passed\n");

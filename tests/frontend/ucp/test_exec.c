@@ -1,6 +1,7 @@
 /* `weft exec`, the library's symbols, and one stock program as a smoke test. */
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "mpi/job.h"
 
@@ -15,7 +16,10 @@ TEST(the_library_has_ucps_functions_and_needs_nothing_of_ucx) {
     need_a_plain_build();
     command_require("nm");
     assert_string_equal(command_ok("nm -D --defined-only " LIBUCP " | grep -c ' T ucp_'"), "120\n");
-    assert_string_equal(command_ok("nm -D " LIBUCP " | grep -E ' uc[smt]_| T [^u]' || true"), "");
+    assert_string_equal(
+        command_ok("nm -D " LIBUCP
+                   " | grep -E ' uc[smt]_| T [^u]' | grep -Ev ' T (ompi|weft_ucp)_' || true"),
+        "");
 }
 
 TEST(printed_variables_serve_a_job_script_and_keep_the_users) {
@@ -39,29 +43,16 @@ TEST(nothing_is_set_that_takes_a_feature_away) {
                         "[]\n");
 }
 
-TEST(a_program_that_needs_open_mpis_own_messages_keeps_them) {
-    static const char *const calls[] = {"MPI_Session_init", "MPI_Comm_create_from_group",
-                                        "mpi_intercomm_create_from_groups_f08_", "MPI_Comm_create"};
+TEST(a_script_that_sets_the_provider_path_anew_keeps_the_provider_first) {
     need_a_plain_build();
-    for (size_t i = 0; i < COUNT_OF(calls); i++) {
-        setenv("CALL", calls[i], 1);
-        const char *out = command_ok("mkdir -p bin; echo $CALL >bin/app; chmod +x bin/app; for app "
-                                     "in bin/app app; do PATH=$PATH:$PWD/bin " WEFT
-                                     " exec sh -c 'echo \"[$OMPI_MCA_pml]\"' $app; done");
-        assert_string_equal(out, i + 1 < COUNT_OF(calls) ? "[]\n[]\n" : "[^]\n[^]\n");
-    }
-}
-
-TEST(a_python_script_that_needs_them_keeps_them) {
-    static const char *const calls[] = {"MPI.Session.Init", "MPI.Intracomm.Create_from_group",
-                                        "MPI.Intercomm.Create_from_groups", "comm.Create_group"};
-    need_a_plain_build();
-    for (size_t i = 0; i < COUNT_OF(calls); i++) {
-        setenv("CALL", calls[i], 1);
-        const char *out =
-            command_ok("echo $CALL >app.py; " WEFT " exec sh -c 'echo \"[$OMPI_MCA_pml]\"' app.py");
-        assert_string_equal(out, i + 1 < COUNT_OF(calls) ? "[]\n" : "[^]\n");
-    }
+    if (access(BUILD_DIR "/lib/weft/libweft-ofi-first.so", R_OK))
+        test_skip("the libfabric provider was not built");
+    assert_string_equal(
+        command_ok(WEFT " exec sh -c 'FI_PROVIDER_PATH=/a:/b env printenv FI_PROVIDER_PATH'"),
+        BUILD_DIR "/lib/libfabric:/a:/b\n");
+    assert_string_equal(
+        command_ok("FI_PROVIDER_PATH=@/a " WEFT " exec printenv FI_PROVIDER_PATH | cut -d: -f1"),
+        "@" BUILD_DIR "/lib/libfabric\n");
 }
 
 TEST(the_users_file_of_mca_parameters_is_not_overridden) {
@@ -86,6 +77,7 @@ TEST(a_program_with_address_sanitizer_starts) {
             .status)
         test_skip("AddressSanitizer does not work here");
     command_ok(WEFT " exec ./checked");
+    command_ok(WEFT " exec sh -c 'ASAN_OPTIONS=detect_leaks=0 ./checked'");
 }
 
 TEST(it_passes_the_status_on_and_says_if_weft_was_not_used) {
