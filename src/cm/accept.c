@@ -210,6 +210,19 @@ static void decide_rail(struct acceptor *acceptor) {
             &(struct conn_message){.answer = ANSWER_YES, .boot = cm_worker->cm->machine.boot});
 }
 
+/* A worker that is closing still takes these, since its links may linger. */
+static void decide_further(struct acceptor *acceptor) {
+    struct handshake *handshake = &acceptor->handshake;
+    enum answer answer = ANSWER_YES;
+    struct held_connection *held =
+        resume_find(acceptor->listen_socket->cm, &acceptor->conn_req, acceptor->kind, &answer);
+    loop_unwatch(loop_of(acceptor), &acceptor->watch);
+    if (handshake_send_sealed(handshake, &(struct conn_message){.answer = answer}, NULL, 0) && held)
+        resume_add_socket(held, acceptor->kind, handshake_take_socket(handshake), &acceptor->from,
+                          false);
+    drop(acceptor);
+}
+
 static void serve_fetch(struct acceptor *acceptor) {
     int fd = cm_offered(acceptor->listen_socket->cm, acceptor->conn_req.token);
     if (fd < 0)
@@ -289,6 +302,8 @@ static void on_conn_req(struct acceptor *acceptor) {
         drop(acceptor);
     } else if (acceptor->kind == CONN_FETCH) {
         serve_fetch(acceptor);
+    } else if (conn_is_further(acceptor->kind)) {
+        decide_further(acceptor);
     } else if (acceptor->kind == CONN_RAIL) {
         decide_rail(acceptor);
     } else if (handshake->local && handshake->fds[0] < 0) {
@@ -307,6 +322,8 @@ static void on_conn_req(struct acceptor *acceptor) {
 static bool kind_fits_socket(enum conn_kind kind, const struct listen_socket *listen_socket) {
     if (is_bootstrap(listen_socket))
         return kind == CONN_BOOTSTRAP;
+    if (conn_is_further(kind)) /* a listener's port may be the only one that a client can reach */
+        return !listen_socket->local;
     if (listen_socket->listener)
         return kind == CONN_KEYED || kind == CONN_KEYLESS;
     return listen_socket->local ? kind == CONN_LOCAL || kind == CONN_FETCH
@@ -317,7 +334,7 @@ static bool kind_fits_socket(enum conn_kind kind, const struct listen_socket *li
 static bool verify_credential(struct acceptor *acceptor) {
     static const uint8_t no_key[NOISE_KEY];
     struct handshake *handshake = &acceptor->handshake;
-    if (!listener_of(acceptor))
+    if (!conn_to_listener(acceptor->kind))
         return handshake_verify_auth_req(handshake, acceptor->listen_socket->cm->key);
     const struct credentials *credentials = &listener_of(acceptor)->credentials;
     if (acceptor->kind != CONN_KEYLESS)
@@ -328,7 +345,7 @@ static bool verify_credential(struct acceptor *acceptor) {
 
 static void refuse_credential(struct acceptor *acceptor) {
     const struct cm_listener *listener = listener_of(acceptor);
-    if (listener) {
+    if (conn_to_listener(acceptor->kind)) {
         char text[IP_TEXT_MAX];
         bool open = listener->credentials.keyless && !listener->credentials.always_keyed;
         log_line(LOG_INFO, "%s does not know the job's key", ip_text(&acceptor->from, text));
@@ -369,7 +386,9 @@ static void on_auth_req(struct acceptor *acceptor) {
         return;
     }
     const struct cm_listener *listener = listener_of(acceptor);
-    const struct cm_worker *cm_worker = listener ? listener->cm_worker : open_target(acceptor);
+    const struct cm_worker *cm_worker = conn_is_further(acceptor->kind) ? find_target(acceptor)
+                                        : listener                      ? listener->cm_worker
+                                                                        : open_target(acceptor);
     bool authentic = verify_credential(acceptor);
     bool encryption_differs = handshake->encrypted !=
                               conn_encrypts(acceptor->kind, acceptor->listen_socket->cm->settings);

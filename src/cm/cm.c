@@ -147,6 +147,7 @@ void cm_close(struct cm *cm) {
     map_free(&cm->offers);
     map_free(&cm->cm_workers);
     map_free(&cm->requests);
+    map_free(&cm->sessions);
     transport_context_close(cm->transports);
     machine_free(&cm->machine);
     pthread_cond_destroy(&cm->changed);

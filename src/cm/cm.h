@@ -42,6 +42,10 @@ struct connection {
      * at the active end, the interface that it leaves by. */
     struct connection *main;
     const char *interface;
+    /* Of TCP connections: see resume.h. */
+    bool resumable;       /* it is trusted, and no rail */
+    bool has_other_paths; /* the peer has several IP addresses, on another host */
+    _Atomic bool has_news;
     /* Of local connections. */
     struct local_header *segment; /* the peer's; NULL only after local_attach() */
     uint64_t segment_size;

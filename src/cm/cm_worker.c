@@ -129,6 +129,7 @@ void cm_worker_announce(struct cm_worker *cm_worker, struct connection *connecti
 static void release(struct held_connection *held) {
     clear_pending(held);
     local_unwatch(held);
+    resume_stop(held);
     event_free(held->connected);
     event_free(held->local.gone);
     list_remove(&held->node);
@@ -180,6 +181,7 @@ static struct held_connection *held_new(struct cm_worker *cm_worker, const weft_
     held->since = clock_now();
     list_init(&held->pending);
     list_init(&held->local.node);
+    resume_init(held);
     list_append(&cm_worker->connections, &held->node);
     return held;
 }
@@ -283,6 +285,10 @@ static bool admit_tcp(struct held_connection *held, const struct admission *admi
     if (handshake->encrypted) {
         held->ciphers = noise_ciphers(&handshake->noise, peer->has_aes && noise_has_aes());
         connection->ciphers = &held->ciphers;
+    }
+    if (connection->trusted && !connection->main && !resume_start(held)) {
+        map_remove(&cm_worker->connected, connection->identity);
+        return false;
     }
     connection->socket = handshake_take_socket(handshake);
     return true;

@@ -27,6 +27,7 @@ struct connector {
     weft_address address;
     uint64_t token; /* for the CONN_REQ */
     uint64_t identity;
+    struct held_connection *further_for; /* of CONN_RESUME and CONN_LIVENESS */
     /* Of a rail. */
     struct connection *main;
     const char *interface;
@@ -87,6 +88,8 @@ static void finish(struct connector *connector, weft_status status, const char *
     if (connector->eyeballs.kind == CONN_LOCAL &&
         cm_worker_admit_unmapped(connector->cm_worker, &connector->address, gone)) {
         log_line(LOG_INFO, "cannot map the segment of a local peer: %s", why);
+    } else if (connector->further_for) {
+        resume_dial_ended(connector->further_for, connector->eyeballs.kind, status);
     } else if (event) {
         struct outcome *outcome = event_room(event);
         (void)snprintf(outcome->why, sizeof outcome->why, "%s", why);
@@ -100,30 +103,40 @@ static void finish(struct connector *connector, weft_status status, const char *
     drop(connector);
 }
 
-/* Only a refusal shows that the peer is no more: one on this host if it lives here, or else one
- * from each address that leads away from this host. */
+/* Only a refusal inside this host shows that the peer is no more. Another host's may be a
+ * firewall's. */
 static bool shown_gone(const struct eyeballs *eyeballs) {
-    size_t tried = 0, refusals = 0;
-    for (size_t i = 0; i < eyeballs->candidate_count; i++) {
+    for (size_t i = 0; eyeballs->here && i < eyeballs->candidate_count; i++) {
         const struct candidate *candidate = &eyeballs->candidates[i];
-        if (eyeballs->here == (candidate->local || ip_is_loopback(&candidate->ip))) {
-            tried++;
-            refusals += candidate->refused;
-        }
+        if (candidate->refused && (candidate->local || ip_is_loopback(&candidate->ip)))
+            return true;
     }
-    return refusals && (eyeballs->here || refusals == tried);
+    return false;
 }
 
 static void on_failed(struct eyeballs *eyeballs, weft_status status, const char *why) {
+    if (conn_is_further(eyeballs->kind))
+        status = WEFT_ERR_UNREACHABLE; /* only a sealed answer is the peer's own */
     if (status == WEFT_ERR_UNREACHABLE && eyeballs->kind == CONN_TCP && !shown_gone(eyeballs))
         connector_of(eyeballs)->event->silent = true;
     finish(connector_of(eyeballs), status, why);
 }
 
-void connector_abandon(struct cm_worker *cm_worker, uint64_t identity) {
-    struct connector *connector = map_get(&cm_worker->connecting, identity);
+void connector_drop(struct connector *connector) {
     if (connector)
         drop(connector);
+}
+
+bool connector_is_accepted(const struct connector *connector) {
+    const struct eyeballs *eyeballs = &connector->eyeballs;
+    for (size_t i = 0; i < eyeballs->candidate_count; i++)
+        if (eyeballs->candidates[i].state == CANDIDATE_AUTH_SENT)
+            return true;
+    return eyeballs_winner(eyeballs);
+}
+
+void connector_abandon(struct cm_worker *cm_worker, uint64_t identity) {
+    connector_drop(map_get(&cm_worker->connecting, identity));
 }
 
 void connectors_abandon_rails(struct cm_worker *cm_worker, const struct connection *main) {
@@ -187,7 +200,7 @@ static void on_declined(struct candidate *candidate, enum answer answer) {
     if (answer == ANSWER_CLOSED) {
         finish(connector, WEFT_ERR_PEER_CLOSED,
                listener ? "the listener closed before it had answered" : "that worker has closed");
-    } else if (listener && answer == ANSWER_REJECTED) {
+    } else if (answer == ANSWER_REJECTED) {
         finish(connector, WEFT_ERR_REJECTED, "the listener's owner rejected the request");
     } else if (listener && answer == ANSWER_NO_TCP) {
         finish(connector, WEFT_ERR_UNREACHABLE,
@@ -229,7 +242,7 @@ static void send_conn_req(struct connector *connector, struct candidate *candida
     if (connector->eyeballs.kind == CONN_BOOTSTRAP)
         conn_req.token = eyeballs_time_left(&connector->eyeballs);
     connector->conn_req_at = clock_now();
-    if (connector->eyeballs.kind != CONN_FETCH)
+    if (connector->eyeballs.kind != CONN_FETCH && !connector->further_for)
         cm_worker_offer_credit(cm_worker, candidate->handshake);
     if (handshake_send_sealed(candidate->handshake, &conn_req, &cm_worker->args.local.segment_fd,
                               with_fds))
@@ -330,6 +343,12 @@ static void on_conn_rep(struct candidate *candidate, const struct conn_message *
         return;
     }
     loop_unwatch(loop_of(connector), &candidate->watch);
+    if (connector->further_for) {
+        resume_add_socket(connector->further_for, kind, handshake_take_socket(candidate->handshake),
+                          &candidate->ip, true);
+        finish(connector, WEFT_OK, "");
+        return;
+    }
     weft_status status = address_check(&conn_rep->address, sizeof conn_rep->address);
     if (status != WEFT_OK)
         finish(connector, status, weft_last_error());
@@ -350,8 +369,10 @@ static struct connector *connector_new(struct cm_worker *cm_worker, enum conn_ki
         return NULL;
     connector->eyeballs = (struct eyeballs){.ops = &ops, .cm = cm_worker->cm, .kind = kind};
     connector->cm_worker = cm_worker;
-    list_append(&cm_worker->connectors, &connector->node);
-    if (kind == CONN_RAIL)
+    list_init(&connector->node);
+    if (!conn_is_further(kind))
+        list_append(&cm_worker->connectors, &connector->node);
+    if (kind == CONN_RAIL || conn_is_further(kind))
         return connector;
 
     if (conn_to_listener(kind))
@@ -441,6 +462,22 @@ weft_status connector_start(struct cm_worker *cm_worker, enum conn_kind kind,
     add_candidates(connector);
     eyeballs_start(&connector->eyeballs);
     return WEFT_OK;
+}
+
+struct connector *connector_start_further(struct held_connection *held, enum conn_kind kind,
+                                          bool first_path_only) {
+    struct connector *connector = connector_new(held->cm_worker, kind, 0);
+    if (!connector)
+        return NULL;
+    struct address_parts peer = address_unpack(&held->address);
+    connector->further_for = held;
+    aim_at_address(connector, &held->address, held->session);
+    if (held->connection.active)
+        eyeballs_add(&connector->eyeballs, &held->ip, ATTEMPT_DELAY);
+    if (!first_path_only)
+        add_tcp_candidates(&connector->eyeballs, &peer);
+    eyeballs_start(&connector->eyeballs);
+    return connector;
 }
 
 /* Addresses that leave by one interface make at most one rail, so they are its candidates. */

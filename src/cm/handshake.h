@@ -27,10 +27,12 @@ enum message_kind { MESSAGE_AUTH_REQ = 1, MESSAGE_REFUSAL, MESSAGE_SEALED };
 /* What the active side wants. It also settles the credential and the type of socket. */
 enum conn_kind {
     /* The credential is the secret of the address. */
-    CONN_TCP = 1, /* a worker, by its address */
-    CONN_LOCAL,   /* the same, with shared memory */
-    CONN_FETCH,   /* a segment that a local worker offers */
-    CONN_RAIL,    /* a further TCP connection to a worker */
+    CONN_TCP = 1,  /* a worker, by its address */
+    CONN_LOCAL,    /* the same, with shared memory */
+    CONN_FETCH,    /* a segment that a local worker offers */
+    CONN_RAIL,     /* a further TCP connection to a worker */
+    CONN_RESUME,   /* a socket to replace that of a connection: see resume.h */
+    CONN_LIVENESS, /* its liveness socket */
     /* It is the job's key, or none. */
     CONN_KEYED,    /* a listener, with the job's key */
     CONN_KEYLESS,  /* a listener that is open to all */
@@ -39,6 +41,11 @@ enum conn_kind {
 
 static inline bool conn_to_listener(enum conn_kind kind) {
     return kind >= CONN_KEYED;
+}
+
+/* Whether it makes a further socket for a connection, which it names by its session. */
+static inline bool conn_is_further(enum conn_kind kind) {
+    return kind == CONN_RESUME || kind == CONN_LIVENESS;
 }
 
 /* Whether the two workers tell each other who they are, and are believed. */
@@ -58,7 +65,7 @@ enum answer {
     ANSWER_DUPLICATE,  /* these two workers have a connection, or are about to */
     ANSWER_CLOSED,     /* the worker or the listener is */
     ANSWER_NO_SHM,     /* descriptors did not get through */
-    ANSWER_NO_TOKEN,   /* nothing is offered under it */
+    ANSWER_NO_TOKEN,   /* nothing is offered under it, or no connection has that session */
     ANSWER_DENIED,     /* the right place, but the wrong secret or key */
     ANSWER_ELSEWHERE,  /* the wrong place */
     ANSWER_BUSY,       /* too many handshakes, or this one took too long */

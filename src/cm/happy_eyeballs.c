@@ -1,6 +1,9 @@
 /* Candidate addresses, from connect() to the CONN_REP, and the error string that lists them when
  * none works.
  *
+ * A worker that is known by its address is tried again after any error of the network, and for a
+ * few seconds after refusals, which a firewall may send.
+ *
  * A bootstrap listener may not be open yet. So there a candidate that gets no answer is retried
  * until the deadline, and any other failure ends the whole search. */
 #include "cm/happy_eyeballs.h"
@@ -20,8 +23,11 @@
 #define BOOTSTRAP_BACKOFF_MIN (100 * MICROSECOND)
 /* The kernel's own SYN retries grow too far apart for a host that is still starting. */
 #define BOOTSTRAP_SYN_TIMEOUT (4 * SECOND)
+#define NO_ANSWER "no answer within WEFT_CONNECT_TIMEOUT"
+#define SYN_TIMEOUT (2 * SECOND)
+#define REFUSALS_LAST (3500 * MILLISECOND)
 
-enum { BACKOFF_DOUBLINGS = 7, HANG_UPS_MAX = 2 };
+enum { BACKOFF_DOUBLINGS = 6, HANG_UPS_MAX = 2 };
 
 static void candidate_start(struct candidate *candidate);
 
@@ -152,6 +158,32 @@ void candidate_retry(struct candidate *candidate, const char *cause) {
                on_backoff_end);
 }
 
+/* Inside a host there is no outage to wait out at first, but a link that was reset may meet one. */
+static bool outlasts_outages(const struct candidate *candidate) {
+    const struct eyeballs *eyeballs = candidate->eyeballs;
+    return eyeballs->kind == CONN_RESUME ||
+           ((eyeballs->kind == CONN_TCP || eyeballs->kind == CONN_LIVENESS) && !eyeballs->here &&
+            !candidate->local && !ip_is_loopback(&candidate->ip));
+}
+
+static bool is_worth_another_try(struct candidate *candidate, int error) {
+    const struct machine *machine = &candidate->eyeballs->cm->machine;
+    if (!outlasts_outages(candidate) || error == EAFNOSUPPORT)
+        return false;
+    if (error != ECONNREFUSED && error != ECONNRESET && error != EPIPE) {
+        candidate->refused_since = 0;
+        return machine_has_family(machine, &candidate->ip);
+    }
+    if (!candidate->refused_since)
+        candidate->refused_since = clock_now();
+    return clock_now() - candidate->refused_since < REFUSALS_LAST;
+}
+
+static void retry_beside_others(struct candidate *candidate, const char *cause) {
+    candidate_retry(candidate, cause);
+    loop_after(loop_of(candidate->eyeballs), &candidate->eyeballs->next, 0, advance);
+}
+
 void candidate_error(struct candidate *candidate, int error) {
     char room[CAUSE_MAX];
     const char *cause = strerror_r(error, room, sizeof room);
@@ -162,8 +194,10 @@ void candidate_error(struct candidate *candidate, int error) {
     else if (bootstrap ? candidate->state != CANDIDATE_WON
                        : cm_short_of(candidate->eyeballs->cm, error))
         candidate_retry(candidate, cause);
-    else
+    else if (!is_worth_another_try(candidate, error))
         candidate_fail(candidate, WEFT_ERR_UNREACHABLE, cause);
+    else
+        retry_beside_others(candidate, error == ETIMEDOUT ? NO_ANSWER : cause);
 }
 
 void candidate_no_shm(struct candidate *candidate, const char *cause) {
@@ -247,6 +281,7 @@ static void on_message(struct candidate *candidate) {
             if (other != candidate && other->state != CANDIDATE_FAILED)
                 candidate_close(other, CANDIDATE_UNTRIED);
         candidate->state = CANDIDATE_WON;
+        candidate->refused_since = 0;
         eyeballs->ops->auth_rep(candidate, &message);
     }
 }
@@ -261,7 +296,7 @@ static void on_readable(struct watch *watch) {
         on_message(candidate);
         break;
     case READ_ENDED:
-        if (errno != ECONNRESET || is_bootstrap(candidate->eyeballs))
+        if (errno != ECONNRESET || is_bootstrap(candidate->eyeballs) || outlasts_outages(candidate))
             candidate_error(candidate, errno);
         else if (candidate->hang_ups++ < HANG_UPS_MAX)
             candidate_retry(candidate, "it hung up");
@@ -327,6 +362,8 @@ static void candidate_start(struct candidate *candidate) {
         /* The socket may be given the very port that the listener is about to bind. */
         (void)setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
         loop_after(loop_of(eyeballs), &candidate->timer, BOOTSTRAP_SYN_TIMEOUT, on_syn_timeout);
+    } else if (fd >= 0 && outlasts_outages(candidate)) {
+        loop_after(loop_of(eyeballs), &candidate->timer, SYN_TIMEOUT, on_syn_timeout);
     }
     if (fd >= 0 && connect(fd, to, size) == 0) {
         send_auth_req(candidate);
@@ -345,6 +382,8 @@ static void on_deadline(struct timer *timer) {
      * But a port that a user has named may be any server's, until it has answered. So may that
      * of a local worker whose Unix socket is gone. */
     const struct candidate *first = &eyeballs->candidates[0];
+    if (eyeballs->kind == CONN_RESUME) /* its link has the deadline */
+        return;
     bool unix_socket_gone = eyeballs->here && first->local && first->refused;
     bool patient = !conn_to_listener(eyeballs->kind) && !unix_socket_gone;
     for (size_t i = 0; i < eyeballs->candidate_count; i++) {
@@ -361,7 +400,7 @@ static void on_deadline(struct timer *timer) {
                        candidate->state == CANDIDATE_AUTH_SENT
                            ? "it accepts, but says nothing within "
                              "WEFT_CONNECT_TIMEOUT"
-                           : "no answer within WEFT_CONNECT_TIMEOUT");
+                           : NO_ANSWER);
     give_up(eyeballs);
 }
 

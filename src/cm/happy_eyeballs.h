@@ -27,7 +27,8 @@ struct candidate {
     union ip ip;
     uint64_t head_start; /* over the next candidate */
     unsigned retries, hang_ups;
-    bool refused; /* nothing listens there, or another context does */
+    bool refused;           /* nothing listens there, or another context does */
+    uint64_t refused_since; /* while it is tried again all the same; otherwise 0 */
     struct watch watch;
     struct timer timer;
     struct handshake *handshake; /* while it has a socket */

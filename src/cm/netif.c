@@ -210,6 +210,15 @@ void machine_free(struct machine *machine) {
     *machine = (struct machine){0};
 }
 
+bool machine_has_family(const struct machine *machine, const union ip *ip) {
+    for (const struct machine_ip *at = machine->ips; at < machine->ips + machine->ip_count; at++)
+        if (at->ip.any.sa_family == ip->any.sa_family &&
+            ip_is_loopback(&at->ip) == ip_is_loopback(ip) &&
+            !(ip->any.sa_family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&at->ip.v6.sin6_addr)))
+            return true;
+    return false;
+}
+
 bool machine_owns(const struct machine *machine, const union ip *ip) {
     for (size_t i = 0; i < machine->ip_count; i++)
         if (ip_equal(&machine->ips[i].ip, ip))

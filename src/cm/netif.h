@@ -25,6 +25,8 @@ struct machine {
 /* `interfaces` is WEFT_INTERFACES or NULL. Leaves nothing to free after an error. */
 weft_status machine_discover(struct machine *machine, const char *interfaces);
 void machine_free(struct machine *machine);
+/* Whether it has an address of that kind, loopback or not, from which to reach it. */
+bool machine_has_family(const struct machine *machine, const union ip *ip);
 bool machine_owns(const struct machine *machine, const union ip *ip);
 /* The first entry of the interface by which packets to `ip` would leave, or NULL. Sends none. */
 const struct machine_ip *machine_route(const struct machine *machine, const union ip *ip);

@@ -5,6 +5,7 @@
  *     cm_worker.c       a worker's events and connections
  *     local.c           a worker's segment and doorbell, and reaching a peer's
  *     local_watch.c     noticing that a local peer is gone
+ *     resume.c          further sockets for a TCP connection
  *     connect.c         the active side of a handshake
  *     happy_eyeballs.c  finding the candidate address that works
  *     accept.c          the passive side of a handshake
@@ -20,6 +21,7 @@
 #include "cm/handshake.h"
 #include "cm/local.h"
 #include "cm/netif.h"
+#include "cm/resume.h"
 #include "cm/transports.h"
 
 enum { WHERE_MAX = sizeof((struct connection *)0)->where, WHY_MAX = 896, NOTE_MAX = 256 };
@@ -53,6 +55,7 @@ struct cm {
     char shm_note[NOTE_MAX], tcp_note[NOTE_MAX]; /* why there is no such socket */
     struct map cm_workers;                       /* by identity */
     struct map offers;                           /* of int, by token */
+    struct map sessions;                         /* of connections that are resumable */
     struct map requests; /* acceptors that wait for a listener's owner, by number */
     uint64_t last_request;
     struct debug_socket debug_socket;
@@ -82,6 +85,7 @@ struct cm_worker {
     struct map connecting;   /* those that make a connection by address, by identity */
     struct list pending;     /* connections that wait for async progress */
     _Atomic bool async_wanted;
+    _Atomic bool has_news; /* see resume.h */
     bool async_running;
     struct timer async_progress;
     struct exit_hold exit_hold;
@@ -96,6 +100,18 @@ struct local_watch {
     uint32_t generation; /* of `answer` */
     bool ring_due;
     struct event *gone; /* until it is posted */
+};
+
+struct connector;
+
+struct resume_state {
+    struct resume_news news;
+    struct connector *redial, *liveness_dial; /* or NULL */
+    bool first_path_only;                     /* of `redial` */
+    bool liveness_counted;
+    int liveness_socket; /* or -1 */
+    struct watch liveness_watch;
+    struct timer liveness_pause;
 };
 
 struct held_connection {
@@ -113,6 +129,7 @@ struct held_connection {
     bool one_sided;          /* we made it with no handshake, so the peer may not know of it yet */
     bool attach_next;        /* local_attach() waits for it to be forgotten */
     struct local_watch local;
+    struct resume_state resume;
 };
 
 static inline struct held_connection *held_of(struct connection *connection) {
@@ -195,6 +212,20 @@ bool local_peer_has_closed(const struct held_connection *held);
 /* Rings by a fresh socket. If there is none, the sweep tries again. It takes the lock itself. */
 bool local_ring_anew(struct held_connection *held);
 
+/* ---- resume.c ---- */
+
+void resume_init(struct held_connection *held);
+/* Makes the connection resumable. False without memory. */
+bool resume_start(struct held_connection *held);
+void resume_stop(struct held_connection *held);
+/* The connection that takes the further socket of this CONN_REQ, or else NULL and the answer. */
+struct held_connection *resume_find(struct cm *cm, const struct conn_message *conn_req,
+                                    enum conn_kind kind, enum answer *answer);
+void resume_add_socket(struct held_connection *held, enum conn_kind kind, int socket,
+                       const union ip *ip, bool active);
+/* A connector of connector_start_further() is about to be freed. */
+void resume_dial_ended(struct held_connection *held, enum conn_kind kind, weft_status status);
+
 /* ---- listen_socket.c ---- */
 
 weft_status listen_socket_open_local(struct listen_socket *listen_socket, struct cm *cm);
@@ -211,6 +242,14 @@ void listen_socket_keep_spare(struct cm *cm);
  * `token`. `id` is its event's. */
 weft_status connector_start(struct cm_worker *cm_worker, enum conn_kind kind,
                             const weft_address *address, uint64_t token, uint64_t id);
+/* For CONN_RESUME or CONN_LIVENESS. The connection owns the connector, which outlasts
+ * connectors_stop(). NULL without memory. */
+struct connector *connector_start_further(struct held_connection *held, enum conn_kind kind,
+                                          bool first_path_only);
+/* Ends one of those with no report. It may be NULL. */
+void connector_drop(struct connector *connector);
+/* Whether the other kernel has accepted one of its sockets. */
+bool connector_is_accepted(const struct connector *connector);
 /* Connects the rails of `main`, which goes to `ip` of this address. */
 void connectors_start_rails(struct cm_worker *cm_worker, struct connection *main,
                             const weft_address *address, const union ip *ip, uint64_t session);

@@ -48,6 +48,10 @@ weft_status find_as(int rank, int size) {
     int descriptors = count_descriptors();
     pattern_fill(&mine, sizeof mine, (uint64_t)rank);
     weft_status status = job_find(context, &mine, &job);
+    /* The context may still be turning down a peer's liveness socket. */
+    for (double until = now_seconds() + 5;
+         count_descriptors() > descriptors && now_seconds() < until;)
+        sleep_ms(1);
     assert_int_equal(count_descriptors(), descriptors);
     weft_context_close(context);
     if (status != WEFT_OK)

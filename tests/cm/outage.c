@@ -72,8 +72,11 @@ static void expect_loss(const struct outage *outage, weft_peer *peer, int rank) 
     assert_true(peer->may_be_alive);
     if (getenv("WEFT_LOG"))
         printf("rank %d noticed after %.2f s\n", rank, took);
-    if (took > outage->keepalive + 0.5) /* the half second is for a loaded machine */
-        test_fail("rank %d noticed only after %.2f s", rank, took);
+    /* An outage may begin a probe's interval before it shows, and its end shows 1.25 s late. The
+     * half second is for a loaded machine. */
+    if (took < outage->keepalive ||
+        took > outage->keepalive + max_u64(outage->keepalive / 15, 1) + 1.25 + 0.5)
+        test_fail("rank %d noticed after %.2f s", rank, took);
 }
 
 static void suffer(int rank, void *arg) {

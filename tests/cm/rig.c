@@ -26,7 +26,14 @@ struct rig *rig_new(uint64_t transports) {
     return rig;
 }
 
+static uint64_t no_async_work(void *user, uint64_t now) {
+    (void)user, (void)now;
+    return NEVER;
+}
+
 struct rig *rig_start(struct rig *rig) {
+    if (!rig->args.async_progress)
+        rig->args.async_progress = no_async_work;
     if (!rig->cm)
         assert_ok(cm_open(&rig->settings, &rig->cm));
     rig->args.attention = &rig->attention;

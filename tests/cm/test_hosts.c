@@ -192,14 +192,14 @@ TEST(error_lists_each_address_when_none_works) {
     assert_contains(why, "firewall");
 }
 
-TEST(only_a_refusal_by_its_own_host_shows_that_a_peer_is_gone) {
+TEST(only_a_refusal_inside_the_host_shows_that_a_peer_is_gone) {
     netns_make_hosts(2, NETNS_IPV4);
     weft_address gone = address_on(0, "WEFT_PORT=7000", false);
-    assert_contains(fail_to_reach(1, gone, false), "10.99.0.1:7000 (Connection refused)");
+    assert_contains(fail_to_reach(1, gone, true), "10.99.0.1:7000 (Connection refused)");
     netns_run(0, "ip address flush dev lo scope host && ip address add 127.0.0.1/8 dev lo");
     assert_contains(fail_to_reach(0, gone, false), "its process has probably ended");
     address_on(0, "WEFT_PORT=7000", true);
-    assert_contains(fail_to_reach(1, gone, false), "another job answers");
+    assert_contains(fail_to_reach(1, gone, true), "another job answers");
 
     /* These are alive, and what refuses is the active side's own host. */
     assert_contains(fail_to_reach(1, address_on(0, "WEFT_TRANSPORTS=shm", true), true),

@@ -1,5 +1,5 @@
 /* The life of TCP links, and what is done for them while their owner is away: writing batches,
- * noticing a silent host, and lingering after a close or at the exit of the process. */
+ * and lingering after a close or at the exit of the process. */
 #include "transport/tcp/tcp.h"
 
 #include <errno.h>
@@ -11,76 +11,31 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "cm/resume.h"
 #include "transport/linger.h"
 
 #define DISCARD_AFTER (200 * MILLISECOND)
 
 enum { DISCARD_MIN = 4096 };
-enum { CHECKS_PER_KEEPALIVE = 16, BUFFERS_SIZE = TCP_IN_SIZE + TCP_OUT_SIZE };
-
-/* ---- Silence ---- */
-
-/* The kernel's keepalive covers only idle sockets. Here a host is silent if nothing at all has
- * come from it for long, while the kernel has been asking. A full window gets answers. */
-static bool silent(struct tcp_link *tcp, uint64_t now, uint64_t period) {
-    struct tcp_info info = {0};
-    socklen_t size = sizeof info;
-    if (getsockopt(tcp->socket, IPPROTO_TCP, TCP_INFO, &info, &size) != 0)
-        return false;
-    bool was_unanswered = tcp->unanswered;
-    tcp->unanswered = info.tcpi_probes || info.tcpi_retransmits;
-    if (info.tcpi_segs_in != tcp->segments) {
-        tcp->segments = info.tcpi_segs_in;
-        tcp->quiet_since = now;
-    }
-    return was_unanswered && tcp->unanswered &&
-           now - tcp->quiet_since + 2 * period >= tcp->poll_set->settings->keepalive_ns;
-}
-
-static void end_silent(struct list *links, uint64_t now, uint64_t period) {
-    LIST_EACH (node, links) {
-        struct tcp_link *tcp = CONTAINER_OF(node, struct tcp_link, node);
-        if (!tcp->error && silent(tcp, now, period)) {
-            tcp->error = ETIMEDOUT;
-            shutdown(tcp->socket, SHUT_RDWR); /* the owner reads what came, then the end */
-        }
-    }
-}
-
-static void check_silence(struct tcp_links *links, uint64_t now) {
-    uint64_t period = links->iface.poll_set->settings->keepalive_ns / CHECKS_PER_KEEPALIVE;
-    if (now < links->next_check)
-        return;
-    links->next_check = now + period;
-    end_silent(&links->open, now, period);
-    end_silent(&links->closing, now, period);
-}
+enum { BUFFERS_SIZE = TCP_IN_SIZE + TCP_OUT_SIZE };
 
 /* ---- Closing ---- */
-
-static bool was_reset(const struct tcp_link *tcp) {
-    enum { STATE_CLOSED = 7 };
-    struct tcp_info info = {0};
-    return getsockopt(tcp->socket, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}) == 0 &&
-           info.tcpi_state == STATE_CLOSED;
-}
 
 /* Whether the other host has all that we sent, or never will, or has had its time. */
 static bool has_lingered(struct tcp_link *tcp, uint64_t now) {
     struct link_linger *linger = &tcp->link.linger;
-    int unacknowledged = 0;
     tcp_write(tcp);
-    if (tcp->expendable || ioctl(tcp->socket, SIOCOUTQ, &unacknowledged) != 0)
+    if (tcp->expendable)
         return true;
-    size_t left = (size_t)unacknowledged + tcp->out.end - tcp->out.start;
+    size_t left = tcp_unacknowledged(tcp) + tcp->out.end - tcp->out.start;
+    if (left && !tcp->resume.broken)
+        tcp_check_socket(tcp);
     if (tcp->error == ETIMEDOUT && left && linger->since)
         linger_give_up(linger, "because its host has fallen silent");
-    if (tcp->error || !left || was_reset(tcp))
+    if (tcp->error || !left)
         return true;
     /* A goodbye alone is no data that could be lost. */
     if (left <= TCP_SEAL_HEAD * (tcp->ciphers != NULL) + TCP_HEAD && !linger->limit_ns)
@@ -92,19 +47,18 @@ static void tcp_link_free(struct tcp_link *tcp) {
     if (tcp->in.bytes)
         munmap(tcp->in.bytes, BUFFERS_SIZE);
     backlog_clear(&tcp->link.backlog);
+    tcp_resume_free(tcp);
     free(tcp);
 }
 
 /* Reads and drops input, so that two sides that leave do not wait for each other. Returns false
  * once the peer has hung up. */
 static bool discard_input(struct tcp_link *tcp) {
-    /* MSG_TRUNC needs no buffer. The sanitizers' recv() does not know that. */
-    long got = syscall(SYS_recvfrom, tcp->socket, NULL, (size_t)TCP_IN_SIZE,
-                       MSG_DONTWAIT | MSG_TRUNC, NULL, NULL);
+    ssize_t got = tcp_read_stream(tcp, NULL, 0);
     tcp->links->batched |= got > 0;
-    if (got < 0 && errno != EAGAIN && errno != EINTR && !tcp->error)
-        tcp->error = errno;
-    return got != 0 || tcp->error;
+    if (got == 0 || (got < 0 && errno != EAGAIN))
+        tcp_note_error(tcp, got ? errno : 0);
+    return got != 0 || tcp->error || tcp->resume.path_failed;
 }
 
 /* Closing sooner would lose data, since whatever else comes in would cause a reset. */
@@ -116,7 +70,10 @@ static void linger(struct tcp_link *tcp, uint64_t now) {
         return;
     list_remove(&tcp->node);
     list_remove(&tcp->unsent);
-    shutdown(tcp->socket, SHUT_WR); /* a child may hold the socket too */
+    if (!tcp->resume.troubled_since)
+        shutdown(tcp->socket, SHUT_WR); /* a child may hold the socket too */
+    else
+        cm_abort(tcp->connection);
     cm_worker_hang_up(tcp->poll_set->transports.cm_worker, tcp->connection);
     tcp_link_free(tcp);
 }
@@ -131,6 +88,8 @@ static void close_link(struct link *link, bool goodbye) {
     links->iface.link_count--;
     poll_set->transports.costly--;
     pthread_mutex_lock(&links->lock);
+    tcp->closed = true;
+    list_remove(&tcp->resume.changed);
     tcp->goodbye_due = goodbye;
     tcp->refused = false;
     list_remove(&tcp->node);
@@ -197,21 +156,36 @@ static uint64_t async_progress(struct iface *iface, uint64_t now) {
         if (tcp->refused && !tcp->blocked)
             poll_set_wake(iface->poll_set);
     }
-    check_silence(links, now);
+    uint64_t next = tcp_resume_progress(links, now);
     LIST_EACH (node, &links->closing)
         linger(CONTAINER_OF(node, struct tcp_link, node), now);
     links->async_running =
         links->batched || !list_empty(&links->unsent) || !list_empty(&links->closing);
     links->pause = links->batched ? ASYNC_PAUSE : min_u64(2 * links->pause, ASYNC_PAUSE_MAX);
     links->batched = false;
-    uint64_t next = links->async_running       ? now + links->pause
-                    : list_empty(&links->open) ? NEVER
-                                               : links->next_check;
+    if (links->async_running)
+        next = min_u64(next, now + links->pause);
     pthread_mutex_unlock(&links->lock);
     return next;
 }
 
 /* ---- Opening ---- */
+
+static void set_option(const struct tcp_link *tcp, int name, unsigned value) {
+    (void)setsockopt(tcp->socket, IPPROTO_TCP, name, &value, sizeof value);
+}
+
+void tcp_tune_socket(struct tcp_link *tcp) {
+    enum { RTO_MAX_MS = 44, PROBES_MAX = 127 }; /* the first is an option since Linux 6.15 */
+    /* Frequent probes tell closely when an outage began. resume.c decides when to give up. */
+    set_option(tcp, TCP_KEEPIDLE, tcp_probe_seconds(tcp));
+    set_option(tcp, TCP_KEEPINTVL, tcp_probe_seconds(tcp));
+    set_option(tcp, TCP_KEEPCNT, PROBES_MAX);
+    set_option(tcp, RTO_MAX_MS, 1000 * tcp_probe_seconds(tcp));
+    /* Inside one kernel nothing congests, and a pacing default such as BBR only stalls the link. */
+    if (tcp->connection->same_host)
+        (void)setsockopt(tcp->socket, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+}
 
 static void free_identity(struct link *link) {
     cm_worker_forget(tcp_of(link)->poll_set->transports.cm_worker, tcp_of(link)->connection);
@@ -225,7 +199,6 @@ static void announce(struct tcp_link *tcp) {
     struct connection *connection = tcp->connection;
     struct link *main = connection->main ? connection->main->link : NULL;
     connection->link = &tcp->link;
-    tcp->link.where = connection->where;
     if (tcp->ciphers)
         notes_use(&connection->notes, "encryption", "%s",
                   tcp->ciphers->in.aes ? "AES-256-GCM"
@@ -259,6 +232,7 @@ static weft_status open_link(struct iface *iface, struct connection *connection)
     *tcp = (struct tcp_link){.link = {.ops = &ops,
                                       .max_frame = TCP_FRAME_MAX,
                                       .capabilities = LINK_BUFFERED,
+                                      .where = connection->where,
                                       .linger = linger_for(poll_set, connection)},
                              .sink = poll_set->transports.sink,
                              .poll_set = poll_set,
@@ -267,8 +241,8 @@ static weft_status open_link(struct iface *iface, struct connection *connection)
                              .ciphers = connection->ciphers,
                              .in.bytes = buffers == MAP_FAILED ? NULL : buffers,
                              .links = links,
-                             .source = {iface},
-                             .quiet_since = clock_now()};
+                             .source = {iface}};
+    tcp_resume_init(tcp);
     if (!tcp->in.bytes || !tcp_watch(tcp, EPOLLIN)) {
         weft_status status = error_errno("cannot set up the link");
         tcp_link_free(tcp);
@@ -276,16 +250,16 @@ static weft_status open_link(struct iface *iface, struct connection *connection)
     }
     /* Neighbouring buffers would otherwise merge into huge pages, and all be resident. */
     (void)madvise(buffers, BUFFERS_SIZE, MADV_NOHUGEPAGE);
-    /* Inside one kernel nothing congests, and a pacing default such as BBR only stalls the link. */
-    if (connection->same_host)
-        (void)setsockopt(tcp->socket, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+    tcp_tune_socket(tcp);
     tcp->out.bytes = buffers + TCP_IN_SIZE;
     list_init(&tcp->reading);
     list_init(&tcp->unsent);
     pthread_mutex_lock(&links->lock);
     list_append(&links->open, &tcp->node);
+    if (connection->has_news)
+        list_append(&links->attended, &tcp->resume.attended);
     pthread_mutex_unlock(&links->lock);
-    if (!links->iface.link_count++)
+    if (!links->iface.link_count++ || connection->has_news)
         cm_worker_request_async(poll_set->transports.cm_worker);
     poll_set->transports.costly++;
     links->epoll_in = poll_set->remote_pause = 0;
@@ -297,7 +271,8 @@ static weft_status open_iface(struct iface *iface, const void *context,
                               struct cm_worker_args *args) {
     (void)context, (void)args;
     struct tcp_links *links = tcp_links_of(iface);
-    struct list *lists[] = {&links->reading, &links->open, &links->unsent, &links->closing};
+    struct list *lists[] = {&links->reading, &links->open,     &links->unsent,
+                            &links->closing, &links->attended, &links->changed};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
     multirail_start(&links->multirail);

@@ -46,25 +46,47 @@ static COLD void end(struct tcp_link *tcp, weft_status status, const char *why) 
     tcp->sink->ended(&tcp->link, status, why);
 }
 
-/* `error` is 0 at the end of the stream. A write may have taken the real one first. */
-static COLD void end_by_socket(struct tcp_link *tcp, int error) {
-    pthread_mutex_lock(&tcp->links->lock);
-    error = tcp->error ? tcp->error : error;
-    pthread_mutex_unlock(&tcp->links->lock);
+static COLD void end_by_error(struct tcp_link *tcp, int error) {
+    char why[160];
     if (!error || error == ECONNRESET || error == EPIPE) {
         end(tcp, WEFT_ERR_PEER_LOST, "its process ended or hung up without a goodbye");
-        return;
-    }
-    if (error == EFAULT) {
+    } else if (error == EFAULT) {
         end(tcp, LINK_BROKEN,
             "a buffer or region on this side is not accessible host memory; check its address");
-        return;
+    } else if (error == ECONNREFUSED) {
+        end(tcp, LINK_SILENT,
+            "its connection was reset, and new ones are refused; its process has "
+            "ended, or a firewall is in the way");
+    } else if (error == ECONNABORTED) {
+        end(tcp, LINK_BROKEN, "its connection failed, and it has given this side up meanwhile");
+    } else if (error == ENODATA) {
+        end(tcp, LINK_BROKEN,
+            "its connection failed, and with it data that cannot be sent again, as behind a proxy");
+    } else if (error == ENOMEM) {
+        end(tcp, LINK_BROKEN, "its connection failed, and this process is out of memory");
+    } else {
+        (void)snprintf(why, sizeof why,
+                       "its host has fallen silent (%s); check the host and the network",
+                       error == ETIMEDOUT ? "no answer within WEFT_KEEPALIVE" : strerror(error));
+        end(tcp, LINK_SILENT, why);
     }
-    char why[160];
-    (void)snprintf(why, sizeof why,
-                   "its host has fallen silent (%s); check the host and the network",
-                   error == ETIMEDOUT ? "no answer within WEFT_KEEPALIVE" : strerror(error));
-    end(tcp, LINK_SILENT, why);
+}
+
+/* `error` is 0 at the end of the socket. A write may have taken the real one first. A link that
+ * waits for a new socket is not read until it has changed. */
+static COLD void on_socket_end(struct tcp_link *tcp, int error) {
+    pthread_mutex_lock(&tcp->links->lock);
+    bool replaced = tcp->resume.read_from != tcp->resume.socket_number;
+    if (!replaced)
+        tcp_note_error(tcp, error);
+    bool goes_on = replaced || (!tcp->error && tcp->resume.broken && tcp->resume.path_failed);
+    error = tcp->error;
+    pthread_mutex_unlock(&tcp->links->lock);
+    if (goes_on)
+        tcp_stop_reading(tcp);
+    else
+        end_by_error(tcp, error);
+    tcp->suspended = goes_on;
 }
 
 static void deliver_body(struct tcp_link *tcp, const void *bytes, size_t size) {
@@ -165,8 +187,7 @@ static ssize_t read_in_place(struct tcp_link *tcp, void *place) {
     struct tcp_buffer *in = &tcp->in;
     struct iovec parts[] = {{place, tcp->body.left},
                             {in->bytes + (in->end + tcp->body.left) % 8, READ_AHEAD}};
-    ssize_t got =
-        recvmsg(tcp->socket, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, MSG_DONTWAIT);
+    ssize_t got = tcp_read_stream(tcp, parts, 2);
     if (got <= 0 || tcp->discarding)
         return got;
     size_t landed = min_u64((size_t)got, tcp->body.left);
@@ -190,20 +211,22 @@ static bool read_socket(struct tcp_link *tcp) {
     if (UNLIKELY(tcp->expects_body) && tcp->body.left < IN_PLACE_MIN)
         room = min_u64(room, tcp->body.left + SHORT_READ);
     ssize_t got = place ? read_in_place(tcp, place)
-                        : recv(tcp->socket, in->bytes + in->end, room, MSG_DONTWAIT);
+                        : tcp_read_stream(tcp, &(struct iovec){in->bytes + in->end, room}, 1);
     if (!place && !tcp->body.left && (size_t)got == room)
         tcp->expects_body = false;
     /* The flag is set before the first byte is discarded, and read after each read. */
     bool discarding = tcp->discarding;
-    if (got < 0 && (errno == EAGAIN || errno == EINTR) && !discarding)
+    if (got <= 0)
+        tcp->catching_up = false;
+    if (got < 0 && errno == EAGAIN && !discarding)
         return false;
     if (UNLIKELY(discarding))
         end(tcp, LINK_BROKEN, "this process is exiting");
     else if (got <= 0)
-        end_by_socket(tcp, got ? errno : 0);
+        on_socket_end(tcp, got ? errno : 0);
     else if (!place)
         in->end += (size_t)got;
-    return true;
+    return got > 0 || tcp->ended;
 }
 
 static bool has_leftovers(const struct tcp_link *tcp) {
@@ -243,7 +266,7 @@ static void cool(struct tcp_link *tcp) {
 }
 
 static void list_if_reading(struct tcp_link *tcp) {
-    if (tcp->ended || !(tcp->hot || has_leftovers(tcp)))
+    if (tcp->ended || !(tcp->hot || has_leftovers(tcp) || tcp->catching_up))
         list_remove(&tcp->reading);
     else if (list_empty(&tcp->reading))
         list_append(&tcp->links->reading, &tcp->reading);
@@ -278,11 +301,11 @@ static unsigned poll_cold_links(struct tcp_links *links) {
             continue; /* it is for a sleeper */
         struct tcp_link *tcp = CONTAINER_OF(source, struct tcp_link, source);
         uint32_t heard_before = tcp->heard_at;
-        tcp_watch(tcp, EPOLLIN);
+        tcp_watch(tcp, tcp->suspended ? 0 : EPOLLIN);
         if (events[i].events == EPOLLOUT || !list_empty(&tcp->reading))
             continue;
         work += receive(tcp);
-        if (!tcp->ended)
+        if (!tcp->ended && !tcp->suspended)
             heat(tcp, heard_before);
         list_if_reading(tcp);
     }
@@ -299,9 +322,30 @@ static unsigned poll_cold_links(struct tcp_links *links) {
     return work;
 }
 
+/* The old socket has left the epoll set, whatever `events` says. */
+static COLD void take_changed(struct tcp_links *links) {
+    pthread_mutex_lock(&links->lock);
+    links->any_changed = false;
+    for (struct list *node; (node = list_pop(&links->changed));) {
+        struct tcp_link *tcp = CONTAINER_OF(node, struct tcp_link, resume.changed);
+        if (tcp->ended)
+            continue;
+        (void)poll_set_watch(tcp->poll_set, EPOLL_CTL_DEL, tcp->socket, 0, NULL);
+        tcp->events = 0;
+        tcp->suspended = false;
+        tcp->catching_up = true;
+        links->iface.hot_count += !tcp->hot; /* until cool() has put it in the set */
+        tcp->hot = true;
+        list_if_reading(tcp);
+    }
+    pthread_mutex_unlock(&links->lock);
+}
+
 static unsigned poll_sockets(struct tcp_links *links) {
     struct poll_set *poll_set = links->iface.poll_set;
     unsigned work = 0;
+    if (UNLIKELY(links->any_changed))
+        take_changed(links);
     if (poll_set->transports.batching)
         tcp_flush(&links->iface);
     LIST_EACH (node, &links->reading) {
@@ -341,12 +385,16 @@ bool tcp_arm(struct iface *iface, uint64_t *deadline) {
         cool(CONTAINER_OF(node, struct tcp_link, reading));
         list_if_reading(CONTAINER_OF(node, struct tcp_link, reading));
     }
-    bool work = !list_empty(&links->reading);
+    bool work = !list_empty(&links->reading) || links->any_changed;
     pthread_mutex_lock(&links->lock);
     LIST_EACH (node, &links->open) {
         struct tcp_link *tcp = CONTAINER_OF(node, struct tcp_link, node);
+        if (tcp->resume.broken && !tcp->error) {
+            (void)tcp_watch(tcp, tcp->events & EPOLLIN);
+            continue; /* async progress wakes us */
+        }
         /* With nothing left to write, no write would ever show that there is room again. */
-        if (tcp->blocked && !tcp->out.end)
+        if (tcp->blocked && !tcp->out.end && !tcp_is_behind(tcp))
             tcp->blocked = poll(&(struct pollfd){tcp->socket, POLLOUT, 0}, 1, 0) == 0;
         if (tcp->blocked && !tcp->ended && !tcp->hot)
             work |= !tcp_watch(tcp, EPOLLIN | EPOLLOUT);

@@ -1,7 +1,6 @@
 /* Sending over TCP. A first frame is written at once, and a burst behind it is batched until the
  * next poll, a full batch or async progress. Large frames and bodies go straight from the caller's
  * memory. After an error nothing counts as written, so the sends that wait for that fail. */
-#include <errno.h>
 #include <limits.h>
 #include <linux/sock_diag.h>
 #include <linux/tcp.h>
@@ -41,17 +40,9 @@ static uint64_t kernel_cost(size_t size) {
 /* Returns how many bytes the socket took. After an error it takes all: the reader ends the link. */
 static size_t transmit(struct tcp_link *tcp, struct iovec *parts, size_t count, size_t total,
                        enum ending ending) {
-    int flags = MSG_DONTWAIT | MSG_NOSIGNAL | (ending == MORE_FOLLOWS ? MSG_MORE : 0);
-    ssize_t sent =
-        tcp->error ? 0
-        : count == 1
-            ? send(tcp->socket, parts->iov_base, total, flags)
-            : sendmsg(tcp->socket, &(struct msghdr){.msg_iov = parts, .msg_iovlen = count}, flags);
-    if (sent < 0 && errno != EAGAIN && errno != EINTR && errno != ENOBUFS && errno != ENOMEM) {
-        tcp->error = errno;
-        shutdown(tcp->socket, SHUT_RDWR); /* after EFAULT, say, the socket itself is sound */
-    }
-    size_t taken = tcp->error ? total : sent < 0 ? 0 : (size_t)sent;
+    int flags = ending == MORE_FOLLOWS ? MSG_MORE : 0;
+    size_t sent = tcp->error ? 0 : tcp_write_stream(tcp, parts, count, flags);
+    size_t taken = tcp->error ? total : sent;
     tcp->blocked = taken < total;
     tcp->room -= min_u64(tcp->room, kernel_cost(taken));
     if (ending == MORE_FOLLOWS && !tcp->blocked)
@@ -65,7 +56,7 @@ static void consume(struct tcp_link *tcp, size_t size) {
     if (waiting(tcp))
         return;
     tcp->out.start = tcp->out.end = 0;
-    if (!tcp->link.backlog.first)
+    if (!tcp->link.backlog.first && (tcp->error || !tcp_is_behind(tcp)))
         list_remove(&tcp->unsent);
 }
 
@@ -215,6 +206,11 @@ static void refill(struct tcp_link *tcp) {
 
 bool tcp_write(struct tcp_link *tcp) {
     bool moved = false;
+    if (UNLIKELY(tcp_is_behind(tcp)) && !tcp->error) {
+        uint64_t before = tcp->resume.replay.resent;
+        tcp->blocked = !tcp_catch_up(tcp) && !tcp->error;
+        moved = tcp->resume.replay.resent != before;
+    }
     do {
         if (UNLIKELY(tcp->link.backlog.first || tcp->goodbye_due))
             refill(tcp);
@@ -257,7 +253,7 @@ static bool kernel_has_room(struct tcp_link *tcp, size_t size) {
 
 bool tcp_commit_now(struct link *link, size_t size) {
     struct tcp_link *tcp = tcp_of(link);
-    bool fits = kernel_has_room(tcp, waiting(tcp) + TCP_HEAD + size);
+    bool fits = !tcp_is_behind(tcp) && kernel_has_room(tcp, waiting(tcp) + TCP_HEAD + size);
     if (fits) {
         end_record(tcp, TCP_HEAD + size);
     } else if (tcp->seal && !sealed_size(tcp)) {

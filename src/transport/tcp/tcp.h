@@ -7,6 +7,7 @@
 
 #include "transport/poll_set_state.h"
 #include "transport/tcp/multirail.h"
+#include "transport/tcp/replay.h"
 
 enum record_kind { RECORD_FRAME = 1, RECORD_BODY, RECORD_GOODBYE, RECORD_PADDING };
 
@@ -43,8 +44,47 @@ struct tcp_links {
      */
     pthread_mutex_t lock;
     struct list open, unsent, closing;
+    struct list attended; /* links that async progress looks at often */
+    struct list changed;  /* links whose socket it has replaced or given up */
+    _Atomic bool any_changed;
     bool async_running, batched;
-    uint64_t pause, next_check;
+    uint64_t pause, next_check, next_often;
+};
+
+/* A new socket whose offer has yet to come. */
+struct tcp_candidate {
+    int socket; /* or -1 */
+    bool on_first_path;
+    uint64_t deadline;
+};
+
+/* What lets a link outlive its socket. Under the lock of its links, but for the last part. */
+struct tcp_resume {
+    bool possible;
+    bool broken;       /* the socket is given up for writing, and another is sought */
+    bool detoured;     /* we connected first, and the socket takes another path than that did */
+    bool peer_hung_up; /* as in struct resume_news */
+    bool wants_checks; /* the next write is to call tcp_check_often() */
+    _Atomic bool unconfirmed; /* the peer dialled the socket, and may not have taken it yet */
+    struct replay replay;
+    struct list attended, changed;
+    uint32_t segments;         /* that had come in at the last check */
+    uint64_t unanswered_since; /* when a probe or retransmission first was; or 0 */
+    uint64_t troubled_since;   /* when it broke or fell silent; or 0 */
+    uint64_t checked_at;
+    uint64_t accepted_at; /* when the peer's kernel last held our dial */
+    uint64_t next_dial;
+    struct tcp_candidate candidates[2]; /* by whether we dialled it */
+    uint64_t offers_made, offers_stale; /* ours, and the peer's up to this number */
+
+    /* Held for each read. Whoever needs both takes the other lock first. */
+    pthread_mutex_t reading;
+    uint64_t received;       /* bytes of the stream that have left the sockets */
+    uint64_t to_skip;        /* bytes of this socket that repeat those */
+    struct tcp_buffer saved; /* what was left in earlier sockets */
+    bool path_failed;        /* so the end of this socket is no hang-up */
+    unsigned socket_number;  /* changed under both locks */
+    unsigned read_from;      /* the socket that the owner last read */
 };
 
 struct tcp_link {
@@ -68,6 +108,8 @@ struct tcp_link {
     bool expects_body; /* one came last, so the next read is short */
     struct list reading;
     bool hot, ended;
+    bool suspended;   /* its socket has failed, and is not read */
+    bool catching_up; /* its socket has changed, so it is read until nothing is left */
     bool sought_rails;
     _Atomic bool discarding; /* the exit of the process has taken bytes out of the stream */
     uint32_t events;         /* in the epoll set; 0 if it is not there */
@@ -87,9 +129,8 @@ struct tcp_link {
     uint64_t written;            /* bytes of `out` that the kernel has taken, ever */
     uint64_t room;               /* in the kernel's send buffer, at the least */
     uint64_t wrote_in, wrote_at; /* the round and the time */
-    uint32_t segments;           /* that had come in at the last check */
-    bool unanswered;             /* a probe or a retransmission was, at the last check */
-    uint64_t quiet_since;
+    bool closed;
+    struct tcp_resume resume;
 };
 
 static inline struct tcp_link *tcp_of(struct link *link) {
@@ -101,6 +142,47 @@ static inline struct tcp_links *tcp_links_of(struct iface *iface) {
 }
 
 extern const struct transport tcp_transport;
+
+/* With the lock held: whether new bytes must wait, for a socket or for what is replayed on it. */
+static inline bool tcp_is_behind(const struct tcp_link *tcp) {
+    return tcp->resume.broken || tcp->resume.replay.resent != tcp->resume.replay.end;
+}
+
+/* ---- In link.c ---- */
+
+/* Sets the options of a new socket. */
+void tcp_tune_socket(struct tcp_link *tcp);
+
+/* ---- In stream.c; with the lock held, unless a comment says otherwise ---- */
+
+/* For an error of the socket, or 0 for its end: breaks the link, sets its `error`, or for an end in
+ * order does neither. */
+void tcp_note_error(struct tcp_link *tcp, int error);
+/* How many written bytes the other host may yet lack. */
+uint64_t tcp_unacknowledged(struct tcp_link *tcp);
+/* Writes what it can of the replay. Returns whether new bytes may follow. */
+bool tcp_catch_up(struct tcp_link *tcp);
+/* Returns how many bytes the socket took. */
+size_t tcp_write_stream(struct tcp_link *tcp, struct iovec *parts, size_t count, int flags);
+/* As recvmsg(), with or without the lock. With no parts it drops what it reads. */
+ssize_t tcp_read_stream(struct tcp_link *tcp, struct iovec *parts, size_t count);
+/* With `reading` held too: moves what the socket holds to `saved`. False without memory. */
+bool tcp_save_input(struct tcp_link *tcp);
+
+/* ---- In resume.c; with the lock held ---- */
+
+/* Between the kernel's probes of a host that does not answer, at most. */
+unsigned tcp_probe_seconds(const struct tcp_link *tcp);
+void tcp_resume_init(struct tcp_link *tcp);
+void tcp_resume_free(struct tcp_link *tcp);
+/* Takes the error of a socket that has failed. */
+void tcp_check_socket(struct tcp_link *tcp);
+/* Its socket has failed. */
+void tcp_break(struct tcp_link *tcp);
+/* After a write to a peer with other paths: has a stall noticed within a fraction of a second. */
+void tcp_check_often(struct tcp_link *tcp);
+/* Returns when to call it again. */
+uint64_t tcp_resume_progress(struct tcp_links *links, uint64_t now);
 
 /* ---- In send.c ---- */
 
