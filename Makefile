@@ -2,11 +2,11 @@
 BUILD ?= build
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
-export NO_FETCH JOBS UCX_PREFIX UCC_PREFIX
+export NO_FETCH JOBS UCX_PREFIX UCC_PREFIX OPENMPI_PREFIX MPICH_PREFIX
 
 COMPILE = cmake --build $(BUILD) -j $(JOBS) --target
-OPTIONS = $(strip $(CMAKE_FLAGS) $(if $(UCX_PREFIX),-DWEFT_UCX_PREFIX=$(UCX_PREFIX)) \
-                  $(if $(UCC_PREFIX),-DWEFT_UCC_PREFIX=$(UCC_PREFIX)))
+OPTIONS = $(strip $(CMAKE_FLAGS) $(foreach name,UCX UCC OPENMPI MPICH, \
+                  $(if $($(name)_PREFIX),-DWEFT_$(name)_PREFIX=$($(name)_PREFIX))))
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING $(OPTIONS)
 
 .PHONY: all headers configure configure-tests demo test test-all test-gpu fuzz install deb bench clean

@@ -7,7 +7,12 @@ set(frontends_left_out "")
 # Compiles src/frontend/AREA into AREA_objects, which the suites of tests/frontend/AREA link, and into the
 # shared library `frontend_AREA`, which goes into lib/FOLDER.
 function(add_frontend area folder)
-    file(GLOB sources CONFIGURE_DEPENDS src/frontend/${area}/*.c)
+    add_frontend_from(${area} ${area} ${folder} ${ARGN})
+endfunction()
+
+# The same for one of several builds of src/frontend/SOURCE.
+function(add_frontend_from source area folder)
+    file(GLOB sources CONFIGURE_DEPENDS src/frontend/${source}/*.c)
     add_library(${area}_objects OBJECT ${sources})
     target_compile_options(${area}_objects PRIVATE -fPIC -fvisibility=hidden
                            -fno-semantic-interposition)
@@ -65,6 +70,7 @@ endmacro()
 add_drop_in(ucp 0 UCX 22)
 add_drop_in(ucc 1 UCC 8)
 include(cmake/ofi.cmake OPTIONAL)
+include(cmake/mpi.cmake)
 
 # What `weft exec` preloads whichever interface the program has.
 add_frontend(preload weft)

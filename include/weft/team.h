@@ -23,6 +23,9 @@ WEFT_API int weft_rank(const weft_team *team);
 WEFT_API int weft_size(const weft_team *team);
 /* Lent for as long as the team is open. */
 WEFT_API weft_worker *weft_team_worker(const weft_team *team);
+/* A number that is the same at every member, and tells the team from all others: for the tags of
+ * the caller's own messages among them. 0 for NULL. */
+WEFT_API uint64_t weft_team_identity(const weft_team *team);
 /* A member, lent for as long as the team is open. NULL, with a sentence, if there is none. */
 WEFT_API weft_peer *weft_team_peer(weft_team *team, int rank);
 /* The rank of a peer, or -1 if it is no member. */

@@ -70,6 +70,7 @@ struct settings {
     int label;              /* for people: the rank by that or by a launcher's variable, or -1 */
     char *meet;             /* WEFT_MEET */
     char *tuning;           /* WEFT_TUNING: a file that overrides the table of collectives */
+    int mpi_collectives;    /* WEFT_MPI_COLLECTIVES, which only the MPI front end reads */
     bool nccl;              /* WEFT_NCCL, default off */
     char *config;           /* WEFT_CONFIG: the ini file */
 };

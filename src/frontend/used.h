@@ -22,7 +22,7 @@ static inline socklen_t used_address(const char *name, struct sockaddr_un *addre
     return offsetof(struct sockaddr_un, sun_path) + 1 + length;
 }
 
-/* `frontend` is "ucp", "ucc" or "ofi". */
+/* `frontend` is "ucp", "ucc", "ofi" or "mpi". */
 static inline void used_report(const char *frontend) {
     const char *name = secure_getenv(USED_VARIABLE);
     struct sockaddr_un address;

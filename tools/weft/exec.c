@@ -362,6 +362,7 @@ int exec_main(int argc, char **argv) {
         set("WEFT_TRACE", getenv("WEFT_TRACE"));
     }
     way->prepare();
+    preload("weft/libweft-mpi.so"); /* it chooses the build for each process's MPI */
     preload("weft/libweft-preload.so");
     have_open_mpi_forward();
     if (!print)

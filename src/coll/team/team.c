@@ -228,6 +228,12 @@ weft_worker *weft_team_worker(const weft_team *team) {
     return team ? team->worker : NULL;
 }
 
+uint64_t weft_team_identity(const weft_team *team) {
+    if (!team)
+        (void)error_null("weft_team_identity", "team");
+    return team ? team->identity : 0;
+}
+
 weft_peer *weft_team_peer(weft_team *team, int rank) {
     if (!team) {
         (void)error_null("weft_team_peer", "team");

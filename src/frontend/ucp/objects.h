@@ -246,6 +246,11 @@ ucp_ep_h reply_ep_allocate(ucp_worker_h worker);
 void reply_ep_free(ucp_ep_h ep);
 void reply_eps_close(ucp_worker_h worker);
 
+/* ---- share.c ---- */
+
+void share_note_created(ucp_worker_h worker);
+void share_note_destroyed(ucp_worker_h worker);
+
 /* ---- linger.c ---- */
 
 /* For a worker that is closing. */

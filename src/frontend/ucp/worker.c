@@ -83,11 +83,13 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
     if (context->mpi_layout)
         weft_worker_set_tag_reader(worker->weft, mpi_read_tag, (void *)context->mpi_layout);
     used_report("ucp");
+    share_note_created(worker);
     *worker_p = worker;
     return UCS_OK;
 }
 
 void ucp_worker_destroy(ucp_worker_h worker) {
+    share_note_destroyed(worker);
     worker_lock(worker);
     worker->closing = true;
     if (worker->event_fd >= 0)
