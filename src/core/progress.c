@@ -179,10 +179,11 @@ static bool sharing_core(const weft_worker *worker) {
 }
 
 /* Sockets are copied by the processor. So if peers queue for another core while a yield finds this
- * one free, we sleep early, and the kernel moves one of them here. */
+ * one free, we sleep early, and the kernel moves one of them here. Not in a stage, where the others
+ * would have to wake us for every flag. */
 static uint64_t awake_time(const weft_worker *worker, const struct goal *goal) {
     bool wasting = worker->transports->oversubscribed && worker->transports->costly &&
-                   !worker->waiting.contended;
+                   !worker->waiting.contended && !worker->transports->in_stage;
     return goal->forever || wasting ? SHORT_AWAKE_TIME : AWAKE_TIME;
 }
 
