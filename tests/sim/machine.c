@@ -81,6 +81,7 @@ static void observe(struct shm_system *system, const void *flag, int member, uin
 /* ---- Memory. A segment stays until the simulation closes, since peers may outlive its owner. ----
  */
 
+// NOLINTNEXTLINE(readability-non-const-parameter): the type is that of struct shm_system
 static weft_status create(struct shm_system *system, void **base, uint64_t *size, uint64_t *token) {
     struct core *core = core_of(system);
     assert_null(core->segment);

@@ -104,12 +104,13 @@ TEST(the_checker_refutes_plans_that_are_wrong) {
         {COLL_BARRIER, ALGO_RECURSIVE, 0, 0, skip_the_rest, "may end before"},
     };
     for (size_t at = 0; at < COUNT_OF(cases); at++) {
-        struct trial trial = {.kind = cases[at].kind,
-                              .choice = {cases[at].algorithm, 0, cases[at].fragment},
-                              .size = 4,
-                              .count = cases[at].count,
-                              .per_host = 4,
-                              .spoil = cases[at].spoil};
+        struct trial trial = {
+            .kind = cases[at].kind,
+            .choice = {.algorithm = cases[at].algorithm, .fragment = cases[at].fragment},
+            .size = 4,
+            .count = cases[at].count,
+            .per_host = 4,
+            .spoil = cases[at].spoil};
         assert_int_equal(trial_check(&trial, UINT64_MAX), REFUTED);
         assert_contains(trial_flaw(), cases[at].flaw);
         trial.spoil = NULL;

@@ -20,7 +20,7 @@ static struct troupe *open_layout(const char *layout, uint64_t seed) {
     int size = 0;
     for (int host = 0; *layout; host++) {
         if (*layout >= 'a') {
-            hosts[size++] = *layout++;
+            hosts[size++] = (unsigned char)*layout++;
             continue;
         }
         char *rest;
@@ -135,6 +135,7 @@ static struct vectors {
 
 /* Frees them. */
 static uint64_t digest_of(uint64_t digest, struct vectors *vectors) {
+    assert_non_null(vectors);
     for (size_t at = 0; at < FLOATS; at++) {
         uint32_t bits;
         memcpy(&bits, &vectors->out[at], sizeof bits);
@@ -152,7 +153,7 @@ static uint64_t simulated_digest(int refusing, uint64_t *flags_read) {
     cluster_open_engines(troupe);
     uint64_t digest = 0;
     for (const struct sum *sum = sums; sum < sums + COUNT_OF(sums); sum++) {
-        struct vectors *vectors[MOST];
+        struct vectors *vectors[MOST] = {0};
         for (int rank = 0; rank < troupe->size; rank++) {
             weft_collective_args args;
             struct actor *actor = &troupe->actors[rank];
