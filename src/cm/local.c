@@ -122,10 +122,11 @@ weft_status local_start(struct cm_worker *cm_worker) {
     header->address = cm_worker->address;
     header->cpus = cm_worker->cpus;
     loop_mark_on_exit(&cm->loop, &cm_worker->exit_hold, &header->exit_mark);
-    for (const struct map_slot *slot = cm->offers.slots;
-         slot < cm->offers.slots + cm->offers.capacity; slot++)
+    for (size_t i = 0; i < cm->offers.capacity; i++) {
+        const struct map_slot *slot = &cm->offers.slots[i];
         if (slot->value)
             local_publish(cm_worker, slot->key, *(int *)slot->value);
+    }
     header->state = LOCAL_OPEN;
     return WEFT_OK;
 }
