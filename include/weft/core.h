@@ -249,11 +249,12 @@ typedef struct weft_tag_meaning {
     char call[64]; /* such as "MPI_Allreduce" if the library made the message for that, or "" */
 } weft_tag_meaning;
 
-/* Fills in the meaning of a tag, whose `ignore` is a receive's, or 0. It must not call Weft. */
-typedef void (*weft_tag_reader)(void *user, uint64_t tag, uint64_t ignore,
-                                weft_tag_meaning *meaning);
+/* Fills in the meaning of a tag, or returns 0 if it has none. `ignore` is a receive's, or 0. It
+ * must not call Weft. */
+typedef int (*weft_tag_reader)(void *user, uint32_t space, uint64_t tag, uint64_t ignore,
+                               weft_tag_meaning *meaning);
 
-/* Reports, warnings and traces then show the meanings of the tags of space 0. NULL ends that. */
+/* Reports, warnings and traces then show the meanings of its messages' tags. NULL ends that. */
 WEFT_API void weft_worker_set_tag_reader(weft_worker *worker, weft_tag_reader read, void *user);
 
 /* Does what can be done now and runs callbacks. It never sleeps, and callbacks may call it.

@@ -125,10 +125,11 @@ void weft_worker_set_tag_reader(weft_worker *worker, weft_tag_reader read, void 
 
 bool report_read_tag(const weft_worker *worker, uint32_t space, uint64_t tag, uint64_t ignore,
                      weft_tag_meaning *meaning) {
-    if (!worker->read_tag || space)
+    if (!worker->read_tag)
         return false;
     *meaning = (weft_tag_meaning){.tag = -1, .sender = -1, .sender_in_job = -1};
-    worker->read_tag(worker->tag_reader_user, tag, ignore, meaning);
+    if (!worker->read_tag(worker->tag_reader_user, space, tag, ignore, meaning))
+        return false;
     meaning->communicator[sizeof meaning->communicator - 1] = 0;
     meaning->call[sizeof meaning->call - 1] = 0;
     return true;

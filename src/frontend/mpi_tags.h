@@ -8,6 +8,8 @@
 #include <string.h>
 #include <weft/core.h>
 
+#include "frontend/mpi_names.h"
+
 /* Intel MPI, MVAPICH and Cray's MPI descend from MPICH. */
 enum mpi_family { NO_MPI, OPEN_MPI, MPICH, INTEL_MPI };
 
@@ -117,9 +119,12 @@ static inline const char *mpich_call(uint64_t tag) {
 }
 
 /* A weft_tag_reader, for a struct mpi_layout. */
-static inline void mpi_read_tag(void *user, uint64_t bits, uint64_t ignore,
-                                weft_tag_meaning *meaning) {
+static inline int mpi_read_tag(void *user, uint32_t space, uint64_t bits, uint64_t ignore,
+                               weft_tag_meaning *meaning) {
     const struct mpi_layout *layout = user;
+    const struct mpi_names *names = &weft_mpi_names;
+    if (space)
+        return names && names->read_tag && names->read_tag(NULL, space, bits, ignore, meaning);
     bits &= ~ignore;
     uint64_t tag = bits_of(bits, layout->tag);
     uint64_t context = bits_of(bits, layout->context);
@@ -146,4 +151,13 @@ static inline void mpi_read_tag(void *user, uint64_t bits, uint64_t ignore,
                    communicator == COMMUNICATOR_WORLD  ? "MPI_COMM_WORLD"
                    : communicator == COMMUNICATOR_SELF ? "MPI_COMM_SELF"
                                                        : number);
+    if (whole && names && names->name_communicator)
+        names->name_communicator(communicator, meaning);
+    return true;
+}
+
+/* For each probe. `layout` may be NULL. */
+static inline void mpi_note_probe(const struct mpi_layout *layout, uint64_t tag) {
+    if (&weft_mpi_names && __builtin_expect(weft_mpi_names.probing, 0) && layout)
+        weft_mpi_names.probed(mpi_communicator_of(layout, tag));
 }

@@ -48,7 +48,8 @@ TEST_EACH(reports_warnings_and_traces_name_ranks_tags_and_communicators, mpis) {
                         test_format("rank 2 (pid %d) waits for rank 1\n", pid_of(&run, 2)));
         assert_contains(summary, "Held up by rank 3\n");
     }
-    assert_contains(summary, "a receive with any tag on ");
+    assert_contains(summary, "a receive with any tag on reversed \"world\" waits");
+    assert_contains(summary, test_format("rank 0 (pid %d) waits for rank 2\n", pid_of(&run, 0)));
     assert_contains(report, ": a receive with tag 77 on MPI_COMM_WORLD waits for a message");
     assert_contains(report, "its message of 4 bytes with tag 66 on MPI_COMM_WORLD matches no");
     assert_null(strstr(report, "tag 0x"));

@@ -12,8 +12,9 @@ static _Thread_local bool creating_group;
 
 /* ---- Life ---- */
 
-/* With the lock held. Without memory, it closes the team. */
-static struct communicator *communicator_new(weft_team *team) {
+/* With the lock held. Without memory, it closes the team. The others are for names_begin(). */
+static struct communicator *communicator_new(weft_team *team, const struct communicator *parent,
+                                             const int *ranks) {
     struct communicator *comm = unused;
     if (comm) {
         unused = comm->next_unused;
@@ -30,11 +31,14 @@ static struct communicator *communicator_new(weft_team *team) {
     comm->size = weft_size(team);
     comm->references = 1;
     comm->neighbors = NULL;
+    names_begin(comm, parent, ranks);
     return comm;
 }
 
 static void close_team(struct communicator *comm) {
     comm->handle = MPI_COMM_NULL;
+    if (comm->sequence.team)
+        names_end(comm);
     weft_team_close(comm->sequence.team);
     comm->sequence.team = NULL;
     free(comm->neighbors);
@@ -61,7 +65,7 @@ static int copy_attribute(MPI_Comm old, int keyval, void *state, void *value, vo
         return MPI_SUCCESS;
     lock();
     if (weft_team_duplicate(parent->sequence.team, &team) == WEFT_OK)
-        *copied = (*(struct communicator **)copy = communicator_new(team)) != NULL;
+        *copied = (*(struct communicator **)copy = communicator_new(team, parent, NULL)) != NULL;
     unlock();
     return *copied ? MPI_SUCCESS : MPI_ERR_NO_MEM;
 }
@@ -80,16 +84,19 @@ static int delete_attribute(MPI_Comm handle, int keyval, void *value, void *stat
     return MPI_SUCCESS;
 }
 
-static int attach(MPI_Comm handle, weft_team *team) {
+static int attach(MPI_Comm handle, weft_team *team, const struct communicator *parent,
+                  const int *ranks) {
     lock();
-    struct communicator *comm = communicator_new(team);
+    struct communicator *comm = communicator_new(team, parent, ranks);
     unlock();
-    return comm ? PMPI_Comm_set_attr(handle, key, comm) : error_raise(handle, MPI_ERR_NO_MEM);
+    return comm ? names_learn(PMPI_Comm_set_attr(handle, key, comm), &handle)
+                : error_raise(handle, MPI_ERR_NO_MEM);
 }
 
 int communicators_open(weft_team *world) {
     PMPI_Comm_create_keyval(copy_attribute, delete_attribute, &key, NULL);
-    return attach(MPI_COMM_WORLD, world);
+    names_open();
+    return attach(MPI_COMM_WORLD, world, NULL, NULL);
 }
 
 void communicators_close(void) {
@@ -137,7 +144,7 @@ static int select_team(const struct communicator *parent, const int *ranks, int 
     lock();
     weft_status status = weft_team_select(parent->sequence.team, ranks, size, id, &team);
     unlock();
-    return status == WEFT_OK ? attach(child, team)
+    return status == WEFT_OK ? attach(child, team, parent, ranks)
                              : error_raise(child, error_code_for(status, weft_last_error()));
 }
 

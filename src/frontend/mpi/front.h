@@ -14,6 +14,7 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/queue.h>
 #include <weft/weft.h>
 
 #include "frontend/mpi/functions.h"
@@ -106,6 +107,20 @@ struct sequence {
     uint64_t exchanges; /* counts the calls that went as tagged messages */
 };
 
+/* That of those messages. */
+enum { MESSAGE_SPACE = 0x4d5049 };
+
+/* See names.c. */
+struct names {
+    int64_t number;    /* the MPI's own, as its tags have it, or -1 */
+    uint64_t identity; /* of the team */
+    char name[64];
+    /* The members' ranks in MPI_COMM_WORLD, if `size` is not 0: a list, or else a progression. */
+    int size, first, stride;
+    int *list;
+    LIST_ENTRY(names) link;
+};
+
 struct neighbors {
     bool cartesian;
     int source_count, destination_count;
@@ -121,6 +136,7 @@ struct communicator {
     int rank, size;
     unsigned references;         /* the attribute's, and one for each request */
     struct neighbors *neighbors; /* read at first use */
+    struct names names;
     struct communicator *next_made, *next_unused;
 };
 
@@ -143,5 +159,14 @@ static ALWAYS_INLINE struct communicator *communicator_of(MPI_Comm handle) {
         return comm;
     return communicator_look_up(handle);
 }
+
+/* ---- names.c ---- */
+
+void names_open(void);
+/* `parent` is NULL for MPI_COMM_WORLD. `ranks` are the members' in it, or NULL for a duplicate. */
+void names_begin(struct communicator *comm, const struct communicator *parent, const int *ranks);
+void names_end(struct communicator *comm);
+/* After a constructor that gave `code`, which it returns. Without the lock. */
+int names_learn(int code, const MPI_Comm *handle);
 
 #pragma GCC visibility pop

@@ -37,7 +37,11 @@
 #define EACH_FUNCTION(F)                                                                           \
     F(Init, 2)                                                                                     \
     F(Init_thread, 4)                                                                              \
+    F(Finalize, 0)                                                                                 \
     F(Session_init, 3)                                                                             \
+    F(Comm_dup, 2)                                                                                 \
+    F(Comm_dup_with_info, 3)                                                                       \
+    F(Comm_set_name, 2)                                                                            \
     F(Comm_split, 4)                                                                               \
     F(Comm_split_type, 5)                                                                          \
     F(Comm_create, 3)                                                                              \

@@ -121,6 +121,7 @@ static int activate(int rank, int size) {
     datatypes_open();
     int code = communicators_open(world);
     job.active = code == MPI_SUCCESS;
+    names_learn(code, &(MPI_Comm){MPI_COMM_WORLD});
     used_report("mpi");
     return code;
 }

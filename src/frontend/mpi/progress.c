@@ -173,6 +173,12 @@ static void unhook(void) {
     advance_mpi();
 }
 
+/* MPICH waits for the end of every such task before it deletes the attributes of MPI_COMM_SELF. */
+EXPORTED int weft_mpi_Finalize(void) {
+    hooked = false;
+    return NEXT(Finalize)();
+}
+
 #endif
 
 bool progress_hook_into_mpi(void) {

@@ -129,6 +129,7 @@ static int request_start(struct request *request) {
 static int give_own_sequence(struct request *request) {
     lock();
     weft_status status = weft_team_duplicate(request->comm->sequence.team, &request->sequence.team);
+    weft_team_set_name(request->sequence.team, request->comm->names.name);
     unlock();
     request->transfer.sequence = &request->sequence;
     return status == WEFT_OK ? MPI_SUCCESS : error_code_for(status, weft_last_error());

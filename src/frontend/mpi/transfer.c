@@ -2,7 +2,6 @@
 #include "frontend/mpi/transfer.h"
 
 /* Apart from that of libucp's messages. */
-enum { MESSAGE_SPACE = 0x4d5049 };
 
 int sequence_abandon(const struct sequence *sequence, int code) {
     char text[2 * MPI_MAX_ERROR_STRING] = "";

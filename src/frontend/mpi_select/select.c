@@ -137,6 +137,9 @@ static void *resolve(const char *symbol, enum function function) {
 
 /* ---- The entry points. In every ABI, each argument is an integer or a pointer. ---- */
 
+#define LIST_0(type) NO_ARGUMENTS_##type
+#define NO_ARGUMENTS_uintptr_t void
+#define NO_ARGUMENTS_
 #define LIST_1(type) type a
 #define LIST_2(type) LIST_1(type), type b
 #define LIST_3(type) LIST_2(type), type c

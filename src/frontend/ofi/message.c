@@ -1,6 +1,8 @@
 /* Sends and receives. Untagged messages are tagged ones with the tag 0, in a space of their own. */
 #include "endpoint.h"
 
+#include "frontend/mpi_tags.h"
+
 enum { REFUSALS_TO_SPILL = 4096, SPILLS_MAX = 1 << 16 };
 
 /* One call, whichever of libfabric's forms it came in. */
@@ -157,6 +159,7 @@ static ssize_t peek(struct request *request, const weft_recv_args *args, uint64_
     }
     weft_envelope found;
     weft_message *message = NULL;
+    mpi_note_probe(ep->mpi_layout, args->tag);
     weft_peer_retain(args->source);
     endpoint_progress(ep);
     weft_status status =

@@ -1,4 +1,5 @@
 /* Tagged messages. UCP's receives name no source, so all are from any, in space 0. */
+#include "frontend/mpi_tags.h"
 #include "frontend/ucp/request.h"
 
 /* Stands in for the NULL of an empty buffer, which Weft's short forms take more slowly. */
@@ -179,6 +180,7 @@ ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t
                                    int remove, ucp_tag_recv_info_t *info) {
     weft_envelope envelope;
     weft_message *claim = NULL;
+    mpi_note_probe(worker->context.mpi_layout, tag);
     worker_lock(worker);
     weft_status status =
         weft_probe(worker->weft, wanted(worker, tag, tag_mask), &envelope, remove ? &claim : NULL);
