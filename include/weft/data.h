@@ -13,7 +13,8 @@ typedef enum weft_memory {
 typedef enum weft_layout_kind {
     WEFT_LAYOUT_IOVEC = 1,
     WEFT_LAYOUT_STRIDED,
-    WEFT_LAYOUT_CALLBACKS
+    WEFT_LAYOUT_CALLBACKS,
+    WEFT_LAYOUT_NESTED
 } weft_layout_kind;
 
 /* Laid out like struct iovec. */
@@ -21,6 +22,18 @@ typedef struct weft_iovec {
     void *base;
     size_t length;
 } weft_iovec;
+
+/* `count` things, whose starts are `stride` bytes apart. */
+typedef struct weft_dimension {
+    uint64_t count;
+    int64_t stride;
+} weft_dimension;
+
+enum {
+    /* A layout's callbacks may also run on Weft's background thread, while the program is outside
+     * Weft. Without it, that thread polls nothing for as long as such an op is pending. */
+    WEFT_ANY_THREAD = 1 << 0
+};
 
 /* Where the bytes of a buffer lie when they are not contiguous. Data travels as a plain run of
  * bytes, so the two sides of a transfer may use different layouts. */
@@ -37,6 +50,15 @@ typedef struct weft_layout {
      * buffer's base. They may run inside any call on the worker, and must not call Weft. */
     void (*pack)(void *base, uint64_t offset, void *to, size_t length);
     void (*unpack)(void *base, uint64_t offset, const void *from, size_t length);
+    /* WEFT_LAYOUT_NESTED: an array of runs of `block` bytes, with the outermost dimension first.
+     * Like `pieces`, the list must last until the op ends. */
+    const weft_dimension *dimensions;
+    size_t dimension_count;
+    /* WEFT_LAYOUT_CALLBACKS, optional: in place of `pack` for the pieces of a long message. It may
+     * stop short, as at an element's edge, and returns how many bytes it copied: at least 1. The
+     * receiver's `unpack` gets the same pieces. */
+    size_t (*pack_some)(void *base, uint64_t offset, void *to, size_t length);
+    uint64_t flags; /* WEFT_ANY_THREAD */
 } weft_layout;
 
 typedef struct weft_buffer {
@@ -49,6 +71,12 @@ typedef struct weft_buffer {
      * Both need the worker's progress. */
     void *stream;
 } weft_buffer;
+
+/* Each copies the `length` bytes at `offset` of a buffer's packed form, to or from host memory. */
+WEFT_API WEFT_CHECKED weft_status weft_pack(const weft_buffer *from, uint64_t offset, void *to,
+                                            size_t length);
+WEFT_API WEFT_CHECKED weft_status weft_unpack(const weft_buffer *to, uint64_t offset,
+                                              const void *from, size_t length);
 
 typedef enum weft_type {
     WEFT_I8 = 1,

@@ -45,10 +45,7 @@ struct view {
     char *packed; /* the stage, or NULL */
     struct view *parts;
     weft_layout layout;
-    /* Strided memory: runs of `layout.block` bytes from `first`, the outermost dimension first. */
-    char *first;
-    int dimensions;
-    int64_t shape[VIEW_DIMENSIONS], strides[VIEW_DIMENSIONS];
+    weft_dimension dimensions[VIEW_DIMENSIONS]; /* of `layout` */
 };
 
 /* A tuple of address, count, type, owner, memory kind and stream, which is taken on trust. */

@@ -61,81 +61,33 @@ static bool holds_objects(const char *format) {
 
 /* ---- Strides ---- */
 
-/* Most runs are one element, for which a call would cost several times the copy. */
-static inline void copy_run(char *to, const char *from, size_t length) {
-    if (length == 4)
-        memcpy(to, from, 4);
-    else if (length == 8)
-        memcpy(to, from, 8);
-    else
-        memcpy(to, from, length);
-}
-
-static void copy_runs(const struct view *view, uint64_t offset, char *packed, size_t length,
-                      bool packing) {
-    uint64_t block = view->layout.block;
-    int last = view->dimensions - 1;
-    while (length) {
-        uint64_t index = offset / block;
-        uint64_t inside = offset % block;
-        uint64_t left = (uint64_t)view->shape[last] - index % (uint64_t)view->shape[last];
-        char *run = view->first;
-        for (int at = last; at >= 0; index /= (uint64_t)view->shape[at--])
-            run += (int64_t)(index % (uint64_t)view->shape[at]) * view->strides[at];
-        for (; left && length; left--, run += view->strides[last], inside = 0) {
-            size_t part = length < block - inside ? length : block - inside;
-            copy_run(packing ? packed : run + inside, packing ? run + inside : packed, part);
-            packed += part;
-            offset += part;
-            length -= part;
-        }
-    }
-}
-
-static void pack(void *view, uint64_t offset, void *to, size_t length) {
-    copy_runs(view, offset, to, length, true);
-}
-
-static void unpack(void *view, uint64_t offset, const void *from, size_t length) {
-    copy_runs(view, offset, (char *)from, length, false);
-}
-
 bool view_lay_out(struct view *view, int dimensions, const int64_t *shape, const int64_t *strides,
                   int64_t unit) {
-    int count = 0;
+    weft_dimension *kept = view->dimensions;
+    size_t count = 0;
     for (int at = 0; strides && view->buffer.length && at < dimensions; at++) {
         if (shape[at] == 1)
             continue;
-        int64_t stride = strides[at] * unit;
-        if (count && view->strides[count - 1] == stride * shape[at]) {
-            view->shape[count - 1] *= shape[at];
-        } else if (count < VIEW_DIMENSIONS) {
-            view->shape[count++] = shape[at];
-        } else {
+        weft_dimension next = {(uint64_t)shape[at], strides[at] * unit};
+        if (count && kept[count - 1].stride == next.stride * shape[at])
+            next.count *= kept[--count].count;
+        if (count == VIEW_DIMENSIONS) {
             PyErr_SetString(PyExc_ValueError, "the array has too many strides; make it contiguous");
             return false;
         }
-        view->strides[count - 1] = stride;
+        kept[count++] = next;
     }
     uint64_t block = view->item_size;
-    if (count && view->strides[count - 1] == (int64_t)block)
-        block *= (uint64_t)view->shape[--count];
+    if (count && kept[count - 1].stride == (int64_t)block)
+        block *= kept[--count].count;
     if (!count)
         return true;
-    if (count > 1 && view->buffer.memory == WEFT_MEMORY_CUDA)
-        return PyErr_Format(PyExc_ValueError, "a CUDA tensor may have gaps in one dimension only; "
-                                              "make it contiguous");
-    view->dimensions = count;
-    view->first = view->buffer.base;
     view->layout = (weft_layout){.size = sizeof(weft_layout),
-                                 .kind = count == 1 ? WEFT_LAYOUT_STRIDED : WEFT_LAYOUT_CALLBACKS,
+                                 .kind = WEFT_LAYOUT_NESTED,
                                  .block = block,
-                                 .stride = view->strides[0],
-                                 .pack = pack,
-                                 .unpack = unpack};
+                                 .dimensions = kept,
+                                 .dimension_count = count};
     view->buffer.layout = &view->layout;
-    if (count > 1)
-        view->buffer.base = view;
     return true;
 }
 
@@ -150,18 +102,22 @@ bool view_stage(struct view *view, bool apart, void **address) {
     return view->packed || PyErr_NoMemory();
 }
 
+/* Neither copy can fail: the view is of host memory, and we made its layout. */
 void view_pack(const struct view *view) {
-    if (view->packed && view->buffer.layout)
-        copy_runs(view, 0, view->packed, view->buffer.length, true);
-    else if (view->packed)
-        memcpy(view->packed, view->buffer.base, view->buffer.length);
+    weft_buffer buffer = {view->buffer.base, view->buffer.length, view->buffer.layout,
+                          WEFT_MEMORY_HOST, NULL};
+    if (view->packed && weft_pack(&buffer, 0, view->packed, buffer.length) != WEFT_OK)
+        Py_UNREACHABLE();
 }
 
 void view_unpack(struct view *view) {
     if (!view->packed || view->read_only)
         return;
     PyThreadState *thread = view->buffer.length >= LONG_COPY ? PyEval_SaveThread() : NULL;
-    unpack(view, 0, view->packed, view->buffer.length);
+    weft_buffer buffer = {view->buffer.base, view->buffer.length, view->buffer.layout,
+                          WEFT_MEMORY_HOST, NULL};
+    if (weft_unpack(&buffer, 0, view->packed, buffer.length) != WEFT_OK)
+        Py_UNREACHABLE();
     if (thread)
         PyEval_RestoreThread(thread);
 }

@@ -100,6 +100,8 @@ static const struct setting table[] = {
      "A file that gets every rank's operations, for Perfetto", NULL, 0},
     {"WEFT_WARN_AFTER", TIME, FIELD(warn_ns), "1min",
      "How long a wait may get nowhere before one warning says why; 0 for never", times, 0},
+    {"WEFT_ASYNC_PROGRESS", SWITCH, FIELD(async_progress), "off",
+     "Whether a thread moves each worker's data while the program computes", switches, 0},
     {"WEFT_CMA", SWITCH, FIELD(cma), "on",
      "Whether local peers may copy straight from and to this process's memory", switches, 0},
     {"WEFT_SHM_COPY", CHOICE, FIELD(shm_copy), "auto",

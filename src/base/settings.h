@@ -57,6 +57,7 @@ struct settings {
     int log;                /* WEFT_LOG: enum log_level, default warn */
     char *trace;            /* WEFT_TRACE: the file for a trace */
     uint64_t warn_ns;       /* WEFT_WARN_AFTER, default 60 s; 0 for never */
+    bool async_progress;    /* WEFT_ASYNC_PROGRESS, default off */
     bool cma;               /* WEFT_CMA, default on */
     int shm_copy;           /* WEFT_SHM_COPY: enum shm_copy, default auto */
     uint64_t budget;        /* WEFT_BUDGET: bytes of unmatched messages, default 64M, least 1M */

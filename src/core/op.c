@@ -19,10 +19,12 @@ static void expire(struct timer *timer) {
 weft_status op_posted_slowly(struct op *op) {
     weft_status status = atomic_load_explicit(&op->status, memory_order_relaxed);
     op->bits &= (uint16_t)~OP_POSTING;
-    if (status == WEFT_PENDING) {
+    if (status == WEFT_PENDING && span_is_owner_only(&op->span))
+        background_keep_out(op);
+    if (status == WEFT_PENDING && op->timeout_ns) {
         op->bits |= OP_TIMED;
         worker_start_timer(op->worker, &op->timer, op->timeout_ns, expire);
-    } else if (status != WEFT_OK) {
+    } else if (status < WEFT_OK) {
         error_write("%s", op->error_string);
     }
     return status;
@@ -36,11 +38,18 @@ static void detach(struct op *op) {
     op_unnumber(op);
 }
 
-static void publish(struct op *op, weft_status status) {
-    if (UNLIKELY(op->bits & OP_TRACED))
+static NOINLINE void report_end(struct op *op, weft_status status) {
+    if (op->bits & OP_TRACED)
         tracer_end(op, status);
-    if (UNLIKELY(op->bits & OP_BACKGROUND))
+    if (op->bits & OP_BACKGROUND)
         background_remove(op);
+    op->worker->owner_only_ops -= (op->bits & OP_OWNER_ONLY) != 0;
+    op->bits &= (uint16_t)~OP_OWNER_ONLY;
+}
+
+static void publish(struct op *op, weft_status status) {
+    if (UNLIKELY(op->bits & (OP_TRACED | OP_BACKGROUND | OP_OWNER_ONLY)))
+        report_end(op, status);
     if (!(op->bits & OP_POSTING)) {
         op->worker->needs_wakeup = true;
         if (op->callback) {

@@ -34,6 +34,7 @@ enum {
     OP_HASHED = 1 << 6,      /* a posted receive that is in a hash */
     OP_CANCELLED = 1 << 7,   /* a cancel came while it could not end */
     OP_DIRECT = 1 << 8,      /* a receive whose poster has timed the paths itself */
+    OP_OWNER_ONLY = 1 << 9,  /* see background_keep_out() */
     OP_TRACED = 1 << 12,     /* it has a span in the trace */
     OP_BACKGROUND = 1 << 14, /* a send that background.c counts */
 };
@@ -98,7 +99,7 @@ weft_status op_posted_slowly(struct op *op);
 /* What the posting call returns. Starts the deadline, or copies a failure's error string. */
 static inline weft_status op_posted(struct op *op) {
     if (UNLIKELY(atomic_load_explicit(&op->status, memory_order_relaxed) != WEFT_PENDING ||
-                 op->timeout_ns))
+                 (op->timeout_ns | (uintptr_t)op->span.layout)))
         return op_posted_slowly(op);
     op->bits &= (uint16_t)~OP_POSTING;
     return WEFT_PENDING;

@@ -7,6 +7,7 @@
 #include "base/fd.h"
 #include "base/log.h"
 #include "cm/address.h"
+#include "core/background.h"
 #include "core/context.h"
 #include "core/protocols.h"
 #include "core/report.h"
@@ -181,6 +182,8 @@ static void name_by_link(weft_peer *peer, const struct link *link) {
 }
 
 void peer_linked(weft_peer *peer, struct link *link) {
+    if (peer->link_awaited)
+        background_remove_peer(peer);
     link->owner = peer;
     peer->link = link;
     peer->transport = link->ops->name;
@@ -204,6 +207,8 @@ void peer_linked(weft_peer *peer, struct link *link) {
 void peer_end(weft_peer *peer, weft_status status, const char *why) {
     if (peer->status < WEFT_OK)
         return;
+    if (peer->link_awaited)
+        background_remove_peer(peer);
     peer->status = status;
     peer->why = why ? strdup(why) : NULL;
     for (int channel = 0; channel < CHANNELS; channel++) {

@@ -38,6 +38,7 @@ struct weft_peer {
     bool lent;    /* a user has seen it as a source, and may still use it without a handle */
     bool retires; /* its lending has run out, and the user may still have its address */
     bool connect_started;
+    bool link_awaited; /* by a send, for which background.c counts it */
     bool torn_down;
     bool keyless;      /* it was admitted without the key, so it can be no member of a team */
     bool may_be_alive; /* it ended without a sign of its death */
@@ -162,6 +163,8 @@ void peer_control(weft_peer *peer, enum frame_type type, const struct control *f
  * the peer's op `id`. Returns how many: 0 while the link is full, or if span_failed(). */
 uint64_t peer_send_body(weft_peer *peer, uint64_t id, uint64_t offset, struct span *span,
                         uint64_t from, uint64_t size);
+/* Of all that a busy peer can do, only sends the messages that run no code of the user's. */
+void peer_push_messages(weft_peer *peer);
 /* Does what a busy peer can do now. The peer may be freed. */
 void peer_advance(weft_peer *peer);
 /* Ends the op with success once all that the link is holding has left the process. */

@@ -6,6 +6,7 @@
 #include "base/fd.h"
 #include "base/fence.h"
 #include "core/background.h"
+#include "core/peer.h"
 
 #define SPIN_TIME (20 * MICROSECOND) /* before the first yield, with a core to ourselves */
 #define AWAKE_TIME (1 * MILLISECOND) /* before a sleep */
@@ -37,17 +38,31 @@ static ALWAYS_INLINE unsigned progress_guarded(weft_worker *worker, bool timers)
     return work;
 }
 
-unsigned worker_serve(weft_worker *worker) {
-    if (worker->closed)
-        return 0;
-    unsigned work = worker->transports->ops->poll(worker->transports);
-    work += worker_advance_pending(worker);
+static unsigned end_serving(weft_worker *worker, unsigned work) {
     if (work) {
         worker_flush(worker);
         worker->waiting.woken = true;
         worker->needs_wakeup = true;
     }
     return work;
+}
+
+unsigned worker_serve(weft_worker *worker) {
+    if (worker->closed)
+        return 0;
+    unsigned work = worker->transports->ops->poll(worker->transports);
+    return end_serving(worker, work + worker_advance_pending(worker));
+}
+
+unsigned worker_open_links(weft_worker *worker) {
+    if (worker->closed || worker->transports->simulated)
+        return 0;
+    unsigned work = worker->transports->ops->take_events(worker->transports);
+    if (!work)
+        return 0;
+    LIST_EACH (node, &worker->busy)
+        peer_push_messages(CONTAINER_OF(node, weft_peer, busy));
+    return end_serving(worker, work);
 }
 
 /* On an oversubscribed host the other ranks may all be asleep, and then yielding gains nothing.

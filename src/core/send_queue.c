@@ -5,6 +5,9 @@
 
 enum {
     BODY_FIELDS = 24,
+    /* Of a piece that is packed into shared memory: short, so that unpacking soon overlaps. */
+    PACKED_PIECE = 8 << 10,
+    PACKED_GRAIN = 64, /* pieces end at multiples of this, which seldom cut an element */
     PUSHES_MAX = 256, /* from one queue in one turn */
     BACKLOG_SLACK = 8 << 20,
 };
@@ -118,16 +121,21 @@ uint64_t peer_send_body(weft_peer *peer, uint64_t id, uint64_t offset, struct sp
         if (bytes && from + size == span->length)
             (void)span_end(span, false);
     } else {
-        size = min_u64(size, link->max_frame - BODY_FIELDS);
+        size = min_u64(size, link_has(link, LINK_SHARED_MEMORY)
+                                 ? PACKED_PIECE
+                                 : (link->max_frame - BODY_FIELDS) / PACKED_GRAIN * PACKED_GRAIN);
         void *room = link->ops->reserve(link, BODY_FIELDS + size);
         if (!room)
             return 0;
-        struct cursor to = cursor_over(room, BODY_FIELDS + size);
-        cursor_put(&to, wire_head(FRAME_BODY, 0, 0, 0), 8);
-        cursor_put(&to, id, 8);
-        cursor_put(&to, offset, 8);
-        span_pack(span, from, to.at, size);
+        char *bytes = (char *)room + BODY_FIELDS;
+        size_t packed = span_pack_some(span, from, bytes, size);
+        memset(bytes + packed, 0, size - packed);
+        struct cursor fields = cursor_over(room, BODY_FIELDS);
+        cursor_put(&fields, wire_head(FRAME_BODY, 0, 0, size - packed), 8);
+        cursor_put(&fields, id, 8);
+        cursor_put(&fields, offset, 8);
         link->ops->commit(link, BODY_FIELDS + size);
+        size = packed;
     }
     peer->worker->work += size != 0;
     return size;
@@ -149,6 +157,17 @@ static bool push_queue(weft_peer *peer, struct list *queue) {
         peer->worker->work++;
     }
     return list_empty(queue);
+}
+
+void peer_push_messages(weft_peer *peer) {
+    for (int channel = 0; channel < CHANNELS; channel++) {
+        struct list *queue = &peer->out[channel].queue;
+        while (peer->status == WEFT_OK && !list_empty(queue)) {
+            struct op *op = op_of(queue->next);
+            if ((op->bits & OP_OWNER_ONLY) || !op->class->push(op))
+                break;
+        }
+    }
 }
 
 static void finish_ended(weft_peer *peer) {

@@ -10,7 +10,7 @@
 enum frame_type {
     FRAME_MESSAGE = 1,
     FRAME_BRIEF,    /* a whole tagged message of space 0, with 32 bits of data in place of that */
-    FRAME_BODY,     /* id, offset, bytes: a piece of a body that had to be packed */
+    FRAME_BODY,     /* id, offset, bytes, padding: a piece of a body that had to be packed */
     FRAME_ACK,      /* send id, whether the receiver gave up */
     FRAME_CTS,      /* send id, receive id, offset, size, whether no FRAME_ACK will follow,
                         whether the body that came speculatively will do */
@@ -70,6 +70,12 @@ struct control {
 static inline uint64_t wire_head(enum frame_type type, unsigned bits, uint64_t header_length,
                                  uint64_t space) {
     return type | (uint64_t)bits << 8 | header_length << 16 | space << 32;
+}
+
+/* Drops the padding from the rest of a FRAME_BODY. Its length is in the head's place for a space. */
+static inline void wire_drop_padding(struct cursor *rest, uint64_t head) {
+    rest->bad |= head >> 32 > rest->left;
+    rest->left -= min_u64(head >> 32, rest->left);
 }
 
 /* What a message costs in credit: about the memory that it takes while it is unmatched. */

@@ -171,8 +171,8 @@ weft_status worker_open_on(weft_context *context, struct transport_set *transpor
     pthread_mutex_init(&worker->lock, NULL);
     worker->identity = address_identity(&transports->address);
     weft_status status = tracer_open(worker);
-    if (status == WEFT_OK && (flags & WEFT_BACKGROUND_SENDS))
-        status = background_open(worker);
+    if (status == WEFT_OK)
+        status = background_open(worker, flags);
     weft_status started =
         waiting_start(worker, status == WEFT_OK && (flags & WEFT_PROGRESS_THREAD));
     if (status == WEFT_OK)

@@ -48,7 +48,7 @@ struct weft_worker {
 
     unsigned unserved; /* weighs the accesses that ended at once: see rma_serve_peers() */
 
-    struct background *background; /* NULL without WEFT_BACKGROUND_SENDS */
+    struct background *background; /* NULL until its thread is wanted */
     struct tracer *tracer;         /* NULL unless it is traced */
 
     struct list ended;                      /* ops whose callbacks are to run */
@@ -70,6 +70,8 @@ struct weft_worker {
     unsigned departed_count;
     struct peer_store peer_store;
     unsigned links;
+    bool sends_end_later;  /* for now, those that leave end in the next progress */
+    size_t owner_only_ops; /* see background_keep_out() */
     uint64_t next_id;
     struct map fetches;              /* ops of peer_fetch(), by id */
     struct rdma_poller *rdma_poller; /* NULL until zero copy is first wanted */
@@ -166,6 +168,9 @@ static ALWAYS_INLINE unsigned worker_progress(weft_worker *worker, bool timers) 
 /* Progress with no timers and no callbacks, so it may run inside any public call that holds the
  * worker. What it gets done ends the next weft_worker_wait(). */
 unsigned worker_serve(weft_worker *worker);
+/* Less than that: opens the links whose connections are ready, and sends the messages that waited
+ * for them. It reads from no link. */
+unsigned worker_open_links(weft_worker *worker);
 weft_status waiting_start(weft_worker *worker, bool with_thread);
 /* Wakes whoever sleeps, if `needs_wakeup` is set. */
 void waiting_wake(weft_worker *worker);

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "gpu/kernels.h"
+#include "mem/strided.h"
 
 enum { HALF = DEVICE_BUFFER_SIZE / 2, UNPINNED = -1 };
 
@@ -49,13 +50,10 @@ static struct copy_runs regular_runs(const struct span *span, struct bookmark *b
     const weft_layout *shape = span->shape;
     if (!shape)
         return (struct copy_runs){.from = span->base + offset, .size = size, .count = 1};
-    if (shape->kind == WEFT_LAYOUT_STRIDED) {
-        uint64_t inside = offset % shape->block;
-        return (struct copy_runs){.from = span->base +
-                                          (int64_t)(offset / shape->block) * shape->stride + inside,
-                                  .from_stride = shape->stride,
-                                  .size = min_u64(size, shape->block - inside),
-                                  .count = inside ? 1 : max_u64(size / shape->block, 1)};
+    if (layout_is_strided(shape)) {
+        struct strided_runs runs = strided_locate(shape, span->base, offset, size);
+        return (struct copy_runs){
+            .from = runs.first, .from_stride = runs.stride, .size = runs.size, .count = runs.count};
     }
     if (offset < bookmark->offset)
         *bookmark = (struct bookmark){0};

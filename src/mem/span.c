@@ -4,6 +4,11 @@
 #include <inttypes.h>
 
 #include "base/error.h"
+#include "mem/strided.h"
+
+static weft_status wrong_size(const char *call) {
+    return error_set(WEFT_ERR_INVALID, "%s: set the layout's size to sizeof(weft_layout)", call);
+}
 
 static weft_status check_base(const struct span *span, const char *call) {
     if (span->base || !span->length)
@@ -41,15 +46,39 @@ static weft_status check_strided(struct span *span, const char *call) {
     return check_base(span, call);
 }
 
+static weft_status check_nested(struct span *span, const char *call) {
+    const weft_layout *layout = span->layout;
+    if (!LAYOUT_HAS(layout, dimension_count))
+        return wrong_size(call);
+    if (!layout->dimensions && layout->dimension_count)
+        return error_null(call, "layout's list of dimensions");
+    uint64_t total = layout->block;
+    bool contiguous = true;
+    for (size_t at = layout->dimension_count; at--;) {
+        const weft_dimension *dimension = &layout->dimensions[at];
+        contiguous &= total >= span->length || dimension->count == 1 ||
+                      (uint64_t)dimension->stride == total;
+        if (__builtin_mul_overflow(total, dimension->count, &total))
+            return error_set(WEFT_ERR_INVALID, "%s: the counts of the dimensions overflow", call);
+    }
+    if (total < span->length)
+        return error_set(WEFT_ERR_INVALID,
+                         "%s: the buffer's length is %" PRIu64 ", but its dimensions hold %" PRIu64,
+                         call, span->length, total);
+    if (contiguous)
+        span->layout = NULL;
+    return check_base(span, call);
+}
+
 static weft_status check_layout(struct span *span, const char *call, enum span_use use) {
     const weft_layout *layout = span->layout;
     if (!layout)
         return check_base(span, call);
-    /* It is read in place, so a field behind these needs a look at the size first. */
-    const size_t least = offsetof(weft_layout, unpack) + sizeof layout->unpack;
-    if (layout->size < least || layout->size > ARGS_MAX)
-        return error_set(WEFT_ERR_INVALID, "%s: set the layout's size to sizeof(weft_layout)",
-                         call);
+    if (!LAYOUT_HAS(layout, unpack) || layout->size > ARGS_MAX)
+        return wrong_size(call);
+    if (layout_flags(layout) & ~(uint64_t)WEFT_ANY_THREAD)
+        return error_set(WEFT_ERR_UNSUPPORTED,
+                         "%s: the layout has a flag that this Weft lacks; use a newer Weft", call);
     weft_status status = args_check_later(call, layout, sizeof *layout, layout->size);
     if (status != WEFT_OK)
         return status;
@@ -58,6 +87,8 @@ static weft_status check_layout(struct span *span, const char *call, enum span_u
         return check_iovec(span, call);
     case WEFT_LAYOUT_STRIDED:
         return check_strided(span, call);
+    case WEFT_LAYOUT_NESTED:
+        return check_nested(span, call);
     case WEFT_LAYOUT_CALLBACKS:
         if ((use & SPAN_READ) && !layout->pack)
             return error_null(call, "layout's pack callback");
@@ -73,7 +104,7 @@ static weft_status check_layout(struct span *span, const char *call, enum span_u
 weft_status span_locate(struct span *span, weft_memory memory, const void *stream) {
     const weft_layout *layout = span->layout;
     bool listed = layout && layout->kind == WEFT_LAYOUT_IOVEC;
-    bool plain = span->length && (!layout || layout->kind == WEFT_LAYOUT_STRIDED);
+    bool plain = span->length && (!layout || layout_is_strided(layout));
     struct device *device;
     weft_status status = device_find_for(plain ? span->base : NULL, memory, stream, &device);
     for (size_t i = 0; listed && span->length && i < layout->piece_count; i++)
@@ -120,18 +151,6 @@ static void copy_iovec(struct span *span, uint64_t offset, char *run, size_t siz
     }
 }
 
-static void copy_strided(struct span *span, uint64_t offset, char *run, size_t size, bool to_run) {
-    uint64_t block = span->layout->block;
-    int64_t stride = span->layout->stride;
-    uint64_t inside = offset % block;
-    for (int64_t index = (int64_t)(offset / block); size; index++, inside = 0) {
-        size_t part = min_u64(size, block - inside);
-        copy_part(span->base + index * stride + inside, run, part, to_run);
-        run += part;
-        size -= part;
-    }
-}
-
 void span_copy_layout(struct span *span, uint64_t offset, void *run, size_t size, bool to_run) {
     if (!size)
         return;
@@ -139,10 +158,23 @@ void span_copy_layout(struct span *span, uint64_t offset, void *run, size_t size
         span_copy_staged(span, offset, run, size, to_run);
     else if (span->layout->kind == WEFT_LAYOUT_IOVEC)
         copy_iovec(span, offset, run, size, to_run);
-    else if (span->layout->kind == WEFT_LAYOUT_STRIDED)
-        copy_strided(span, offset, run, size, to_run);
+    else if (layout_is_strided(span->layout) && to_run)
+        strided_pack(span->layout, span->base, offset, run, size);
+    else if (layout_is_strided(span->layout))
+        strided_unpack(span->layout, span->base, offset, run, size);
     else if (to_run)
         span->layout->pack(span->base, offset, run, size);
     else
         span->layout->unpack(span->base, offset, run, size);
+}
+
+size_t span_pack_some(struct span *span, uint64_t offset, void *to, size_t size) {
+    const weft_layout *layout = span->layout;
+    bool may_stop =
+        size && layout->kind == WEFT_LAYOUT_CALLBACKS && LAYOUT_HAS(layout, pack_some) && layout->pack_some;
+    size_t packed = may_stop ? layout->pack_some(span->base, offset, to, size) : 0;
+    if (packed && packed <= size)
+        return packed;
+    span_copy_layout(span, offset, to, size, true);
+    return size;
 }

@@ -31,6 +31,24 @@ static inline struct device *span_device(const struct span *span) {
     return span->layout && !span->layout->kind ? (struct device *)span->layout : NULL;
 }
 
+/* A layout is read in place, and a program built with an older header has a shorter one. */
+#define LAYOUT_HAS(layout, field)                                                                  \
+    ((layout)->size >= offsetof(weft_layout, field) + sizeof(layout)->field)
+
+static inline uint64_t layout_flags(const weft_layout *layout) {
+    return LAYOUT_HAS(layout, flags) ? layout->flags : 0;
+}
+
+static inline bool layout_is_strided(const weft_layout *layout) {
+    return layout->kind == WEFT_LAYOUT_STRIDED || layout->kind == WEFT_LAYOUT_NESTED;
+}
+
+/* Whether a copy runs code of the user's that must stay inside the user's calls. */
+static inline bool span_is_owner_only(const struct span *span) {
+    return span->layout && span->layout->kind == WEFT_LAYOUT_CALLBACKS &&
+           !(layout_flags(span->layout) & WEFT_ANY_THREAD);
+}
+
 enum span_use { SPAN_READ = 1, SPAN_WRITE = 2 };
 
 /* Checks a buffer, and finds where it lies. A layout that is contiguous after all is dropped. The
@@ -40,6 +58,9 @@ weft_status span_init(struct span *span, const char *call, const weft_buffer *bu
 /* The second half of that, for a span that has been checked or is trusted. */
 weft_status span_locate(struct span *span, weft_memory memory, const void *stream);
 void span_copy_layout(struct span *span, uint64_t offset, void *run, size_t size, bool to_run);
+
+/* span_pack() for a layout that may stop short. Returns how many bytes it took, at least 1. */
+size_t span_pack_some(struct span *span, uint64_t offset, void *to, size_t size);
 
 static inline void span_contiguous(struct span *span, const void *base, uint64_t length) {
     span->base = (char *)base;

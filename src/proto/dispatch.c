@@ -35,9 +35,9 @@ void protocols_on_body(struct link *link, uint64_t id, uint64_t offset, const vo
 }
 
 static void on_packed_body(weft_peer *peer, uint64_t head, struct cursor frame) {
-    (void)head;
     uint64_t id = cursor_get(&frame, 8);
     uint64_t offset = cursor_get(&frame, 8);
+    wire_drop_padding(&frame, head);
     if (frame.bad)
         peer_break(peer, "a piece of a body is cut short");
     else

@@ -1,6 +1,6 @@
 /* All that protocols know of transports. A link moves ordered, reliable frames to one peer. A
  * transport set is one worker's set of links, with its clock and its way to sleep. Only the
- * worker's owner calls these, wake() and sleep() aside. The sink is called only from poll(); it may
+ * worker's owner calls these, wake() and sleep() aside. The sink is called only from poll() and take_events(); it may
  * send and connect, but it may not close a link or poll. */
 #pragma once
 
@@ -199,6 +199,8 @@ struct transport_set_ops {
     weft_status (*connect)(struct transport_set *transports, const weft_address *address);
     /* A bounded amount of work. Returns 0 if there was none. */
     unsigned (*poll)(struct transport_set *transports);
+    /* The part of a poll that opens links and passes events on. Not in a simulation. */
+    unsigned (*take_events)(struct transport_set *transports);
     /* While `batching`: sends at once what has been held back, since no more is about to follow. */
     void (*flush)(struct transport_set *transports);
     uint64_t (*now)(struct transport_set *transports);

@@ -128,10 +128,14 @@ static COLD unsigned take_events(struct poll_set *poll_set) {
     return work;
 }
 
+static unsigned take_any_events(struct transport_set *transports) {
+    struct poll_set *poll_set = poll_set_of(transports);
+    return atomic_load_explicit(&poll_set->attention, memory_order_relaxed) ? take_events(poll_set)
+                                                                            : 0;
+}
+
 static NOINLINE unsigned poll_all(struct poll_set *poll_set) {
-    unsigned work = 0;
-    if (atomic_load_explicit(&poll_set->attention, memory_order_relaxed))
-        work += take_events(poll_set);
+    unsigned work = take_any_events(&poll_set->transports);
     if (poll_set->polls % POLLS_PER_SWEEP == 0)
         poll_set_local(poll_set)->transport->sweep(poll_set_local(poll_set));
     work += poll_set->poll_local(poll_set);
@@ -318,6 +322,7 @@ weft_status poll_set_open(struct cm *cm, const struct settings *settings,
                           struct transport_set **transports) {
     static const struct transport_set_ops ops = {.connect = connect_to,
                                                  .poll = poll_transports,
+.take_events = take_any_events,
                                                  .flush = flush,
                                                  .now = now,
                                                  .arm = arm,

@@ -46,6 +46,13 @@ static const weft_layout *lay_out(enum shape shape, char **base, uint64_t length
     if (shape == BACKWARDS) {
         *base += length / BLOCK * STRIDE;
         layout->stride = -STRIDE;
+    } else if (shape == NESTED) {
+        weft_dimension *dimensions = test_alloc(2 * sizeof *dimensions);
+        dimensions[0] = (weft_dimension){length / BLOCK / 100 + 1, 100L * STRIDE};
+        dimensions[1] = (weft_dimension){100, BLOCK + 1};
+        layout->kind = WEFT_LAYOUT_NESTED;
+        layout->dimensions = dimensions;
+        layout->dimension_count = 2;
     } else if (shape == LISTED) {
         *layout = (weft_layout){sizeof *layout, WEFT_LAYOUT_IOVEC, pieces, .piece_count = PIECES};
         for (uint64_t i = 0, at = 0; i < PIECES; at += pieces[i++].length)

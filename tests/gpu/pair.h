@@ -15,7 +15,7 @@ void pair_open(void);
 /* What a peer's notes say of copies from device to device. */
 const struct note *device_copies(const weft_peer *peer);
 
-enum shape { WHOLE, STRIDED, BACKWARDS, LISTED, SHAPES };
+enum shape { WHOLE, STRIDED, BACKWARDS, NESTED, LISTED, SHAPES };
 
 /* A buffer, and the memory around it. */
 struct shaped {

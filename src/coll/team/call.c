@@ -6,6 +6,7 @@
 #include "coll/team/failure.h"
 #include "coll/team/notice.h"
 #include "coll/team/subset.h"
+#include "core/background.h"
 #include "core/tracer.h"
 #include "core/worker.h"
 
@@ -165,6 +166,8 @@ weft_status call_start(struct call *call, weft_op *op, unsigned bits) {
     struct op *begun = op_begin_for(call, op, team->worker, &call_class, bits);
     if (UNLIKELY(team->worker->tracer))
         trace_call(call, begun);
+    if (UNLIKELY(call->shape.reducer.reduce))
+        background_keep_out(begun);
     call->op = begun;
     /* Not yet in the team's list, where a failure would stop it before its start. */
     if (UNLIKELY(!call->whole) && !is_after_failure(call))

@@ -1,19 +1,9 @@
-/* Datatypes. Generic ones are packed and unpacked whole, in a buffer of ours: their callbacks may
- * stop at any element's edge, and Weft cuts a body wherever its transport likes. */
+/* Datatypes, as buffers of Weft's. */
 #include "frontend/ucp/request.h"
-
-struct generic {
-    ucp_generic_dt_ops_t ops;
-    void *context;
-};
 
 _Static_assert(sizeof(ucp_dt_iov_t) == sizeof(weft_iovec) &&
                    offsetof(ucp_dt_iov_t, length) == offsetof(weft_iovec, length),
                "UCP's pieces serve as Weft's");
-
-static struct generic *generic_of(ucp_datatype_t type) {
-    return (struct generic *)(type & ~(ucp_datatype_t)UCP_DATATYPE_CLASS_MASK);
-}
 
 static size_t total_length(const ucp_dt_iov_t *pieces, size_t count) {
     size_t length = 0;
@@ -32,41 +22,23 @@ struct staging *data_stage(struct request *request) {
 static ucs_status_t stage_bytes(struct request *request, size_t length) {
     request->buffer.base = data_stage(request)->bytes = malloc(length ? length : 1);
     request->buffer.length = length;
+    request->buffer.layout = NULL;
     request->buffer.memory = WEFT_MEMORY_HOST;
     return request->buffer.base ? UCS_OK : UCS_ERR_NO_MEMORY;
 }
 
-static ucs_status_t pack_whole(struct request *request, const struct generic *generic,
-                               const void *buffer, size_t count) {
-    void *state = generic->ops.start_pack(generic->context, buffer, count);
-    size_t length = generic->ops.packed_size(state);
+/* A short send is packed at once, so that it needs nothing more of the client if it has to wait. */
+static ucs_status_t describe_generic(struct request *request, ucp_datatype_t type,
+                                     const void *buffer, size_t count, enum data_use use) {
+    generic_describe(request, type, buffer, count, use == DATA_OUT);
+    size_t length = request->buffer.length;
+    if (use == DATA_IN || (use == DATA_OUT && length > SHORT_SEND_MAX))
+        return UCS_OK;
     ucs_status_t status = stage_bytes(request, length);
-    for (size_t done = 0; status == UCS_OK && done < length;) {
-        size_t packed =
-            generic->ops.pack(state, done, (char *)request->buffer.base + done, length - done);
-        if (!packed || packed > length - done)
-            status = UCS_ERR_IO_ERROR;
-        done += packed;
-    }
-    generic->ops.finish(state);
-    return status;
-}
-
-/* The datatype may be destroyed before the receive ends, so its table is copied behind the data. */
-static ucs_status_t start_unpack(struct request *request, const struct generic *generic,
-                                 void *buffer, size_t count) {
-    void *state = generic->ops.start_unpack(generic->context, buffer, count);
-    size_t length = generic->ops.packed_size(state);
-    size_t padded = (length + 7) / 8 * 8;
-    if (length > SIZE_MAX / 2 || stage_bytes(request, padded + sizeof *generic) != UCS_OK) {
-        generic->ops.finish(state);
-        return UCS_ERR_NO_MEMORY;
-    }
-    request->buffer.length = length;
-    request->staging.generic =
-        memcpy((char *)request->buffer.base + padded, generic, sizeof *generic);
-    request->staging.state = state;
-    return UCS_OK;
+    if (status != UCS_OK || use != DATA_OUT)
+        return status;
+    request->layout.pack(&request->staging.convertor, 0, request->buffer.base, length);
+    return generic_finish(request);
 }
 
 ucs_status_t data_describe(struct request *request, const void *buffer, size_t count,
@@ -94,8 +66,7 @@ ucs_status_t data_describe(struct request *request, const void *buffer, size_t c
         request->buffer.length = total_length(buffer, count);
         return UCS_OK;
     case UCP_DATATYPE_GENERIC:
-        return use == DATA_OUT ? pack_whole(request, generic_of(type), buffer, count)
-                               : start_unpack(request, generic_of(type), (void *)buffer, count);
+        return describe_generic(request, type, buffer, count, use);
     default:
         return UCS_ERR_UNSUPPORTED;
     }
@@ -115,10 +86,10 @@ ucs_status_t data_finish(struct request *request, uint64_t received) {
     ucs_status_t status = UCS_OK;
     if (received > request->buffer.length)
         received = request->buffer.length;
-    if (staging->generic && !request->worker->closing) {
-        if (received)
-            status = staging->generic->ops.unpack(staging->state, 0, staging->bytes, received);
-        staging->generic->ops.finish(staging->state);
+    if (staging->convertor.ops.finish) {
+        if (staging->bytes && received)
+            request->layout.unpack(&staging->convertor, 0, staging->bytes, received);
+        status = generic_finish(request);
     }
     const char *from = staging->bytes;
     for (const ucp_dt_iov_t *piece = staging->pieces; piece && received; piece++) {
@@ -134,21 +105,6 @@ ucs_status_t data_finish(struct request *request, uint64_t received) {
     return status;
 }
 
-ucs_status_t ucp_dt_create_generic(const ucp_generic_dt_ops_t *ops, void *context,
-                                   ucp_datatype_t *datatype_p) {
-    struct generic *generic = malloc(sizeof *generic);
-    if (!generic)
-        return UCS_ERR_NO_MEMORY;
-    *generic = (struct generic){*ops, context};
-    *datatype_p = (uintptr_t)generic | UCP_DATATYPE_GENERIC;
-    return UCS_OK; /* NOLINT(clang-analyzer-unix.Malloc): the number holds the pointer */
-}
-
-void ucp_dt_destroy(ucp_datatype_t datatype) {
-    if ((datatype & UCP_DATATYPE_CLASS_MASK) == UCP_DATATYPE_GENERIC)
-        free(generic_of(datatype));
-}
-
 ucs_status_t ucp_dt_query(ucp_datatype_t datatype, ucp_datatype_attr_t *attr) {
     const void *buffer = FIELD(attr, UCP_DATATYPE_ATTR_FIELD_BUFFER, buffer, NULL);
     size_t count = FIELD(attr, UCP_DATATYPE_ATTR_FIELD_COUNT, count, 1);
@@ -161,10 +117,7 @@ ucs_status_t ucp_dt_query(ucp_datatype_t datatype, ucp_datatype_attr_t *attr) {
         attr->packed_size = total_length(buffer, count);
     } else if (class == UCP_DATATYPE_GENERIC &&
                (attr->field_mask & UCP_DATATYPE_ATTR_FIELD_BUFFER)) {
-        const struct generic *generic = generic_of(datatype);
-        void *state = generic->ops.start_pack(generic->context, buffer, count);
-        attr->packed_size = generic->ops.packed_size(state);
-        generic->ops.finish(state);
+        attr->packed_size = generic_packed_size(datatype, buffer, count);
     } else {
         return UCS_ERR_INVALID_PARAM;
     }

@@ -21,12 +21,23 @@ enum {
     REQUEST_WILDCARD = 1 << 6,
 };
 
+/* How far a client's generic datatype has been packed or unpacked: see generic.c. */
+struct convertor {
+    ucp_generic_dt_ops_t ops; /* `finish` is NULL while it is not in use */
+    void *state;
+    size_t length;
+    size_t edge; /* where the client's next element begins, in the packed form */
+    char *spill;
+    size_t held, capacity;
+    bool whole_elements; /* the client has refused part of one */
+    ucs_status_t status;
+};
+
 /* A copy of the data as one run of bytes, and whatever else has to be freed at the end. */
 struct staging {
     void *bytes;
-    const struct generic *generic; /* with `state`: to unpack into at the end */
-    void *state;
-    const ucp_dt_iov_t *pieces; /* or to scatter to */
+    const ucp_dt_iov_t *pieces; /* to scatter those to at the end */
+    struct convertor convertor; /* or to unpack them with; or without them, the buffer's base */
     void *header;
     weft_batch *batch;
 };
@@ -195,6 +206,15 @@ static ALWAYS_INLINE bool data_is_plain(const ucp_request_param_t *param, size_t
            !(param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) &&
            PARAM(param, UCP_OP_ATTR_FIELD_MEMORY_TYPE, memory_type, 0) == UCS_MEMORY_TYPE_HOST;
 }
+
+/* ---- generic.c ---- */
+
+/* Starts the request's convertor, and sets `buffer`. */
+void generic_describe(struct request *request, ucp_datatype_t type, const void *buffer,
+                      size_t count, bool sending);
+/* Ends it, and gives its first failure. */
+ucs_status_t generic_finish(struct request *request);
+size_t generic_packed_size(ucp_datatype_t type, const void *buffer, size_t count);
 
 /* ---- tag.c ---- */
 

@@ -257,6 +257,8 @@ static bool send_envelope(struct op *op, bool must_finish) {
     send_of(op)->phase = RTS_SENT;
     if (must_finish) {
         op_finish(op);
+    } else if (!(bits & WIRE_NUMBERED) && UNLIKELY(op->worker->sends_end_later)) {
+        peer_await_sent(op->peer, op);
     } else if (!(bits & WIRE_NUMBERED)) {
         op_finish_sent(op);
     } else if (speculative) {
@@ -555,10 +557,14 @@ static weft_status send_public(const char *call, weft_peer *to, enum channel cha
         return op_settle(op, peer_retired_error());
     weft_op own;
     op = op_or(op, &own);
+    if (UNLIKELY(to->status == WEFT_PENDING)) {
+        peer_connect(to);
+        worker_open_links(worker); /* a local peer's is ready at once */
+    }
     peer_set_urgent(to, op == &own);
     status = op_for_user(op, post(to, channel, args, &span, op));
     peer_set_urgent(to, false);
-    if (status == WEFT_PENDING && worker->background && needs_progress((struct op *)op))
+    if (status == WEFT_PENDING && op != &own && needs_progress((struct op *)op))
         background_add((struct op *)op);
     worker_leave(worker);
     return op_await(status, op, &own);

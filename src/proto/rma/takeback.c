@@ -33,6 +33,8 @@ static void collect(void *user, struct link_item item) {
         item.id = cursor_get(&write.rest, 8);
         write.type = (uint8_t)head;
         write.offset = write.type == FRAME_BODY ? cursor_get(&write.rest, 8) : 0;
+        if (write.type == FRAME_BODY)
+            wire_drop_padding(&write.rest, head);
     }
     if (write.type == FRAME_ATOMIC || (write.type == FRAME_BODY && item.id == RMA_BODY) ||
         (write.type == FRAME_PUT && write.rest.left && !((head >> 8) & RMA_BODY_FOLLOWS)))

@@ -14,6 +14,10 @@ TEST_EACH(point_to_point, mpis) {
     job_check_app("p2p", 3, "");
 }
 
+TEST_EACH(large_derived_types, mpis) {
+    job_check_app("types", 2, "");
+}
+
 TEST_EACH(one_sided, mpis) {
     job_check_app("rma", 3, "");
 }

@@ -5,7 +5,7 @@
 #include "core/peer.h"
 #include "proto/parties.h"
 
-enum shape { CONTIGUOUS, IOVEC, STRIDED, BACKWARDS, CALLBACKS, SHAPES };
+enum shape { CONTIGUOUS, IOVEC, STRIDED, BACKWARDS, NESTED, CALLBACKS, SHORT_PIECES, SHAPES };
 enum { BLOCK = 53, STRIDE = 64, GAP_BYTE = 0xee };
 
 /* Every shape but the first keeps BLOCK bytes in each STRIDE, so one function says where they are.
@@ -13,6 +13,7 @@ enum { BLOCK = 53, STRIDE = 64, GAP_BYTE = 0xee };
 struct shaped {
     weft_op op;
     weft_layout layout;
+    weft_dimension dimensions[2];
     weft_buffer buffer;
     enum shape shape;
     uint8_t *room;
@@ -39,6 +40,12 @@ static void unpack(void *base, uint64_t offset, const void *from, size_t length)
         shaped->room[place_of(shaped, offset + i)] = ((const uint8_t *)from)[i];
 }
 
+static size_t pack_some(void *base, uint64_t offset, void *to, size_t length) {
+    length -= random_below(length);
+    pack(base, offset, to, length);
+    return length;
+}
+
 static struct shaped *shaped_new(enum shape shape, uint64_t length) {
     struct shaped *new = test_alloc(sizeof *new);
     new->shape = shape;
@@ -57,9 +64,17 @@ static struct shaped *shaped_new(enum shape shape, uint64_t length) {
         new->buffer.base = NULL;
         new->layout = (weft_layout){
             .kind = WEFT_LAYOUT_IOVEC, .pieces = pieces, .piece_count = 2 * new->blocks};
-    } else if (shape == CALLBACKS) {
+    } else if (shape == NESTED) {
+        new->dimensions[0] = (weft_dimension){new->blocks / 3 + 1, 3L * STRIDE};
+        new->dimensions[1] = (weft_dimension){3, STRIDE};
+        new->layout = (weft_layout){.kind = WEFT_LAYOUT_NESTED,
+                                    .block = BLOCK,
+                                    .dimensions = new->dimensions,
+                                    .dimension_count = 2};
+    } else if (shape == CALLBACKS || shape == SHORT_PIECES) {
         new->buffer.base = new;
         new->layout = (weft_layout){.kind = WEFT_LAYOUT_CALLBACKS, .pack = pack, .unpack = unpack};
+        new->layout.pack_some = shape == SHORT_PIECES ? pack_some : NULL;
     } else {
         new->layout = (weft_layout){.kind = WEFT_LAYOUT_STRIDED,
                                     .block = BLOCK,
