@@ -93,9 +93,9 @@ static uint64_t combine(weft_atomic_kind kind, weft_type type, union value old,
 DEFINE_APPLY(apply_32, uint32_t)
 DEFINE_APPLY(apply_64, uint64_t)
 
-void update_apply(const struct update *update, char *target, uint64_t length) {
+static void apply_each(const struct update *update, char *target, uint64_t at, uint64_t end) {
     size_t width = update_width(update->kind, update->type) == 4 ? 4 : 8;
-    for (uint64_t at = 0; at < length; at += width) {
+    for (; at < end; at += width) {
         uint64_t operand = 0;
         uint64_t compare = 0;
         if (update->kind != WEFT_ATOMIC_READ)
@@ -108,6 +108,15 @@ void update_apply(const struct update *update, char *target, uint64_t length) {
         if (update->old)
             move_bytes(update->old + at, &old, width);
     }
+}
+
+void update_apply(const struct update *update, char *target, uint64_t length) {
+    uint64_t head = min_u64(-(uintptr_t)target % ATOMIC_VECTOR, length);
+    uint64_t end = length - (length - head) % ATOMIC_VECTOR;
+    apply_each(update, target, 0, head);
+    if (head < end && update_apply_vectors(update, target, head, end))
+        head = end;
+    apply_each(update, target, head, length);
 }
 
 /* ---- The public calls ---- */

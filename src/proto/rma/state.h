@@ -227,6 +227,11 @@ enum refusal update_check(const struct update *update, const struct extent *exte
                           uint64_t length);
 void update_apply(const struct update *update, char *target, uint64_t length);
 
+enum { ATOMIC_VECTOR = 16 };
+/* In atomic_vector.c: the same for the aligned vectors from `at` to `end`. False, with nothing
+ * done, where single elements are as fast. */
+bool update_apply_vectors(const struct update *update, char *target, uint64_t at, uint64_t end);
+
 /* ---- Accesses, in access.c ---- */
 
 enum access_kind { ACCESS_PUT, ACCESS_GET, ACCESS_ATOMIC, ACCESS_FLUSH, ACCESS_MAP };

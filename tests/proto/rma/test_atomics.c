@@ -1,5 +1,6 @@
 /* Atomics: what each kind does to each type, alone and in vectors. */
 #include <math.h>
+#include <pthread.h>
 #include <string.h>
 
 #include "proto/rma/fixture.h"
@@ -112,6 +113,34 @@ TEST_EACH(the_short_form_agrees, ways) {
         assert_int_equal(old, example->before.u64);
         assert_int_equal(*word, example->after.u64);
     }
+}
+
+enum { CONTENDED = 11, ADDITIONS = 100000 };
+
+static void *add_singly(void *counters) {
+    for (int i = 0; i < ADDITIONS * CONTENDED; i++)
+        __atomic_fetch_add((uint32_t *)counters + i % CONTENDED, 1, __ATOMIC_RELAXED);
+    return NULL;
+}
+
+static const char *const mapped[] = {"shm-allocated"};
+
+TEST_EACH(vectors_exclude_the_owners_atomics_on_single_elements, mapped) {
+    parties_open(2, NULL);
+    struct target *target = target_open(&b, 4 * CONTENDED, 0);
+    uint32_t steps[CONTENDED], *counters = (uint32_t *)target->bytes;
+    for (uint32_t i = 0; i < CONTENDED; i++)
+        steps[i] = i;
+    const weft_atomic_args *args = WEFT_ARGS(weft_atomic_args, 0, WEFT_ATOMIC_ADD, WEFT_U32,
+                                             CONTENDED, steps, .key = target->key);
+    pthread_t owner;
+    assert_done(weft_atomic_with(a.b, args, fresh_op()));
+    assert_int_equal(pthread_create(&owner, NULL, add_singly, counters), 0);
+    for (int i = 1; i < ADDITIONS; i++)
+        assert_ok(weft_atomic_with(a.b, args, NULL));
+    assert_int_equal(pthread_join(owner, NULL), 0);
+    for (uint32_t i = 0; i < CONTENDED; i++)
+        assert_int_equal(counters[i], (i + 1) * ADDITIONS);
 }
 
 TEST_EACH(each_element_of_a_vector_gets_its_own_operand, ways) {
