@@ -19,12 +19,15 @@
 typedef struct weft_region weft_region;
 
 enum {
-    WEFT_ALLOCATE = 1 << 20,   /* Weft provides the memory, zeroed and aligned to a page */
-    WEFT_CHOSEN_KEY = 1 << 21, /* use `key`, which may be 0; otherwise the key is random */
-    WEFT_DENY_READ = 1 << 22,  /* no gets, and no atomics that fetch */
-    WEFT_DENY_WRITE = 1 << 23, /* no puts, and no atomics but WEFT_ATOMIC_READ */
-    WEFT_BY_ADDRESS = 1 << 25, /* its offsets are the owner's addresses; not with WEFT_ALLOCATE */
-    WEFT_NIC_ATOMICS = 1 << 26 /* one NIC does all its atomics, each of which has this flag too */
+    WEFT_ALLOCATE = 1 << 20,    /* Weft provides the memory, zeroed and aligned to a page */
+    WEFT_CHOSEN_KEY = 1 << 21,  /* use `key`, which may be 0; otherwise the key is random */
+    WEFT_DENY_READ = 1 << 22,   /* no gets, and no atomics that fetch */
+    WEFT_DENY_WRITE = 1 << 23,  /* no puts, and no atomics but WEFT_ATOMIC_READ */
+    WEFT_BY_ADDRESS = 1 << 25,  /* its offsets are the owner's addresses; not with WEFT_ALLOCATE */
+    WEFT_NIC_ATOMICS = 1 << 26, /* one NIC does all its atomics, each of which has this flag too */
+    /* An aligned put of 4 or 8 bytes need not be a single store. From a local peer, it then needs
+     * no progress of the owner's, like any other put. */
+    WEFT_ANY_STORES = 1 << 29
 };
 
 /* As the length of a region with a NULL base: the whole process, with addresses as offsets. */

@@ -12,6 +12,16 @@ enum { COPY_PAGE = 4096, COPY_SLOW_DISTANCE = 32, COPY_PART = 2048 };
 /* The memcpy of libc uses another instruction for parts of this size. */
 void copy_in_parts(void *to, const void *from, size_t size);
 
+/* With non-temporal stores, where the processor has them. Call copy_fence() before the bytes are
+ * handed over. */
+void copy_past_caches(void *to, const void *from, size_t size);
+
+static inline void copy_fence(void) {
+#ifdef __SSE2__
+    __builtin_ia32_sfence();
+#endif
+}
+
 static inline bool copy_is_slow(const void *to, const void *from, size_t size) {
     return size > COPY_PART &&
            ((uintptr_t)to - (uintptr_t)from - 1) % COPY_PAGE < COPY_SLOW_DISTANCE - 1;

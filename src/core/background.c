@@ -65,8 +65,7 @@ static void do_jobs(struct background *background) {
         calls = background->calls;
         bool serves = (background->sends || background->takes_all) && !worker->owner_only_ops &&
                       now - last_call >= absence;
-        bool worked = serves ? worker_serve(worker)
-                             : background->connects && open_links(worker);
+        bool worked = serves ? worker_serve(worker) : background->connects && open_links(worker);
         if (worked)
             waiting_wake(worker);
         background->pause =

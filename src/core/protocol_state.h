@@ -107,7 +107,9 @@ static inline void credits_request_review(struct credits *credits) {
 
 /* ---- The choice of a path for large bodies: proto/xfer ---- */
 
-enum path { PATH_DIRECT, PATH_STREAMED, PATHS };
+/* The third is the second with non-temporal stores, for cores that share no cache. */
+enum path { PATH_DIRECT, PATH_STREAMED, PATH_UNCACHED, PATHS };
+enum { ACCESS_PATHS = PATH_UNCACHED }; /* puts and gets try only the first two */
 enum { SIZE_CLASSES = 5 };
 
 struct trials {

@@ -8,7 +8,7 @@ enum {
     /* Of a piece that is packed into shared memory: short, so that unpacking soon overlaps. */
     PACKED_PIECE = 8 << 10,
     PACKED_GRAIN = 64, /* pieces end at multiples of this, which seldom cut an element */
-    PUSHES_MAX = 256, /* from one queue in one turn */
+    PUSHES_MAX = 256,  /* from one queue in one turn */
     BACKLOG_SLACK = 8 << 20,
 };
 

@@ -12,7 +12,7 @@ enum frame_type {
     FRAME_BRIEF,    /* a whole tagged message of space 0, with 32 bits of data in place of that */
     FRAME_BODY,     /* id, offset, bytes, padding: a piece of a body that had to be packed */
     FRAME_ACK,      /* send id, whether the receiver gave up */
-    FRAME_CTS,      /* send id, receive id, offset, size, whether no FRAME_ACK will follow,
+    FRAME_CTS,      /* send id, receive id, offset, size, CTS_ bits,
                         whether the body that came speculatively will do */
     FRAME_PUSH,     /* send id, receive id, offset, size, address, CMA slot and serial number */
     FRAME_PUSHED,   /* receive id */
@@ -67,12 +67,18 @@ struct control {
     uint64_t words[CONTROL_WORDS];
 };
 
+enum {
+    CTS_UNANSWERED = 1 << 0, /* no FRAME_ACK will follow */
+    CTS_UNCACHED = 1 << 1,   /* write the body with non-temporal stores */
+};
+
 static inline uint64_t wire_head(enum frame_type type, unsigned bits, uint64_t header_length,
                                  uint64_t space) {
     return type | (uint64_t)bits << 8 | header_length << 16 | space << 32;
 }
 
-/* Drops the padding from the rest of a FRAME_BODY. Its length is in the head's place for a space. */
+/* Drops the padding from the rest of a FRAME_BODY. Its length is in the head's place for a space.
+ */
 static inline void wire_drop_padding(struct cursor *rest, uint64_t head) {
     rest->bad |= head >> 32 > rest->left;
     rest->left -= min_u64(head >> 32, rest->left);

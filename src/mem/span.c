@@ -56,8 +56,8 @@ static weft_status check_nested(struct span *span, const char *call) {
     bool contiguous = true;
     for (size_t at = layout->dimension_count; at--;) {
         const weft_dimension *dimension = &layout->dimensions[at];
-        contiguous &= total >= span->length || dimension->count == 1 ||
-                      (uint64_t)dimension->stride == total;
+        contiguous &=
+            total >= span->length || dimension->count == 1 || (uint64_t)dimension->stride == total;
         if (__builtin_mul_overflow(total, dimension->count, &total))
             return error_set(WEFT_ERR_INVALID, "%s: the counts of the dimensions overflow", call);
     }
@@ -170,8 +170,8 @@ void span_copy_layout(struct span *span, uint64_t offset, void *run, size_t size
 
 size_t span_pack_some(struct span *span, uint64_t offset, void *to, size_t size) {
     const weft_layout *layout = span->layout;
-    bool may_stop =
-        size && layout->kind == WEFT_LAYOUT_CALLBACKS && LAYOUT_HAS(layout, pack_some) && layout->pack_some;
+    bool may_stop = size && layout->kind == WEFT_LAYOUT_CALLBACKS &&
+                    LAYOUT_HAS(layout, pack_some) && layout->pack_some;
     size_t packed = may_stop ? layout->pack_some(span->base, offset, to, size) : 0;
     if (packed && packed <= size)
         return packed;

@@ -31,8 +31,8 @@ struct strided_runs strided_locate(const weft_layout *layout, char *base, uint64
     uint64_t block = layout->block, index = offset / block, inside = offset % block;
     uint64_t column = index % inner.count;
     return (struct strided_runs){
-        .first = row_start(layout, base, index / inner.count) + (int64_t)column * inner.stride +
-                 inside,
+        .first =
+            row_start(layout, base, index / inner.count) + (int64_t)column * inner.stride + inside,
         .size = min_u64(size, block - inside),
         .count = inside || size < block ? 1 : min_u64(size / block, inner.count - column),
         .stride = inner.stride};

@@ -1,7 +1,7 @@
 /* All that protocols know of transports. A link moves ordered, reliable frames to one peer. A
  * transport set is one worker's set of links, with its clock and its way to sleep. Only the
- * worker's owner calls these, wake() and sleep() aside. The sink is called only from poll() and take_events(); it may
- * send and connect, but it may not close a link or poll. */
+ * worker's owner calls these, wake() and sleep() aside. The sink is called only from poll() and
+ * take_events(); it may send and connect, but it may not close a link or poll. */
 #pragma once
 
 #include <stdatomic.h>
@@ -122,6 +122,7 @@ struct link {
     bool enough;        /* the sink's hint that further frames had better wait for the next poll */
     bool body_follows;  /* set by the owner for a commit: a send_body() comes next, at once */
     bool urgent;        /* likewise: the caller waits for this frame, so it joins no batch */
+    bool uncached;      /* likewise for a send_body(): shared memory is written past the caches */
     bool holding;       /* the latest commit or send_body() has left bytes in this process */
     uint64_t committed; /* where those bytes end, as flush() counts */
     struct backlog backlog;

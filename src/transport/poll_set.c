@@ -322,7 +322,7 @@ weft_status poll_set_open(struct cm *cm, const struct settings *settings,
                           struct transport_set **transports) {
     static const struct transport_set_ops ops = {.connect = connect_to,
                                                  .poll = poll_transports,
-.take_events = take_any_events,
+                                                 .take_events = take_any_events,
                                                  .flush = flush,
                                                  .now = now,
                                                  .arm = arm,

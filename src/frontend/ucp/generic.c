@@ -88,7 +88,8 @@ static void pack(void *base, uint64_t offset, void *packed, size_t length) {
 static size_t pack_some(void *base, uint64_t offset, void *to, size_t room) {
     struct convertor *convertor = base;
     size_t done = 0;
-    for (size_t part = offset == convertor->edge; part && done <= room / 2 && done < room; done += part)
+    for (size_t part = offset == convertor->edge; part && done <= room / 2 && done < room;
+         done += part)
         part = convertor->status == UCS_OK
                    ? pack_elements(convertor, (char *)to + done, room - done)
                    : 0;
@@ -177,8 +178,8 @@ void generic_describe(struct request *request, ucp_datatype_t type, const void *
         .unpack = unpack,
         .pack_some = pack_some,
         .flags = generic->reentrant && !request->worker->context.gpu ? WEFT_ANY_THREAD : 0};
-    request->buffer = (weft_buffer){convertor, convertor->length, &request->layout,
-                                    .memory = WEFT_MEMORY_HOST};
+    request->buffer =
+        (weft_buffer){convertor, convertor->length, &request->layout, .memory = WEFT_MEMORY_HOST};
 }
 
 ucs_status_t generic_finish(struct request *request) {

@@ -253,9 +253,11 @@ static void start_streaming(struct op *op, bool may_take_over) {
     transfer->landed = 0;
     transfer->unanswered =
         transfer->hooks->whole && !may_take_over && !(message->bits & WIRE_ACK_ARRIVAL);
+    uint64_t wishes = (transfer->unanswered ? CTS_UNANSWERED : 0) |
+                      (transfer->trial.path == PATH_UNCACHED ? CTS_UNCACHED : 0);
     peer_control(op->peer, FRAME_CTS,
                  &(struct control){{message_send_ref(message)->id, op->id, transfer->from,
-                                    transfer->size, transfer->unanswered, transfer->speculative}});
+                                    transfer->size, wishes, transfer->speculative}});
     transfer->landed_seen = op->peer->paths.landed;
     if (may_take_over)
         worker_start_timer(op->worker, &transfer->stall_timer, STALL_TIME, check_sender);
@@ -323,7 +325,7 @@ static bool start_local(struct op *op) {
     }
     transfer->chose = true;
     peer->paths.running++;
-    if (!always_cma && transfer->trial.path == PATH_STREAMED) {
+    if (!always_cma && transfer->trial.path != PATH_DIRECT) {
         start_streaming(op, true);
         return true;
     }

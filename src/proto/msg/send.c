@@ -32,7 +32,7 @@ struct send {
     bool exposed;                   /* the receiver has the body's address */
     struct rdma_exposure *exposure; /* while the receiver's NIC may read the body, or NULL */
     /* The part of the body that the receiver has asked for. */
-    bool unanswered;
+    bool unanswered, uncached;
     uint64_t receive_id, from, size, sent;
     uint64_t address, slot_and_serial; /* of a FRAME_PUSH */
     struct rdma_offer offer;           /* for the envelope */
@@ -126,7 +126,7 @@ static struct send *start_body(struct op *op, enum phase phase, uint64_t receive
     send->from = from;
     send->size = size;
     send->sent = 0;
-    send->unanswered = false;
+    send->unanswered = send->uncached = false;
     list_remove(&op->node);
     peer_enqueue(op->peer, &op->peer->queues[QUEUE_BODIES], op);
     return send;
@@ -192,10 +192,12 @@ static int64_t *choose_credit(struct op *op, unsigned *bits) {
 static bool stream_body(struct op *op) {
     struct send *send = send_of(op);
     for (uint64_t stop = send->sent + PUSH_MAX; send->sent < send->size;) {
+        op->peer->link->uncached = send->uncached;
         uint64_t taken = send->sent >= stop
                              ? 0
                              : peer_send_body(op->peer, send->receive_id, send->sent, &op->span,
                                               send->from + send->sent, send->size - send->sent);
+        op->peer->link->uncached = false;
         if (!taken && span_failed(&op->span)) {
             op->class->withdraw(op, WEFT_ERR_CANCELLED);
             return true;
@@ -387,8 +389,9 @@ void send_on_cts(weft_peer *peer, const struct control *frame) {
         peer->speculation_pause = 0;
     if (!op || (!frame->words[5] && !serve(peer, frame, STREAMING)))
         return;
-    send_of(op)->unanswered = frame->words[4];
-    if (send_of(op)->phase == RTS_SENT && frame->words[4]) {
+    send_of(op)->unanswered = frame->words[4] & CTS_UNANSWERED;
+    send_of(op)->uncached = frame->words[4] & CTS_UNCACHED;
+    if (send_of(op)->phase == RTS_SENT && send_of(op)->unanswered) {
         end_exposure(send_of(op), false);
         op_finish_sent(op); /* its body went speculatively, and the link may still be holding it */
     }

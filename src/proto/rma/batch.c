@@ -1,9 +1,6 @@
 /* Batches. A batch keeps its list as given, so a strided run costs the same however long it is.
  * It never changes, and its ops and its owner share it by a count. */
 #include <inttypes.h>
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
 
 #include "proto/rma/state.h"
 
@@ -55,18 +52,11 @@ struct piece batch_piece(const struct access *access, struct walk *walk) {
 
 enum { STREAMED_BATCH_MIN = 16 << 20, STREAMED_PIECE_MIN = 512 };
 
-static void copy_past_caches(char *to, const char *from, size_t size) {
-#ifdef __SSE2__
-    if (size >= STREAMED_PIECE_MIN) {
-        size_t at = -(uintptr_t)to % 64;
-        move_bytes(to, from, at);
-        for (size_t end = size - (size - at) % 64; at < end; at += 16)
-            _mm_stream_si128((void *)(to + at), _mm_loadu_si128((const void *)(from + at)));
-        move_bytes(to + at, from + at, size - at);
-        return;
-    }
-#endif
-    move_bytes(to, from, size);
+static void copy_piece(char *to, const char *from, size_t size) {
+    if (size >= STREAMED_PIECE_MIN)
+        copy_past_caches(to, from, size);
+    else
+        move_bytes(to, from, size);
 }
 
 /* The last piece with this key, and one that is refused, are left to the caller and its checks. */
@@ -86,13 +76,10 @@ struct piece batch_stream(struct access *access, const struct mapping *mapping,
         __builtin_prefetch(next.local);
         __builtin_prefetch(extent_at(extent, next.range.offset));
         char *remote = extent_at(extent, piece.range.offset);
-        copy_past_caches(put ? remote : piece.local, put ? piece.local : remote,
-                         piece.range.length);
+        copy_piece(put ? remote : piece.local, put ? piece.local : remote, piece.range.length);
         piece = next;
     }
-#ifdef __SSE2__
-    _mm_sfence();
-#endif
+    copy_fence();
     return piece;
 }
 

@@ -127,7 +127,7 @@ static bool may_copy(const struct extent *extent, const struct range *range, boo
         return false;
     bool word = (range->length == 4 || range->length == 8) &&
                 (uintptr_t)extent_at(extent, range->offset) % range->length == 0;
-    return !(write && word);
+    return !(write && word) || (extent->denied & WEFT_ANY_STORES);
 }
 
 static weft_status add(struct xfer *xfer, char *local, const void *remote, uint64_t *size) {

@@ -222,17 +222,18 @@ weft_status weft_region_open(weft_context *context, const weft_region_args *args
     if (status == WEFT_OK)
         status = args_read(__func__, &known, sizeof known, args,
                            WEFT_ALLOCATE | WEFT_CHOSEN_KEY | WEFT_BY_ADDRESS | TO_READ | TO_WRITE |
-                               TO_COMPUTE);
+                               TO_COMPUTE | WEFT_ANY_STORES);
     if (status != WEFT_OK || (status = check_args(__func__, &known)) != WEFT_OK)
         return status;
     weft_region *region = malloc(sizeof *region);
     if (!region)
         return error_no_memory("a region");
-    *region = (weft_region){.extent = {(uintptr_t)known.base, known.length,
-                                       known.flags & (TO_READ | TO_WRITE | TO_COMPUTE),
-                                       known.flags & WEFT_BY_ADDRESS ? (uintptr_t)known.base : 0},
-                            .key = known.key,
-                            .context = context};
+    *region =
+        (weft_region){.extent = {(uintptr_t)known.base, known.length,
+                                 known.flags & (TO_READ | TO_WRITE | TO_COMPUTE | WEFT_ANY_STORES),
+                                 known.flags & WEFT_BY_ADDRESS ? (uintptr_t)known.base : 0},
+                      .key = known.key,
+                      .context = context};
     if ((status = place(region, &known)) == WEFT_OK) {
         pthread_mutex_lock(&context->regions.lock);
         status = enlist(region, known.flags & WEFT_CHOSEN_KEY);

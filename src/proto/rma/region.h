@@ -30,7 +30,7 @@ enum refusal {
 struct extent {
     uintptr_t base;
     uint64_t length;
-    uint64_t denied; /* TO_READ, TO_WRITE, TO_COMPUTE; and MAY_BE_DEVICE */
+    uint64_t denied; /* TO_READ, TO_WRITE, TO_COMPUTE; and MAY_BE_DEVICE, WEFT_ANY_STORES */
     uint64_t first;  /* the offset of its first byte */
 };
 

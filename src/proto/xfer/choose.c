@@ -61,6 +61,11 @@ static unsigned trial_runs(uint64_t size) {
     return (unsigned)max_u64(4, 24 >> size_class(size));
 }
 
+static void forget_times(struct trials *trials) {
+    for (int path = 0; path < PATHS; path++)
+        trials->best[path] = UINT32_MAX;
+}
+
 bool xfer_trial_begin(weft_peer *peer, uint64_t size, struct xfer_trial *trial) {
     struct paths *paths = &peer->paths;
     struct trials *trials = &paths->classes[size_class(size)];
@@ -71,7 +76,7 @@ bool xfer_trial_begin(weft_peer *peer, uint64_t size, struct xfer_trial *trial) 
     trials->transfers++;
     trial->path = timed ? (enum path)(turn / trial_runs(size)) : trials->chosen;
     if (!turn)
-        trials->best[PATH_DIRECT] = trials->best[PATH_STREAMED] = UINT32_MAX;
+        forget_times(trials);
     if (timed) {
         paths->in_trial = true;
         trial->start = max_u64(worker_now(peer->worker), 1);
@@ -84,8 +89,10 @@ static void record(weft_peer *peer, struct trials *trials, uint64_t size,
     uint64_t took = worker_now(peer->worker) - trial->start;
     uint32_t *best = &trials->best[trial->path];
     *best = (uint32_t)min_u64(*best, took * 64 / (size / KIB + 1));
-    trials->chosen =
-        trials->best[PATH_STREAMED] < trials->best[PATH_DIRECT] ? PATH_STREAMED : PATH_DIRECT;
+    trials->chosen = PATH_DIRECT;
+    for (enum path path = PATH_STREAMED; path < PATHS; path++)
+        if (trials->best[path] < trials->best[trials->chosen])
+            trials->chosen = path;
 }
 
 void xfer_trial_record(weft_peer *peer, uint64_t size, const struct xfer_trial *trial) {
@@ -97,9 +104,11 @@ void xfer_trial_record(weft_peer *peer, uint64_t size, const struct xfer_trial *
     (void)snprintf(path, sizeof path, "%s copies near %llu KiB",
                    trials->chosen == PATH_DIRECT ? "direct" : "pipelined",
                    (unsigned long long)(size / KIB));
-    notes_use(&peer->notes, path, "at first, direct ones reach %.1f GB/s and pipelined %.1f",
+    notes_use(&peer->notes, path,
+              "at first, direct ones reach %.1f GB/s and pipelined %.1f, or %.1f past the caches",
               65536.0 / (trials->best[PATH_DIRECT] + 1.0),
-              65536.0 / (trials->best[PATH_STREAMED] + 1.0));
+              65536.0 / (trials->best[PATH_STREAMED] + 1.0),
+              65536.0 / (trials->best[PATH_UNCACHED] + 1.0));
 }
 
 /* The ring goes first, and serves until it has been timed. A timed turn counts only once it has its
@@ -108,7 +117,7 @@ struct xfer_trial xfer_access_trial_begin(weft_peer *peer, struct trials classes
                                           uint64_t size, bool alone) {
     struct trials *trials = &classes[size_class(size)];
     unsigned turn = trials->transfers % TRIAL_PERIOD;
-    bool due = turn < PATHS * trial_runs(size);
+    bool due = turn < ACCESS_PATHS * trial_runs(size);
     if (peer->worker->context->settings.shm_copy == SHM_COPY_DIRECT)
         return (struct xfer_trial){.path = PATH_DIRECT};
     if (due && alone)
@@ -122,6 +131,6 @@ void xfer_access_trial_record(weft_peer *peer, struct trials classes[SIZE_CLASSE
                               const struct xfer_trial *trial) {
     struct trials *trials = &classes[size_class(size)];
     if (trials->transfers++ % TRIAL_PERIOD == 0)
-        trials->best[PATH_DIRECT] = trials->best[PATH_STREAMED] = UINT32_MAX;
+        forget_times(trials);
     record(peer, trials, size, trial);
 }

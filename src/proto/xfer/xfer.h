@@ -26,8 +26,8 @@ enum xfer_path xfer_choose(const weft_peer *peer, enum xfer_use use, const struc
 /* Whether an access with this buffer can go by CMA, as it does while its target is away. */
 bool xfer_cma_allowed(const weft_peer *peer, const struct span *local);
 
-/* Between local peers a message goes by CMA or through the ring. Each pair times both on its own
- * messages now and then, and keeps to the faster. This is one message's part in that. */
+/* Between local peers a message goes by CMA or through the ring. Each pair times each path on its
+ * own messages now and then, and keeps to the fastest. This is one message's part in that. */
 struct xfer_trial {
     uint64_t start; /* 0 if it is not timed */
     enum path path;

@@ -29,7 +29,7 @@ static void prefetch(const char *bytes, uint32_t size) {
 static NOINLINE void deliver_beside(struct shm_link *shm, uint32_t word) {
     const struct transport_sink *sink = shm->poll_set->transports.sink;
     const struct ring_slot *slot = ring_slot(&shm->in);
-    uint32_t size = word & ~(uint32_t)(RING_BODY | RING_SHARED);
+    uint32_t size = word & ~(uint32_t)RING_FLAGS;
     if (size - 1 >= RING_FRAME_MAX) {
         broken(shm, "it broke the protocol: a frame has an impossible size");
         return;
@@ -41,7 +41,7 @@ static NOINLINE void deliver_beside(struct shm_link *shm, uint32_t word) {
         sink->body(&shm->link, slot->bytes[0], slot->bytes[1], bytes, size);
     else
         sink->frame(&shm->link, bytes, size);
-    if (shm->claims)
+    if (shm->claims && !(word & RING_UNCACHED))
         lines_claim(bytes, size);
 }
 

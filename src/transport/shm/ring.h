@@ -17,8 +17,10 @@ enum {
     RING_PIECE = 32 << 10,
     RING_FRAME_MAX = RING_PIECE + 64,
     /* Flags in a slot's size. */
-    RING_BODY = 1 << 29,   /* the slot has an id and an offset, for the bytes */
-    RING_SHARED = 1 << 30, /* the next slot is in use, be it in this line or the next */
+    RING_UNCACHED = 1 << 28, /* the bytes were written past the caches, so none is claimed */
+    RING_BODY = 1 << 29,     /* the slot has an id and an offset, for the bytes */
+    RING_SHARED = 1 << 30,   /* the next slot is in use, be it in this line or the next */
+    RING_FLAGS = RING_UNCACHED | RING_BODY | RING_SHARED,
 };
 
 struct ring_slot {

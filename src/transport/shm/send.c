@@ -224,7 +224,12 @@ size_t shm_send_body(struct link *link, uint64_t id, uint64_t offset, const void
                                                  : reserve_slowly(shm, piece, true);
     if (!room)
         return 0;
-    copy_bytes(room, bytes, piece);
+    if (link->uncached) {
+        copy_past_caches(room, bytes, piece);
+        copy_fence();
+    } else {
+        copy_bytes(room, bytes, piece);
+    }
     if (UNLIKELY(!shm->out.ring)) {
         push_cell(shm, CELL_BODY, piece, id, offset);
         shm_wake_peer(shm);
@@ -233,7 +238,7 @@ size_t shm_send_body(struct link *link, uint64_t id, uint64_t offset, const void
     ring_pass_bytes(&shm->out, piece);
     ring_slot(&shm->out)->bytes[0] = id;
     ring_slot(&shm->out)->bytes[1] = offset;
-    publish(shm, piece | RING_BODY);
+    publish(shm, piece | RING_BODY | (link->uncached ? RING_UNCACHED : 0));
     return piece;
 }
 
@@ -305,7 +310,7 @@ static void visit_ring(const struct ring_end *out, visitor *visit, void *user) {
     for (uint32_t word; reader.at.slots != out->at.slots && ring_peek(&reader, &word);
          ring_pass_slot(&reader, word)) {
         struct ring_slot *slot = ring_slot(&reader);
-        uint32_t size = word & ~(uint32_t)(RING_BODY | RING_SHARED);
+        uint32_t size = word & ~(uint32_t)RING_FLAGS;
         struct link_item item = {ring_inline(slot), size, word & RING_BODY, 0, 0};
         if (item.is_body || size > ring_inline_room(&reader)) {
             item.bytes = ring_bytes(&reader, size);

@@ -54,6 +54,16 @@ static void assert_waits(weft_op *op) {
     assert_status(weft_wait_at_most(op, 5 * MILLISECOND), WEFT_PENDING);
 }
 
+TEST_EACH(a_word_needs_no_target_where_it_need_not_be_one_store, shm) {
+    open_target();
+    struct target *target = target_open(&b, 16, WEFT_ANY_STORES);
+    for (uint64_t size = 4; size <= 8; size += 4) {
+        assert_ok(alone(weft_put(a.b, patterned(size, size), size, target->key, 8, fresh_op())));
+        assert_ok(alone(weft_flush(a.worker, a.b, fresh_op())));
+        assert_pattern(target->bytes + 8, size, size);
+    }
+}
+
 TEST_EACH(a_put_that_is_taken_back_takes_effect_once, shm) {
     static const uint64_t sizes[] = {0, 1, 7, 16, 100, 5000, 40000, 100000, SIZE - 3};
     struct target *target = open_target();
@@ -266,7 +276,7 @@ TEST_EACH(large_accesses_try_both_paths_and_keep_to_the_faster, shm) {
         assert_done(weft_get(a.b, back, BLOCK, target->key, 0, fresh_op()));
     assert_true(trials->best[PATH_DIRECT] < UINT32_MAX && trials->best[PATH_STREAMED] < UINT32_MAX);
     assert_true(trials->best[trials->chosen] <= trials->best[!trials->chosen]);
-    for (enum path path = 0; path < PATHS; path++) {
+    for (enum path path = 0; path <= PATH_STREAMED; path++) {
         bring_back();
         trials->chosen = path;
         weft_status posted = weft_get(a.b, back, BLOCK, target->key, 0, fresh_op());

@@ -174,14 +174,25 @@ TEST_EACH(setting_forces_a_path, forced_paths) {
     assert_int_equal(sim_counts(sim).body_bytes, direct ? 0 : 10 * LARGE);
 }
 
-TEST(peers_try_both_paths_and_keep_to_the_faster) {
+TEST(peers_try_each_path_and_keep_to_the_fastest) {
     /* A simulated direct copy takes no time. */
     open_simulation((struct sim_options){0}, NULL);
-    exchange(24, LARGE); /* as many as the trial of this size has */
+    exchange(36, LARGE); /* as many as the trial of this size has */
     struct sim_counts tried = sim_counts(sim);
     assert_true(tried.direct_bytes >= LARGE && tried.body_bytes >= LARGE);
     exchange(10, LARGE);
     assert_int_equal(sim_counts(sim).body_bytes, tried.body_bytes);
+}
+
+static const char *const shm[] = {"shm"};
+
+TEST_EACH(bodies_arrive_whole_on_each_path_of_a_trial, shm) {
+    parties_open(2, NULL);
+    greet();
+    for (int i = 0; i < 40; i++)
+        exchange(1, LARGE + random_below(100));
+    if (!b.a->paths.cannot_read)
+        assert_true(b.a->paths.classes[1].best[PATH_UNCACHED] < UINT32_MAX);
 }
 
 TEST(refused_direct_access_falls_back_on_the_pipeline) {
@@ -232,7 +243,7 @@ TEST_EACH(body_that_needs_its_absent_sender_holds_up_no_other, direct_paths) {
 TEST(flow_of_bodies_does_not_starve_one_of_another_size) {
     open_simulation((struct sim_options){0}, NULL);
     enum { FLOWING = 2 << 20, COUNT = 12 };
-    exchange(8, FLOWING); /* their trial is over */
+    exchange(12, FLOWING); /* their trial is over */
     for (int i = 0; i < SIZE_CLASSES; i++)
         b.a->paths.classes[i].chosen = PATH_STREAMED;
     uint8_t *bytes = test_alloc(FLOWING);
