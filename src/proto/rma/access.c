@@ -137,7 +137,8 @@ bool access_go_by_frames(struct op *op) {
     if (rma_settled(peer->rma))
         peer->rma->reading = false;
     peer->rma->reading |= access->kind == ACCESS_GET;
-    rma_mark_unflushed(peer->rma);
+    if (!access->internal)
+        rma_mark_unflushed(peer->rma);
     leave_queue(op);
     peer->accesses++;
     access->requested = true;
@@ -162,7 +163,8 @@ static void probe_if_closed(struct access *access, const struct rma *rma, uint64
 static bool go_by_nic(struct op *op) {
     if (!pass_fence(op->peer->rma, access_of(op), true))
         return false;
-    rma_mark_unflushed(op->peer->rma);
+    if (!access_of(op)->internal)
+        rma_mark_unflushed(op->peer->rma);
     leave_queue(op);
     nic_access_start(op);
     return true;
@@ -342,7 +344,8 @@ struct access *access_begin(weft_op *public, weft_peer *peer, enum access_kind k
     op->peer = peer;
     span_contiguous(&op->span, NULL, 0);
     access->kind = (uint8_t)kind;
-    access->now = access->delivered = access->has_notice = access->awaiting = false;
+    access->now = access->delivered = access->has_notice = access->awaiting = access->internal =
+        false;
     access->fenced = access->requested = access->in_body = access->on_nic = access->probes = false;
     access->pieces = 1;
     access->out = access->in = (struct walk){0};
@@ -412,7 +415,8 @@ weft_status access_post(weft_op *public) {
         return op_settle(public, WEFT_AGAIN);
     }
     rma->hot = NULL;
-    rma_mark_unflushed(rma);
+    if (!access->internal)
+        rma_mark_unflushed(rma);
     peer_enqueue(peer, queue, op);
     return op_posted(op);
 }
@@ -513,6 +517,7 @@ weft_status rma_get(weft_peer *from, void *buffer, uint64_t length, uint64_t key
     span_contiguous(&((struct op *)op)->span, buffer, length);
     access->key = key;
     access->offset = offset;
+    access->internal = true;
     return access_post(op);
 }
 

@@ -257,6 +257,7 @@ struct access {
     bool in_body;              /* its current piece is going as a body */
     bool on_nic;               /* a NIC carries it out; see nic.c */
     bool probes;               /* it asks for an answer only because its key was closed */
+    bool internal;             /* a collective's get, which no flush of the user's covers */
     bool by_nic;               /* for an atomic */
     struct rdma_copy requests; /* while `on_nic` */
     uint64_t key, offset, pieces;
