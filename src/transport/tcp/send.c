@@ -144,8 +144,9 @@ static struct cursor begin_record(struct tcp_link *tcp, enum record_kind kind, s
 static enum ending ending_of_next(const struct tcp_link *tcp) {
     if (tcp->link.urgent)
         return ENDS_BURST;
-    bool in_burst = !list_empty(&tcp->unsent) ||
-                    (tcp->wrote_in == tcp->links->round && clock_now() - tcp->wrote_at < BURST_GAP);
+    bool in_burst =
+        !list_empty(&tcp->unsent) || ((tcp->wrote_in == tcp->links->round || tcp->wrote_batch) &&
+                                      clock_now() - tcp->wrote_at < BURST_GAP);
     return in_burst ? MORE_FOLLOWS : ENDS_BURST;
 }
 
@@ -156,6 +157,7 @@ static bool write_is_due(const struct tcp_link *tcp, enum ending ending) {
 static void note_write(struct tcp_link *tcp) {
     tcp->wrote_in = tcp->links->round;
     tcp->wrote_at = clock_now();
+    tcp->wrote_batch = false;
 }
 
 /* A socket that was idle copies to the start of a page, or just behind a few short frames. Where
@@ -278,11 +280,19 @@ bool tcp_defer(struct link *link, const void *bytes, size_t size, bool owed) {
     return added;
 }
 
+/* A sender that waits for a batch to leave, and then sends on at once, is still in its burst. */
+static void write_batch(struct tcp_link *tcp) {
+    if (!tcp_write(tcp))
+        return;
+    note_write(tcp);
+    tcp->wrote_batch = true;
+}
+
 uint64_t tcp_flush_link(struct link *link) {
     struct tcp_link *tcp = tcp_of(link);
     pthread_mutex_lock(&tcp->links->lock);
     if (!tcp->blocked) /* or else each poll tries it */
-        tcp_write(tcp);
+        write_batch(tcp);
     tcp->refused |= waiting(tcp) != 0;
     uint64_t written = tcp->written;
     pthread_mutex_unlock(&tcp->links->lock);
@@ -401,7 +411,7 @@ void tcp_flush(struct iface *iface) {
     struct tcp_links *links = tcp_links_of(iface);
     pthread_mutex_lock(&links->lock);
     LIST_EACH (node, &links->unsent)
-        tcp_write(CONTAINER_OF(node, struct tcp_link, unsent));
+        write_batch(CONTAINER_OF(node, struct tcp_link, unsent));
     iface->poll_set->transports.batching = !list_empty(&links->unsent);
     links->round++;
     pthread_mutex_unlock(&links->lock);

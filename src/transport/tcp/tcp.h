@@ -129,6 +129,7 @@ struct tcp_link {
     uint64_t written;            /* bytes of `out` that the kernel has taken, ever */
     uint64_t room;               /* in the kernel's send buffer, at the least */
     uint64_t wrote_in, wrote_at; /* the round and the time */
+    bool wrote_batch;            /* that write was of a batch, so its burst outlasts the round */
     bool closed;
     struct tcp_resume resume;
 };
