@@ -92,6 +92,14 @@ def test_collectives_and_messages_take_device_tensors(ranks, transport):
         assert columns.streams[-1] == -1
         assert not columns.array[::2].any()
 
+        grid = np.zeros(20, dtype=np.float32)
+        inside = Tensor(gpu, grid, lambda whole: whole.reshape(4, 5)[1:3, ::2])
+        receive = other.irecv(weft.OnStream(inside, None))
+        other.send(x)
+        receive.wait()
+        assert inside.read() == [[1, 3, 5], [7, 9, 11]]
+        assert np.count_nonzero(grid) == 6
+
 
 def test_a_call_synchronizes_the_tensors_stream_and_holds_nothing_back(ranks):
     @ranks(1)

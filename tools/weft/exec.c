@@ -217,12 +217,14 @@ static bool has_mellanox_device(void) {
     return found;
 }
 
-/* MPICH needs nothing: whichever network module it was built with finds Weft. */
+/* Whichever network module MPICH was built with finds Weft. */
 static void via_ucx(void) {
     if (!preload("weft/libucp.so.0"))
         die("libucp was left out of this build; `make` says what it needs");
     offer_provider();
     offer_ucc();
+    /* Otherwise MPICH 5 receives a derived type into a buffer of the message's size. */
+    suggest("MPIR_CVAR_UCX_DT_RECV", "1");
     bool encrypted = encrypts();
     if (!encrypted && wants_fault_tolerance())
         return;
