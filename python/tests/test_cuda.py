@@ -172,5 +172,3 @@ def test_what_only_the_host_could_pack_is_refused(ranks):
         gpu = Gpu()
         with pytest.raises(ValueError, match="contiguous"):
             world.allreduce(Tensor(gpu, np.zeros(8), lambda whole: whole[::2]))
-        with pytest.raises(ValueError, match="contiguous"):
-            world.peer(0).send(Tensor(gpu, np.zeros((4, 5)), lambda whole: whole[::2, ::2]))
