@@ -22,6 +22,16 @@ TEST_EACH(a_session_after_mpi_init_runs_on_weft, with_sessions) {
 
 static const char *const open_mpi_5[] = {"openmpi5-shm"};
 
+TEST_EACH(a_fault_tolerant_job_behind_a_script_keeps_its_own_transports, open_mpi_5) {
+    struct job job = job_prepare(2);
+    job_build(&job, "features");
+    command_ok("echo '%s --with-ft ulfm --mca pml_base_verbose 10 ./features free 2>&1' >job.sh",
+               job.launcher);
+    const char *out = command_ok(WEFT " exec sh job.sh");
+    assert_contains(out, "component ob1 selected");
+    assert_contains(out, "passed\n");
+}
+
 /* Python loads libmpi for one module alone, and mpi4py calls MPI_Init() as it is imported. */
 TEST_EACH(a_python_module_may_make_communicators_from_groups, open_mpi_5) {
     struct job job = job_prepare(2);

@@ -34,8 +34,8 @@ __attribute__((constructor)) static void offer_provider(void) {
 /* Open MPI tries mtl/ofi even if it is going to take pml/ucx. Starting libfabric's providers for
  * that would take longer than all the rest of MPI_Init(). */
 static bool asks_in_vain(const void *caller, const struct fi_info *hints) {
-    const bool *on_ucp = dlsym(RTLD_DEFAULT, "weft_ucp_carries_open_mpi");
-    return on_ucp && *on_ucp && hints && (hints->caps & FI_TAGGED) &&
+    const bool *ruled_out = dlsym(RTLD_DEFAULT, "weft_ucp_rules_out_mtl");
+    return ruled_out && *ruled_out && hints && (hints->caps & FI_TAGGED) &&
            mpi_family_of(caller) == OPEN_MPI;
 }
 

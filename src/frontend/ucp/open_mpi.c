@@ -1,10 +1,11 @@
-/* Sessions under Open MPI 5, whose pml/ucx cannot number a communicator that has no parent.
+/* What Open MPI 5's pml/ucx lacks: fault tolerance, and sessions, since it cannot number a
+ * communicator that has no parent.
  *
- * A process that starts with MPI_Session_init() is refused a context, so Open MPI takes another
- * pml. In one that has started with MPI_Init(), the members agree on the number over
- * MPI_COMM_WORLD, as for MPI_Comm_create_group(). For that this library, being preloaded, stands in
- * for three functions of libmpi's own, through which every language and profiler comes. Handles are
- * pointers there. */
+ * A process that is fault-tolerant or starts with MPI_Session_init() is refused a context, so Open
+ * MPI takes another pml. In one that has started with MPI_Init(), the members agree on the number
+ * over MPI_COMM_WORLD, as for MPI_Comm_create_group(). For that this library, being preloaded,
+ * stands in for three functions of libmpi's own, through which every language and profiler comes.
+ * Handles are pointers there. */
 #include "frontend/mpi_tags.h"
 #include "frontend/ucp/objects.h"
 
@@ -15,8 +16,8 @@ enum { INIT_STARTED = 1, CID_BRIDGE = 0x80, CID_GROUP = 0x200, LIBRARY_VERSION_M
 enum { FIRST_TAG = -(1 << 23), TAGS = 1 << 22 };
 
 #pragma GCC visibility push(default)
-/* For libweft-ofi-first.so: Open MPI is sure to take pml/ucx. */
-bool weft_ucp_carries_open_mpi;
+/* For libweft-ofi-first.so: Open MPI is sure to take pml/ucx, or must take ob1. */
+bool weft_ucp_rules_out_mtl;
 
 int ompi_comm_create_from_group(void *group, const char *tag, void *info, void *handler,
                                 void **made);
@@ -69,11 +70,16 @@ bool open_mpi_admit(const void *caller) {
     bool limited = is_version_5(caller);
     const char *choice = getenv("OMPI_MCA_pml");
     bool demanded = choice && !strcmp(choice, "ucx");
+    const bool *tolerates_faults = variable_of_libmpi("ompi_ftmpi_enabled");
+    if (tolerates_faults && *tolerates_faults && !demanded) {
+        weft_ucp_rules_out_mtl = true;
+        return false;
+    }
     bool admitted = !limited || !state || *state == INIT_STARTED || demanded;
     lacks_sessions = limited && admitted;
-    weft_ucp_carries_open_mpi = admitted && is_any("OMPI_MCA_pml_ucx_tls") &&
-                                is_any("OMPI_MCA_pml_ucx_devices") &&
-                                !getenv("OMPI_MCA_pml_ucx_priority");
+    weft_ucp_rules_out_mtl = admitted && is_any("OMPI_MCA_pml_ucx_tls") &&
+                             is_any("OMPI_MCA_pml_ucx_devices") &&
+                             !getenv("OMPI_MCA_pml_ucx_priority");
     return admitted;
 }
 
