@@ -39,6 +39,17 @@ static const char *launcher_for(const struct job *job, int ranks) {
                        start, test_folder(), ranks / 2, ranks - ranks / 2);
 }
 
+/* conda-forge has only its runtime, so programs are compiled with MPICH's header. */
+static void use_intel_mpi(struct job *job) {
+    job->bin = BUILD_DIR "/conda/intel/bin/";
+    job->suffix = ".hydra";
+    job->intel = true;
+    setenv("I_MPI_ROOT", BUILD_DIR "/conda/intel", 1);
+    setenv("I_MPI_FABRICS", "shm", 1);
+    setenv("I_MPI_HYDRA_BOOTSTRAP", "fork", 1);
+    setenv("PATH", test_format("%s:%s", job->bin, getenv("PATH")), 1);
+}
+
 struct job job_prepare(int ranks) {
     const char *variant = test_variant();
     if (*BUILD_SANITIZE)
@@ -47,6 +58,8 @@ struct job job_prepare(int ranks) {
     const char *family = job.open_mpi ? "openmpi" : "mpich";
     job.bin = strchr(variant, '5') ? test_format(BUILD_DIR "/conda/%s/bin/", family) : "/usr/bin/";
     job.suffix = strchr(variant, '5') ? "" : test_format(".%s", family);
+    if (strstr(variant, "intel"))
+        use_intel_mpi(&job);
     command_require(test_format("%smpiexec%s", job.bin, job.suffix));
     job.launcher = launcher_for(&job, ranks);
     make_hosts();
@@ -54,15 +67,23 @@ struct job job_prepare(int ranks) {
     return job;
 }
 
-void job_build(const struct job *job, const char *app) {
+const char *job_compiler(const struct job *job, const char *app) {
     const char *compiler = strcmp(app, "shmem") ? test_format("%smpicc%s", job->bin, job->suffix)
                                                 : test_format("%soshcc", job->bin);
+    if (job->intel)
+        compiler = BUILD_COMPILER " $(pkg-config --cflags mpich)";
     const char *cc =
         "OMPI_CC=" BUILD_COMPILER " OSHMEM_CC=" BUILD_COMPILER " MPICH_CC=" BUILD_COMPILER;
     if (command_run("echo '#include <mpi.h>' | %s %s -E -x c -", cc, compiler).status)
         test_skip("%s or its headers are missing", compiler);
-    command_ok("%s %s -O1 -pthread -Wl,-rpath,%s../lib -o %s '" SOURCE_DIR "/tests/mpi/apps/%s.c'",
-               cc, compiler, job->bin, app, app);
+    const char *library = test_format("-Wl,--no-as-needed,--allow-shlib-undefined -L%s../lib -lmpi",
+                                      job->bin);
+    return test_format("%s %s -O1 -pthread -Wl,-rpath,%s../lib %s", cc, compiler, job->bin,
+                       job->intel ? library : "");
+}
+
+void job_build(const struct job *job, const char *app) {
+    command_ok("%s -o %s '" SOURCE_DIR "/tests/mpi/apps/%s.c'", job_compiler(job, app), app, app);
 }
 
 const char *job_run(const struct job *job, const char *options, const char *program) {

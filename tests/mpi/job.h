@@ -1,7 +1,7 @@
 /* Builds the programs of tests/mpi/apps with a stock MPI, and runs them under `weft exec` on
  * made-up hosts. A variant is "MPI-PLACE": MPI is openmpi5, mpich5, openmpi4 or mpich4, and PLACE
  * is "shm" for one host or "tcp" for two. Version 5 comes from `scripts/packages conda`, and 4 is
- * Debian's. */
+ * Debian's. That script also brings Intel MPI, for the variant "intel-shm". */
 #pragma once
 
 #include "support/command.h"
@@ -13,11 +13,13 @@ struct job {
     const char *bin;      /* where the MPI's programs are, ending in a slash */
     const char *suffix;   /* of their names */
     const char *launcher; /* the command that starts the ranks, up to the program */
-    bool open_mpi, two_hosts;
+    bool open_mpi, intel, two_hosts;
 };
 
 /* Makes the hosts for the test's variant, and moves to the first. Skips without that MPI. */
 struct job job_prepare(int ranks);
+/* The command that compiles and links such an app. Skips without it. */
+const char *job_compiler(const struct job *job, const char *app);
 /* Compiles apps/APP.c to ./APP. "shmem" is compiled for OpenSHMEM. */
 void job_build(const struct job *job, const char *app);
 /* Runs `weft exec OPTIONS LAUNCHER PROGRAM`, and returns what it printed. It must succeed, and its

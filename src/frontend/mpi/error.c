@@ -26,42 +26,26 @@ static void let_launcher_act(void) {
     waited = true;
 }
 
+/* MPICH 4 garbles the string of a code that was added to one of its classes, so the sentence goes
+ * to the log. */
 int error_code_for(weft_status status, const char *sentence) {
-    /* Codes cannot be given back, so each class has one, which tells of its latest error. */
-    static struct {
-        int class;
-        atomic_int code;
-    } kinds[] = {{MPI_ERR_OTHER, 0}, {MPI_ERR_TRUNCATE, 0}, {MPI_ERR_NO_MEM, 0}, {MPI_ERR_ARG, 0}};
-    size_t kind = 0;
-    if (status == WEFT_ERR_MISMATCH || status == WEFT_ERR_TRUNCATED)
-        kind = 1;
-    else if (status == WEFT_ERR_NO_MEMORY)
-        kind = 2;
-    else if (status == WEFT_ERR_INVALID)
-        kind = 3;
-    else if (status == WEFT_ERR_PEER_LOST || status == WEFT_ERR_PEER_CLOSED)
+    if (status == WEFT_ERR_PEER_LOST || status == WEFT_ERR_PEER_CLOSED)
         let_launcher_act();
-    int code = kinds[kind].code;
-    if (!code && PMPI_Add_error_code(kinds[kind].class, &code) != MPI_SUCCESS)
-        return kinds[kind].class;
-    kinds[kind].code = code;
-    char text[MPI_MAX_ERROR_STRING - 1];
-    (void)snprintf(text, sizeof text, "weft: %s", without_call(sentence));
-    PMPI_Add_error_string(code, text);
-    return code;
+    tell_user(WEFT_LOG_WARN, "%s", without_call(sentence));
+    switch (status) {
+    case WEFT_ERR_MISMATCH:
+    case WEFT_ERR_TRUNCATED:
+        return MPI_ERR_TRUNCATE;
+    case WEFT_ERR_NO_MEMORY:
+        return MPI_ERR_NO_MEM;
+    case WEFT_ERR_INVALID:
+        return MPI_ERR_ARG;
+    default:
+        return MPI_ERR_OTHER;
+    }
 }
 
 int error_raise(MPI_Comm comm, int code) {
-    MPI_Errhandler handler;
-    char text[2 * MPI_MAX_ERROR_STRING];
-    int length;
-    /* Not every MPI prints the string of a code before it aborts. */
-    if (PMPI_Comm_get_errhandler(comm, &handler) == MPI_SUCCESS) {
-        if (handler == MPI_ERRORS_ARE_FATAL &&
-            PMPI_Error_string(code, text, &length) == MPI_SUCCESS)
-            (void)fprintf(stderr, "%s\n", text);
-        PMPI_Errhandler_free(&handler);
-    }
     PMPI_Comm_call_errhandler(comm, code);
     return code;
 }

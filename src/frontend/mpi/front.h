@@ -94,7 +94,7 @@ static inline void unlock(void) {
 /* One line on standard error: for a warning unless the log is off, else if it is on `info`. */
 COLD __attribute__((format(printf, 2, 3))) void tell_user(weft_log_level level, const char *format,
                                                           ...);
-/* An MPI error code whose string is `sentence`. */
+/* Logs the sentence, and returns an MPI error code. */
 COLD int error_code_for(weft_status status, const char *sentence);
 /* Calls the communicator's handler, and returns `code`. */
 COLD int error_raise(MPI_Comm comm, int code);

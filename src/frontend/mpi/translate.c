@@ -18,7 +18,11 @@ static int translate_bcast(struct transfer *transfer, const struct call *call, b
 
 /* For a member that has both sides. MPI forbids that their blocks differ. */
 static int check_own_block(const struct transfer *transfer, uint64_t other_bytes) {
-    return transfer->args.count == other_bytes ? MPI_SUCCESS : MPI_ERR_TRUNCATE;
+    if (transfer->args.count == other_bytes)
+        return MPI_SUCCESS;
+    return error_code_for(WEFT_ERR_MISMATCH,
+                          "a collective's send count and type give a block of another size than "
+                          "its receive count and type; both describe one rank's block");
 }
 
 static int translate_gather(struct transfer *transfer, const struct communicator *comm,
