@@ -76,8 +76,8 @@ const char *job_compiler(const struct job *job, const char *app) {
         "OMPI_CC=" BUILD_COMPILER " OSHMEM_CC=" BUILD_COMPILER " MPICH_CC=" BUILD_COMPILER;
     if (command_run("echo '#include <mpi.h>' | %s %s -E -x c -", cc, compiler).status)
         test_skip("%s or its headers are missing", compiler);
-    const char *library = test_format("-Wl,--no-as-needed,--allow-shlib-undefined -L%s../lib -lmpi",
-                                      job->bin);
+    const char *library =
+        test_format("-Wl,--no-as-needed,--allow-shlib-undefined -L%s../lib -lmpi", job->bin);
     return test_format("%s %s -O1 -pthread -Wl,-rpath,%s../lib %s", cc, compiler, job->bin,
                        job->intel ? library : "");
 }

@@ -1,5 +1,6 @@
 /* MPI's collective functions. Each is written once, as its parameters and the call that they make,
  * and from that come its blocking, nonblocking, persistent and large-count forms. */
+#include "frontend/mpi/missing.h"
 #include "frontend/mpi/request.h"
 
 /* ---- Blocking calls ---- */
@@ -78,44 +79,68 @@ static ALWAYS_INLINE int run_plain(const struct communicator *comm, MPI_Comm han
 
 /* ---- The forms ---- */
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): the parameters are types, lists and parts of names */
 #define UNWRAP(...) __VA_ARGS__
 #define CALL(fields) ((struct call){UNWRAP fields})
 
-#define BLOCKING(name, parameters, arguments, fields)                                              \
+/* Each sets `code`, to DECLINED if the call is the MPI's. */
+#define RUN_BLOCKING(fields)                                                                       \
+    struct communicator *ours = communicator_of(comm);                                             \
+    int code = ours ? run_plain(ours, comm, CALL(fields)) : DECLINED;                              \
+    if (code == DECLINED && ours)                                                                  \
+        code = run_transfer(ours, comm, &CALL(fields));
+#define RUN_NONBLOCKING(fields) int code = request_make(comm, &CALL(fields), false, request);
+#define RUN_PERSISTENT(fields) int code = request_make(comm, &CALL(fields), true, request);
+
+#define INT_FORM(name, RUN, parameters, arguments, fields)                                         \
     EXPORTED int weft_mpi_##name parameters {                                                      \
-        struct communicator *ours = communicator_of(comm);                                         \
-        int code = ours ? run_plain(ours, comm, CALL(fields)) : DECLINED;                          \
-        if (code == DECLINED && ours)                                                              \
-            code = run_transfer(ours, comm, &CALL(fields));                                        \
+        RUN(fields)                                                                                \
         return code == DECLINED ? NEXT(name) arguments : code;                                     \
     }
 
-#define NONBLOCKING(name, parameters, arguments, fields)                                           \
-    EXPORTED int weft_mpi_##name(UNWRAP parameters, MPI_Request *request) {                        \
-        int code = request_make(comm, &CALL(fields), false, request);                              \
-        return code == DECLINED ? NEXT(name)(UNWRAP arguments, request) : code;                    \
+/* Where the MPI has only the int form, that one gets the call. The inner block gives the names of
+ * the lists to their narrow copies. Open MPI and MPICH 3 read those only within the call. */
+#define LARGE_FORM(name, RUN, parameters, arguments, fields)                                       \
+    static NOINLINE int narrow_##name parameters {                                                 \
+        static void *_Atomic found;                                                                \
+        __typeof__(&weft_mpi_##name) substitute = missing_substitute("MPI_" #name, &found);        \
+        struct narrow_side send = {0};                                                             \
+        struct narrow_side recv = {0};                                                             \
+        int code = missing_narrow(&CALL(fields), comm, &send, &recv);                              \
+        if (code == MPI_SUCCESS) {                                                                 \
+            __attribute__((unused)) const void *sendcounts = send.counts,                          \
+                                               *recvcounts = recv.counts,                          \
+                                               *senddispls = send.displacements,                   \
+                                               *recvdispls = recv.displacements;                   \
+            code = substitute arguments;                                                           \
+        }                                                                                          \
+        free(send.counts);                                                                         \
+        free(recv.counts);                                                                         \
+        return code;                                                                               \
+    }                                                                                              \
+    EXPORTED int weft_mpi_##name##_c parameters {                                                  \
+        if (next_functions[FUNCTION_##name##_c] == (void *)missing_function)                       \
+            return narrow_##name arguments;                                                        \
+        RUN(fields)                                                                                \
+        return code == DECLINED ? NEXT(name##_c) arguments : code;                                 \
     }
 
-#define PERSISTENT(name, parameters, arguments, fields)                                            \
-    EXPORTED int weft_mpi_##name(UNWRAP parameters, MPI_Info info, MPI_Request *request) {         \
-        int code = request_make(comm, &CALL(fields), true, request);                               \
-        return code == DECLINED ? NEXT(name)(UNWRAP arguments, info, request) : code;              \
-    }
-
-#define THREE_FORMS(blocking, nonblocking, suffix, parameters, arguments, fields)                  \
-    BLOCKING(blocking##suffix, parameters, arguments, fields)                                      \
-    NONBLOCKING(nonblocking##suffix, parameters, arguments, fields)                                \
-    PERSISTENT(blocking##_init##suffix, parameters, arguments, fields)
+#define THREE_FORMS(FORM, blocking, nonblocking, parameters, arguments, fields)                    \
+    FORM(blocking, RUN_BLOCKING, parameters, arguments, fields)                                    \
+    FORM(nonblocking, RUN_NONBLOCKING, (UNWRAP parameters, MPI_Request * request),                 \
+         (UNWRAP arguments, request), fields)                                                      \
+    FORM(blocking##_init, RUN_PERSISTENT,                                                          \
+         (UNWRAP parameters, MPI_Info info, MPI_Request * request),                                \
+         (UNWRAP arguments, info, request), fields)
 
 /* PARAMETERS takes the types of counts and of displacements. */
 #define COLLECTIVE(blocking, nonblocking, PARAMETERS, arguments, ...)                              \
-    THREE_FORMS(blocking, nonblocking, , (PARAMETERS(int, int)), arguments, (__VA_ARGS__))         \
-    THREE_FORMS(blocking, nonblocking, _c, (PARAMETERS(MPI_Count, MPI_Aint)), arguments,           \
+    THREE_FORMS(INT_FORM, blocking, nonblocking, (PARAMETERS(int, int)), arguments, (__VA_ARGS__)) \
+    THREE_FORMS(LARGE_FORM, blocking, nonblocking, (PARAMETERS(MPI_Count, MPI_Aint)), arguments,   \
                 (__VA_ARGS__))
 
 /* ---- The sides of a call: as parameters, as arguments and as a struct side ---- */
 
-/* NOLINTBEGIN(bugprone-macro-parentheses): the parameters are types and parts of names */
 #define NUMBERS(array)                                                                             \
     { array, sizeof *(array) == sizeof(int64_t) }
 
@@ -144,7 +169,7 @@ static ALWAYS_INLINE int run_plain(const struct communicator *comm, MPI_Comm han
 
 /* ---- The functions ---- */
 
-THREE_FORMS(Barrier, Ibarrier, , (MPI_Comm comm), (comm), (.kind = CALL_BARRIER))
+THREE_FORMS(INT_FORM, Barrier, Ibarrier, (MPI_Comm comm), (comm), (.kind = CALL_BARRIER))
 
 #define BCAST(N, D) EQUAL(recv, N), int root, MPI_Comm comm
 COLLECTIVE(Bcast, Ibcast, BCAST, (EQUAL_ARGUMENTS(recv), root, comm), .kind = CALL_BCAST,
@@ -198,10 +223,11 @@ COLLECTIVE(Reduce, Ireduce, REDUCE, (sendbuf, EQUAL_ARGUMENTS(recv), op, root, c
            .kind = CALL_REDUCE, .send.base = sendbuf, EQUAL_SIDE(recv), .op = op, .root = root)
 
 #define REDUCE_SCATTER(N, D)                                                                       \
-    const void *sendbuf, void *recvbuf, const N *counts, MPI_Datatype type, MPI_Op op, MPI_Comm comm
+    const void *sendbuf, void *recvbuf, const N *recvcounts, MPI_Datatype type, MPI_Op op,         \
+        MPI_Comm comm
 COLLECTIVE(Reduce_scatter, Ireduce_scatter, REDUCE_SCATTER,
-           (sendbuf, recvbuf, counts, type, op, comm), .kind = CALL_REDUCE_SCATTER,
+           (sendbuf, recvbuf, recvcounts, type, op, comm), .kind = CALL_REDUCE_SCATTER,
            .send.base = sendbuf,
-           .recv = {.base = recvbuf, .type = type, .listed = true, .counts = NUMBERS(counts)},
+           .recv = {.base = recvbuf, .type = type, .listed = true, .counts = NUMBERS(recvcounts)},
            .op = op)
 /* NOLINTEND(bugprone-macro-parentheses) */

@@ -84,7 +84,7 @@ enum function { EACH_FUNCTION(FUNCTION_NUMBER) FUNCTION_COUNT };
 
 /* A build exports its form of MPI_NAME as weft_mpi_NAME, and these two. */
 
-/* The MPI's own functions, which are set before any other use. */
+/* The MPI's own functions, or NULL for those that it lacks. This comes before any other use. */
 EXPORTED void weft_mpi_bind(void *const functions[FUNCTION_COUNT]);
 /* The process is about to call PMIx_Commit() of this library, a handle for dlsym(). */
 EXPORTED void weft_mpi_before_commit(void *pmix);

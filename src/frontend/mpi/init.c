@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <glob.h>
 
+#include "frontend/mpi/missing.h"
 #include "frontend/mpi/request.h"
 #include "frontend/ucx_settings.h"
 #include "frontend/used.h"
@@ -10,6 +11,7 @@ enum {
     VOTE_ACTIVE = 1 << 0,
     VOTE_NONBLOCKING = 1 << 1,
     VOTE_NETWORK = 1 << 2, /* Weft is as good between hosts as what the MPI uses */
+    VOTE_REDUCERS = 1 << 3,
     HOST_BITS = 30,
 };
 
@@ -19,7 +21,8 @@ struct job job;
 static atomic_bool had_session;
 
 void weft_mpi_bind(void *const functions[FUNCTION_COUNT]) {
-    memcpy(next_functions, functions, sizeof next_functions);
+    for (size_t i = 0; i < FUNCTION_COUNT; i++)
+        next_functions[i] = functions[i] ? functions[i] : (void *)missing_function;
 }
 
 /* ---- Jobs that are left to the MPI ---- */
@@ -148,6 +151,10 @@ static int start(void) {
         votes |= VOTE_ACTIVE | (progress_hook_into_mpi() ? VOTE_NONBLOCKING : 0);
     if (progress.borrowed || !has_foreign_network())
         votes |= VOTE_NETWORK;
+    /* With threads a reducer would run on any of them, inside locks that it may need itself. */
+    int level;
+    if (PMPI_Query_thread(&level) == MPI_SUCCESS && level != MPI_THREAD_MULTIPLE)
+        votes |= VOTE_REDUCERS;
     votes = roll_call(votes);
     if (!(votes & VOTE_ACTIVE) || !((votes & VOTE_NETWORK) || is_one_host(votes))) {
         progress_close();
@@ -155,6 +162,7 @@ static int start(void) {
                                   ? "Weft does not drive its network"
                                   : "a rank lacks Weft, or has a GPU that Weft does not serve");
     }
+    job.reducers = votes & VOTE_REDUCERS;
     job.nonblocking = votes & VOTE_NONBLOCKING;
     if (rank == 0)
         tell_user(WEFT_LOG_INFO, "Weft takes %s collectives, on %s worker",
@@ -166,6 +174,9 @@ static int start(void) {
 /* After a session has begun, MPI_Init exchanges nothing, so the roll call has no key to go by. */
 static bool prepare(int level) {
     int initialized;
+    const char *mode = variable("WEFT_MPI_COLLECTIVES");
+    if (mode && !strcasecmp(mode, "off"))
+        return false;
     if (had_session || PMPI_Initialized(&initialized) != MPI_SUCCESS || initialized)
         return false;
     progress_prepare(level == MPI_THREAD_MULTIPLE);

@@ -111,7 +111,7 @@ static bool mpi_talks_to_hydra(void) {
 
 static bool user_vouches(void) {
     const char *mode = variable("WEFT_MPI_COLLECTIVES");
-    return mode && !strcmp(mode, "on");
+    return mode && !strcasecmp(mode, "on");
 }
 
 void roll_call_announce(void) {

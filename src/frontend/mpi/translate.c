@@ -194,7 +194,8 @@ static int choose_reducer(struct transfer *transfer, const struct call *call) {
         return MPI_SUCCESS;
     }
     /* The program may free its operation under a pending call, and only the MPI can hold it. */
-    if (transfer->outlasts_call || !reducer->type.size || reducer->type.size > INT32_MAX)
+    if (!job.reducers || transfer->outlasts_call || !reducer->type.size ||
+        reducer->type.size > INT32_MAX)
         return DECLINED;
     reducer->op = call->op;
     transfer->args.reducer = (weft_reducer){reducer_apply, reducer, (uint64_t)reducer->type.size};

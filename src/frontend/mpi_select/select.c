@@ -113,8 +113,7 @@ static void load_build(void) {
     void *functions[FUNCTION_COUNT];
     for (enum function function = 0; function < FUNCTION_COUNT; function++) {
         void *found = prefixed(library, "PMPI_", function);
-        found = found ? found : prefixed(library, "PMPIX_", function);
-        functions[function] = found ? found : (void *)undefined;
+        functions[function] = found ? found : prefixed(library, "PMPIX_", function);
     }
     ((__typeof__(&weft_mpi_bind))dlsym(loaded, "weft_mpi_bind"))(functions);
     mpi = library;
@@ -123,9 +122,7 @@ static void load_build(void) {
 
 static void *resolve(const char *symbol, enum function function) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    const char *mode = variable("WEFT_MPI_COLLECTIVES");
-    if (!mode || strcmp(mode, "off") != 0)
-        pthread_once(&once, load_build);
+    pthread_once(&once, load_build);
     void *definer = definer_of(symbol);
     bool is_profiled = definer && definer != mpi && *symbol != 'P';
     void *target = build && !is_profiled ? prefixed(build, "weft_mpi_", function) : NULL;

@@ -32,8 +32,8 @@ void check_against_the_mpi(int ranks, int seed, int calls) {
     struct job job = front_end_prepare(ranks);
     job_build(&job, "differential");
     /* Intel MPI keeps its nonblocking calls, so there would be nothing to compare. */
-    struct command run = front_end_run(&job, test_format("$PWD/differential %d %d %s", seed, calls,
-                                                         job.intel ? "blocking" : ""));
+    struct command run = front_end_run(
+        &job, test_format("$PWD/differential %d %d %s", seed, calls, job.intel ? "blocking" : ""));
     assert_contains(run.err, job.intel ? "the blocking collectives, on its own worker"
                                        : "all collectives, on libucp's worker");
 }

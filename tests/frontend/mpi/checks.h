@@ -1,5 +1,6 @@
 /* The checks of the MPI front end. Each runs on the MPI and the hosts of the test's variant, as
- * mpi/job.h describes them. The quick suite has Debian's MPIs on one host, and the slow one the rest.
+ * mpi/job.h describes them. The quick suite has Debian's MPIs on one host, and the slow one the
+ * rest.
  */
 #pragma once
 

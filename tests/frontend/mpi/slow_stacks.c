@@ -27,7 +27,7 @@ TEST_EACH(results_are_those_of_the_mpi_between_two, free_mpis) {
 }
 
 TEST_EACH(progress_lives_and_threads_are_right, with_requests) {
-    check_cases(4, "semantics persistent threads");
+    check_cases(4, "semantics persistent threads newer");
 }
 
 TEST_EACH(progress_lives_and_threads_are_right_on_blocking_calls, intel) {
@@ -76,10 +76,10 @@ TEST_EACH(a_fault_tolerant_job_keeps_its_collectives, open_mpi_5) {
 TEST_EACH(fortran_reaches_weft, free_mpis) {
     struct job job = front_end_prepare(3);
     command_require("gfortran");
-    const char *fortran = test_format(
-        "OMPI_FC=gfortran MPICH_FC=gfortran %smpifort%s -w -fallow-argument-mismatch "
-        "-Wl,-rpath,%s../lib '" APPS "fortran.F90' -o fortran",
-        job.bin, job.suffix, job.bin);
+    const char *fortran =
+        test_format("OMPI_FC=gfortran MPICH_FC=gfortran %smpifort%s -w -fallow-argument-mismatch "
+                    "-Wl,-rpath,%s../lib '" APPS "fortran.F90' -o fortran",
+                    job.bin, job.suffix, job.bin);
     const int bindings[] = {77, 90, 2008};
     for (size_t i = 0; i < COUNT_OF(bindings); i++) {
         struct command build = command_run("%s -DBINDING=%d", fortran, bindings[i]);

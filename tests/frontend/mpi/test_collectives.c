@@ -9,7 +9,7 @@ TEST_EACH(results_are_those_of_the_mpi, mpis) {
 }
 
 TEST_EACH(progress_lives_and_threads_are_right, mpis) {
-    check_cases(3, "semantics persistent threads");
+    check_cases(3, "semantics persistent threads newer");
 }
 
 TEST_EACH(errors_go_to_the_communicators_handler, mpis) {

@@ -241,6 +241,16 @@ static void huge(void) {
 
 /* ---- Threads ---- */
 
+static MPI_Datatype ends; /* of three ints */
+static MPI_Op add;
+
+/* NOLINTNEXTLINE(readability-non-const-parameter): MPI's own prototype */
+static void add_ends(void *in, void *inout, int *count, MPI_Datatype *type) {
+    CHECK(*count == 1 && *type == ends);
+    ((int *)inout)[0] += ((int *)in)[0];
+    ((int *)inout)[2] += ((int *)in)[2];
+}
+
 static void *use_communicator(void *argument) {
     MPI_Comm parent = *(MPI_Comm *)argument;
     int *data = ints(20000, -1);
@@ -255,6 +265,9 @@ static void *use_communicator(void *argument) {
         MPI_Sendrecv(&round, 1, MPI_INT, right, 0, &got, 1, MPI_INT, left, 0, comm,
                      MPI_STATUS_IGNORE);
         check_sum(parent);
+        int triple[3] = {1, -1, rank};
+        MPI_Allreduce(MPI_IN_PLACE, triple, 1, ends, add, parent);
+        CHECK(triple[0] == size && triple[1] == -1 && triple[2] == size * (size - 1) / 2);
         MPI_Wait(&request, MPI_STATUS_IGNORE);
         CHECK(got == round && data[count - 1] == round);
         MPI_Comm_free(&comm);
@@ -266,6 +279,9 @@ static void *use_communicator(void *argument) {
 static void threads(void) {
     pthread_t others[THREADS];
     MPI_Comm comms[THREADS];
+    MPI_Type_vector(2, 1, 2, MPI_INT, &ends);
+    MPI_Type_commit(&ends);
+    MPI_Op_create(add_ends, 1, &add);
     for (int i = 0; i < THREADS; i++)
         MPI_Comm_dup(WORLD, &comms[i]);
     for (int i = 0; i < THREADS; i++)
@@ -274,6 +290,40 @@ static void threads(void) {
         pthread_join(others[i], NULL);
     for (int i = 0; i < THREADS; i++)
         MPI_Comm_free(&comms[i]);
+    MPI_Op_free(&add);
+    MPI_Type_free(&ends);
+}
+
+/* ---- Functions of MPI 4, which mpi4py's wheels call if they find them ---- */
+
+#if MPI_VERSION < 4
+int MPI_Gatherv_c(const void *, MPI_Count, MPI_Datatype, void *, const MPI_Count *,
+                  const MPI_Aint *, MPI_Datatype, int, MPI_Comm);
+#endif
+#pragma weak MPI_Gatherv_c
+
+static void newer_functions(void) {
+    const MPI_Count counts[8] = {1, 1, 1, 1, 1, 1, 1, 1};
+    const MPI_Aint offsets[8] = {7, 6, 5, 4, 3, 2, 1, 0};
+    int got[8] = {0};
+    int mine = rank + 1;
+    if (!MPI_Gatherv_c || size > 8)
+        return;
+    MPI_Gatherv_c(&mine, 1, MPI_INT, got, rank ? NULL : counts, rank ? NULL : offsets, MPI_INT, 0,
+                  WORLD);
+    CHECK(rank || got[8 - size] == size);
+    MPI_Gatherv_c(&mine, 1, MPI_INT, got, counts, offsets, MPI_INT, 0, MPI_COMM_SELF);
+    CHECK(got[7] == mine);
+#if MPI_VERSION > 4
+    MPI_Request requests[3] = {MPI_REQUEST_NULL};
+    MPI_Isend(&mine, 1, MPI_INT, 0, 0, MPI_COMM_SELF, &requests[1]);
+    MPI_Recv(got, 1, MPI_INT, 0, 0, MPI_COMM_SELF, MPI_STATUS_IGNORE);
+    MPI_Ibarrier(WORLD, &requests[2]);
+    for (int done = 0; done != 2;)
+        MPI_Request_get_status_some(3, requests, &done, got, MPI_STATUSES_IGNORE);
+    CHECK(got[0] + got[1] == 3);
+    MPI_Waitall(3, requests, MPI_STATUSES_IGNORE);
+#endif
 }
 
 /* ---- Errors ---- */
@@ -345,6 +395,8 @@ int main(int argc, char **argv) {
     MPI_Comm_get_parent(&parent);
     if (!strcmp(name, "semantics"))
         semantics();
+    else if (!strcmp(name, "newer"))
+        newer_functions();
     else if (!strcmp(name, "persistent"))
         persistent_calls_in_any_order();
     else if (!strcmp(name, "huge"))
