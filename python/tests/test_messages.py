@@ -192,3 +192,10 @@ def test_bad_arguments_say_why(me):
         with pytest.raises(error, match=words):
             call()
     me.send(np.zeros(1, [("Odd", "i4")]))
+
+
+def test_an_error_names_no_c_function() -> None:
+    with weft.Worker() as worker, pytest.raises(weft.InvalidError) as caught:
+        worker.iconnect("localhost", 0).wait()
+    assert "there can be no listener" in str(caught.value)
+    assert "weft_" not in str(caught.value)

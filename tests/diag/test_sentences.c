@@ -4,6 +4,8 @@
 /* A sentence may begin with the function that failed, which Python and the front ends leave out.
  * Beyond that, only a mistake that takes a C program to make may name anything of the C API. */
 TEST(no_message_names_a_c_function) {
+    if (*BUILD_SANITIZE)
+        test_skip("a sanitizer adds the names of types to the strings");
     command_require("strings");
     static const char only_in_c[] = "sizeof\\(weft_|is not a (type|reduction); use a weft_|"
                                     "this team is not from weft_join|the op has a callback";
