@@ -29,23 +29,6 @@ static weft_status count_block(weft_team *team, int block, int32_t *primes) {
     return weft_allreduce(team, &mine, primes, 1, WEFT_I32, WEFT_SUM, NULL);
 }
 
-/* Some survivors may have finished the block that failed at others, so all go back to the earliest.
- * That allreduce can lose a rank too. */
-static weft_status recover(weft_team **team, int32_t *block) {
-    weft_team *survivors;
-    weft_status status = weft_team_shrink(*team, &survivors, NULL);
-    if (status != WEFT_OK)
-        return status;
-    weft_team_close(*team);
-    *team = survivors;
-    int32_t earliest;
-    status = weft_allreduce(survivors, block, &earliest, 1, WEFT_I32, WEFT_MIN, NULL);
-    if (status == WEFT_OK)
-        *block = earliest;
-    return status == WEFT_ERR_PEER_LOST || status == WEFT_ERR_PEER_CLOSED ? recover(team, block)
-                                                                          : status;
-}
-
 int main(int argc, char **argv) {
     weft_team *world;
     weft_team *team = NULL; /* a copy that can be replaced, since weft_leave() takes the world */
@@ -67,15 +50,21 @@ int main(int argc, char **argv) {
 
     int32_t primes[BLOCKS] = {0};
     weft_status status = weft_team_duplicate(world, &team);
-    for (int32_t block = 0; block < BLOCKS && status == WEFT_OK;) {
-        if (block == last_block)
-            raise(SIGKILL);
-        if (count_block(team, block, &primes[block]) == WEFT_OK) {
-            block++;
-            continue;
+    while (status == WEFT_OK && weft_team_next_call(team) < BLOCKS) {
+        /* Some survivors may have finished the block that failed at others. A shrunk team goes on
+         * at the first call that not all of them did, and there is one call for each block. */
+        for (int block = (int)weft_team_next_call(team); block < BLOCKS; block++) {
+            if (block == last_block)
+                raise(SIGKILL);
+            if (count_block(team, block, &primes[block]) != WEFT_OK) {
+                printf("rank %d, in block %d: %s\n", me, block, weft_last_error());
+                break;
+            }
         }
-        printf("rank %d, in block %d: %s\n", me, block, weft_last_error());
-        status = recover(&team, &block);
+        weft_team *survivors;
+        status = weft_team_shrink(team, &survivors, NULL);
+        weft_team_close(team);
+        team = survivors;
     }
 
     int total = 0;

@@ -68,7 +68,8 @@ typedef enum weft_status {
     WEFT_ERR_REJECTED = -14,    /* a listener's owner said no */
     WEFT_ERR_VERSION = -15,     /* the other side speaks another version of a format */
     WEFT_ERR_LIMIT = -16,       /* the receiver is full of messages that nothing matches */
-    WEFT_ERR_MISMATCH = -17     /* the members of a team disagree */
+    WEFT_ERR_MISMATCH = -17,    /* the members of a team disagree */
+    WEFT_ERR_REVOKED = -18      /* the peer has entered weft_team_shrink(), and waits for us */
 } weft_status;
 
 /* The library's version, as "major.minor.patch". */
@@ -129,6 +130,15 @@ WEFT_API WEFT_CHECKED weft_status weft_test(const weft_op *op);
 WEFT_API WEFT_CHECKED weft_status weft_wait(weft_op *op);
 /* The same, but it returns WEFT_PENDING once the time is over; given 0, once the worker is idle. */
 WEFT_API WEFT_CHECKED weft_status weft_wait_at_most(weft_op *op, uint64_t timeout_ns);
+/* These wait for several ops of one worker, and skip entries that are NULL. Each returns
+ * WEFT_PENDING once the time is over, which for WEFT_FOREVER it never is.
+ * The first gives the status and the index of the first op in the list that has ended. Take that
+ * one out of the list before the next call. A list with no op is WEFT_ERR_INVALID. */
+WEFT_API WEFT_CHECKED weft_status weft_wait_any(weft_op *const *ops, size_t count,
+                                                uint64_t timeout_ns, size_t *index);
+/* Returns when all have ended, failed ones too, with the first error in the list or WEFT_OK. */
+WEFT_API WEFT_CHECKED weft_status weft_wait_all(weft_op *const *ops, size_t count,
+                                                uint64_t timeout_ns);
 /* Asks a pending op to end with WEFT_ERR_CANCELLED. It still ends exactly once, and may succeed: a
  * matched receive runs on unless it has a deadline. A cancelled send may have been received. */
 WEFT_API void weft_cancel(weft_op *op);

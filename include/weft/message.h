@@ -1,8 +1,9 @@
 /* Two-sided communication: tagged messages, active messages and byte streams.
  * Within each of the three, what one sender sends is matched in the order sent.
  *
- * Any send may end with WEFT_ERR_LIMIT. A receive of a message that is longer than its buffer ends
- * with WEFT_ERR_TRUNCATED, and the send still succeeds. */
+ * Any send may end with WEFT_ERR_LIMIT; for WEFT_ERR_REVOKED see weft_team_shrink(). A receive of a
+ * message that is longer than its buffer ends with WEFT_ERR_TRUNCATED, and the send still succeeds.
+ */
 #ifndef WEFT_MESSAGE_H
 #define WEFT_MESSAGE_H
 

@@ -30,6 +30,14 @@ WEFT_API uint64_t weft_team_identity(const weft_team *team);
 WEFT_API weft_peer *weft_team_peer(weft_team *team, int rank);
 /* The rank of a peer, or -1 if it is no member. */
 WEFT_API int weft_team_rank_of(weft_team *team, const weft_peer *peer);
+/* The number that this member's next collective on the whole team will have; 0 for NULL. A new team
+ * counts from 0, but one from a shrink or a grow goes on at the first call of its parent that not
+ * all survivors finished. */
+WEFT_API uint64_t weft_team_next_call(const weft_team *team);
+/* A `space` for tagged messages that is this team's alone, the same at every member, and 2^31 or
+ * more. Closing the team ends its posted receives and drops its unmatched messages.
+ * WEFT_ERR_UNSUPPORTED: by chance, another open team of the worker has given out the same. */
+WEFT_API WEFT_CHECKED weft_status weft_team_space(weft_team *team, uint32_t *space);
 
 /* Names the team in this member's reports, warnings and traces. Up to 63 bytes are copied. */
 WEFT_API void weft_team_set_name(weft_team *team, const char *name);
@@ -74,12 +82,35 @@ WEFT_API WEFT_CHECKED weft_status weft_team_duplicate(weft_team *parent, weft_te
 WEFT_API WEFT_CHECKED weft_status weft_team_split(weft_team *parent, int colour, int key,
                                                   weft_team **team, weft_op *op);
 /* Every survivor calls it, and all get the same team of survivors, in their old order. It fails the
- * parent if nothing else has. A member that dies meanwhile may be in the new team, which then fails
- * and can be shrunk in turn. Members that are only silent are left out by a majority alone: a
- * minority gets WEFT_ERR_PEER_LOST, and one that was left out WEFT_ERR_REJECTED. The parent is
- * still to be closed. */
+ * parent if nothing else has, and waits for members that compute. A member that dies meanwhile may
+ * be in the new team, which then fails and can be shrunk in turn. Members that are cut off but may
+ * be alive are left out by a majority alone: a minority gets WEFT_ERR_PEER_LOST, and one that hears
+ * that it was left out WEFT_ERR_REJECTED. The parent is still to be closed.
+ *
+ * It revokes the parent. Until a member calls it too, its sends to and receives from those that
+ * have called it give WEFT_ERR_REVOKED: in the parent's space, and for the world also in space 0.
+ */
 WEFT_API WEFT_CHECKED weft_status weft_team_shrink(weft_team *parent, weft_team **team,
                                                    weft_op *op);
+
+/* The newcomers that one member names, in either form. The lists are read only during the call. */
+typedef struct weft_grow_args {
+    size_t size;
+    uint64_t flags; /* none yet */
+    const weft_address *addresses;
+    weft_peer *const *peers; /* as weft_accept() gives them, of clients that had the key */
+    int count;
+    uint32_t reserved;
+} weft_grow_args;
+
+/* A shrink that also admits the newcomers that any member names, after the survivors. It revokes
+ * nothing. A member that names none may pass NULL for `args`, or call weft_team_shrink(). */
+WEFT_API WEFT_CHECKED weft_status weft_team_grow(weft_team *parent, const weft_grow_args *args,
+                                                 weft_team **team, weft_op *op);
+/* For a newcomer: gives the next team that has admitted this worker. Unless `sponsor` is NULL, it
+ * also ends when that peer does. */
+WEFT_API WEFT_CHECKED weft_status weft_team_enter(weft_worker *worker, weft_peer *sponsor,
+                                                  weft_team **team, weft_op *op);
 /* For a member that will not make a collective that the others do, and whose next one they would
  * take for it. Fails the team from that call on, with WEFT_ERR_MISMATCH and with `why`, which may
  * be NULL, in the sentence. It does not block; the news may need the worker's progress to leave. */

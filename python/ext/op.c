@@ -370,6 +370,36 @@ static PyObject *wait_any(PyObject *Py_UNUSED(module), PyObject *const *args, Py
     return Py_NewRef(Py_None);
 }
 
+/* wait_one_of(timeout, *ops): the same for a user's ops, which interrupt() does not concern. */
+static PyObject *wait_one_of(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    uint64_t timeout;
+    if (count < 2)
+        return PyErr_Format(PyExc_TypeError, "wait_one_of() takes a timeout and ops");
+    if (!to_time(args[0], &timeout))
+        return NULL;
+    for (Py_ssize_t at = 1; at < count; at++)
+        if (Py_TYPE(args[at]) != op_type)
+            return PyErr_Format(PyExc_TypeError, "%R is no Op", args[at]);
+    struct op *first = (struct op *)args[1];
+    if (!all_pending(args + 1, count - 1))
+        return Py_NewRef(Py_None);
+    if (!first->worker->pointer || !handle_is_ours(first->worker))
+        return wait_for(first, 1) < 0 ? NULL : Py_NewRef(Py_None);
+    weft_op **ops = (weft_op **)calloc((size_t)count, sizeof *ops);
+    if (!ops)
+        return PyErr_NoMemory();
+    for (Py_ssize_t at = 1; at < count; at++)
+        ops[at] = &((struct op *)args[at])->flight->op;
+    size_t index;
+    PyThreadState *thread = handle_enter(first->worker);
+    weft_status status =
+        weft_wait_any(ops, (size_t)count, timeout && timeout < SLICE ? timeout : SLICE, &index);
+    handle_leave(first->worker, thread);
+    worker_tell_watchers(first->worker);
+    free((void *)ops);
+    return none_or_raise(status == WEFT_ERR_INVALID && index == (size_t)count ? status : WEFT_OK);
+}
+
 static PyObject *interrupt(PyObject *Py_UNUSED(module), PyObject *object) {
     struct handle *worker = handle_of(object, WORKER);
     if (!worker)
@@ -381,5 +411,6 @@ static PyObject *interrupt(PyObject *Py_UNUSED(module), PyObject *object) {
 
 PyMethodDef op_functions[] = {
     {"wait_any", (PyCFunction)(void (*)(void))wait_any, METH_FASTCALL, NULL},
+    {"wait_one_of", (PyCFunction)(void (*)(void))wait_one_of, METH_FASTCALL, NULL},
     {"interrupt", interrupt, METH_O, NULL},
     {0}};

@@ -323,6 +323,93 @@ static PyObject *team_divide(PyObject *Py_UNUSED(module), PyObject *args) {
                          : weft_team_shrink(pointer, team, &op->flight->op));
 }
 
+/* team_grow(team, timeout, make_result, addresses as one run of bytes, a tuple of peers) */
+static PyObject *team_grow(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *object, *make_result, *handles;
+    weft_grow_args given = {.size = sizeof given};
+    uint64_t timeout;
+    Py_ssize_t length;
+    void *pointer;
+    if (!PyArg_ParseTuple(args, "OO&Oy#O!", &object, to_time, &timeout, &make_result,
+                          &given.addresses, &length, &PyTuple_Type, &handles))
+        return NULL;
+    struct handle *parent = handle_of(object, TEAM);
+    struct op *op = parent ? op_new(parent, timeout, GIVES_TEAM, make_result) : NULL;
+    if (!op)
+        return NULL;
+    size_t count = (size_t)PyTuple_Size(handles);
+    weft_peer **peers = (weft_peer **)calloc(count + 1, sizeof *peers);
+    op->flight->scratch = (void *)peers;
+    if (!peers) {
+        PyErr_NoMemory();
+        return op_abandon(op);
+    }
+    for (size_t at = 0; at < count; at++) {
+        const struct handle *peer = handle_of(PyTuple_GetItem(handles, (Py_ssize_t)at), PEER);
+        if (!peer)
+            return op_abandon(op);
+        peers[at] = peer->pointer;
+    }
+    given.peers = count ? peers : NULL;
+    given.addresses = length ? given.addresses : NULL;
+    given.count = (int)(count + (size_t)length / sizeof(weft_address));
+    if (!op_begin(op, parent, 0, &pointer))
+        return op_abandon(op);
+    return op_posted(
+        op, parent,
+        weft_team_grow(pointer, &given, (weft_team **)&op->flight->made, &op->flight->op));
+}
+
+/* team_enter(worker, timeout, make_result, sponsor or None) */
+static PyObject *team_enter(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *object, *make_result, *named;
+    uint64_t timeout;
+    void *pointer;
+    if (!PyArg_ParseTuple(args, "OO&OO", &object, to_time, &timeout, &make_result, &named))
+        return NULL;
+    const struct handle *sponsor = named == Py_None ? NULL : handle_of(named, PEER);
+    struct handle *worker = named == Py_None || sponsor ? handle_of(object, WORKER) : NULL;
+    struct op *op = worker ? op_new(worker, timeout, GIVES_TEAM, make_result) : NULL;
+    if (!op || !op_begin(op, worker, 0, &pointer))
+        return op_abandon(op);
+    return op_posted(op, worker,
+                     weft_team_enter(pointer, sponsor ? sponsor->pointer : NULL,
+                                     (weft_team **)&op->flight->made, &op->flight->op));
+}
+
+/* The new world is the one that closes with the worker, and the old one a team like any other. */
+static PyObject *team_rejoin(PyObject *Py_UNUSED(module), PyObject *object) {
+    struct handle *old = handle_of(object, TEAM);
+    if (!old)
+        return NULL;
+    struct handle *worker = old->worker;
+    weft_team *world = old->pointer;
+    weft_team *whole;
+    PyThreadState *thread = handle_enter(worker);
+    weft_status status = weft_rejoin(world, &whole);
+    if (status == WEFT_OK)
+        worker->world = whole;
+    handle_leave(worker, thread);
+    if (status != WEFT_OK)
+        return none_or_raise(status);
+    old->kind = TEAM;
+    return handle_new(WORLD, whole, worker);
+}
+
+static PyObject *team_space(PyObject *Py_UNUSED(module), PyObject *object) {
+    struct handle *team = handle_of(object, TEAM);
+    if (!team)
+        return NULL;
+    uint32_t space;
+    weft_status status = weft_team_space(team->pointer, &space);
+    return status == WEFT_OK ? PyLong_FromUnsignedLong(space) : none_or_raise(status);
+}
+
+static PyObject *team_next_call(PyObject *Py_UNUSED(module), PyObject *object) {
+    struct handle *team = handle_of(object, TEAM);
+    return team ? PyLong_FromUnsignedLongLong(weft_team_next_call(team->pointer)) : NULL;
+}
+
 static PyObject *team_place(PyObject *Py_UNUSED(module), PyObject *object) {
     struct handle *team = handle_of(object, TEAM);
     return team ? Py_BuildValue("ii", weft_rank(team->pointer), weft_size(team->pointer)) : NULL;
@@ -354,6 +441,11 @@ PyMethodDef team_functions[] = {
     {"team_open", team_open, METH_VARARGS, NULL},
     {"team_select", team_select, METH_VARARGS, NULL},
     {"team_divide", team_divide, METH_VARARGS, NULL},
+    {"team_grow", team_grow, METH_VARARGS, NULL},
+    {"team_enter", team_enter, METH_VARARGS, NULL},
+    {"team_rejoin", team_rejoin, METH_O, NULL},
+    {"team_space", team_space, METH_O, NULL},
+    {"team_next_call", team_next_call, METH_O, NULL},
     {"team_place", team_place, METH_O, NULL},
     {"team_peer", team_peer, METH_VARARGS, NULL},
     {"team_rank_of", team_rank_of, METH_VARARGS, NULL},

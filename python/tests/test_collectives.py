@@ -274,3 +274,45 @@ def test_nothing_is_kept_for_closed_teams(ranks):
             if turn in (199, 699):
                 used.append(mallinfo2().field7 + mallinfo2().field4)
         assert used[1] < used[0] + 64_000
+
+
+def test_a_shrink_revokes_the_teams_space_and_says_where_to_go_on(ranks):
+    @ranks(2)
+    def _(world):
+        team = world.duplicate()
+        team.barrier()
+        if team.rank == 1:
+            with pytest.raises(weft.RevokedError, match="shrinking"):
+                team.recv(bytearray(1), 0, space=team.space)
+        survivors = team.shrink()
+        assert survivors.next_call == 1
+        assert survivors.space != team.space
+
+
+@pytest.mark.parametrize("by_address", [True, False])
+def test_a_team_grows(ranks, by_address):
+    @ranks(3)
+    def _(world):
+        addresses = world.allgather_object(world.worker.address)
+        if world.rank == 0:
+            team = weft.enter(world.worker, world.peer(1))
+        else:
+            newcomer = addresses[0] if by_address else world.peer(0)
+            team = world.select([1, 2]).grow([newcomer] if world.rank == 1 else [])
+        assert team.allgather_object(world.rank) == [1, 2, 0]
+
+
+def test_waiting_for_any_and_for_all(ranks):
+    @ranks(2)
+    def _(world):
+        if world.rank == 1:
+            world.send(b"b", 0, 2)
+            world.barrier()
+            world.send(b"a", 0, 1)
+            return
+        ops = [world.irecv(bytearray(1), 1, tag) for tag in (1, 2)]
+        assert weft.wait_any(ops) is ops[1]
+        with pytest.raises(weft.DeadlineError):
+            weft.wait_all(ops, timeout=0.05)
+        world.barrier()
+        assert [envelope.tag for envelope in weft.wait_all(ops)] == [1, 2]

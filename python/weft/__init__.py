@@ -22,13 +22,15 @@ from ._errors import (
     PeerError,
     PeerLostError,
     RejectedError,
+    RevokedError,
     TruncatedError,
     UnreachableError,
     UnsupportedError,
     VersionError,
 )
 from ._memory import Batch, OnStream, Region
-from ._team import Reduction, Team, join
+from ._team import Reduction, Team, enter, ienter, join
+from ._waiting import wait_all, wait_any
 from ._worker import Connection, Envelope, Listener, Peer, Request, Worker
 
 __all__ = [
@@ -54,6 +56,7 @@ __all__ = [
     "Region",
     "RejectedError",
     "Request",
+    "RevokedError",
     "Team",
     "TruncatedError",
     "UnreachableError",
@@ -61,5 +64,9 @@ __all__ = [
     "VersionError",
     "Worker",
     "__version__",
+    "enter",
+    "ienter",
     "join",
+    "wait_all",
+    "wait_any",
 ]

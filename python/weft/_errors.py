@@ -69,6 +69,10 @@ class MismatchError(Error):
     """The members of a team disagree."""
 
 
+class RevokedError(PeerError):
+    """The peer has entered `Team.shrink`, and waits for this member to do so."""
+
+
 _BY_STATUS: dict[int, type[Exception]] = {
     -2: InvalidError,
     -3: MemoryError,
@@ -85,6 +89,7 @@ _BY_STATUS: dict[int, type[Exception]] = {
     -15: VersionError,
     -16: LimitError,
     -17: MismatchError,
+    -18: RevokedError,
 }
 
 

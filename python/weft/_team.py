@@ -51,24 +51,50 @@ def fails_team(method: Callable[Concatenate[F, P], T]) -> Callable[Concatenate[F
     return call
 
 
-def join(settings: Settings = None, *, progress_thread: bool = False) -> Team:
-    """The team of all ranks of the job, on a worker of its own, which closes with it."""
-    outcome: SimpleQueue[tuple[Handle, Handle] | Exception] = SimpleQueue()
+def in_thread(call: Callable[[], T]) -> T:
+    """Joining is one call that may take minutes, and Ctrl-C must not wait for it."""
+    outcome: SimpleQueue[T | Exception] = SimpleQueue()
 
-    def meet() -> None:
+    def run() -> None:
         try:
-            outcome.put(open_handles(settings, progress_thread, True))
+            outcome.put(call())
         except Exception as error:
             outcome.put(error)
 
-    # Joining is one call that may take minutes, and Ctrl-C must not wait for it.
-    threading.Thread(target=meet, name="weft-join", daemon=True).start()
-    handles = outcome.get()
-    if isinstance(handles, Exception):
-        raise handles
+    threading.Thread(target=run, name="weft-join", daemon=True).start()
+    result = outcome.get()
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def join(settings: Settings = None, *, progress_thread: bool = False) -> Team:
+    """The team of all ranks of the job, on a worker of its own, which closes with it."""
+    handles = in_thread(lambda: open_handles(settings, progress_thread, True))
     worker = Worker.__new__(Worker)
     worker._adopt(handles[0])
     return Team.__new__(Team)._adopt(worker, handles[1], owns_worker=True)
+
+
+def ienter(worker: Worker, sponsor: Peer | None = None, *, timeout: Time = None) -> Op[Team]:
+    """The next team that admits this worker by `Team.grow`. It fails if `sponsor` ends first."""
+
+    def adopt(handle: Handle) -> Team:
+        return Team.__new__(Team)._adopt(worker, handle)
+
+    return _core.team_enter(worker._handle, timeout, adopt, sponsor._handle if sponsor else None)
+
+
+def enter(worker: Worker, sponsor: Peer | None = None, *, timeout: Time = None) -> Team:
+    """The next team that admits this worker by `Team.grow`. It fails if `sponsor` ends first."""
+    return ienter(worker, sponsor, timeout=timeout).finish()
+
+
+def join_addresses(addresses: Iterable[bytes]) -> bytes:
+    addresses = list(addresses)
+    if any(len(address) != ADDRESS_SIZE for address in addresses):
+        raise InvalidError(f"an address has {ADDRESS_SIZE} bytes; use Worker.address")
+    return b"".join(addresses)
 
 
 class Team(Closing):
@@ -85,10 +111,7 @@ class Team(Closing):
     """
 
     def __init__(self, worker: Worker, addresses: Iterable[bytes], id: int = 0) -> None:
-        addresses = list(addresses)
-        if any(len(address) != ADDRESS_SIZE for address in addresses):
-            raise InvalidError(f"an address has {ADDRESS_SIZE} bytes; use Worker.address")
-        self._adopt(worker, _core.team_open(worker._handle, b"".join(addresses), id, False))
+        self._adopt(worker, _core.team_open(worker._handle, join_addresses(addresses), id, False))
 
     def _adopt(self, worker: Worker, handle: Handle, owns_worker: bool = False) -> Team:
         self.worker = worker
@@ -125,17 +148,35 @@ class Team(Closing):
     def _source(self, rank: int | None) -> Receiver:
         return self.worker if rank is None else self.peer(rank)
 
-    def isend(self, data: Data, to: int, tag: int = 0, *, timeout: Time = None) -> Op[None]:
-        """Short for `peer(to).isend`. Messages belong to the worker, so its teams share tags."""
-        return self.peer(to).isend(data, tag, timeout=timeout)
+    @functools.cached_property
+    def space(self) -> int:
+        """A `space` for messages that is this team's alone, and that its shrink revokes."""
+        return _core.team_space(self._handle)
+
+    @property
+    def next_call(self) -> int:
+        """The next collective's number. A shrink goes on at the first that not all finished."""
+        return _core.team_next_call(self._handle)
+
+    def isend(
+        self, data: Data, to: int, tag: int = 0, *, space: int = 0, timeout: Time = None
+    ) -> Op[None]:
+        """Short for `peer(to).isend`. A worker's teams share the tags of space 0."""
+        return self.peer(to).isend(data, tag, space=space, timeout=timeout)
 
     send = blocking(isend)
 
     def irecv(
-        self, data: Data, source: int | None = None, tag: int | None = 0, *, timeout: Time = None
+        self,
+        data: Data,
+        source: int | None = None,
+        tag: int | None = 0,
+        *,
+        space: int = 0,
+        timeout: Time = None,
     ) -> Op[Envelope]:
         """Short for `peer(source).irecv`, or with None for `worker.irecv`."""
-        return self._source(source).irecv(data, tag, timeout=timeout)
+        return self._source(source).irecv(data, tag, space=space, timeout=timeout)
 
     recv = blocking(irecv)
 
@@ -178,6 +219,32 @@ class Team(Closing):
         return _core.team_divide(self._handle, timeout, self._child)
 
     shrink = blocking(ishrink)
+
+    def igrow(
+        self, newcomers: Iterable[bytes] | Iterable[Peer] = (), *, timeout: Time = None
+    ) -> Op[Team]:
+        """A shrink that also admits those that any member names, by addresses or as peers."""
+        named: list[bytes | Peer] = list(newcomers)
+        peers = tuple(one._handle for one in named if isinstance(one, Peer))
+        addresses = join_addresses(one for one in named if not isinstance(one, Peer))
+        return _core.team_grow(self._handle, timeout, self._child, addresses, peers)
+
+    grow = blocking(igrow)
+
+    def rejoin(self) -> Team:
+        """For the world under `weft run --restart`: a new one, once lost ranks are back.
+
+        This one is closed, and the new one closes the worker in its place.
+        """
+        # After Ctrl-C the call still has the worker, and closing that would wait for it.
+        owned, self._owns_worker = self._owns_worker, False
+        try:
+            handle = in_thread(lambda: _core.team_rejoin(self._handle))
+        except Exception:
+            self._owns_worker = owned
+            raise
+        self.close()
+        return Team.__new__(Team)._adopt(self.worker, handle, owns_worker=True)
 
     # ---- Collectives ----
 

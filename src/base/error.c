@@ -36,6 +36,7 @@ const char *weft_status_name(weft_status status) {
         [-WEFT_ERR_VERSION] = "version mismatch",
         [-WEFT_ERR_LIMIT] = "limit reached",
         [-WEFT_ERR_MISMATCH] = "members disagree",
+        [-WEFT_ERR_REVOKED] = "revoked",
     };
     if (status == WEFT_PENDING)
         return "pending";

@@ -122,6 +122,8 @@ static const struct setting table[] = {
      "The number of ranks, when joining by WEFT_MEET", NULL, 1},
     {"WEFT_MEET", STRING, FIELD(meet), NULL,
      "Where rank 0 listens for the others: host:port or [IPv6]:port", NULL, 0},
+    {"WEFT_RESTARTS", NUMBER, FIELD(restarts), NULL,
+     "How often this rank has been restarted; if set, joining outlasts the loss of other ranks", NULL, 0},
     {"WEFT_TUNING", STRING, FIELD(tuning), NULL,
      "A file that overrides the choice of algorithms for collectives", NULL, 0},
     {"WEFT_MPI_COLLECTIVES", CHOICE, FIELD(mpi_collectives), "auto",
@@ -434,7 +436,8 @@ weft_status settings_load(struct settings *settings, const char *const *given, c
     static pthread_once_t listed = PTHREAD_ONCE_INIT;
     pthread_once(&listed, list_transports);
     struct loader loader = {0};
-    *settings = (struct settings){.rank = -1, .size = -1, .verbs_gid = -1, .verbs_pkey = -1};
+    *settings = (struct settings){
+        .rank = -1, .size = -1, .restarts = -1, .verbs_gid = -1, .verbs_pkey = -1};
     weft_status status = gather(&loader, given, file);
     if (status == WEFT_OK)
         status = apply(&loader, settings);

@@ -69,6 +69,7 @@ struct settings {
     uint64_t join_ns;       /* WEFT_JOIN_TIMEOUT, default 120 s */
     int rank, size;         /* WEFT_RANK, WEFT_SIZE; -1 when unset */
     int label;              /* for people: the rank by that or by a launcher's variable, or -1 */
+    int restarts;           /* WEFT_RESTARTS; -1 when unset */
     char *meet;             /* WEFT_MEET */
     char *tuning;           /* WEFT_TUNING: a file that overrides the table of collectives */
     int mpi_collectives;    /* WEFT_MPI_COLLECTIVES, which only the MPI front end reads */

@@ -1,11 +1,12 @@
-/* weft_join() and weft_leave(). The world team remembers its context, as its owner. */
+/* weft_join(), weft_rejoin() and weft_leave(). The world team remembers its context, as its owner.
+ */
 #include <stdlib.h>
 #include <weft/join.h>
 
 #include "base/error.h"
 #include "base/fence.h"
 #include "base/log.h"
-#include "boot/job.h"
+#include "boot/restart.h"
 #include "cm/address.h"
 #include "coll/plan/plan.h"
 #include "coll/team/team.h"
@@ -34,12 +35,14 @@ static weft_status team_from_copy(weft_worker *worker, const struct job *job, we
     return status;
 }
 
-static weft_status world_open(weft_context *context, weft_worker *worker, weft_team **world) {
+/* `old` is the world that this one replaces, or NULL. */
+static weft_status world_open(weft_context *context, weft_worker *worker, weft_team *old,
+                              weft_team **world) {
     struct modex_entry mine = {.package = topology_own_package()};
     struct job job;
     weft_status status = weft_worker_address(worker, &mine.address);
     if (status == WEFT_OK)
-        status = job_find(context, &mine, &job);
+        status = old ? job_find_again(old, &mine, &job) : job_find_first(context, &mine, &job);
     if (status != WEFT_OK)
         return status;
     note_local_ranks(&job);
@@ -50,9 +53,11 @@ static weft_status world_open(weft_context *context, weft_worker *worker, weft_t
         status = team_from_copy(worker, &job, world);
         job_free(&job);
     }
-    if (status == WEFT_OK)
-        team_set_owner(*world, context);
-    return status;
+    if (status != WEFT_OK)
+        return status;
+    team_set_owner(*world, context);
+    team_connect_witnesses(*world);
+    return WEFT_OK;
 }
 
 weft_status weft_join(const weft_join_args *args, weft_team **world) {
@@ -70,11 +75,25 @@ weft_status weft_join(const weft_join_args *args, weft_team **world) {
         status =
             weft_worker_open(context, WEFT_ARGS(weft_worker_args, .flags = given.flags), &worker);
     if (status == WEFT_OK)
-        status = world_open(context, worker, world);
+        status = world_open(context, worker, NULL, world);
     if (status != WEFT_OK) {
         weft_worker_close(worker);
         weft_context_close(context);
     }
+    return status;
+}
+
+weft_status weft_rejoin(weft_team *world, weft_team **whole) {
+    if (whole)
+        *whole = NULL;
+    if (!world || !whole)
+        return error_null(__func__, world ? "place for the team" : "world");
+    weft_context *context = team_owner(world);
+    if (!context)
+        return error_set(WEFT_ERR_INVALID, "weft_rejoin: this team is not the job's latest world");
+    weft_status status = world_open(context, weft_team_worker(world), world, whole);
+    if (status == WEFT_OK)
+        team_set_owner(world, NULL);
     return status;
 }
 

@@ -27,11 +27,24 @@ weft_status message_recv(weft_message *message, const weft_buffer *buffer, weft_
 void message_release(weft_message *message);
 void op_cancel(weft_op *public);
 weft_status peer_open(weft_worker *worker, const weft_address *address, weft_peer **peer);
+/* The same, but it passes over a peer that has ended. */
+weft_status peer_open_anew(weft_worker *worker, const weft_address *address, weft_peer **peer);
 void peer_release(weft_peer *peer);
 weft_status peer_watch(weft_peer *peer, weft_op *public);
 weft_status rma_get(weft_peer *from, void *buffer, uint64_t length, uint64_t key, uint64_t offset,
                     weft_op *op);
 void rma_close_region(weft_worker *worker, weft_region *region);
+
+/* From now on tagged sends to the peer in this space fail with WEFT_ERR_REVOKED, and so do receives
+ * from it that have not been matched. False, with nothing done, if out of memory. Each success
+ * needs a space_restore() before the peer's last handle goes. Not from inside a poll. */
+bool space_revoke(weft_peer *peer, uint32_t space);
+void space_restore(weft_peer *peer, uint32_t space);
+/* Ends the posted tagged receives of a space: those from `source`, or all for NULL. */
+void space_withdraw_receives(weft_worker *worker, const weft_peer *source, uint32_t space,
+                             weft_status status);
+/* Drops its unmatched messages, whose sends then succeed. */
+void space_drop_messages(weft_worker *worker, uint32_t space);
 
 /* From now on error strings call the peer "rank N". */
 void peer_set_rank(weft_peer *peer, int rank);

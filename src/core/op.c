@@ -94,12 +94,15 @@ void op_fail_early(struct op *op, weft_status status, const char *what, weft_pee
     } else if (status == WEFT_ERR_TIMEOUT) {
         op_fail(op, status, "%s %s did not end within its %g s; allow it more time", what, name,
                 (double)op->timeout_ns / (double)SECOND);
-    } else if (peer) {
+    } else if (status == WEFT_ERR_REVOKED) {
+        op_fail(op, status, "%s %s failed: it is shrinking the team; do so too", what, name);
+    } else if (peer && (status != WEFT_ERR_CLOSED || peer->status < WEFT_OK)) {
         char cause[sizeof op->error_string];
         peer_explain(peer, cause, sizeof cause);
         op_fail(op, status, "%s", cause);
     } else {
-        op_fail(op, status, "%s %s ended because its worker was closed", what, name);
+        op_fail(op, status, "%s %s ended because its %s was closed", what, name,
+                op->worker->closed ? "worker" : "team");
     }
 }
 

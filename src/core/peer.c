@@ -154,6 +154,12 @@ weft_status peer_open(weft_worker *worker, const weft_address *address, weft_pee
     return WEFT_OK;
 }
 
+weft_status peer_open_anew(weft_worker *worker, const weft_address *address, weft_peer **peer) {
+    if (!worker->closed && !peer_get(worker, address_identity(address)))
+        return error_no_memory("a peer");
+    return peer_open(worker, address, peer);
+}
+
 void peer_set_rank(weft_peer *peer, int rank) {
     (void)snprintf(peer->name, sizeof peer->name, "rank %d", rank);
     peer->rank = rank;
@@ -181,6 +187,14 @@ static void name_by_link(weft_peer *peer, const struct link *link) {
     }
 }
 
+void peer_set_fast_paths(weft_peer *peer) {
+    bool plain = peer->status == WEFT_OK && !peer->revocations;
+    bool buffered = plain && link_has(peer->link, LINK_BUFFERED);
+    peer->receives_plainly = plain;
+    peer->instant_limit = plain && !buffered ? peer->eager_max + 1 : 0;
+    peer->buffered_limit = buffered ? peer->eager_max + 1 : 0;
+}
+
 void peer_linked(weft_peer *peer, struct link *link) {
     if (peer->link_awaited)
         background_remove_peer(peer);
@@ -191,7 +205,8 @@ void peer_linked(weft_peer *peer, struct link *link) {
     peer->status = WEFT_OK;
     peer->eager_max = (uint32_t)min_u64(link->max_frame - WIRE_FIELDS_MAX, WIRE_EAGER_MAX);
     peer->worker->links++;
-    peer->instant_limit = link_has(link, LINK_BUFFERED) ? 0 : peer->eager_max + 1;
+    peer->worker->links_made++;
+    peer_set_fast_paths(peer);
     if (peer->rank < 0 && link->where)
         name_by_link(peer, link);
     protocols_start_peer(peer);
@@ -210,6 +225,7 @@ void peer_end(weft_peer *peer, weft_status status, const char *why) {
     if (peer->link_awaited)
         background_remove_peer(peer);
     peer->status = status;
+    peer_set_fast_paths(peer);
     peer->why = why ? strdup(why) : NULL;
     for (int channel = 0; channel < CHANNELS; channel++) {
         peer->out[channel].sent.granted -= (uint64_t)peer->out[channel].credit;
@@ -273,6 +289,9 @@ void peer_unlink(weft_peer *peer) {
 static void say_goodbye(weft_peer *peer, bool keep_messages) {
     if (peer->status == WEFT_PENDING && peer->connect_started)
         (void)map_put(&peer->worker->abandoned, peer->identity, peer->worker);
+    /* A shrink there must not take this goodbye for our end. */
+    if (!peer->worker->closed && peer->worker->extensions[EXTENSION_TEAMS])
+        peer_control(peer, FRAME_STAYING, &(struct control){{0}});
     peer->messages++;
     peer_end(peer, WEFT_ERR_CLOSED, peer->worker->closed ? "its worker was closed" : NULL);
     if (!peer->torn_down)

@@ -33,6 +33,8 @@ struct weft_peer {
     weft_status status; /* WEFT_PENDING until linked, WEFT_OK, then why it ended */
     uint32_t eager_max;
     uint32_t instant_limit;    /* a shorter message has left the process once it is committed */
+    uint32_t buffered_limit;   /* a shorter one is committed at once, and leaves with its batch */
+    bool receives_plainly;     /* it is linked, and has no revoked space */
     uint8_t speculation_pause; /* large sends that are to wait for a request before the next one
                                   tries */
     bool lent;    /* a user has seen it as a source, and may still use it without a handle */
@@ -46,6 +48,7 @@ struct weft_peer {
     struct outbox out[CHANNELS];
     struct inbox in[CHANNELS];
 
+    struct revocation *revocations; /* see proto/msg/revoke.c */
     struct list queues[QUEUES];
     uint64_t written; /* what the link's flush() last said */
     struct list watches;
@@ -83,6 +86,8 @@ void peer_retain(weft_peer *peer);
 void peer_collect(weft_peer *peer);
 void peer_free(weft_peer *peer);
 void peer_linked(weft_peer *peer, struct link *link);
+/* Sets `receives_plainly` and the two limits, after its status or its revocations have changed. */
+void peer_set_fast_paths(weft_peer *peer);
 /* Starts the connection unless that has been done. A failure ends the peer. */
 void peer_start_connect(weft_peer *peer);
 

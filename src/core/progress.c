@@ -24,8 +24,10 @@ enum {
 };
 
 struct goal {
-    const struct op *op; /* the op to end; or NULL for any activity */
-    bool forever;        /* the progress thread's: until the worker closes */
+    const struct op *op;    /* the op to end; or NULL for any activity */
+    weft_op *const *others; /* or any of these `count`, which may be NULL */
+    size_t count;
+    bool forever; /* the progress thread's: until the worker closes */
     uint64_t deadline;
 };
 
@@ -235,6 +237,19 @@ static inline weft_status op_status(const struct op *op) {
     return atomic_load_explicit(&op->status, memory_order_acquire);
 }
 
+/* The index of the first op that has ended, or `count`. */
+static size_t first_ended(weft_op *const *ops, size_t count) {
+    size_t at = 0;
+    while (at < count && (!ops[at] || op_status((const struct op *)ops[at]) == WEFT_PENDING))
+        at++;
+    return at;
+}
+
+static inline bool op_has_come(const struct goal *goal) {
+    return op_status(goal->op) != WEFT_PENDING ||
+           (UNLIKELY(goal->count) && first_ended(goal->others, goal->count) < goal->count);
+}
+
 /* With the worker held, and a reference to it. */
 static weft_status wait_for(weft_worker *worker, const struct goal *goal) {
     struct waiting *waiting = &worker->waiting;
@@ -242,7 +257,7 @@ static weft_status wait_for(weft_worker *worker, const struct goal *goal) {
     uint64_t idle_since = 0;
     for (unsigned polls = 0;;) {
         unsigned work = progress_guarded(worker, !polls);
-        if (goal->op ? op_status(goal->op) != WEFT_PENDING
+        if (goal->op ? op_has_come(goal)
                      : !goal->forever && (waiting->activity != activity ||
                                           (waiting->woken && atomic_exchange(&waiting->woken, 0))))
             return WEFT_OK;
@@ -265,24 +280,27 @@ static weft_status wait_for(weft_worker *worker, const struct goal *goal) {
         } else {
             spin_pause();
         }
-        if (worker->locked && !(goal->op && op_status(goal->op) != WEFT_PENDING)) {
+        if (worker->locked && !(goal->op && op_has_come(goal))) {
             worker_leave(worker);
             worker_enter(worker);
         }
     }
 }
 
-static weft_status wait_as_user(weft_worker *worker, const struct op *op, uint64_t timeout) {
+/* Takes the goal with a timeout for its deadline, and leaves there the time that remains. */
+static weft_status wait_as_user(weft_worker *worker, struct goal *goal) {
+    bool timed = goal->deadline && goal->deadline != NEVER;
     worker_enter(worker);
     worker_retain(worker);
     worker->waiting.threads++;
-    worker->waiting.for_ops += op != NULL;
-    struct goal goal = {.op = op, .deadline = timeout};
-    if (timeout && timeout != NEVER)
-        goal.deadline = clock_after(worker_now(worker), timeout);
-    weft_status status = wait_for(worker, &goal);
+    worker->waiting.for_ops += goal->op != NULL;
+    if (timed)
+        goal->deadline = clock_after(worker_now(worker), goal->deadline);
+    weft_status status = wait_for(worker, goal);
+    if (timed && goal->op && !worker->closed)
+        goal->deadline -= min_u64(goal->deadline, worker_now(worker));
     worker->waiting.threads--;
-    worker->waiting.for_ops -= op != NULL;
+    worker->waiting.for_ops -= goal->op != NULL;
     worker_release(worker);
     worker_leave(worker);
     return status;
@@ -315,7 +333,8 @@ static NOINLINE weft_status wait_for_op(weft_op *public) {
             return error_set(WEFT_ERR_INVALID,
                              "%s: the op has a callback, which owns its end; use weft_worker_wait",
                              "weft_wait");
-        if (!spin_briefly(op->worker, op) && wait_as_user(op->worker, op, NEVER) != WEFT_OK)
+        if (!spin_briefly(op->worker, op) &&
+            wait_as_user(op->worker, &(struct goal){.op = op, .deadline = NEVER}) != WEFT_OK)
             return WEFT_ERR_CLOSED;
     }
     return LIKELY(op_status(op) == WEFT_OK) ? WEFT_OK : weft_test(public);
@@ -329,12 +348,71 @@ weft_status weft_wait_at_most(weft_op *public, uint64_t timeout_ns) {
     const struct op *op = (const struct op *)public;
     if (!op || op->callback || op_status(op) != WEFT_PENDING)
         return weft_wait(public);
-    weft_status status = wait_as_user(op->worker, op, timeout_ns);
+    weft_status status = wait_as_user(op->worker, &(struct goal){.op = op, .deadline = timeout_ns});
     return status == WEFT_ERR_CLOSED ? status : weft_test(public);
 }
 
+/* Finds the first pending op, or NULL. Only a pending op is sure to know its worker. */
+static weft_status check_ops(const char *call, weft_op *const *ops, size_t count,
+                             const struct op **first) {
+    *first = NULL;
+    if (count && !ops)
+        return error_null(call, "list of ops");
+    for (size_t at = 0; at < count; at++) {
+        const struct op *op = (const struct op *)ops[at];
+        if (!op || op_status(op) != WEFT_PENDING)
+            continue;
+        if (op->callback)
+            return error_set(WEFT_ERR_INVALID,
+                             "%s: op %zu has a callback, which owns its end; use weft_worker_wait",
+                             call, at);
+        if (*first && op->worker != (*first)->worker)
+            return error_set(WEFT_ERR_INVALID,
+                             "%s: op %zu is another worker's; wait for each worker's ops apart",
+                             call, at);
+        *first = *first ? *first : op;
+    }
+    return WEFT_OK;
+}
+
+weft_status weft_wait_any(weft_op *const *ops, size_t count, uint64_t timeout_ns, size_t *index) {
+    if (!index)
+        return error_null(__func__, "place for the index");
+    *index = count;
+    struct goal goal = {.others = ops, .count = count, .deadline = timeout_ns};
+    weft_status status = check_ops(__func__, ops, count, &goal.op);
+    if (status != WEFT_OK)
+        return status;
+    if (goal.op && first_ended(ops, count) == count)
+        status = wait_as_user(goal.op->worker, &goal);
+    *index = first_ended(ops, count);
+    if (*index < count)
+        return weft_test(ops[*index]);
+    if (!goal.op)
+        return error_set(WEFT_ERR_INVALID, "%s: the list has no op", __func__);
+    return status == WEFT_ERR_CLOSED ? status : WEFT_PENDING;
+}
+
+weft_status weft_wait_all(weft_op *const *ops, size_t count, uint64_t timeout_ns) {
+    struct goal goal = {.deadline = timeout_ns};
+    weft_status status = check_ops(__func__, ops, count, &goal.op);
+    for (size_t at = 0; at < count && status == WEFT_OK; at++) {
+        goal.op = (const struct op *)ops[at];
+        if (!goal.op || op_status(goal.op) != WEFT_PENDING ||
+            (timeout_ns && spin_briefly(goal.op->worker, goal.op)))
+            continue;
+        status = wait_as_user(goal.op->worker, &goal);
+    }
+    if (status != WEFT_OK)
+        return status == WEFT_ERR_TIMEOUT ? WEFT_PENDING : status;
+    for (size_t at = 0; at < count && status == WEFT_OK; at++)
+        status = ops[at] ? weft_test(ops[at]) : WEFT_OK;
+    return status;
+}
+
 weft_status weft_worker_wait(weft_worker *worker, uint64_t timeout_ns) {
-    return worker ? wait_as_user(worker, NULL, timeout_ns) : error_null(__func__, "worker");
+    return worker ? wait_as_user(worker, &(struct goal){.deadline = timeout_ns})
+                  : error_null(__func__, "worker");
 }
 
 static bool uses_wakeup_fd(const weft_worker *worker) {

@@ -34,6 +34,7 @@ enum frame_type {
     FRAME_PREFETCH,      /* send id, nothing, offset, size */
     FRAME_PREFETCHED,    /* send id, offset, bytes */
     FRAME_SEARCH,        /* channel, the identity of the worker that began it, its number there */
+    FRAME_STAYING,       /* the goodbye that follows is not that of the whole worker */
     FRAME_TYPES
 };
 

@@ -69,9 +69,9 @@ struct weft_worker {
     struct list departed;  /* peers that have ended and are only lent, oldest first */
     unsigned departed_count;
     struct peer_store peer_store;
-    unsigned links;
-    bool sends_end_later;  /* for now, those that leave end in the next progress */
-    size_t owner_only_ops; /* see background_keep_out() */
+    bool sends_end_later;       /* for now, those that leave end in the next progress */
+    size_t owner_only_ops;      /* see background_keep_out() */
+    unsigned links, links_made; /* now, and ever */
     uint64_t next_id;
     struct map fetches;              /* ops of peer_fetch(), by id */
     struct rdma_poller *rdma_poller; /* NULL until zero copy is first wanted */

@@ -48,6 +48,11 @@ static void on_wake(weft_peer *peer, const struct control *frame) {
     (void)peer, (void)frame; /* its arrival was all */
 }
 
+static void on_staying(weft_peer *peer, const struct control *frame) {
+    (void)frame;
+    peer->may_be_alive = true;
+}
+
 static const struct {
     void (*control)(weft_peer *peer, const struct control *frame);
     void (*other)(weft_peer *peer, uint64_t head, struct cursor frame);
@@ -65,6 +70,7 @@ static const struct {
     [FRAME_RECALL] = {.control = credit_on_recall},
     [FRAME_RETURN] = {.control = credit_on_return},
     [FRAME_WAKE] = {.control = on_wake},
+    [FRAME_STAYING] = {.control = on_staying},
     [FRAME_CLOCK] = {.control = on_wake}, /* only a tracer reads it */
     [FRAME_PUT] = {.other = rma_on_put},
     [FRAME_GET] = {.other = rma_on_get},

@@ -70,7 +70,7 @@ TEST(unset_size_and_unknown_flags_are_named) {
 }
 
 TEST(every_status_has_a_name_of_its_own) {
-    for (int a = WEFT_ERR_MISMATCH - 1; a <= WEFT_PENDING; a++)
+    for (int a = WEFT_ERR_REVOKED - 1; a <= WEFT_PENDING; a++)
         for (int b = a + 1; b <= WEFT_PENDING; b++)
             assert_string_not_equal(weft_status_name(a), weft_status_name(b));
 }

@@ -1,4 +1,4 @@
-/* The examples kmeans and survive, started by `weft run`. */
+/* The examples kmeans, survive and stencil, started by `weft run`. */
 #include <stdio.h>
 #include <string.h>
 
@@ -6,6 +6,7 @@
 
 #define RUN BUILD_DIR "/bin/weft run "
 #define KMEANS BUILD_DIR "/examples/kmeans"
+#define STENCIL BUILD_DIR "/examples/stencil"
 #define SURVIVE BUILD_DIR "/examples/survive"
 
 static void save(const char *text) {
@@ -105,4 +106,32 @@ TEST_EACH(survive_gets_the_right_count_after_two_deaths, transports) {
     assert_contains(out, ", in block ");
     assert_counted(out, 1, 2, 4);
     assert_counted(out, 3, 2, 4);
+}
+
+TEST_EACH(stencil_takes_new_ranks_and_ends_with_the_exact_checksum, transports) {
+    const char *unharmed = command_ok(RUN "-n 4 " STENCIL);
+    assert_contains(unharmed, "equal to the serial result");
+    struct command run =
+        command_run("WEFT_TRANSPORTS=%s " RUN "--restart 2 -n 4 " STENCIL " 2 0", test_variant());
+    assert_int_equal(run.status, 0);
+    assert_contains(run.err, "rank 0 was killed by signal 9 (Killed); starting it again");
+    assert_contains(run.out, ", after step 500: ");
+    assert_contains(run.out, unharmed);
+}
+
+TEST(a_job_fails_once_its_restarts_are_used_up) {
+    assert_int_equal(command_run(RUN "--restart 1 -n 3 " STENCIL " 2 0").status, 137);
+}
+
+TEST(a_rank_that_dies_before_it_has_joined_is_restarted) {
+    assert_contains(command_ok(RUN "--restart 1 -n 3 sh -c '[ $WEFT_RANK$WEFT_RESTARTS = 10 ] && "
+                                   "exit 4; exec " STENCIL "' 2>errors"),
+                    "equal to the serial result");
+}
+
+TEST(a_restarted_rank_that_nobody_admits_is_ended) {
+    struct command run = command_run(RUN "--restart 5 -n 3 " SURVIVE " 1");
+    assert_int_equal(run.status, 137);
+    assert_contains(run.err, "rank 1 cannot join again");
+    assert_counted(run.out, 0, 2, 3);
 }

@@ -288,8 +288,10 @@ static void check_status_is_explained(const struct job *job) {
                          (job->other == ANY || !severed(job->at, job->other) ||
                           program.players[job->other].closed_on[job->at] || heap.failures));
     else if (job->status == WEFT_ERR_CANCELLED && !job->disturbed)
-        require(job, heap.failures || (partner ? partner->disturbed
-                                               : program.players[job->other].fate == KILLED));
+        require(job, heap.failures ||
+                         (partner ? partner->disturbed || partner->status == WEFT_ERR_REVOKED
+                                  : program.players[job->other].fate == KILLED ||
+                                        has_entered_shrink(job->at)));
     else if (job->status == WEFT_OK)
         require(job, job->kind != STANDING && job->kind != WATCH);
     else if (job->status != WEFT_ERR_TRUNCATED)

@@ -206,6 +206,13 @@ static bool poll_jobs(void) {
     return any;
 }
 
+bool has_entered_shrink(int at) {
+    EACH_JOB (job)
+        if (job->kind == SHRINK && job->at == at)
+            return true;
+    return false;
+}
+
 bool job_excused(const struct job *job) {
     int other = job->other;
     if (job->kind == RECV || job->kind == HELD)
@@ -216,6 +223,8 @@ bool job_excused(const struct job *job) {
         return job->disturbed;
     case WEFT_ERR_NO_MEMORY:
         return heap.failures;
+    case WEFT_ERR_REVOKED:
+        return has_entered_shrink(job->other);
     case WEFT_ERR_CLOSED:
         return !alive(job->at) || (other != ANY && program.players[job->at].closed_on[other]);
     case WEFT_ERR_PEER_CLOSED:

@@ -143,6 +143,7 @@ void job_posted(struct job *job, weft_status status);
 struct job *job_at(uint64_t index);
 /* Whether it failed for a reason that any op may have. */
 bool job_excused(const struct job *job);
+bool has_entered_shrink(int at);
 
 /* A kind of traffic. The steps need a worker that is alive. */
 struct traffic_kind {

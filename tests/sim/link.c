@@ -380,19 +380,32 @@ void links_cut(struct node *node, uint64_t notice_ns) {
     }
 }
 
+static void lose_what_travels(struct end *to) {
+    LIST_EACH (entry, &to->packets) {
+        struct packet *packet = CONTAINER_OF(entry, struct packet, node);
+        if (packet->due > to->node->sim->now) {
+            list_remove(entry);
+            free(packet);
+        }
+    }
+}
+
+void sim_sever(struct transport_set *a, struct transport_set *b, uint64_t notice_ns) {
+    struct node *node = CONTAINER_OF(a, struct node, transports);
+    struct end *end = map_get(&node->links, CONTAINER_OF(b, struct node, transports)->identity);
+    struct end *ends[] = {end, end ? end->other : NULL};
+    for (int at = 0; at < 2 && ends[1]; at++) {
+        lose_what_travels(ends[at]);
+        end_at(ends[at], LINK_SILENT, node->sim->now + sim_draw(node->sim, notice_ns));
+    }
+}
+
 void sim_lose_last_words(struct transport_set *transports) {
     struct node *node = CONTAINER_OF(transports, struct node, transports);
     for (size_t i = 0; i < node->links.capacity; i++) {
         struct end *end = node->links.slots[i].value;
-        if (!end || !end->other || sim_draw(node->sim, 2))
-            continue;
-        LIST_EACH (entry, &end->other->packets) {
-            struct packet *packet = CONTAINER_OF(entry, struct packet, node);
-            if (packet->due > node->sim->now) {
-                list_remove(entry);
-                free(packet);
-            }
-        }
+        if (end && end->other && !sim_draw(node->sim, 2))
+            lose_what_travels(end->other);
     }
 }
 

@@ -144,11 +144,19 @@ static void attempt_fail(struct attempt *attempt, weft_status status, const char
     node_alert(attempt->from);
 }
 
+static void attempt_expire(struct timer *timer) {
+    attempt_fail(CONTAINER_OF(timer, struct attempt, timer), LINK_SILENT, "it does not answer");
+}
+
 static void attempt_arrive(struct timer *timer) {
     struct attempt *attempt = CONTAINER_OF(timer, struct attempt, timer);
     struct node *from = attempt->from, *to = map_get(&from->sim->by_identity, attempt->identity);
     if (map_get(&from->links, attempt->identity)) {
         attempt_free(attempt);
+    } else if (to && (to->side != from->side ||
+                      (to->dead && to->host != from->host && from->sim->options.firewalls))) {
+        uint64_t delay = sim_draw(from->sim, from->sim->partition_notice_ns);
+        timer_start(&from->sim->timers, timer, from->sim->now + delay, attempt_expire);
     } else if (!to || to->dead || from->dead) {
         attempt_fail(attempt, WEFT_ERR_UNREACHABLE, "nothing answers at its address");
     } else if (to->closed) {
@@ -358,6 +366,17 @@ void sim_kill(struct transport_set *transports, uint64_t notice_ns) {
     struct node *node = node_of(transports);
     node->dead = node->paused = true;
     links_cut(node, notice_ns);
+}
+
+void sim_partition(struct transport_set *transports, unsigned side, uint64_t notice_ns) {
+    struct node *node = node_of(transports);
+    node->side = side;
+    node->sim->partition_notice_ns = notice_ns;
+    LIST_EACH (entry, &node->sim->nodes) {
+        struct node *other = CONTAINER_OF(entry, struct node, in_sim);
+        if (other->side != side && !other->closed)
+            sim_sever(transports, &other->transports, notice_ns);
+    }
 }
 
 weft_context *sim_context(const struct sim *sim) {

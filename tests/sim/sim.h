@@ -37,6 +37,7 @@ struct sim_options {
     bool nics_shared;             /* their paths cannot be stopped singly, as on libfabric */
     bool nics_on_demand;          /* they page on demand */
     bool forgeries;               /* frames may name memory that was never offered */
+    bool firewalls;               /* a dial to a dead worker on another host proves nothing */
     sim_travel travel;            /* in place of the latency, the jitter and the bandwidth */
     const char *const *settings;  /* as in weft_context_args */
 };
@@ -89,6 +90,12 @@ void sim_progress(struct transport_set *transports);
 /* The worker is paused for good and cut off. What it had sent still arrives, and its peers notice
  * the loss `notice_ns` later. Its own links end too. It is closed like any other. */
 void sim_kill(struct transport_set *transports, uint64_t notice_ns);
+
+/* The link between the two, if any, falls silent. Each finds that within `notice_ns`. */
+void sim_sever(struct transport_set *a, struct transport_set *b, uint64_t notice_ns);
+/* Moves a worker to a side of a partition; all begin on side 0. Its links to other sides are
+ * severed, and dials between sides fail within `notice_ns`. */
+void sim_partition(struct transport_set *transports, unsigned side, uint64_t notice_ns);
 
 /* Before a kill: some of its links lose what is still on its way, as a socket's last batch is lost.
  */

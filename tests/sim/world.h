@@ -16,6 +16,7 @@ struct sim {
     uint64_t registered_max, names;
     struct map flags; /* of the shared-memory engine, by address */
     uint64_t now, draws;
+    uint64_t partition_notice_ns;
     struct timers timers;
     struct map by_identity, by_worker; /* of nodes, which stay until the simulation closes */
     struct list nodes;
@@ -28,6 +29,7 @@ struct node {
     weft_worker *worker;
     uint64_t identity;
     uint32_t host;
+    unsigned side; /* of a partition */
     struct list in_sim, in_runnable;
     struct map links;     /* by the peer's identity */
     struct list arrivals; /* links that have something to hand over */

@@ -14,6 +14,7 @@
 
 #include "launch.h"
 #include "relay.h"
+#include "restarts.h"
 
 enum { EXIT_CANNOT_RUN = 126, EXIT_NOT_FOUND = 127, EXIT_BY_SIGNAL = 128 };
 
@@ -33,6 +34,8 @@ struct keeper {
     const struct keeper_links *links;
     pid_t *pids; /* 0 once reaped */
     struct group *groups;
+    cpu_set_t *cpus;           /* for each rank, or NULL */
+    struct restarts *restarts; /* NULL without --restart */
     int running;
     int status;
     bool by_signal;  /* the status is that of a killed rank */
@@ -44,25 +47,24 @@ struct keeper {
 };
 
 /* Returns only on failure, with errno set. */
-static void become_rank(const struct keeper *keeper, int rank, const int outputs[2],
-                        const cpu_set_t *cpus) {
+static void become_rank(const struct keeper *keeper, int rank, const int outputs[2]) {
     char number[16];
     (void)snprintf(number, sizeof number, "%d", rank);
     if (rank && dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO) < 0)
         return;
     if (dup2(outputs[0], STDOUT_FILENO) < 0 || dup2(outputs[1], STDERR_FILENO) < 0 ||
-        setenv("WEFT_RANK", number, 1))
+        setenv("WEFT_RANK", number, 1) ||
+        (keeper->restarts && !restarts_set_variables(keeper->restarts, rank)))
         return;
-    if (cpus)
-        (void)sched_setaffinity(0, sizeof *cpus, &cpus[rank]);
+    if (keeper->cpus)
+        (void)sched_setaffinity(0, sizeof *keeper->cpus, &keeper->cpus[rank]);
     (void)setrlimit(RLIMIT_NOFILE, &keeper->links->files);
     sigprocmask(SIG_SETMASK, &keeper->links->mask, NULL);
     execvp(keeper->job->argv[0], keeper->job->argv);
 }
 
 /* Returns 0 once the program runs, or an error number. */
-static int start_rank(struct keeper *keeper, int rank, const int outputs[2],
-                      const cpu_set_t *cpus) {
+static int start_rank(struct keeper *keeper, int rank, const int outputs[2]) {
     int report[2];
     int error = 0;
     if (pipe2(report, O_CLOEXEC))
@@ -72,7 +74,7 @@ static int start_rank(struct keeper *keeper, int rank, const int outputs[2],
     if (!pid) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         if (getppid() == self)
-            become_rank(keeper, rank, outputs, cpus);
+            become_rank(keeper, rank, outputs);
         error = errno;
         _exit(write(report[1], &error, sizeof error) < 0 ? EXIT_FAILURE : EXIT_CANNOT_RUN);
     }
@@ -86,7 +88,6 @@ static int start_rank(struct keeper *keeper, int rank, const int outputs[2],
             error = 0;
     }
     close(report[0]);
-    close_all(outputs, 2);
     return error;
 }
 
@@ -109,6 +110,7 @@ static void start_relay(struct keeper *keeper, int group, int ranks, int *writer
     if (!pid) {
         prctl(PR_SET_NAME, "weft-relay");
         close_all(writers, count - 1);
+        restarts_close_outputs(keeper->restarts, group * links->group_size);
         for (int other = 1; other <= group; other++)
             close(keeper->groups[other].news);
         if (dup(STDERR_FILENO) < 0 || dup2(to_front[0], STDOUT_FILENO) < 0 ||
@@ -122,7 +124,7 @@ static void start_relay(struct keeper *keeper, int group, int ranks, int *writer
 }
 
 static bool start_ranks(struct keeper *keeper) {
-    cpu_set_t *cpus = bind_plan(keeper->job->binding, keeper->job->ranks);
+    keeper->cpus = bind_plan(keeper->job->binding, keeper->job->ranks);
     int error = 0;
     int ranks = keeper->job->ranks;
     int size = keeper->links->group_size;
@@ -131,10 +133,14 @@ static bool start_ranks(struct keeper *keeper) {
         if (rank && rank % size == 0)
             start_relay(keeper, rank / size, ranks - rank < size ? ranks - rank : size, writers);
         const int *outputs = rank < size ? keeper->links->outputs : writers;
-        error = start_rank(keeper, rank, &outputs[2 * (size_t)(rank % size)], cpus);
+        outputs += 2 * (size_t)(rank % size);
+        error = start_rank(keeper, rank, outputs);
+        if (keeper->restarts)
+            memcpy(keeper->restarts->ranks[rank].outputs, outputs, 2 * sizeof *outputs);
+        else
+            close_all(outputs, 2);
     }
     free(writers);
-    free(cpus);
     if (error) {
         complain("cannot run %s: %s", keeper->job->argv[0], strerror(error));
         keeper->status = error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
@@ -149,25 +155,25 @@ static void signal_ranks(const struct keeper *keeper, int number) {
 }
 
 /* It goes the way of the rank's own output, so that it follows its last words. */
-static void report_failure(const struct keeper *keeper, int rank, int how) {
+static void report_failure(const struct keeper *keeper, int rank, int how, bool restarting) {
+    const char *next = restarting ? "; starting it again" : "";
     const struct group *group = &keeper->groups[rank / keeper->links->group_size];
     int own = group->relay ? dup(STDERR_FILENO) : -1;
     if (own >= 0)
         dup2(group->news, STDERR_FILENO);
     if (WIFSIGNALED(how))
-        complain("rank %d was killed by signal %d (%s)%s", rank, WTERMSIG(how),
-                 strsignal(WTERMSIG(how)), WCOREDUMP(how) ? ", core dumped" : "");
+        complain("rank %d was killed by signal %d (%s)%s%s", rank, WTERMSIG(how),
+                 strsignal(WTERMSIG(how)), WCOREDUMP(how) ? ", core dumped" : "", next);
     else
-        complain("rank %d exited with status %d", rank, WEXITSTATUS(how));
+        complain("rank %d exited with status %d%s", rank, WEXITSTATUS(how), next);
     if (own >= 0) {
         dup2(own, STDERR_FILENO);
         close(own);
     }
 }
 
-static void rank_failed(struct keeper *keeper, int rank, int how) {
+static void count_failure(struct keeper *keeper, int how) {
     bool killed = WIFSIGNALED(how);
-    report_failure(keeper, rank, how);
     if (!keeper->status && !keeper->job->keep_going) {
         keeper->next_signal = SIGTERM;
         keeper->deadline = seconds_now() + TERM_AFTER;
@@ -176,6 +182,35 @@ static void rank_failed(struct keeper *keeper, int rank, int how) {
     if (!keeper->status || (killed && !keeper->by_signal && !keeper->job->keep_going)) {
         keeper->status = killed ? EXIT_BY_SIGNAL + WTERMSIG(how) : WEXITSTATUS(how);
         keeper->by_signal = killed;
+    }
+}
+
+static void rank_ended(struct keeper *keeper, int rank, int how) {
+    struct restarts *restarts = keeper->restarts;
+    if (restarts && restarts->ranks[rank].abandoned) {
+        how = restarts->ranks[rank].last_failure;
+    } else if (how) {
+        bool again = restarts && !keeper->asked && restarts_take(restarts, rank, how);
+        report_failure(keeper, rank, how, again);
+        int error = again ? start_rank(keeper, rank, restarts->ranks[rank].outputs) : 0;
+        if (error)
+            complain("cannot run %s: %s", keeper->job->argv[0], strerror(error));
+        else if (again)
+            return;
+    }
+    if (restarts)
+        restarts_stop(restarts);
+    if (how)
+        count_failure(keeper, how);
+}
+
+/* A restarted rank waits for the others without a limit. */
+static void end_abandoned_ranks(struct keeper *keeper) {
+    for (int rank = 0; rank < keeper->job->ranks && !keeper->ending; rank++) {
+        if (keeper->pids[rank] && restarts_abandon(keeper->restarts, rank)) {
+            complain("rank %d cannot join again, since another rank has ended", rank);
+            kill(keeper->pids[rank], SIGKILL);
+        }
     }
 }
 
@@ -198,8 +233,8 @@ static void reap(struct keeper *keeper) {
                 continue;
             keeper->pids[rank] = 0;
             keeper->running--;
-            if (how && !keeper->ending)
-                rank_failed(keeper, rank, how);
+            if (!keeper->ending)
+                rank_ended(keeper, rank, how);
         }
     }
 }
@@ -235,14 +270,22 @@ static bool hear_front(struct keeper *keeper) {
 }
 
 static void watch(struct keeper *keeper, int deaths) {
-    struct pollfd fds[] = {{keeper->links->signals, POLLIN, 0}, {deaths, POLLIN, 0}};
+    struct pollfd fds[] = {{keeper->links->signals, POLLIN, 0},
+                           {deaths, POLLIN, 0},
+                           {keeper->restarts ? keeper->restarts->socket : -1, POLLIN, 0}};
     while (keeper->running) {
         double left = keeper->deadline - seconds_now();
         if (keeper->next_signal && left <= 0) {
             pass_deadline(keeper);
             continue;
         }
-        if (poll(fds, COUNT_OF(fds), keeper->next_signal ? (int)(left * 1e3) + 1 : -1) <= 0)
+        int pause = keeper->restarts && keeper->restarts->stopped_at ? RESTARTS_CHECK_MS : -1;
+        int ready = poll(fds, COUNT_OF(fds), keeper->next_signal ? (int)(left * 1e3) + 1 : pause);
+        if (keeper->restarts) {
+            restarts_read(keeper->restarts);
+            end_abandoned_ranks(keeper);
+        }
+        if (ready <= 0)
             continue;
         if (fds[0].revents && !hear_front(keeper))
             return;
@@ -282,6 +325,7 @@ static void sweep(const struct keeper *keeper) {
 void keeper_main(const struct job *job, const struct keeper_links *links) {
     struct keeper keeper = {job, links, .pids = allocate((size_t)job->ranks, sizeof(pid_t))};
     keeper.groups = allocate((size_t)group_count(job, links), sizeof *keeper.groups);
+    keeper.restarts = job->restarts ? restarts_open(job->ranks, job->restarts) : NULL;
     sigset_t children;
     sigemptyset(&children);
     sigaddset(&children, SIGCHLD);

@@ -26,6 +26,7 @@ struct job {
     char **argv;
     enum binding binding;
     bool keep_going;
+    int restarts; /* how many ranks may be started again, in all */
 };
 
 /* Returns the job's exit status. */

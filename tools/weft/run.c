@@ -22,6 +22,9 @@ static const char help[] =
     "\n"
     "  -n, --ranks RANKS  how many to start\n"
     "  -k, --keep-going   let the others run on when a rank fails\n"
+    "      --restart TIMES\n"
+    "                     start a rank that fails again, so many times in all; the others\n"
+    "                     admit it by weft_rejoin(), and its failure then does not count\n"
     "      --no-bind      do not divide the processors among the ranks\n"
     "      --trace FILE   record all ranks' operations there, for ui.perfetto.dev\n";
 
@@ -195,6 +198,8 @@ int launch(const struct job *job) {
         set_fresh_key();
     (void)snprintf(size, sizeof size, "%d", job->ranks);
     set_variable("WEFT_SIZE", size);
+    unsetenv("WEFT_RESTARTS"); /* those of a job around this one */
+    unsetenv("_WEFT_KEEPER");
     int reservation = set_meeting_point();
 
     int count;
@@ -233,11 +238,22 @@ void set_trace(const char *path) {
     free(whole);
 }
 
+static int parse_restarts(const char *text) {
+    char *end;
+    long times = strtol(text, &end, 10);
+    if (end == text || *end || times < 0 || times > INT32_MAX)
+        die_of_usage("--restart takes a number of times, as in `--restart 3`, not \"%s\"", text);
+    return (int)times;
+}
+
 int run_main(int argc, char **argv) {
-    static const struct option options[] = {
-        {"ranks", required_argument, NULL, 'n'}, {"keep-going", no_argument, NULL, 'k'},
-        {"no-bind", no_argument, NULL, 'B'},     {"trace", required_argument, NULL, 'T'},
-        {"help", no_argument, NULL, 'h'},        {0}};
+    static const struct option options[] = {{"ranks", required_argument, NULL, 'n'},
+                                            {"keep-going", no_argument, NULL, 'k'},
+                                            {"no-bind", no_argument, NULL, 'B'},
+                                            {"trace", required_argument, NULL, 'T'},
+                                            {"restart", required_argument, NULL, 'R'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {0}};
     struct job job = {.binding = BIND_SHARE};
     const char *trace = NULL;
     for (int option; (option = next_option(argc, argv, "+:n:kh", options)) != -1;) {
@@ -247,6 +263,8 @@ int run_main(int argc, char **argv) {
             job.ranks = parse_ranks(optarg);
         if (option == 'k')
             job.keep_going = true;
+        if (option == 'R')
+            job.restarts = parse_restarts(optarg);
         if (option == 'B')
             job.binding = BIND_NONE;
         if (option == 'T')

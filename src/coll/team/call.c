@@ -86,6 +86,8 @@ static void call_retire(struct call *call) {
 
 void call_report(struct call *call) {
     const struct cause *cause = &call->team->cause;
+    if (call->whole)
+        call->team->first_failed = min_u64(call->team->first_failed, call->number);
     op_fail(call->op, call->withdrawn != WEFT_OK ? call->withdrawn : cause->status,
             "the %s failed: %s", coll_kind_name(call->spec.call.kind), cause->text);
     call_retire(call);

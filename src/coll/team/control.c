@@ -8,17 +8,20 @@
 #include "base/log.h"
 #include "coll/team/diagnostics.h"
 #include "coll/team/failure.h"
+#include "coll/team/grow.h"
 #include "coll/team/notice.h"
 #include "coll/team/shrink.h"
+#include "coll/team/space.h"
 #include "core/peer.h"
 
-enum { CONTROL_VERSION = 3, CONTROL_HEAD = 43, ORIGIN_SIZE = 25, CONTROL_MAX = 1 << 24 };
+enum { CONTROL_VERSION = 4, CONTROL_HEAD = 43, ORIGIN_SIZE = 25, CONTROL_MAX = 1 << 24 };
 
 /* A control message on its way out or in. */
 struct control_buffer {
     weft_op op;
     struct team_module *module;
     weft_team *failed_team; /* held, for a notice of failure */
+    weft_team *counted_in;  /* held */
     weft_peer *from;        /* held */
     size_t size;
     uint8_t bytes[];
@@ -36,10 +39,15 @@ static struct control_buffer *control_buffer_new(size_t size, weft_callback call
 static void control_sent(weft_op *op) {
     struct control_buffer *packed = CONTAINER_OF(op, struct control_buffer, op);
     weft_team *team = packed->failed_team;
+    weft_team *counted_in = packed->counted_in;
     free(packed);
     if (team) {
         notice_sent(team);
         team_release(team);
+    }
+    if (counted_in) {
+        shrink_told(counted_in);
+        team_release(counted_in);
     }
 }
 
@@ -90,11 +98,18 @@ static void send_control(weft_peer *to, const struct team_control *control,
         packed->failed_team = failed_team;
         failed_team->notices.unsent++;
         team_retain(failed_team);
+    } else if (control->counted_in) {
+        packed->counted_in = control->counted_in;
+        control->counted_in->untold++;
+        team_retain(control->counted_in);
     }
 }
 
 void team_control_send(weft_team *team, int to, struct team_control control) {
-    weft_peer *peer = team_peer(team, to);
+    team_control_send_by(team, to, team_peer(team, to), control);
+}
+
+void team_control_send_by(weft_team *team, int to, weft_peer *peer, struct team_control control) {
     control.identity = team->identity;
     control.lineage = team->lineage;
     control.rank = team->rank;
@@ -107,20 +122,30 @@ void team_control_reply(weft_peer *to, const struct team_control *control) {
     send_control(to, control, NULL);
 }
 
+static void read_early(struct team_module *module, weft_peer *from,
+                       const struct team_control *control) {
+    if (control->kind == CONTROL_FAILED)
+        failure_keep(module, control);
+    struct record *record = control->kind == CONTROL_DECIDE
+                                ? registry_expect(&module->registry, control->identity)
+                                : NULL;
+    if (record)
+        (void)bytes_copy(&record->decision, control_bytes(control));
+    grow_read_unknown(module, from, control);
+}
+
 /* For a team that is not open here. */
 static void answer_from_record(struct team_module *module, weft_peer *from,
                                const struct team_control *control) {
     const struct registry *registry = &module->registry;
     const struct record *record = map_get(&registry->records, control->identity);
     if (!registry_is_past(registry, control->identity, &control->lineage)) {
-        if (control->kind == CONTROL_FAILED)
-            failure_keep(module, control);
+        read_early(module, from, control);
         return;
     }
     team_drop_messages(module->worker, control->identity);
     struct team_control answer = {.identity = control->identity, .rank = control->to};
-    bool shrinking = control->kind == CONTROL_INVITE || control->kind == CONTROL_JOIN ||
-                     control->kind == CONTROL_PROPOSE;
+    bool shrinking = control_awaits_decision(control);
     /* It may have closed the team in the middle of a call, before our messages came. */
     if (control->kind == CONTROL_FAILED && control->lineage.count)
         team_control_reply(from, &(struct team_control){.kind = CONTROL_LEFT,
@@ -128,23 +153,18 @@ static void answer_from_record(struct team_module *module, weft_peer *from,
                                                         .rank = control->to,
                                                         .lineage = control->lineage});
     bool tells_watcher = control->kind == CONTROL_WATCH && record && record->cause;
-    if (!shrinking && control->kind != CONTROL_ASK && !tells_watcher)
+    if (shrink_answer(record, from, control) ||
+        (!shrinking && control->kind != CONTROL_ASK && !tells_watcher))
         return;
-    if (shrinking && record && record->survivors) {
-        shrink_write_decision(&answer, record);
-        team_control_reply(from, &answer);
-        return;
-    }
     if (record && record->cause) {
         notice_write(&answer, record->cause);
         team_control_reply(from, &answer);
     }
-    team_control_reply(from,
-                       &(struct team_control){.kind = CONTROL_CLOSED,
-                                              .identity = control->identity,
-                                              .rank = control->to,
-                                              .tag = control->tag,
-                                              .value = !record && registry->forgot_survivors});
+    team_control_reply(from, &(struct team_control){.kind = CONTROL_CLOSED,
+                                                    .identity = control->identity,
+                                                    .rank = control->to,
+                                                    .tag = control->tag,
+                                                    .value = !record && registry->forgot_decision});
 }
 
 static void team_control_read(struct team_module *module, weft_peer *from, const void *bytes,
@@ -185,16 +205,25 @@ static void team_control_read(struct team_module *module, weft_peer *from, const
                             ? team_peer(team, control.rank)
                             : NULL;
     if (member != from) {
-        if (member && member->identity == from->identity && control.kind == CONTROL_ASK)
+        if (!member || member->identity != from->identity)
+            return;
+        if (control.kind == CONTROL_ASK)
             failure_reject_reconnect(team, from, &control);
+        shrink_read_reconnected(team, from, &control);
         return;
     }
     if (control.kind == CONTROL_ARRIVAL_REPLY)
         team_report_record_reply(team, &control);
     if (control.kind <= CONTROL_FAILED)
         failure_read(team, &control);
+    if (control.kind == CONTROL_ENTERED)
+        space_read(team, &control);
+    if (control.kind == CONTROL_UNKNOWN)
+        grow_read(team, &control);
     if (control.kind >= CONTROL_INVITE || control.kind == CONTROL_CLOSED)
         shrink_read(team, &control);
+    else
+        (void)shrink_answer(record, from, &control);
 }
 
 static void control_fetched(weft_op *op) {

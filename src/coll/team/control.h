@@ -22,13 +22,19 @@ enum team_control_kind {
     CONTROL_ARRIVAL_QUERY, /* have you, rank `value`, entered call `number`? */
     CONTROL_ARRIVAL_REPLY, /* I have entered call `number` if `value` is 1 */
     CONTROL_LEFT,          /* I have closed the team, and send no more messages of its calls */
+    CONTROL_ENTERED,       /* I am in a shrink: see space.c */
+    /* Those of grow.c. */
+    CONTROL_WELCOME, /* you are a member; with the first call, the id and the veterans' number */
+    CONTROL_UNKNOWN, /* I have had no welcome */
     /* Those of shrink.c. */
     CONTROL_INVITE,
-    CONTROL_JOIN,
+    CONTROL_JOIN, /* `number` is the proposer that I have accepted, and `tag` the check answered */
     CONTROL_PROPOSE,
+    CONTROL_CHECK, /* number `number`: what do you know of these silent ranks? */
     CONTROL_ACCEPT,
     CONTROL_DECIDE,
-    CONTROL_REFUSE
+    CONTROL_REFUSE, /* we are no majority, and rank `number` is silent */
+    CONTROL_DECLINE /* I have given up on you */
 };
 
 struct team_control {
@@ -40,7 +46,16 @@ struct team_control {
     size_t size;
     int to;                 /* the receiver's rank */
     struct lineage lineage; /* of the team; empty in a reply */
+    weft_team *counted_in;  /* or NULL: until the message has left, it counts in that `untold` */
 };
+
+static inline struct bytes control_bytes(const struct team_control *control) {
+    return (struct bytes){(uint8_t *)control->bytes, control->size};
+}
+
+static inline bool control_awaits_decision(const struct team_control *control) {
+    return control->kind >= CONTROL_INVITE && control->kind <= CONTROL_CHECK;
+}
 
 weft_status team_control_open(struct team_module *module);
 void team_control_close(struct team_module *module);
@@ -49,5 +64,7 @@ void team_control_close(struct team_module *module);
  * the identity, the lineage and the ranks. A CONTROL_FAILED counts in `team->notices.unsent` until
  * it is on its way. */
 void team_control_send(weft_team *team, int to, struct team_control control);
+/* The same over a given connection to that member. */
+void team_control_send_by(weft_team *team, int to, weft_peer *peer, struct team_control control);
 /* The same for a peer, where the team may not be open here. */
 void team_control_reply(weft_peer *to, const struct team_control *control);

@@ -79,6 +79,10 @@ static weft_status open_world(weft_worker *worker, struct address_table *table, 
     if (table)
         table->world = true;
     worker_enter(worker);
+    if (table && worker->extensions[EXTENSION_TEAMS] && !address_table_renew(table, worker, 0)) {
+        address_table_release(table);
+        table = NULL;
+    }
     weft_status status = open_from_table(worker, table, size, rank, ORIGIN_NAMED, 0, world);
     worker_leave(worker);
     return status;

@@ -37,6 +37,17 @@ void address_table_release(struct address_table *table) {
     free(table);
 }
 
+bool address_table_renew(struct address_table *table, weft_worker *worker, int first) {
+    for (int entry = first; worker->peers.count && entry < table->size; entry++) {
+        const weft_address *address = &table->entries[entry].address;
+        const weft_peer *old = map_get(&worker->peers, address_identity(address));
+        if (old && old->status < WEFT_OK &&
+            peer_open_anew(worker, address, &table->peers[entry]) != WEFT_OK)
+            return false;
+    }
+    return true;
+}
+
 /* Whether a known group with the same hash can stand for the wanted one. One from another table
  * must give the same placement and names, and pass on no connection that has ended. */
 static bool can_share(const struct group *found, const struct group *wanted) {

@@ -17,7 +17,8 @@ struct address_entry {
 struct address_table {
     size_t holds;
     int size;
-    bool world; /* an index is a rank of the job */
+    bool world;    /* an index is a rank of the job */
+    bool has_team; /* its first one is then the world */
     struct address_entry *entries;
     uint64_t mapped;   /* the size of their mapping, or 0 if they are allocated */
     weft_peer **peers; /* held; NULL until first used */
@@ -42,6 +43,9 @@ struct group {
 /* With one hold, which the caller gives up by address_table_release(). NULL if out of memory. */
 struct address_table *address_table_new(int size);
 void address_table_release(struct address_table *table);
+/* From entry `first` on, gives the table new peers in place of those of the worker that have ended:
+ * a process that was left out may come back. False if out of memory. */
+bool address_table_renew(struct address_table *table, weft_worker *worker, int first);
 
 /* These give the group of a whole table, and that of some ranks of a parent, ours among them. They
  * find it in `known` or add it there. It comes with a hold, or is NULL if out of memory. */

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "coll/team/members.h"
+#include "coll/team/space.h"
 
 /* ---- Ids ----
  *
@@ -115,7 +116,7 @@ static void record_free(struct record *record) {
     if (!record)
         return;
     free(record->cause);
-    free(record->survivors);
+    bytes_free(&record->decision);
     free(record);
 }
 
@@ -146,9 +147,12 @@ static void keep_for_now(struct registry *registry, struct recent *recent, uint6
     *slot = identity;
     if (!record || record->team || oldest == identity)
         return;
+    struct team_module *module = CONTAINER_OF(registry, struct team_module, registry);
     if (record->closed)
-        team_drop_messages(CONTAINER_OF(registry, struct team_module, registry)->worker, oldest);
-    registry->forgot_survivors |= record->survivors != NULL;
+        team_drop_messages(module->worker, oldest);
+    if (record->has_space && !map_get(&module->spaces, team_own_space(oldest)))
+        space_drop_messages(module->worker, team_own_space(oldest));
+    registry->forgot_decision |= record->decision.size != 0;
     record_free(map_remove(&registry->records, oldest));
 }
 
@@ -238,7 +242,7 @@ bool registry_is_past(const struct registry *registry, uint64_t identity,
     const struct record *record = map_get(&registry->records, identity);
     for (unsigned at = 0; at < lineage->count && !(record && record->closed); at++) {
         const struct origin *origin = &lineage->origins[at];
-        if (origin->kind == ORIGIN_UNIQUE)
+        if (origin->kind == ORIGIN_UNIQUE || origin->kind == ORIGIN_GROWN)
             return false;
         if (origin->kind == ORIGIN_NAMED)
             return origin->number <= id_count(registry, origin->source, origin->id);

@@ -5,16 +5,24 @@
 
 #include <weft/team.h>
 
+#include "base/bytes.h"
 #include "base/map.h"
 #include "coll/team/tally.h"
 
 struct cause;
 
-enum origin_kind { ORIGIN_NAMED, ORIGIN_UNIQUE, ORIGIN_DUPLICATE, ORIGIN_SPLIT, ORIGIN_SHRINK };
+enum origin_kind {
+    ORIGIN_NAMED,
+    ORIGIN_GROWN,
+    ORIGIN_UNIQUE,
+    ORIGIN_DUPLICATE,
+    ORIGIN_SPLIT,
+    ORIGIN_SHRINK
+};
 
 struct origin {
     enum origin_kind kind;
-    uint64_t source; /* the parent's identity; in the first two kinds, a hash of the members */
+    uint64_t source; /* the parent's identity; in the first three kinds, a hash of the members */
     uint64_t id;     /* the caller's, or 0 */
     uint64_t number; /* among such teams, from 1; of a split, that of its call */
 };
@@ -28,11 +36,11 @@ struct lineage {
 };
 
 struct record {
-    weft_team *team;     /* while it is open */
-    bool closed;         /* with neither, a notice of failure came before the team */
-    struct cause *cause; /* of a team that is not open */
-    uint8_t *survivors;  /* what a shrink decided: a bit for each member */
-    size_t survivors_size;
+    weft_team *team;       /* while it is open */
+    bool closed;           /* with neither, a notice of failure came before the team */
+    struct cause *cause;   /* of a team that is not open */
+    struct bytes decision; /* of a shrink: see successor.h */
+    bool has_space;        /* weft_team_space() was called */
 };
 
 enum { RECORDS_KEPT = 64 };
@@ -50,7 +58,7 @@ struct registry {
     struct map id_runs;           /* by members: the ids that were used once, in even steps */
     struct tally id_counts;       /* by members and id: how many teams had it, if not in a run */
     uint64_t teams_made;
-    bool forgot_survivors;
+    bool forgot_decision;
 };
 
 void registry_free(struct registry *registry);

@@ -4,6 +4,7 @@
 
 #include <weft/team.h>
 
+#include "base/bytes.h"
 #include "base/map.h"
 #include "base/notes.h"
 #include "coll/plan/plan.h"
@@ -62,6 +63,13 @@ struct member_watch {
     int silent_checks; /* since that one last said so */
 };
 
+/* A team's part of space.c. */
+struct team_space {
+    uint8_t *marks; /* for each member; NULL until one enters a shrink */
+    unsigned links_seen;
+    bool entered;
+};
+
 /* See spare.c. */
 struct spare_calls {
     struct list calls; /* the last used first */
@@ -81,6 +89,9 @@ struct team_module {
     struct list relays;   /* teams, closed ones too, that are passing on a failure */
     struct list openings; /* ops that wait for the caller's allgather */
     uint64_t openings_made;
+    struct list entries;    /* ops of weft_team_enter() */
+    struct list admissions; /* teams that wait for such an op */
+    struct map spaces;      /* open teams, by the space that they have given out */
     struct list spare_requests;
     unsigned spare_count;
     weft_op control_receive;
@@ -125,7 +136,16 @@ struct weft_team {
     unsigned subset_turn;      /* which calls on subsets the next stall check examines */
     struct notices notices;
     struct member_watch watch;
+
+    /* For shrinking and growing. */
     struct shrink *shrink;
+    struct team_space space;
+    uint64_t first_call;   /* what users call the one with number 0 */
+    uint64_t first_failed; /* the lowest number whose op has failed here, or TEAM_HEALTHY */
+    unsigned untold;       /* messages about its successor that have yet to leave */
+    int veterans;          /* if it has newcomers, how many members are none */
+    struct list admission; /* in module->admissions */
+    bool is_world;
 
     struct list link;      /* in module->teams */
     struct record *record; /* NULL once it is closed */
@@ -199,6 +219,11 @@ static inline void team_note_sent(weft_team *team, int rank) {
 
 /* A call has ended that all members entered. Unless others run, they take all that we sent. */
 COLD void team_forget_sent(weft_team *team);
+
+/* A handle on a peer for the member that has not ended: the team's, or else a new one. NULL if out
+ * of memory. */
+weft_peer *team_reconnect(weft_team *team, int rank);
+bool team_shares_host(const weft_team *team, int rank);
 
 /* -1 if it is no member. */
 int team_rank_of(const weft_team *team, const weft_peer *peer);

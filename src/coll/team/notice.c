@@ -14,7 +14,6 @@
 #include <string.h>
 
 #include "base/fd.h"
-#include "cm/address.h"
 #include "core/peer.h"
 #include "transport/link.h"
 
@@ -41,8 +40,7 @@ static int distance_to(const weft_team *team, int rank) {
 
 static bool takes_descriptor(const weft_team *team, int rank) {
     const weft_peer *peer = team_opened_peer(team, rank);
-    return !(peer && (peer->link || peer->connect_started)) &&
-           address_host(team_address(team, rank)) != address_host(team_address(team, team->rank));
+    return !(peer && (peer->link || peer->connect_started)) && !team_shares_host(team, rank);
 }
 
 /* Sends to the `more` members after the first `reach` of the ring, as far as there are descriptors

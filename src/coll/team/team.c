@@ -12,10 +12,13 @@
 #include "coll/team/diagnostics.h"
 #include "coll/team/engines.h"
 #include "coll/team/failure.h"
+#include "coll/team/grow.h"
 #include "coll/team/notice.h"
 #include "coll/team/shrink.h"
 #include "coll/team/signature.h"
+#include "coll/team/space.h"
 #include "coll/team/subset.h"
+#include "coll/team/successor.h"
 #include "core/peer.h"
 #include "core/worker.h"
 
@@ -30,6 +33,7 @@ static void module_close(struct extension *extension) {
     relays_stop(module);
     module->closed = true;
     openings_close(module);
+    entries_close(module);
     team_control_close(module);
 }
 
@@ -37,6 +41,7 @@ static void module_free(struct extension *extension) {
     struct team_module *module = CONTAINER_OF(extension, struct team_module, extension);
     registry_free(&module->registry);
     map_free(&module->groups);
+    map_free(&module->spaces);
     run_free_spares(module);
     selection_free(module->selection);
     free(module);
@@ -69,6 +74,8 @@ static weft_status module_open(weft_worker *worker) {
     list_init(&module->relays);
     list_init(&module->spare_calls.calls);
     list_init(&module->openings);
+    list_init(&module->entries);
+    list_init(&module->admissions);
     list_init(&module->spare_requests);
     weft_status status =
         selection_load(context_settings(worker->context)->tuning, &module->selection);
@@ -104,7 +111,7 @@ static weft_team *team_new(struct team_module *module, struct group *group) {
     team->group = group;
     team->rank = group->rank;
     team->size = group->size;
-    team->failed_from = TEAM_HEALTHY;
+    team->failed_from = team->first_failed = TEAM_HEALTHY;
     team->holds = 1;
     list_init(&team->calls);
     list_init(&team->idle);
@@ -141,7 +148,7 @@ weft_status team_prepare(weft_team *team) {
 
 /* snprintf() would take longer than all the rest of making a team. */
 static void write_name(weft_team *team) {
-    if (team->group->table->world && team->module->registry.teams_made == 1) {
+    if (team->is_world) {
         memcpy(team->name, "the world", sizeof "the world");
         return;
     }
@@ -162,6 +169,10 @@ static weft_status team_admit(struct team_module *module, struct group *group, w
         return status;
     }
     struct record *record = team->record;
+    team->is_world = group->table->world && !group->table->has_team;
+    group->table->has_team = true;
+    if (!decision_is_valid(team, record->decision))
+        bytes_free(&record->decision);
     write_name(team);
     team->notes.subject = team->name;
     list_append(&module->teams, &team->link);
@@ -197,6 +208,15 @@ weft_peer *team_open_peer(weft_team *team, int rank) {
     return *peer;
 }
 
+weft_peer *team_reconnect(weft_team *team, int rank) {
+    weft_peer *peer;
+    return peer_open_anew(team->worker, team_address(team, rank), &peer) == WEFT_OK ? peer : NULL;
+}
+
+bool team_shares_host(const weft_team *team, int rank) {
+    return address_host(team_address(team, rank)) == address_host(team_address(team, team->rank));
+}
+
 int team_rank_of(const weft_team *team, const weft_peer *peer) {
     for (int rank = 0; rank < team->size; rank++)
         if (address_identity(team_address(team, rank)) == peer->identity)
@@ -220,6 +240,17 @@ int weft_rank(const weft_team *team) {
 
 int weft_size(const weft_team *team) {
     return team ? team->size : error_null("weft_size", "team");
+}
+
+uint64_t weft_team_next_call(const weft_team *team) {
+    if (!team) {
+        (void)error_null(__func__, "team");
+        return 0;
+    }
+    worker_enter(team->worker);
+    uint64_t number = team->first_call + team->sequence;
+    worker_leave(team->worker);
+    return number;
 }
 
 weft_worker *weft_team_worker(const weft_team *team) {
@@ -320,6 +351,7 @@ static void team_close_held(weft_team *team) {
     team->closed = true;
     team_report_summary(team);
     shrink_close(team);
+    space_close(team);
     if (team->pending_loss.status != WEFT_OK)
         team_fail(team, &team->pending_loss);
     LIST_EACH (node, &team->calls) {

@@ -15,6 +15,10 @@ weft_status team_open_world(weft_worker *worker, int rank, int size, const weft_
 weft_status team_open_mapped_world(weft_worker *worker, int rank, int size, void *entries,
                                    uint64_t mapped, weft_team **world);
 
+/* Connects a new world to a few ranks on other hosts, who can then prove each other's deaths. It
+ * waits a moment for that, and never fails. */
+void team_connect_witnesses(weft_team *world);
+
 /* One pointer of the maker's, NULL at first. Teams made from this one do not inherit it. */
 void team_set_owner(weft_team *team, void *owner);
 void *team_owner(const weft_team *team);

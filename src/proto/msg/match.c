@@ -169,24 +169,27 @@ struct op *match_search_receives(struct matcher *matcher, weft_peer *source, uin
     return op ? op : search_posted(matcher, source, tag, space);
 }
 
-static void extract_from(struct list *list, const weft_peer *source, struct list *to) {
+static void extract_from(struct list *list, const weft_peer *source, const uint32_t *space,
+                         struct list *to) {
     LIST_EACH (node, list) {
-        if (!source || op_of(node)->source == source) {
+        if ((!source || op_of(node)->source == source) &&
+            (!space || op_of(node)->space == *space)) {
             list_remove(node);
             list_append(to, node);
         }
     }
 }
 
-void match_extract_receives(struct matcher *matcher, const weft_peer *source, struct list *to) {
+void match_extract_receives(struct matcher *matcher, const weft_peer *source, const uint32_t *space,
+                            struct list *to) {
     struct list found;
     list_init(&found);
     for (size_t shape = 0; shape < MATCH_SHAPES; shape++) {
         struct match_hash *hash = &matcher->by_receive[shape];
         for (size_t i = 0; hash->count && (hash->directed || !source) && i < hash->capacity; i++)
-            extract_from(&hash->buckets[i], source, &found);
+            extract_from(&hash->buckets[i], source, space, &found);
     }
-    extract_from(&matcher->posted, source, &found);
+    extract_from(&matcher->posted, source, space, &found);
     for (struct list *node; (node = list_pop(&found)); list_append(to, node))
         match_remove_receive(matcher, op_of(node));
 }

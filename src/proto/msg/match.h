@@ -36,8 +36,9 @@ void match_free(struct matcher *matcher);
 struct op *match_search_receives(struct matcher *matcher, weft_peer *source, uint64_t tag,
                                  uint32_t space);
 COLD void match_free_hash(struct match_hash *hash);
-/* Moves the posted receives from `source`, or all of them for NULL, to a list. */
-void match_extract_receives(struct matcher *matcher, const weft_peer *source, struct list *to);
+/* Moves the posted receives from `source` in `*space` to a list. NULL for either stands for all. */
+void match_extract_receives(struct matcher *matcher, const weft_peer *source, const uint32_t *space,
+                            struct list *to);
 /* Whether a posted receive or a failed probe may be waiting for this source. */
 bool match_awaits(struct matcher *matcher, const weft_peer *source);
 

@@ -4,6 +4,7 @@
 #include "core/protocols.h"
 #include "proto/msg/match.h"
 #include "proto/msg/recv.h"
+#include "proto/msg/revoke.h"
 
 struct multishot {
     weft_handler handler;
@@ -55,6 +56,10 @@ void multishot_post(struct op *op, weft_handler handler) {
     op->class = &multishot_class;
     op->bits |= OP_MULTISHOT;
     *multishot_of(op) = (struct multishot){.handler = handler};
+    if (space_is_revoked(op->source, op->channel, op->space)) {
+        withdraw(op, WEFT_ERR_REVOKED);
+        return;
+    }
     for (weft_message *message; (message = match_find_message(matcher, &pattern));) {
         match_remove_message(matcher, message);
         multishot_take(op, message);

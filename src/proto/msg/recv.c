@@ -5,6 +5,7 @@
 #include "core/peer.h"
 #include "core/tracer.h"
 #include "proto/msg/match.h"
+#include "proto/msg/revoke.h"
 
 static void withdraw(struct op *op, weft_status status) {
     match_remove_receive(&op->worker->matchers[op->channel], op);
@@ -17,7 +18,7 @@ void receives_withdraw(weft_worker *worker, const weft_peer *source, weft_status
     struct list ops;
     list_init(&ops);
     for (int channel = 0; channel < CHANNELS; channel++)
-        match_extract_receives(&worker->matchers[channel], source, &ops);
+        match_extract_receives(&worker->matchers[channel], source, NULL, &ops);
     ops_withdraw(&ops, status);
 }
 
@@ -41,6 +42,10 @@ static weft_status post(struct op *op, bool now) {
     weft_worker *worker = op->worker;
     struct matcher *matcher = &worker->matchers[op->channel];
     struct pattern pattern = op_pattern(op);
+    if (space_is_revoked(op->source, op->channel, op->space)) {
+        withdraw(op, WEFT_ERR_REVOKED);
+        return op_posted(op);
+    }
     weft_message *message = match_find_message(matcher, &pattern);
     if (message && !(now && (message->bits & WIRE_REMOTE))) {
         match_remove_message(matcher, message);
@@ -146,7 +151,7 @@ static ALWAYS_INLINE weft_status receive_short(weft_worker *worker, struct patte
     const weft_peer *from = pattern.source;
     struct matcher *matcher = &worker->matchers[CHANNEL_TAG];
     span_contiguous(&op->span, buffer, capacity);
-    if (UNLIKELY(!list_empty(&matcher->unmatched) || (from && from->status != WEFT_OK) ||
+    if (UNLIKELY(!list_empty(&matcher->unmatched) || (from && !from->receives_plainly) ||
                  !list_empty(&worker->credits.starved) || op->timeout_ns))
         return post(op, false);
     op->bits = 0;
@@ -186,7 +191,8 @@ static weft_status probe(weft_worker *worker, enum channel channel, const weft_r
                          weft_envelope *envelope, weft_message **claim) {
     struct matcher *matcher = &worker->matchers[channel];
     struct pattern pattern = args_pattern(args);
-    weft_message *message = match_find_message(matcher, &pattern);
+    bool revoked = space_is_revoked(args->source, channel, args->space);
+    weft_message *message = revoked ? NULL : match_find_message(matcher, &pattern);
     matcher->probe_failed = !message;
     if (claim)
         *claim = message;
@@ -201,6 +207,9 @@ static weft_status probe(weft_worker *worker, enum channel channel, const weft_r
     }
     if (worker->closed)
         return worker_closed_error("weft_probe");
+    if (revoked)
+        return error_set(WEFT_ERR_REVOKED, "%s is shrinking the team; do so too",
+                         args->source->name);
     credits_request_review(&worker->credits);
     if (args->source)
         peer_connect(args->source);

@@ -10,6 +10,7 @@
 #include "core/stream_order.h"
 #include "core/tracer.h"
 #include "proto/msg/message.h"
+#include "proto/msg/revoke.h"
 #include "proto/msg/rndv_recv.h"
 #include "proto/xfer/xfer.h"
 
@@ -450,8 +451,8 @@ static weft_status post(weft_peer *to, enum channel channel, const weft_send_arg
     op->space = args->space;
     op->span = *span;
     bool now = args->flags & WEFT_NOW;
-    if (plain && !now && !to->instant_limit &&
-        send_plain(to, to->eager_max + 1, bits, args->space, args->tag, args->data, span->base,
+    if (plain && !now &&
+        send_plain(to, to->buffered_limit, bits, args->space, args->tag, args->data, span->base,
                    span->length)) {
         op_finish_sent(op);
         return op_posted(op);
@@ -470,6 +471,8 @@ static weft_status post(weft_peer *to, enum channel channel, const weft_send_arg
     struct list *queue = &to->out[channel].queue;
     if (to->status < WEFT_OK) {
         op_fail_early(op, to->status, "the send to", to);
+    } else if (space_is_revoked(to, channel, args->space)) {
+        op_fail_early(op, WEFT_ERR_REVOKED, "the send to", to);
     } else if (to->status != WEFT_OK || !list_empty(queue) || !send_envelope(op, now)) {
         if (now)
             return op_settle(public, WEFT_AGAIN);

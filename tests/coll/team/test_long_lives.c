@@ -182,6 +182,7 @@ TEST(a_member_that_was_left_out_long_ago_makes_no_second_successor) {
     struct troupe *troupe = troupe_open(3, 1, NULL);
     struct actor *actors = troupe->actors;
     weft_team *parents[3], *teams[3];
+    sim_partition(actors[2].transports, 1, SECOND);
     for (int rank = 0; rank < 2; rank++)
         assert_ok(weft_team_duplicate(actors[rank].team, &parents[rank]));
     for (int rank = 0; rank < 2; rank++)
@@ -196,7 +197,8 @@ TEST(a_member_that_was_left_out_long_ago_makes_no_second_successor) {
         weft_team_close(teams[rank]);
         forget_closed_teams(actors[rank].team, true);
     }
-    sim_run(troupe->sim, SECOND);
+    sim_run(troupe->sim, 2 * SECOND);
+    sim_partition(actors[2].transports, 0, SECOND);
     assert_ok(weft_team_duplicate(actors[2].team, &parents[2]));
     assert_status(weft_team_shrink(parents[2], &teams[2], &actors[2].op), WEFT_PENDING);
     assert_status(troupe_await(troupe, &actors[2].op, SECOND), WEFT_ERR_PEER_LOST);
