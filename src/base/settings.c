@@ -54,6 +54,10 @@ static const struct word levels[] = {
 static const struct word switches[] = {
     {"on", 1}, {"off", 0}, {0},
     {"yes", 1}, {"no", 0}, {"true", 1}, {"false", 0}, {"1", 1}, {"0", 0}, {"y", 1}, {"n", 0}, {0}};
+static const struct word encryptions[] = {
+    {"auto", ENCRYPT_AUTO}, {"on", ENCRYPT_ON}, {"off", ENCRYPT_OFF}, {0},
+    {"yes", ENCRYPT_ON}, {"true", ENCRYPT_ON}, {"1", ENCRYPT_ON}, {"y", ENCRYPT_ON},
+    {"no", ENCRYPT_OFF}, {"false", ENCRYPT_OFF}, {"0", ENCRYPT_OFF}, {"n", ENCRYPT_OFF}, {0}};
 static const struct word copies[] = {
     {"auto", SHM_COPY_AUTO}, {"direct", SHM_COPY_DIRECT}, {"pipeline", SHM_COPY_PIPELINE}, {0},
     {0}};
@@ -92,8 +96,8 @@ static const struct setting table[] = {
      "The host or host:port to put in addresses, behind a firewall or NAT", NULL, 0},
     {"WEFT_KEY", SECRET, FIELD(key), NULL,
      "The job's key, in place of the user's key file", NULL, 16},
-    {"WEFT_ENCRYPT", SWITCH, FIELD(encrypt), "off",
-     "Whether all TCP traffic is encrypted and authenticated; peers must agree", switches, 0},
+    {"WEFT_ENCRYPT", CHOICE, FIELD(encryption), "auto",
+     "Which TCP data is encrypted; auto means that of listeners with the key. Peers must agree about on", encryptions, 0},
     {"WEFT_LOG", CHOICE, FIELD(log), "warn",
      "What is written to standard error", levels, 0},
     {"WEFT_TRACE", STRING, FIELD(trace), NULL,
@@ -407,6 +411,7 @@ static weft_status apply(const struct loader *loader, struct settings *settings)
         if (text && holds_text(&table[i]) && !*(char **)field)
             return error_no_memory("the settings");
     }
+    settings->encrypt = settings->encryption == ENCRYPT_ON;
     uint64_t allowed = settings->encrypt ? encrypting_bits : UINT64_MAX;
     if (settings->transports_named && settings->transports & ~allowed)
         return error_set(WEFT_ERR_INVALID,

@@ -32,6 +32,7 @@ struct transport_names {
 struct transport_names transport_table_names(void);
 
 enum shm_copy { SHM_COPY_AUTO, SHM_COPY_DIRECT, SHM_COPY_PIPELINE };
+enum encryption { ENCRYPT_AUTO, ENCRYPT_ON, ENCRYPT_OFF };
 enum zero_copy { ZERO_COPY_AUTO, ZERO_COPY_ON, ZERO_COPY_OFF };
 
 struct port_range {
@@ -53,7 +54,8 @@ struct settings {
     struct port_range port; /* WEFT_PORT: "7000" or "7000-7099" */
     char *advertise;        /* WEFT_ADVERTISE: "host" or "host:port" to put in addresses */
     char *key;              /* WEFT_KEY: 16 or more characters; a secret */
-    bool encrypt;           /* WEFT_ENCRYPT: then `transports` has only those that encrypt */
+    int encryption;         /* WEFT_ENCRYPT: enum encryption, default auto */
+    bool encrypt;           /* it is on: then `transports` has only those that encrypt */
     int log;                /* WEFT_LOG: enum log_level, default warn */
     char *trace;            /* WEFT_TRACE: the file for a trace */
     uint64_t warn_ns;       /* WEFT_WARN_AFTER, default 60 s; 0 for never */

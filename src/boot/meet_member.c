@@ -89,7 +89,7 @@ static weft_status receive_modex(const struct meeting *meeting, const struct con
     weft_status status = receive_all(meeting, connection->socket, entries, size, deadline);
     if (status == WEFT_OK)
         status = receive_all(meeting, connection->socket, tag, sizeof tag, deadline);
-    if (status == WEFT_OK && !noise_unseal(&connection->ciphers->in, entries, size, tag))
+    if (status == WEFT_OK && !noise_unseal(&connection->ciphers->in, entries, entries, size, tag))
         status = root_lost(meeting);
     return status;
 }

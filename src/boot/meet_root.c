@@ -221,7 +221,7 @@ static void send_modex(const struct root *root, struct connection *connection, u
     root->job->counts.messages++;
     root->job->counts.bytes += size + NOISE_TAG;
     memcpy(sealed, root->job->modex_entries, size);
-    noise_seal(&connection->ciphers->out, sealed, size, sealed + size);
+    noise_seal(&connection->ciphers->out, sealed, sealed, size, sealed + size);
     (void)send_all(connection->socket, sealed, size + NOISE_TAG,
                    clock_after(root->deadline, JOB_GRACE));
     cm_worker_hang_up(root->meeting->cm_worker, connection);

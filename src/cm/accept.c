@@ -111,6 +111,7 @@ bool acceptor_admit(struct acceptor *acceptor, struct cm_worker *cm_worker,
                                                        .peer = &acceptor->conn_req,
                                                        .ip = &acceptor->from,
                                                        .main = acceptor->main,
+                                                       .keyed = acceptor->kind == CONN_KEYED,
                                                        .trusted = conn_trusted(acceptor->kind)});
     if (socket < 0) {
         cm_short_of(cm_worker->cm, errno);

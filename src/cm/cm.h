@@ -37,7 +37,7 @@ struct connection {
     char where[64]; /* "pid 412" or "10.0.0.2:4100" */
     /* Why it got the link that it has. They pass to the peer with that link. */
     struct notes notes;
-    struct noise_ciphers *ciphers; /* the worker's, for TCP under WEFT_ENCRYPT; otherwise NULL */
+    struct noise_ciphers *ciphers; /* the worker's, for TCP that is encrypted; otherwise NULL */
     /* Of a rail: the connection that it adds to, which stands when the rail's event is taken, and
      * at the active end, the interface that it leaves by. */
     struct connection *main;

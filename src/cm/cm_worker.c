@@ -136,7 +136,7 @@ static void release(struct held_connection *held) {
     fd_close(&held->connection.socket);
     segment_unmap(held->connection.segment, held->connection.segment_size);
     notes_free(&held->connection.notes);
-    sodium_memzero(&held->ciphers, sizeof held->ciphers);
+    noise_ciphers_wipe(&held->ciphers);
     free(held);
 }
 
@@ -262,6 +262,15 @@ static bool admit_local(struct held_connection *held, const struct handshake *ha
            establish_local(held, handshake->socket);
 }
 
+/* Nobody vouches for the network between a listener and its client, unless both sides do. */
+static bool is_encrypted(const struct cm_worker *cm_worker, const struct admission *admission) {
+    if (admission->main)
+        return admission->main->ciphers;
+    return admission->handshake->encrypted ||
+           (admission->keyed &&
+            !(cm_worker->cm->settings->encryption == ENCRYPT_OFF && admission->peer->in_the_clear));
+}
+
 static bool admit_tcp(struct held_connection *held, const struct admission *admission) {
     struct cm_worker *cm_worker = held->cm_worker;
     struct connection *connection = &held->connection;
@@ -282,7 +291,7 @@ static bool admit_tcp(struct held_connection *held, const struct admission *admi
     ip_text(admission->ip, connection->where);
     notes_skip(&connection->notes, "shm", "%s", why_no_shm(cm_worker, connection, &peer->address));
     transport_context_choose(cm_worker->cm->transports, peer->transports, connection);
-    if (handshake->encrypted) {
+    if (is_encrypted(cm_worker, admission)) {
         held->ciphers = noise_ciphers(&handshake->noise, peer->has_aes && noise_has_aes());
         connection->ciphers = &held->ciphers;
     }
@@ -329,6 +338,7 @@ void cm_worker_identify(const struct cm_worker *cm_worker, struct conn_message *
     /* So that a server's first frames cannot overtake its CONN_REP. */
     message->address = address_without_place(&cm_worker->address);
     message->boot = cm_worker->cm->machine.boot;
+    message->in_the_clear = cm_worker->cm->settings->encryption == ENCRYPT_OFF;
     message->cpus = cm_worker->cpus;
     message->rank_plus_one = (uint32_t)cm_worker->cm->settings->label + 1;
     message->transports = transport_context_offer(cm_worker->cm->transports);

@@ -259,6 +259,7 @@ static void admit(struct connector *connector) {
                                   .peer = &connector->conn_rep,
                                   .ip = &winner->ip,
                                   .active = true,
+                                  .keyed = connector->eyeballs.kind == CONN_KEYED,
                                   .trusted = conn_trusted(connector->eyeballs.kind),
                                   .prelude = to_listener(connector) ? connector->event : NULL,
                                   .main = connector->main,

@@ -207,6 +207,7 @@ bool handshake_parse_sealed(struct handshake *handshake, struct conn_message *me
     uint64_t flags = cursor_get(&in, 1);
     message->has_connection = flags & 1;
     message->has_aes = flags & 2;
+    message->in_the_clear = flags & 4;
     message->credit_ticket = (uint32_t)cursor_get(&in, 4);
     message->rank_plus_one = (uint32_t)cursor_get(&in, 4);
     message->transports = cursor_get(&in, 2);
@@ -267,7 +268,8 @@ bool handshake_send_sealed(struct handshake *handshake, const struct conn_messag
     uint8_t bytes[HANDSHAKE_HEAD + HANDSHAKE_BODY_MAX];
     struct cursor out = cursor_over(plain, sizeof plain);
     cursor_put(&out, message->answer, 1);
-    cursor_put(&out, message->has_connection | noise_has_aes() << 1, 1);
+    cursor_put(&out, message->has_connection | noise_has_aes() << 1 | message->in_the_clear << 2,
+               1);
     cursor_put(&out, handshake->credit_ticket, 4);
     cursor_put(&out, message->rank_plus_one, 4);
     cursor_put(&out, message->transports, 2);

@@ -82,6 +82,7 @@ enum answer {
 struct conn_message {
     enum answer answer;
     bool has_connection;    /* the sender has a connection to the other side, or one on the way */
+    bool in_the_clear;      /* the sender's WEFT_ENCRYPT is off */
     bool has_aes;           /* as read; whoever sends says what its own processor has */
     uint32_t credit_ticket; /* as read; whoever sends says what its handshake has */
     uint32_t rank_plus_one; /* the sender's, as in struct link */

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "cm/libcrypto.h"
 
 static const char protocol[] = "Noise_NNpsk0_25519_ChaChaPoly_SHA256";
 _Static_assert(sizeof protocol - 1 > NOISE_KEY, "a shorter name is padded instead of hashed");
@@ -197,6 +198,17 @@ struct noise_ciphers noise_ciphers(const struct noise *noise, bool aes) {
     return ciphers;
 }
 
+void noise_expect_bulk(const struct noise_ciphers *ciphers) {
+    if (ciphers->out.aes)
+        libcrypto_load();
+}
+
+void noise_ciphers_wipe(struct noise_ciphers *ciphers) {
+    libcrypto_close(ciphers->out.gcm);
+    libcrypto_close(ciphers->in.gcm);
+    sodium_memzero(ciphers, sizeof *ciphers);
+}
+
 static COLD void rekey(struct noise_cipher *cipher) {
     static const uint8_t zeros[NOISE_KEY];
     uint8_t nonce[NONCE_SIZE];
@@ -206,6 +218,8 @@ static COLD void rekey(struct noise_cipher *cipher) {
                                               cipher->key);
     memcpy(cipher->key, next, NOISE_KEY);
     sodium_memzero(next, sizeof next);
+    libcrypto_close(cipher->gcm);
+    cipher->gcm = NULL;
 }
 
 /* At one for each nanosecond, the nonces last for centuries. */
@@ -216,18 +230,36 @@ static void begin_seal(struct noise_cipher *cipher, uint8_t nonce[NONCE_SIZE]) {
     cipher->nonce++;
 }
 
-void noise_seal(struct noise_cipher *cipher, void *bytes, size_t size, void *tag) {
-    uint8_t nonce[NONCE_SIZE];
-    begin_seal(cipher, nonce);
-    (cipher->aes ? crypto_aead_aes256gcm_encrypt_detached
-                 : crypto_aead_chacha20poly1305_ietf_encrypt_detached)(
-        bytes, tag, NULL, bytes, size, NULL, 0, NULL, nonce, cipher->key);
+/* NULL where libsodium is to do it. Both give the same bytes. */
+static struct gcm *gcm_for(struct noise_cipher *cipher, size_t size, bool encrypts) {
+    enum { LONG_SEAL = 256 };
+    if (size < LONG_SEAL || !cipher->aes || !libcrypto_is_loaded())
+        return NULL;
+    if (!cipher->gcm)
+        cipher->gcm = libcrypto_open(cipher->key, encrypts);
+    return cipher->gcm;
 }
 
-bool noise_unseal(struct noise_cipher *cipher, void *bytes, size_t size, const void *tag) {
+void noise_seal(struct noise_cipher *cipher, void *to, const void *from, size_t size, void *tag) {
     uint8_t nonce[NONCE_SIZE];
     begin_seal(cipher, nonce);
+    struct gcm *gcm = gcm_for(cipher, size, true);
+    if (!gcm)
+        (cipher->aes ? crypto_aead_aes256gcm_encrypt_detached
+                     : crypto_aead_chacha20poly1305_ietf_encrypt_detached)(
+            to, tag, NULL, from, size, NULL, 0, NULL, nonce, cipher->key);
+    else if (!libcrypto_seal(gcm, nonce, to, from, size, tag))
+        memset(to, 0, size); /* nothing leaves in the clear, and the peer ends the link */
+}
+
+bool noise_unseal(struct noise_cipher *cipher, void *to, const void *from, size_t size,
+                  const void *tag) {
+    uint8_t nonce[NONCE_SIZE];
+    begin_seal(cipher, nonce);
+    struct gcm *gcm = gcm_for(cipher, size, false);
+    if (gcm)
+        return libcrypto_unseal(gcm, nonce, to, from, size, tag);
     return (cipher->aes ? crypto_aead_aes256gcm_decrypt_detached
                         : crypto_aead_chacha20poly1305_ietf_decrypt_detached)(
-               bytes, NULL, bytes, size, tag, NULL, 0, nonce, cipher->key) == 0;
+               to, NULL, from, size, tag, NULL, 0, nonce, cipher->key) == 0;
 }

@@ -1,4 +1,4 @@
-/* Noise_NNpsk0_25519_ChaChaPoly_SHA256, on bytes alone: no socket, no clock, no allocation.
+/* Noise_NNpsk0_25519_ChaChaPoly_SHA256, on bytes alone: no socket and no clock.
  *
  *     -> psk, e        noise_write() at the initiator, noise_read() at the responder
  *     <- e, ee         the other way round
@@ -18,7 +18,8 @@ enum { NOISE_MESSAGE_MAX = 65535 };     /* the specification's limit, overhead i
 struct noise_cipher {
     uint8_t key[NOISE_KEY];
     uint64_t nonce;
-    bool aes; /* of seals: AES-256-GCM in place of ChaCha20-Poly1305 */
+    bool aes;        /* of seals: AES-256-GCM in place of ChaCha20-Poly1305 */
+    struct gcm *gcm; /* libcrypto's state for `key`, from the first long seal on */
 };
 
 struct noise {
@@ -51,9 +52,14 @@ bool noise_has_aes(void);
 /* The keys of a finished handshake, for seals. The first seal replaces them, so that no key serves
  * both the handshake's later messages and seals, or two algorithms. */
 struct noise_ciphers noise_ciphers(const struct noise *noise, bool aes);
-/* Each works in place, and takes the next nonce. The second is false if it is not authentic. */
-void noise_seal(struct noise_cipher *cipher, void *bytes, size_t size, void *tag);
-bool noise_unseal(struct noise_cipher *cipher, void *bytes, size_t size, const void *tag);
+/* For ciphers that will carry much: makes long seals faster, where that can be done. */
+void noise_expect_bulk(const struct noise_ciphers *ciphers);
+void noise_ciphers_wipe(struct noise_ciphers *ciphers);
+/* Each takes the next nonce. `to` is `from`, or does not overlap it. The second is false if the
+ * bytes are not authentic, and may then have written anything to `to`. */
+void noise_seal(struct noise_cipher *cipher, void *to, const void *from, size_t size, void *tag);
+bool noise_unseal(struct noise_cipher *cipher, void *to, const void *from, size_t size,
+                  const void *tag);
 
 /* The job's key, hashed: `text` if it is not NULL, or else the user's key file, which is made on
  * first use. */

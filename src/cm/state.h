@@ -172,6 +172,7 @@ struct admission {
     const struct conn_message *peer;
     const union ip *ip;
     bool active, trusted;
+    bool keyed; /* it was made by host and port, with the job's key */
     struct event *prelude;
     struct connection *main; /* this and the next are a rail's */
     const char *interface;

@@ -20,7 +20,7 @@ static struct op *body_op(weft_peer *peer, uint64_t id) {
 
 void *protocols_on_place(struct link *link, uint64_t id, uint64_t offset, size_t size) {
     if (id == RMA_BODY)
-        return rma_place(link->owner, offset, size);
+        return link->unverified ? NULL : rma_place(link->owner, offset, size);
     struct op *op = body_op(link->owner, id);
     return op && op->class->place ? op->class->place(op, offset, size) : NULL;
 }

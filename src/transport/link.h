@@ -119,11 +119,12 @@ struct link {
     uint32_t max_frame;   /* at least LINK_MIN_FRAME, and the same at both ends */
     uint8_t capabilities; /* of enum link_capability */
     bool trusted;         /* it proved that it knows the address's secret or the job's key */
-    bool enough;        /* the sink's hint that further frames had better wait for the next poll */
-    bool body_follows;  /* set by the owner for a commit: a send_body() comes next, at once */
-    bool urgent;        /* likewise: the caller waits for this frame, so it joins no batch */
-    bool uncached;      /* likewise for a send_body(): shared memory is written past the caches */
-    bool holding;       /* the latest commit or send_body() has left bytes in this process */
+    bool unverified;   /* what lands at the sink's place() may yet prove forged, and end the link */
+    bool enough;       /* the sink's hint that further frames had better wait for the next poll */
+    bool body_follows; /* set by the owner for a commit: a send_body() comes next, at once */
+    bool urgent;       /* likewise: the caller waits for this frame, so it joins no batch */
+    bool uncached;     /* likewise for a send_body(): shared memory is written past the caches */
+    bool holding;      /* the latest commit or send_body() has left bytes in this process */
     uint64_t committed; /* where those bytes end, as flush() counts */
     struct backlog backlog;
     struct link_linger linger;

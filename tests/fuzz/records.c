@@ -59,7 +59,7 @@ static void write_piece(const struct tcp_link *tcp, int socket, struct noise_cip
     memcpy(bytes, piece.at, piece.left);
     if (options & SEALED) {
         memcpy(seal, (uint32_t[]){size, ~size}, 8);
-        noise_seal(cipher, bytes, size, seal + 8);
+        noise_seal(cipher, bytes, bytes, size, seal + 8);
         bytes = seal;
         size += TCP_SEAL_HEAD;
     }

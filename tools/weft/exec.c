@@ -148,7 +148,7 @@ static bool offer_provider(void) {
 
 static void note_encryption(void *encrypts, const weft_fact *fact) {
     if (fact->kind == WEFT_FACT_SETTING && !strcmp(fact->name, "WEFT_ENCRYPT"))
-        *(bool *)encrypts = fact->active;
+        *(bool *)encrypts = !strcmp(fact->value, "on");
 }
 
 /* What does not pass through Weft is not encrypted, so then no other component will do. */

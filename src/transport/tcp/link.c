@@ -199,10 +199,12 @@ static void announce(struct tcp_link *tcp) {
     struct connection *connection = tcp->connection;
     struct link *main = connection->main ? connection->main->link : NULL;
     connection->link = &tcp->link;
-    if (tcp->ciphers)
+    if (tcp->ciphers) {
+        noise_expect_bulk(tcp->ciphers);
         notes_use(&connection->notes, "encryption", "%s",
                   tcp->ciphers->in.aes ? "AES-256-GCM"
                                        : "ChaCha20-Poly1305, since one side lacks AES");
+    }
     if (!main)
         poll_set_announce(tcp->poll_set, &tcp->link, connection);
     else if (is_tcp(main))
@@ -233,6 +235,7 @@ static weft_status open_link(struct iface *iface, struct connection *connection)
                                       .max_frame = TCP_FRAME_MAX,
                                       .capabilities = LINK_BUFFERED,
                                       .where = connection->where,
+                                      .unverified = connection->ciphers,
                                       .linger = linger_for(poll_set, connection)},
                              .sink = poll_set->transports.sink,
                              .poll_set = poll_set,

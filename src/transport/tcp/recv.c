@@ -136,6 +136,14 @@ static ALWAYS_INLINE bool take_record(struct tcp_link *tcp, size_t have) {
     return true;
 }
 
+/* Where a seal that holds only bytes of a body can be decrypted to. If it is forged the link ends,
+ * and with it the op that the place is of. A put has none, since its region stays in use. */
+static void *place_for_seal(struct tcp_link *tcp, size_t size) {
+    return size >= IN_PLACE_MIN && size <= tcp->body.left
+               ? tcp->sink->place(&tcp->link, tcp->body.id, tcp->body.offset, size)
+               : NULL;
+}
+
 /* The same for an encrypted stream. Nothing of a seal is used before all of it is authentic. */
 static NOINLINE bool take_sealed(struct tcp_link *tcp) {
     if (!tcp->unsealed) {
@@ -146,7 +154,8 @@ static NOINLINE bool take_sealed(struct tcp_link *tcp) {
         const void *tag = cursor_skip(&in, NOISE_TAG);
         if (in.bad || (sound && size > in.left))
             return false;
-        if (!sound || !noise_unseal(&tcp->ciphers->in, in.at, size, tag)) {
+        void *place = sound ? place_for_seal(tcp, size) : NULL;
+        if (!sound || !noise_unseal(&tcp->ciphers->in, place ? place : in.at, in.at, size, tag)) {
             tcp->forged = true;
             end(tcp, LINK_BROKEN,
                 "its data is not authentic: something on the network changed, repeated, dropped "
@@ -154,6 +163,11 @@ static NOINLINE bool take_sealed(struct tcp_link *tcp) {
             return true;
         }
         tcp->in.start += TCP_SEAL_HEAD;
+        if (place) {
+            tcp->in.start += size;
+            deliver_body(tcp, place, size);
+            return true;
+        }
         tcp->unsealed = size;
     }
     size_t start = tcp->in.start;

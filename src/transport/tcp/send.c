@@ -13,7 +13,8 @@
 
 #define BURST_GAP (3 * MICROSECOND) /* after a write; about what another one would cost */
 
-enum { COPIED_MAX = 8 << 10, PIECES_PER_WRITE = 4 };
+enum { COPIED_MAX = 8 << 10, PIECES_PER_WRITE = 4, SEALED_PER_WRITE = 2 * TCP_BATCH };
+_Static_assert(SEALED_PER_WRITE + TCP_BATCH + 1024 <= TCP_OUT_SIZE, "they fit behind a batch");
 
 /* A write inside a burst lets the kernel keep its last, short segment for the next one to fill. It
  * leaves a word in the buffer, so that a write which ends the burst is sure to follow. */
@@ -64,12 +65,16 @@ static size_t sealed_size(const struct tcp_link *tcp) {
     return (size_t)(tcp->out.bytes + tcp->out.end - tcp->seal) - TCP_SEAL_HEAD;
 }
 
-static void close_seal(struct tcp_link *tcp) {
-    size_t size = sealed_size(tcp);
-    struct cursor head = cursor_over(tcp->seal, TCP_SEAL_HEAD);
+/* Fills in the seal at `start`, whose bytes follow its head. */
+static void write_seal(struct tcp_link *tcp, char *start, const void *from, size_t size) {
+    struct cursor head = cursor_over(start, TCP_SEAL_HEAD);
     cursor_put(&head, size, 4);
     cursor_put(&head, ~size, 4);
-    noise_seal(&tcp->ciphers->out, tcp->seal + TCP_SEAL_HEAD, size, head.at);
+    noise_seal(&tcp->ciphers->out, start + TCP_SEAL_HEAD, from, size, head.at);
+}
+
+static void close_seal(struct tcp_link *tcp) {
+    write_seal(tcp, tcp->seal, tcp->seal + TCP_SEAL_HEAD, sealed_size(tcp));
     tcp->seal = NULL;
 }
 
@@ -380,6 +385,32 @@ static size_t write_through(struct tcp_link *tcp, uint64_t id, uint64_t offset, 
     return last * TCP_PIECE + piece;
 }
 
+/* A body's head ends a seal, and its bytes have seals of their own. So they are encrypted straight
+ * from the caller's memory, and the peer knows where they go before it decrypts them. */
+static size_t seal_through(struct tcp_link *tcp, uint64_t id, uint64_t offset, const char *bytes,
+                           size_t size) {
+    struct tcp_buffer *out = &tcp->out;
+    enum ending ending = size > SEALED_PER_WRITE ? MORE_FOLLOWS : ENDS_BURST;
+    size = min_u64(size, SEALED_PER_WRITE);
+    open_seal(tcp, TCP_BODY_HEAD);
+    const uint64_t head[] = {record_word(RECORD_BODY, size), id, offset};
+    memcpy(out->bytes + out->end, head, sizeof head);
+    out->end += TCP_BODY_HEAD;
+    close_seal(tcp);
+    for (size_t at = 0, part; size - at >= 8; at += part) {
+        part = min_u64((size - at) & ~(size_t)7, TCP_BATCH);
+        write_seal(tcp, out->bytes + out->end, bytes + at, part);
+        out->end += TCP_SEAL_HEAD + part;
+    }
+    if (size % 8) {
+        open_seal(tcp, 8);
+        memcpy(out->bytes + out->end, bytes + size - size % 8, size % 8);
+        end_record(tcp, size % 8);
+    }
+    write_buffer(tcp, ending);
+    return size;
+}
+
 size_t tcp_send_body(struct link *link, uint64_t id, uint64_t offset, const void *bytes,
                      size_t size) {
     struct tcp_link *tcp = tcp_of(link);
@@ -390,11 +421,12 @@ size_t tcp_send_body(struct link *link, uint64_t id, uint64_t offset, const void
     pthread_mutex_lock(&tcp->links->lock);
     if (!make_room(tcp)) {
         size = 0;
-    } else if (size > COPIED_MAX && !tcp->ciphers) {
+    } else if (size > COPIED_MAX && tcp->ciphers) {
+        size = seal_through(tcp, id, offset, bytes, size);
+    } else if (size > COPIED_MAX) {
         size = write_through(tcp, id, offset, bytes,
                              min_u64(size, (size_t)PIECES_PER_WRITE * TCP_PIECE));
     } else {
-        size = min_u64(size, TCP_BATCH);
         struct cursor record = begin_record(tcp, RECORD_BODY, size);
         cursor_put(&record, id, 8);
         cursor_put(&record, offset, 8);

@@ -7,9 +7,11 @@
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
+#include <weft/rma.h>
 #include <weft/weft.h>
 
 #include "cm/handshake.h"
+#include "cm/libcrypto.h"
 #include "cm/rig.h"
 #include "cm/side.h"
 #include "support/ranks.h"
@@ -82,7 +84,12 @@ static void find_cipher(void *cipher, const weft_fact *fact) {
 static void tell_secrets(int rank, void *arg) {
     struct scene *scene = arg;
     lacks_aes = variant_is(rank == SERVER ? "server lacks AES" : "client lacks AES");
-    struct side *side = rank == RELAY ? NULL : side_open(KEY, TCP, scene->setting);
+    struct side *side =
+        rank == RELAY
+            ? NULL
+            : side_open(KEY, TCP,
+                        variant_is("client alone says off") && rank == SERVER ? NULL
+                                                                              : scene->setting);
     int sockets[2] = {-1, -1};
     uint16_t port = place_relay(rank, side_serve(side, rank, 0), sockets);
     if (rank == RELAY) {
@@ -104,19 +111,20 @@ static void tell_secrets(int rank, void *arg) {
     }
     const char *cipher = "none";
     assert_ok(weft_worker_describe(side->worker, find_cipher, (void *)&cipher));
-    assert_contains(cipher, variant_is("off")                     ? "none"
-                            : variant_is("on") && noise_has_aes() ? "GCM"
-                                                                  : "ChaCha20");
+    assert_contains(cipher, variant_is("off")                                     ? "none"
+                            : !strstr(test_variant(), "lacks") && noise_has_aes() ? "GCM"
+                                                                                  : "ChaCha20");
     weft_peer_release(peer);
     side_close(side);
 }
 
 static const char *const switches[] = {"WEFT_ENCRYPT=off", ON};
-static const char *const casts[] = {"off", "on", "server lacks AES", "client lacks AES"};
+static const char *const casts[] = {
+    "off", "on", "unset", "client alone says off", "server lacks AES", "client lacks AES"};
 
 TEST_EACH(capture_shows_plaintext_only_without_encryption, casts) {
     struct scene *scene = test_alloc_shared(sizeof *scene);
-    scene->setting = switches[!variant_is("off")];
+    scene->setting = variant_is("unset") ? NULL : switches[!strstr(test_variant(), "off")];
     ranks_run(3, tell_secrets, scene);
     assert_true(scene->captured > 2000000);
     assert_int_equal(memmem(scene->capture, scene->captured, secret, 8) == NULL,
@@ -135,11 +143,11 @@ TEST_EACH(keys_change_in_step_and_none_is_the_handshakes, ciphers) {
         struct noise_cipher before = ends.out;
         uint8_t tag[NOISE_TAG];
         uint64_t word = seal;
-        noise_seal(&ends.out, &word, sizeof word, tag);
+        noise_seal(&ends.out, &word, &word, sizeof word, tag);
         assert_true(word != seal);
         assert_int_equal(memcmp(before.key, ends.out.key, NOISE_KEY) != 0,
                          seal % NOISE_SEALS_PER_KEY == 0);
-        assert_true(noise_unseal(&ends.in, &word, sizeof word, tag) && word == seal);
+        assert_true(noise_unseal(&ends.in, &word, &word, sizeof word, tag) && word == seal);
     }
 }
 
@@ -181,6 +189,30 @@ static void join_through_relay(int rank, void *arg) {
 
 TEST(capture_of_a_meeting_shows_no_address_even_without_the_setting) {
     ranks_run(3, join_through_relay, test_alloc_shared(sizeof(struct scene)));
+}
+
+TEST(libcrypto_and_libsodium_open_each_others_seals) {
+    enum { SIZE = 5003 };
+    assert_ok(noise_setup());
+    if (!noise_has_aes())
+        test_skip("this processor has no AES");
+    const struct noise noise = {.out.key = {7}, .in.key = {7}};
+    struct noise_ciphers slow = noise_ciphers(&noise, true), fast = slow;
+    uint8_t *plain = test_alloc(SIZE), *sealed = test_alloc(SIZE), *again = test_alloc(SIZE);
+    uint8_t tags[2][NOISE_TAG];
+    pattern_fill(plain, SIZE, 1);
+    noise_seal(&slow.out, sealed, plain, SIZE, tags[0]);
+    noise_expect_bulk(&fast);
+    if (!libcrypto_is_loaded())
+        test_skip("libcrypto is not installed");
+    noise_seal(&fast.out, again, plain, SIZE, tags[1]);
+    assert_true(fast.out.gcm && !slow.out.gcm);
+    assert_memory_equal(sealed, again, SIZE);
+    assert_memory_equal(tags[0], tags[1], NOISE_TAG);
+    assert_true(noise_unseal(&fast.in, again, sealed, SIZE, tags[0]));
+    assert_pattern(again, SIZE, 1);
+    assert_false(noise_unseal(&fast.in, again, sealed, SIZE, tags[0]));
+    noise_ciphers_wipe(&fast);
 }
 
 /* ---- Tampering ---- */
@@ -264,6 +296,65 @@ static const char *const attacks[] = {"changed size", "changed tag", "changed da
 TEST_EACH(spoiled_seal_ends_the_connection_and_delivers_nothing_more, attacks) {
     ranks_run(3, suffer_tampering, NULL);
     ranks_run(3, suffer_tampering, &lacks_aes);
+}
+
+enum { LARGE = 300000, SPOILED_AT = 100000, REGION_KEY = 5 };
+
+/* Passes all on, but changes one byte in the middle of what the client sends. */
+static void spoil_a_body(const int sockets[2]) {
+    struct pollfd ends[] = {{sockets[0], POLLIN, 0}, {sockets[1], POLLIN, 0}};
+    char bytes[4096];
+    for (size_t passed = 0; poll(ends, 2, -1) > 0;) {
+        int from = !ends[0].revents;
+        ssize_t got = read(sockets[from], bytes, sizeof bytes);
+        if (got <= 0)
+            break;
+        if (from == CLIENT && SPOILED_AT - passed < (size_t)got)
+            bytes[SPOILED_AT - passed] ^= 1;
+        passed += from == CLIENT ? (size_t)got : 0;
+        pass(sockets[!from], bytes, (size_t)got);
+    }
+    shutdown(sockets[CLIENT], SHUT_WR);
+    plain_drain(sockets[CLIENT]);
+}
+
+static void suffer_a_spoiled_body(int rank, void *unused) {
+    (void)unused;
+    struct side *side = rank == RELAY ? NULL : side_open(KEY, TCP);
+    int sockets[2] = {-1, -1};
+    uint8_t *bytes = test_alloc(LARGE);
+    weft_region *region = NULL;
+    if (rank == SERVER)
+        assert_ok(weft_region_open(
+            side->context, WEFT_ARGS(weft_region_args, WEFT_CHOSEN_KEY, bytes, LARGE, REGION_KEY),
+            &region));
+    uint16_t port = place_relay(rank, side_serve(side, rank, 0), sockets);
+    if (rank == RELAY) {
+        spoil_a_body(sockets);
+        return;
+    }
+    weft_peer *peer = rank == SERVER ? side_accept(side) : side_connect(side, HOME, port, 0);
+    if (rank == CLIENT) {
+        memset(bytes, 0xf0, LARGE);
+        (void)!(variant_is("put") ? weft_put(peer, bytes, LARGE, REGION_KEY, 0, NULL)
+                                  : weft_send(peer, bytes, LARGE, 1, NULL));
+        peer_ends(peer, WEFT_ERR_PEER_LOST);
+    } else {
+        assert_status(weft_recv(side->worker, peer, test_alloc(LARGE), LARGE, 1, NULL),
+                      WEFT_ERR_PEER_LOST);
+        assert_contains(weft_last_error(), "not authentic");
+        for (size_t at = 0; at < LARGE; at++)
+            assert_true(!bytes[at] || (bytes[at] == 0xf0 && at < SPOILED_AT));
+    }
+    weft_region_close(region);
+    weft_peer_release(peer);
+    side_close(side);
+}
+
+static const char *const bodies[] = {"message", "put"};
+
+TEST_EACH(spoiled_body_fails_its_receive_and_touches_no_region, bodies) {
+    ranks_run(3, suffer_a_spoiled_body, NULL);
 }
 
 /* ---- Who is let in ---- */
