@@ -205,6 +205,9 @@ static void decide_rail(struct acceptor *acceptor) {
         decline(acceptor, ANSWER_CLOSED);
     else if (!(acceptor->main = cm_worker_session(cm_worker, identity, acceptor->conn_req.token)))
         refuse(acceptor, ANSWER_BUSY);
+    else if (ip_equal(&acceptor->from, &held_of(acceptor->main)->ip) &&
+             cm_worker->cm->flow_count >= cm_worker->cm->unauthenticated.limit)
+        decline(acceptor, ANSWER_REJECTED);
     else
         acceptor_admit(
             acceptor, cm_worker,

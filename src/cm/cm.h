@@ -45,6 +45,7 @@ struct connection {
     /* Of TCP connections: see resume.h. */
     bool resumable;       /* it is trusted, and no rail */
     bool has_other_paths; /* the peer has several IP addresses, on another host */
+    bool may_add_flows;   /* it is resumable, and leaves our network namespace */
     _Atomic bool has_news;
     /* Of local connections. */
     struct local_header *segment; /* the peer's; NULL only after local_attach() */
@@ -133,6 +134,9 @@ weft_status cm_worker_connect(struct cm_worker *cm_worker, const weft_address *a
 /* Connects to the peer of a TCP connection by each further interface that leads there. A rail that
  * works gives an EVENT_CONNECTED at both ends, and one that does not gives nothing. */
 void cm_worker_seek_rails(struct cm_worker *cm_worker, struct connection *connection);
+/* The same for so many rails along the connection's own path. False if the context has too many. */
+bool cm_worker_seek_flows(struct cm_worker *cm_worker, struct connection *connection,
+                          unsigned count);
 /* Gets what a local peer offers under `token`, without its worker. Ends in EVENT_FETCHED with
  * this `id`; the status is WEFT_ERR_DENIED if there is no such token. */
 weft_status cm_worker_fetch(struct cm_worker *cm_worker, uint64_t identity, uint64_t token,

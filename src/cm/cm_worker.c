@@ -130,6 +130,7 @@ static void release(struct held_connection *held) {
     clear_pending(held);
     local_unwatch(held);
     resume_stop(held);
+    held->cm_worker->cm->flow_count -= held->is_flow;
     event_free(held->connected);
     event_free(held->local.gone);
     list_remove(&held->node);
@@ -287,6 +288,8 @@ static bool admit_tcp(struct held_connection *held, const struct admission *admi
     connection->main = admission->main;
     connection->interface = admission->interface;
     held->ip = *admission->ip;
+    held->is_flow = admission->main && ip_equal(&held->ip, &held_of(admission->main)->ip);
+    cm_worker->cm->flow_count += held->is_flow;
     memcpy(&held->session, handshake->noise.hash, sizeof held->session);
     ip_text(admission->ip, connection->where);
     notes_skip(&connection->notes, "shm", "%s", why_no_shm(cm_worker, connection, &peer->address));
@@ -377,6 +380,19 @@ void cm_worker_seek_rails(struct cm_worker *cm_worker, struct connection *connec
     if (cm_worker_session(cm_worker, connection->identity, held->session) && !cm_worker->stopped)
         connectors_start_rails(cm_worker, connection, &held->address, &held->ip, held->session);
     loop_unlock(&cm_worker->cm->loop);
+}
+
+bool cm_worker_seek_flows(struct cm_worker *cm_worker, struct connection *connection,
+                          unsigned count) {
+    struct cm *cm = cm_worker->cm;
+    struct held_connection *held = held_of(connection);
+    loop_lock(&cm->loop);
+    bool sought = cm_worker_session(cm_worker, connection->identity, held->session) &&
+                  !cm_worker->stopped && cm->flow_count + count <= cm->unauthenticated.limit / 2;
+    for (unsigned i = 0; sought && i < count; i++)
+        connector_start_flow(held, i);
+    loop_unlock(&cm->loop);
+    return sought;
 }
 
 bool cm_worker_knows(const struct cm_worker *cm_worker, uint64_t identity) {

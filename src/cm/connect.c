@@ -513,6 +513,21 @@ void connectors_start_rails(struct cm_worker *cm_worker, struct connection *main
     }
 }
 
+void connector_start_flow(struct held_connection *held, unsigned number) {
+    static const char *const names[] = {"flow 2", "flow 3", "flow 4", "flow 5",
+                                        "flow 6", "flow 7", "flow 8"};
+    struct connector *flow = connector_new(held->cm_worker, CONN_RAIL, 0);
+    if (!flow)
+        return;
+    aim_at_address(flow, &held->address, held->session);
+    flow->main = &held->connection;
+    flow->interface = names[number % COUNT_OF(names)];
+    union ip to = ip_from_bytes(held->ip.any.sa_family, ip_bytes(&held->ip),
+                                address_unpack(&held->address).port);
+    eyeballs_add(&flow->eyeballs, &to, ATTEMPT_DELAY);
+    eyeballs_start(&flow->eyeballs);
+}
+
 /* Its credential is the job's key, or none. */
 static void aim_at_listener(struct connector *connector, const struct credentials *credentials,
                             const void *data, size_t size) {

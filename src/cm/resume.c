@@ -87,6 +87,7 @@ bool resume_start(struct held_connection *held) {
     if (!map_put(&held->cm_worker->cm->sessions, held->session, held))
         return false;
     connection->resumable = true;
+    connection->may_add_flows = address_host(&held->address) != held->cm_worker->cm->machine.host;
     connection->has_other_paths =
         !connection->same_host && address_unpack(&held->address).ip_count > 1;
     if (connection->active && !connection->wireup &&

@@ -63,6 +63,7 @@ struct cm {
     struct accept_queue authenticated;   /* have, by an AUTH_REQ that could be a replay */
     int spare_fd; /* given up for a moment to tell a peer that there are no more */
     bool warned_of_shortage;
+    size_t flow_count; /* in both directions; `unauthenticated.limit` bounds it too */
     uint32_t pid_namespace;
     struct exit_hold exit_hold; /* of cm_mark_on_exit() */
     struct list local_peers;    /* the local connections that are watched */
@@ -127,6 +128,7 @@ struct held_connection {
     struct list pending;
     struct event *connected; /* of one in wireup, until it is posted */
     bool one_sided;          /* we made it with no handshake, so the peer may not know of it yet */
+    bool is_flow;            /* a rail to the same IP address as its main connection */
     bool attach_next;        /* local_attach() waits for it to be forgotten */
     struct local_watch local;
     struct resume_state resume;
@@ -254,6 +256,8 @@ bool connector_is_accepted(const struct connector *connector);
 /* Connects the rails of `main`, which goes to `ip` of this address. */
 void connectors_start_rails(struct cm_worker *cm_worker, struct connection *main,
                             const weft_address *address, const union ip *ip, uint64_t session);
+/* Connects one more rail along the path of `held`. */
+void connector_start_flow(struct held_connection *held, unsigned number);
 void connectors_abandon_rails(struct cm_worker *cm_worker, const struct connection *main);
 /* Whether a CONN_REQ is out to that identity, so that the other side may be counting on it. */
 bool connector_committed(const struct cm_worker *cm_worker, uint64_t identity);

@@ -244,6 +244,7 @@ static weft_status open_link(struct iface *iface, struct connection *connection)
                              .ciphers = connection->ciphers,
                              .in.bytes = buffers == MAP_FAILED ? NULL : buffers,
                              .links = links,
+                             .flows.possible = connection->may_add_flows,
                              .source = {iface}};
     tcp_resume_init(tcp);
     if (!tcp->in.bytes || !tcp_watch(tcp, EPOLLIN)) {

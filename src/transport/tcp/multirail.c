@@ -51,6 +51,24 @@ static void close_rail(struct rail *rail) {
     rail->link = NULL;
 }
 
+bool multirail_stripes(const struct multirail *rails) {
+    for (unsigned i = 1; i < rails->count; i++)
+        if (rails->all[i].sends)
+            return true;
+    return false;
+}
+
+static void retire_rails(struct multirail *rails) {
+    for (struct rail *rail = rails->all + 1; rail < rails->all + rails->count; rail++) {
+        if (!rail->sends)
+            continue;
+        rail->sends = false;
+        stripe_fail(&rail->stripe);
+        close_rail(rail);
+    }
+    rails->retiring = false;
+}
+
 static void multirail_free(struct multirail *rails) {
     for (unsigned i = 1; i < rails->count; i++)
         close_rail(&rails->all[i]);
@@ -132,6 +150,8 @@ static uint64_t multirail_advance(struct multirail *rails, bool before_sleep) {
     for (unsigned i = 1; i < rails->count; i++)
         if (rails->all[i].ended)
             close_rail(&rails->all[i]);
+    if (rails->retiring && list_empty(&rails->kept))
+        retire_rails(rails);
     bool idle = multirail_send_pending(rails);
     const struct link_linger *linger = &rails->main->linger;
     uint64_t due = rails->closing ? clock_after(linger->since, linger->limit_ns)

@@ -111,7 +111,7 @@ size_t multirail_send_body(struct link *link, uint64_t id, uint64_t offset, cons
     struct multirail *rails = multirail_of(link);
     if (!may_send(rails))
         return 0;
-    bool large = size >= RAILS_BODY_MIN && !rails->trial.alone;
+    bool large = size >= RAILS_BODY_MIN && !rails->trial.alone && !rails->retiring;
     size_t piece_size = min_u64(size, RAIL_PIECE);
     uint64_t share = size;
     unsigned index = large ? choose_rail(rails, piece_size, &share) : 0;
@@ -177,6 +177,7 @@ static void end_turn(struct multirail *rails) {
     if (turn % TRIAL_TURNS == 2 || speed > trial->best[trial->alone])
         trial->best[trial->alone] = speed;
     if (turn == TRIAL_TURNS - 1) {
+        rails->retiring = !tcp_flows_pay(tcp_of(rails->main), trial->best[0]);
         /* A main link that is far slower than the sum has no chance. */
         trial->alone =
             trial->best[0] > TRIAL_SPEED && rails->all[0].stripe.speed > trial->best[0] / 8;

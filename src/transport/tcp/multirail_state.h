@@ -83,6 +83,7 @@ struct multirail {
     bool answered; /* so the other end has the rails too */
     bool counted;  /* as the last RAIL_COUNT said */
     bool resending;
+    bool retiring; /* its sending rails take no more pieces, and close once all are delivered */
     struct trial trial;
     struct list kept;      /* pieces from the number `freed` on */
     struct item *unmarked; /* the last of them, while the main link has no room for its marker */
@@ -117,6 +118,8 @@ static inline void multirail_mark_busy(struct multirail *rails) {
 
 /* ---- In multirail.c ---- */
 
+/* Whether it has a rail that sends. */
+bool multirail_stripes(const struct multirail *rails);
 /* With room for so many bytes, or NULL. */
 struct item *item_new(struct multirail_iface *iface, size_t room);
 void item_free(struct multirail_iface *iface, struct item *item);

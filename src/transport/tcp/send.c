@@ -418,6 +418,8 @@ size_t tcp_send_body(struct link *link, uint64_t id, uint64_t offset, const void
         tcp->sought_rails = true;
         cm_worker_seek_rails(tcp->poll_set->transports.cm_worker, tcp->connection);
     }
+    if (tcp->flows.possible && size >= RAILS_BODY_MIN)
+        tcp_consider_flows(tcp);
     pthread_mutex_lock(&tcp->links->lock);
     if (!make_room(tcp)) {
         size = 0;

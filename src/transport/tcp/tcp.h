@@ -87,6 +87,16 @@ struct tcp_resume {
     unsigned read_from;      /* the socket that the owner last read */
 };
 
+/* Whether the network holds a link back, as flows.c finds out. */
+struct tcp_flows {
+    bool possible; /* it is a main link to another host */
+    bool on_trial;
+    unsigned looks_held;
+    uint64_t next_look;
+    uint64_t busy_us, for_receiver_us, acknowledged; /* the kernel's counts at the last look */
+    double speed;                                    /* since the look before that */
+};
+
 struct tcp_link {
     struct link link;
     struct poll_set *poll_set;
@@ -111,6 +121,7 @@ struct tcp_link {
     bool suspended;   /* its socket has failed, and is not read */
     bool catching_up; /* its socket has changed, so it is read until nothing is left */
     bool sought_rails;
+    struct tcp_flows flows;
     _Atomic bool discarding; /* the exit of the process has taken bytes out of the stream */
     uint32_t events;         /* in the epoll set; 0 if it is not there */
     uint32_t heard_at;       /* the poll set's `polls` when it last had input */
@@ -184,6 +195,13 @@ void tcp_break(struct tcp_link *tcp);
 void tcp_check_often(struct tcp_link *tcp);
 /* Returns when to call it again. */
 uint64_t tcp_resume_progress(struct tcp_links *links, uint64_t now);
+
+/* ---- In flows.c ---- */
+
+/* Before a large body is sent. */
+void tcp_consider_flows(struct tcp_link *tcp);
+/* Given the speed of the link with its rails. False if those are flows that gain too little. */
+bool tcp_flows_pay(struct tcp_link *tcp, double speed);
 
 /* ---- In send.c ---- */
 
