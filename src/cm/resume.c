@@ -89,7 +89,7 @@ bool resume_start(struct held_connection *held) {
     connection->resumable = true;
     connection->may_add_flows = address_host(&held->address) != held->cm_worker->cm->machine.host;
     connection->has_other_paths =
-        !connection->same_host && address_unpack(&held->address).ip_count > 1;
+        connection->may_add_flows && address_unpack(&held->address).ip_count > 1;
     if (connection->active && !connection->wireup &&
         count_liveness(&held->resume, LIVENESS_DIALLED_MAX))
         dial_liveness(&held->resume.liveness_pause);
