@@ -7,7 +7,7 @@
 
 static const char *const places[] = {ON_BOTH_PLACES("openmpi5")};
 
-TEST_EACH(messages_and_collectives_take_device_pointers, places) {
+static void check_device_pointers(void) {
     if (access(BUILD_DIR "/lib/weft/libucc.so.1", R_OK))
         test_skip("libucc was left out of this build");
     gpu_offer_to_commands();
@@ -20,4 +20,13 @@ TEST_EACH(messages_and_collectives_take_device_pointers, places) {
         test_format("sh -c 'LD_LIBRARY_PATH=$LD_LIBRARY_PATH:%s exec %s/gpu'",
                     gpu_is_real() ? "/usr/lib" : getenv("LD_LIBRARY_PATH"), test_folder());
     assert_contains(job_run(&job, "", program), "passed\n");
+}
+
+TEST_EACH(messages_and_collectives_take_device_pointers, places) {
+    check_device_pointers();
+}
+
+TEST_EACH(libucc_takes_device_pointers, places) {
+    setenv("WEFT_MPI_COLLECTIVES", "off", 1);
+    check_device_pointers();
 }

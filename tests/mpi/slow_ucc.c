@@ -13,6 +13,7 @@ static struct job prepare(const char *app) {
         test_skip("libucc was left out of this build");
     struct job job = job_prepare(4);
     job_build(&job, app);
+    setenv("WEFT_MPI_COLLECTIVES", "off", 1); /* or no call would reach Open MPI's components */
     return job;
 }
 

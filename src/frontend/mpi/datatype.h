@@ -74,6 +74,7 @@ struct reducer {
     int code; /* of its first error */
 };
 
-void reducer_apply(void *out, const void *left, const void *right, size_t count, void *reducer);
+/* A weft_reducer's function, whose `user` is a struct reducer. */
+void reducer_apply(void *out, const void *left, const void *right, size_t count, void *user);
 
 #pragma GCC visibility pop

@@ -22,7 +22,7 @@ static long number_in(const char *name) {
 
 /* ---- PMIx: the library that the MPI itself uses, by its stable ABI ---- */
 
-enum { PMIX_BOOL = 1, PMIX_GLOBAL = 3 };
+enum { PMIX_BOOL = 1, PMIX_INT = 6, PMIX_GLOBAL = 3 };
 
 struct pmix_process {
     char namespace[256];
@@ -33,25 +33,44 @@ struct pmix_value {
     uint16_t type;
     union {
         bool flag;
+        int number;
         uint64_t room[3];
     } data;
 };
 
-static int (*pmix_get)(const struct pmix_process *, const char *key, const void *info, size_t count,
-                       struct pmix_value **);
+struct pmix_info {
+    char key[512];
+    uint32_t flags;
+    struct pmix_value value;
+};
+
+static int (*pmix_get)(const struct pmix_process *, const char *key, const struct pmix_info *,
+                       size_t count, struct pmix_value **);
+
+/* Open MPI can be told not to wait for the others, and then a late key looks like a missing one. */
+static bool mpi_waits_for_all(void) {
+    const bool *async = dlsym(RTLD_DEFAULT, "opal_pmix_base_async_modex");
+    return async && !*async;
+}
 
 void weft_mpi_before_commit(void *pmix) {
     int (*put)(uint8_t scope, const char *key, struct pmix_value *) = dlsym(pmix, "PMIx_Put");
-    if (announcing && !pmix_get && put && variable("PMIX_NAMESPACE") &&
+    if (announcing && !pmix_get && put && variable("PMIX_NAMESPACE") && mpi_waits_for_all() &&
         put(PMIX_GLOBAL, KEY, &(struct pmix_value){PMIX_BOOL, {.flag = true}}) == 0)
         pmix_get = dlsym(pmix, "PMIx_Get");
 }
 
+/* All keys have been committed, but those of another host may have to be fetched. PMIx would wait
+ * for a missing one for ever. */
 static bool pmix_has_key(int rank) {
+    int size;
+    PMPI_Comm_size(MPI_COMM_WORLD, &size);
+    int seconds = 5 + size / 100;
     struct pmix_process process = {.rank = (uint32_t)rank};
     struct pmix_value *value = NULL;
     (void)snprintf(process.namespace, sizeof process.namespace, "%s", variable("PMIX_NAMESPACE"));
-    bool found = pmix_get(&process, KEY, NULL, 0, &value) == 0;
+    const struct pmix_info timeout = {"pmix.timeout", 0, {PMIX_INT, {.number = seconds}}};
+    bool found = pmix_get(&process, KEY, &timeout, 1, &value) == 0;
     free(value);
     return found;
 }

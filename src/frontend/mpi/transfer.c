@@ -62,7 +62,7 @@ static void post_message(struct transfer *transfer, int index) {
 }
 
 static void post_messages(struct transfer *transfer) {
-    for (int index = 0; index < transfer->exchange.count; index++)
+    for (int index = 0; transfer->exchange.messages && index < transfer->exchange.count; index++)
         post_message(transfer, index);
 }
 

@@ -224,6 +224,7 @@ static void draw_side(const struct call *call, struct side *side, int salt, int 
 }
 
 /* Composes maps x -> a x + b, which does not commute. An element's two words are `gap` apart. */
+/* NOLINTNEXTLINE(readability-non-const-parameter): MPI's own prototype */
 static void compose(void *in, void *inout, int *count, MPI_Datatype *type) {
     MPI_Aint lower;
     MPI_Aint extent;
@@ -350,11 +351,16 @@ static int as_plain_ints(const struct call *call, struct side *side) {
 
 /* The MPIs' own collectives go wrong for some mixtures of types, so they get packed copies. */
 static void make_expected(const struct call *call, void *in, void *out, MPI_Comm twin) {
+    struct call plain = *call;
+    /* MPICH 4.0 crashes in some reductions in place at a root other than 0. */
+    if (call->kind == REDUCE && call->in_place && call->rank == call->root) {
+        memcpy(in, out, call->bytes); /* in place, nothing else reads `in` */
+        plain.in_place = 0;
+    }
     if (call->kind >= REDUCE && call->kind <= EXSCAN) {
-        make(call, BLOCKING, in, out, twin, NULL);
+        make(&plain, BLOCKING, in, out, twin, NULL);
         return;
     }
-    struct call plain = *call;
     int sent = as_plain_ints(call, &plain.send);
     int received = as_plain_ints(call, &plain.recv);
     int bytes = (int)call->bytes;
