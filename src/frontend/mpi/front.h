@@ -47,6 +47,9 @@ struct job {
 
 extern struct job job;
 
+/* Of this host's name. */
+uint64_t host_hash(void);
+
 /* ---- roll_call.c ---- */
 
 /* Before the MPI's own MPI_Init. */

@@ -67,6 +67,18 @@
     F(Request_get_status_any, 5)                                                                   \
     F(Request_get_status_some, 5)                                                                  \
     F(Request_free, 1)                                                                             \
+    F(Win_create, 6)                                                                               \
+    F(Win_free, 1)                                                                                 \
+    F(Win_fence, 2)                                                                                \
+    F(Win_complete, 1)                                                                             \
+    F(Win_unlock, 2)                                                                               \
+    F(Win_unlock_all, 1)                                                                           \
+    F(Win_flush, 2)                                                                                \
+    F(Win_flush_all, 1)                                                                            \
+    F(Win_flush_local, 2)                                                                          \
+    F(Win_flush_local_all, 1)                                                                      \
+    F(Put, 8)                                                                                      \
+    F(Get, 8)                                                                                      \
     F(Barrier, 1)                                                                                  \
     F(Ibarrier, 2)                                                                                 \
     F(Barrier_init, 3)                                                                             \

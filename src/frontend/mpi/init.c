@@ -61,15 +61,19 @@ static bool has_foreign_network(void) {
     return exists("/sys/class/{cxi/*,infiniband/hfi*}") || exists("/sys/bus/pci/drivers/efa/0*");
 }
 
-/* A hash of the host's name beside its complement. Where all ranks have the same, every bit of the
- * one or the other outlasts the roll call. */
-static uint64_t host_votes(void) {
+uint64_t host_hash(void) {
     char name[256] = "";
     uint64_t hash = 0;
     gethostname(name, sizeof name - 1);
     for (const char *at = name; *at; at++)
         hash = (hash + (uint8_t)*at) * 0x9e3779b97f4a7c15;
-    hash >>= 64 - HOST_BITS;
+    return hash;
+}
+
+/* A hash of the host's name beside its complement. Where all ranks have the same, every bit of the
+ * one or the other outlasts the roll call. */
+static uint64_t host_votes(void) {
+    uint64_t hash = host_hash() >> (64 - HOST_BITS);
     return hash << (64 - HOST_BITS) | (hash ^ ((1 << HOST_BITS) - 1)) << (64 - 2 * HOST_BITS);
 }
 

@@ -7,6 +7,8 @@
 static const char *const mpis[] = {ON_BOTH_PLACES("openmpi5"), ON_BOTH_PLACES("mpich5"),
                                    ON_BOTH_PLACES("openmpi4"), ON_BOTH_PLACES("mpich4")};
 static const char *const open_mpis[] = {ON_BOTH_PLACES("openmpi5"), ON_BOTH_PLACES("openmpi4")};
+static const char *const on_one_host[] = {"openmpi5-shm", "mpich5-shm", "openmpi4-shm",
+                                          "mpich4-shm"};
 static const char *const debian_open_mpi[] = {ON_BOTH_PLACES("openmpi4")};
 static const char *const open_mpi_5[] = {ON_BOTH_PLACES("openmpi5")};
 
@@ -20,6 +22,13 @@ TEST_EACH(large_derived_types, mpis) {
 
 TEST_EACH(one_sided, mpis) {
     job_check_app("rma", 3, "");
+}
+
+TEST_EACH(accesses_to_a_local_ranks_own_memory_need_nothing_of_it, on_one_host) {
+    struct job job = job_prepare(3);
+    job_build(&job, "passive");
+    assert_contains(command_ok(WEFT " exec %s %s/passive", job.launcher, test_folder()),
+                    "passed\n");
 }
 
 TEST_EACH(one_sided_on_libucp, open_mpis) {
