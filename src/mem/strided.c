@@ -138,7 +138,7 @@ static struct tile locate_tile(const weft_layout *layout, char *base, uint64_t o
                                uint64_t size) {
     struct tile tile = {strided_locate(layout, base, offset, size), .rows = 1};
     uint64_t row_bytes = tile.runs.size * tile.runs.count;
-    if (tile.runs.size < layout->block || tile.runs.count < innermost(layout).count ||
+    if (!row_bytes || tile.runs.size < layout->block || tile.runs.count < innermost(layout).count ||
         layout->dimension_count < 2)
         return tile;
     weft_dimension outer = layout->dimensions[layout->dimension_count - 2];

@@ -67,8 +67,8 @@ TEST_EACH(a_layouts_callbacks_run_on_the_thread_only_if_they_may, real_transport
                               .flags = round == 2 ? WEFT_ANY_THREAD : 0};
         uint64_t size = round ? LARGE : SMALL;
         struct post *send = post_for_send(size, 1), *receive = post_for_recv(size);
-        weft_recv_args in = {sizeof in, .buffer = {receive->bytes, size, &layout}};
-        weft_send_args out = {sizeof out, .buffer = {send->bytes, size, &layout}};
+        weft_recv_args in = {sizeof in, .buffer = {receive->bytes, size, .layout = &layout}};
+        weft_send_args out = {sizeof out, .buffer = {send->bytes, size, .layout = &layout}};
         assert_status(weft_recv_with(b.worker, &in, &receive->op), WEFT_PENDING);
         assert_true(weft_send_with(a.b, &out, &send->op) >= WEFT_OK);
         sleep_ms(LONGER_THAN_ABSENCE_MS);
