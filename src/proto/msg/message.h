@@ -18,6 +18,7 @@ struct send_ref {
     uint64_t address;     /* of the body at the sender, or 0 */
     struct op *taker;     /* the receive that is fetching the body */
     uint32_t prefetching; /* the bytes that FRAME_PREFETCH has asked for, or 0 */
+    bool is_tail;         /* in a stream: the prefetched end of a send whose start came earlier */
 };
 
 /* What a message with WIRE_SHARED carries in place of its body. The link says which. */

@@ -128,6 +128,8 @@ void stream_add(weft_peer *peer, weft_message *message) {
 
 void stream_insert(weft_message *part, weft_message *message) {
     part->tag = 0;
+    if (part->bits & WIRE_NUMBERED)
+        message_send_ref(part)->is_tail = message->tag > 0;
     list_append(&message->node, &part->node);
     if ((message->tag += part->length) == message->length)
         drop_message(message);
@@ -135,7 +137,7 @@ void stream_insert(weft_message *part, weft_message *message) {
 }
 
 void stream_withdraw(weft_message *message) {
-    if (!message->tag)
+    if (!message->tag && !message_send_ref(message)->is_tail)
         drop_message(message);
 }
 

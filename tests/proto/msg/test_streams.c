@@ -230,3 +230,16 @@ TEST_EACH(reader_that_only_polls_is_told_of_a_gap, transports) {
     assert_status(poll_stream(&op, bytes + 10, LARGE - 10, 0), WEFT_ERR_CANCELLED);
     assert_pattern(bytes, 10 + op.length, 1);
 }
+
+TEST_EACH(cancelled_send_keeps_an_end_that_a_polling_reader_has_fetched, remote_transports) {
+    stream_open();
+    struct post *send = say(LARGE, WEFT_MATCHED);
+    hear(listen_for(LARGE - 10, 0, 0), WEFT_OK);
+    assert_status(listen_for(10, WEFT_NOW, 0)->posted, WEFT_AGAIN);
+    greet();
+    greet();
+    weft_cancel(&send->op);
+    assert_ends(send, WEFT_ERR_CANCELLED);
+    assert_ends(say(SMALL, WEFT_DELIVERED), WEFT_OK);
+    assert_int_equal(hear(listen_for(SMALL, 0, 0), WEFT_OK), SMALL);
+}
