@@ -227,6 +227,7 @@ void peer_end(weft_peer *peer, weft_status status, const char *why) {
     peer->status = status;
     peer_set_fast_paths(peer);
     peer->why = why ? strdup(why) : NULL;
+    peer->worker->has_lost_peer |= status == WEFT_ERR_PEER_LOST;
     for (int channel = 0; channel < CHANNELS; channel++) {
         peer->out[channel].sent.granted -= (uint64_t)peer->out[channel].credit;
         peer->out[channel].credit = 0;

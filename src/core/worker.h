@@ -66,6 +66,7 @@ struct weft_worker {
     struct map peers;      /* by identity: the latest peer of each */
     struct list all_peers; /* also those that ended and were replaced */
     struct map abandoned;  /* identities closed while connecting: their link gets a goodbye */
+    bool has_lost_peer;    /* ever */
     struct list departed;  /* peers that have ended and are only lent, oldest first */
     unsigned departed_count;
     struct peer_store peer_store;

@@ -228,7 +228,7 @@ static void greet(weft_team *team) {
 /* A member that was connected would have said goodbye, had it left in order. */
 static bool found_death(struct call *call) {
     const weft_team *team = call->team;
-    for (int rank = 0; rank < team->size; rank++) {
+    for (int rank = 0; team->worker->has_lost_peer && rank < team->size; rank++) {
         const weft_peer *peer = team_opened_peer(team, rank);
         if (peer && peer->transport && peer->status == WEFT_ERR_PEER_LOST) {
             call_lost(call, rank, WEFT_ERR_PEER_LOST, "");

@@ -25,8 +25,10 @@ enum {
     NOTICE_RELAYED = 1  /* the tag of a CONTROL_FAILED that asks for a CONTROL_RELAYING */
 };
 
-/* In stall checks. A healthy job stalls too, so past WATCH_DOUBLES members a watch grows slowly. */
-enum { WATCH_AFTER = 2, WATCH_RENEW = 4, WATCH_EXPIRE = 8, WATCH_DOUBLES = 128, WATCH_STEP = 16 };
+/* In stall checks. */
+enum { WATCH_AFTER = 2, WATCH_RENEW = 4, WATCH_EXPIRE = 8, WATCH_WIDELY_AFTER = 20 };
+/* In members: see watch_growth(). */
+enum { WATCH_PER_BIT = 3, WATCH_DOUBLES = 128, WATCH_STEP = 16 };
 
 /* ---- The ring ---- */
 
@@ -227,6 +229,17 @@ void notices_start(weft_team *team, bool first_hand) {
 
 /* ---- The watch ---- */
 
+/* A healthy job stalls too. So a watch stays logarithmic until the stall is a long one, and past
+ * WATCH_DOUBLES members it grows slowly. */
+static int watch_growth(const struct call *call) {
+    const weft_team *team = call->team;
+    int reach = team->watch.reach;
+    int bits = 32 - __builtin_clz((unsigned)team->size - 1);
+    int most = call->stalled < WATCH_WIDELY_AFTER ? WATCH_PER_BIT * bits : team->size - 1;
+    int more = reach < WATCH_DOUBLES ? reach + 1 : WATCH_STEP;
+    return reach + more < most ? more : most - reach;
+}
+
 /* The member that watches the ranks after it may stop too, so it is asked again and again. */
 void watch_members(struct call *call) {
     weft_team *team = call->team;
@@ -242,15 +255,17 @@ void watch_members(struct call *call) {
         return;
     }
     watch->next = 0;
-    int more = watch->reach < WATCH_DOUBLES ? watch->reach + 1 : WATCH_STEP;
-    watch->reach = ring_extend(team, watch->reach, more, control);
+    int more = watch_growth(call);
+    if (more > 0)
+        watch->reach = ring_extend(team, watch->reach, more, control);
 }
 
-static bool is_stalled(const weft_team *team) {
+/* If its call has yet to stall, it will either do so or end, and it is asked again. */
+static bool will_watch(const weft_team *team) {
     LIST_EACH (node, &team->calls) {
         const struct call *call = CONTAINER_OF(node, struct call, node);
         if (call->whole && call->state == CALL_RUNNING)
-            return call->stalled > 0;
+            return true;
     }
     return false;
 }
@@ -263,7 +278,7 @@ void watch_read(weft_team *team, const struct team_control *control) {
             *watch = (struct member_watch){.reach = watch->reach, .next = distance};
     } else if (team->failed_from != TEAM_HEALTHY) {
         notice_send(team, control->rank);
-    } else if (is_stalled(team)) {
+    } else if (will_watch(team)) {
         team_control_send(team, control->rank, (struct team_control){.kind = CONTROL_WATCHING});
     }
 }

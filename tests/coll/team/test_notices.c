@@ -58,6 +58,36 @@ TEST(a_member_watches_the_ranks_of_one_that_has_stopped_watching) {
     troupe_close(troupe);
 }
 
+static unsigned most_links(const struct troupe *troupe) {
+    unsigned most = 0;
+    for (int rank = 0; rank < troupe->size; rank++)
+        most = (unsigned)max_u64(most, troupe->actors[rank].worker->links);
+    return most;
+}
+
+static const char *const stragglers[] = {"1", "128", "255"};
+
+/* Watches add at most 3 log2(N) connections, and 2 log2(N) come from the call. */
+TEST_EACH(a_short_wait_for_stragglers_takes_few_connections, stragglers) {
+    enum { SIZE = 256 };
+    int late = (int)strtol(test_variant(), NULL, 10);
+    struct troupe *troupe = troupe_open(SIZE, 1, NULL);
+    for (int rank = 0; rank < SIZE; rank++) {
+        sim_pause(troupe->actors[rank].transports, rank < late);
+        if (rank >= late)
+            troupe_post(troupe, rank, allreduce);
+    }
+    sim_run(troupe->sim, late == 1 ? 5 * SECOND : 900 * MILLISECOND);
+    for (int rank = 0; rank < late; rank++) {
+        sim_pause(troupe->actors[rank].transports, false);
+        troupe_post(troupe, rank, allreduce);
+    }
+    for (int rank = 0; rank < SIZE; rank++)
+        troupe_expect(troupe, rank, WEFT_OK, "");
+    assert_in_range(most_links(troupe), 1, 5 * 8);
+    troupe_close(troupe);
+}
+
 /* ---- Real processes: rank BLOCKED is no neighbour of rank FAILING, nor ever its partner ---- */
 
 enum { MEMBERS = 24, FAILING = 2, BLOCKED = 13 };
