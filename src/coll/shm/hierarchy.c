@@ -62,7 +62,9 @@ struct shm_hierarchy {
     int next_move;
     const char *held; /* our data, or our partial result */
     char *work;       /* where we receive */
-    uint64_t pitch;   /* from one block to the next there, in an alltoall */
+    /* In an alltoall: what we pass on, and the bytes from block to block there and in `work`. */
+    const char *source;
+    uint64_t source_pitch, pitch;
     struct shm_phase phase;
     struct byte_range sends[SHM_GROUP_MAX], receives[SHM_GROUP_MAX];
 };
@@ -191,7 +193,23 @@ static struct byte_range take_displaced(const struct shm_hierarchy *h, struct by
     return part;
 }
 
+/* Copies the window's part of as many blocks of an alltoall as `range` has. */
+static void copy_blocks(const struct shm_hierarchy *h, char *to, uint64_t to_pitch,
+                        const char *from, uint64_t from_pitch, struct byte_range range) {
+    for (uint64_t block = 0; block < range.bytes / h->window.count; block++)
+        memcpy(to + block * to_pitch, from + block * from_pitch, h->window.count);
+}
+
+static const char *source_of(const struct shm_hierarchy *h, struct byte_range range) {
+    return h->source + range.offset / h->window.count * h->source_pitch;
+}
+
 void hierarchy_pack(const struct shm_hierarchy *hierarchy, char *to, struct byte_range range) {
+    if (hierarchy->call->kind == COLL_ALLTOALL && range.bytes) {
+        copy_blocks(hierarchy, to, hierarchy->window.count, source_of(hierarchy, range),
+                    hierarchy->source_pitch, range);
+        return;
+    }
     for (struct byte_range part; range.bytes; to += part.bytes) {
         part = take_displaced(hierarchy, &range);
         memcpy(to, offset_by(hierarchy->out, part.offset), part.bytes);
@@ -202,10 +220,11 @@ void hierarchy_pack(const struct shm_hierarchy *hierarchy, char *to, struct byte
  * digit of a block's index, its destination's at this level, into the lowest, and its source's.
  * After all levels the index is the source. */
 static void interleave(const struct shm_hierarchy *h, struct byte_range range, const char *from) {
-    uint64_t step = (uint64_t)h->phase.group->shape.size * h->pitch;
-    char *to = h->work + range.offset / range.bytes * h->pitch;
-    for (uint64_t block = 0; block < range.bytes / h->window.count; block++)
-        memcpy(to + block * step, from + block * h->window.count, h->window.count);
+    const struct tree_group *group = &h->phase.group->shape;
+    uint64_t member = range.offset / range.bytes;
+    bool own = member == (uint64_t)group->me;
+    copy_blocks(h, h->work + member * h->pitch, (uint64_t)group->size * h->pitch,
+                own ? source_of(h, range) : from, own ? h->source_pitch : h->window.count, range);
 }
 
 void hierarchy_unpack(const struct shm_hierarchy *hierarchy, struct byte_range range,
@@ -342,7 +361,8 @@ static void move_join(const struct shm_engine *engine, int level) {
         h->phase.end = group->size;
 }
 
-/* The blocks go back and forth between the halves of scratch, and at last into the output. */
+/* In an alltoall the vector is one block, and the window is the same part of each. The blocks go
+ * from the input to scratch, back and forth between its halves, and at last into the output. */
 static void move_relay(const struct shm_engine *engine, int level) {
     struct shm_hierarchy *h = engine->hierarchy;
     int size = h->phase.group->shape.size;
@@ -356,8 +376,11 @@ static void move_relay(const struct shm_engine *engine, int level) {
     h->phase.keeps_own = false;
     h->phase.end = size;
     h->phase.longest = piece;
+    bool first = level == h->tree->depth - 1;
+    h->source = first ? offset_by(h->in, h->window.first) : h->work;
+    h->source_pitch = first ? h->total : h->pitch;
     h->pitch = level ? h->window.count : h->total;
-    h->work = level ? offset_by(engine->ring, RING_SIZE + h->next_move % 2 * (STEP_SIZE / 2))
+    h->work = level ? offset_by(engine->ring, RING_SIZE + (level - 1) % 2 * (STEP_SIZE / 2))
                     : offset_by(h->out, h->window.first);
 }
 
@@ -425,14 +448,6 @@ static void load_own_block(const struct shm_hierarchy *h) {
         memcpy(offset_by(h->work, own.offset), offset_by(h->in, own.offset), own.bytes);
 }
 
-/* In an alltoall the vector is one block, and the window is the same part of each. */
-static void load_blocks(struct shm_hierarchy *h, char *scratch) {
-    for (uint64_t member = 0; h->total && member < (uint64_t)h->members; member++)
-        memcpy(scratch + member * h->window.count, h->in + member * h->total + h->window.first,
-               h->window.count);
-    h->held = scratch;
-}
-
 static void begin_window(struct shm_engine *engine, uint64_t first) {
     struct shm_hierarchy *h = engine->hierarchy;
     h->window = (struct block){first, min_u64(h->window_count, h->total - first)};
@@ -441,9 +456,7 @@ static void begin_window(struct shm_engine *engine, uint64_t first) {
     h->held = h->work;
     if (h->loads_operands)
         load_operands(h);
-    else if (h->call->kind == COLL_ALLTOALL)
-        load_blocks(h, offset_by(engine->ring, RING_SIZE));
-    else if (coll_traits[h->call->kind].out >= HOLDS_BLOCKS)
+    else if (h->call->kind != COLL_ALLTOALL && coll_traits[h->call->kind].out >= HOLDS_BLOCKS)
         load_own_block(h);
     else if (h->given.count)
         h->held = h->in;
@@ -505,7 +518,7 @@ static void choose_moves(const struct shm_engine *engine) {
         add_falling(h, MOVE_JOIN, h->paired, depth);
         add_falling(h, MOVE_DOWN, 0, h->paired);
     } else if (h->call->kind == COLL_ALLTOALL) {
-        h->window_count = STEP_SIZE / 2 / (uint64_t)h->members;
+        h->window_count = STEP_SIZE / (depth > 2 ? 2 : 1) / (uint64_t)h->members;
         add_falling(h, MOVE_RELAY, 0, depth);
     } else if (traits->flow == FLOW_ALL && traits->out >= HOLDS_BLOCKS) {
         h->window_count = h->total;

@@ -71,7 +71,7 @@ enum phase_sends {
 enum phase_stores {
     STORES_PLAIN,
     STORES_NONTEMPORAL, /* the output is too large to stay in cache */
-    STORES_UNPACKED     /* by hierarchy_unpack() */
+    STORES_UNPACKED     /* by hierarchy_unpack(); SENDS_EACH then packs too */
 };
 
 /* Step k of a phase moves the kth `stride` bytes of every range. A member is here an index in the
@@ -277,7 +277,7 @@ void hierarchy_begin(struct shm_engine *engine, const struct coll_call *call,
 /* Begins the next phase. False if the call is complete. */
 bool hierarchy_continue(struct shm_engine *engine);
 /* Copy a range of an allgatherv's blocks, counted as if they were packed, from or to the output.
- * The second also stores a member's piece of an alltoall. */
+ * They do the same for a member's piece of an alltoall. */
 void hierarchy_pack(const struct shm_hierarchy *hierarchy, char *to, struct byte_range range);
 void hierarchy_unpack(const struct shm_hierarchy *hierarchy, struct byte_range range,
                       const char *from);

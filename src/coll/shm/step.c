@@ -186,7 +186,10 @@ static ALWAYS_INLINE void write_pieces(const struct shm_engine *engine, char *da
     for (int member = 0; member < phase->group->shape.size; member++, data += phase->stride) {
         if (member != phase->group->shape.me) {
             struct byte_range piece = piece_of(phase, phase->sends[member], index);
-            copy(data, address(engine->from, piece), piece.bytes);
+            if (!is_only(index) && phase->stores == STORES_UNPACKED)
+                hierarchy_pack(engine->hierarchy, data, piece);
+            else
+                copy(data, address(engine->from, piece), piece.bytes);
         } else if (!is_only(index) && phase->lag && index >= phase->lag) {
             copy(data, result_of(engine, phase, index - phase->lag),
                  piece_of(phase, phase->receives[member], index - phase->lag).bytes);
