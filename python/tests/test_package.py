@@ -75,3 +75,9 @@ def test_a_git_url_installs_and_works_with_the_checkout_gone(tmp_path):
     assert str(site / "weft/lib") in output("ldd", site / "weft/_core.abi3.so")
     text = output(site / "bin/weft", "run", "-n", "2", sys.executable, SMOKE, **there)
     assert text.count("of 2 is well") == 2
+
+
+def test_a_restarted_rank_rejoins():
+    run = [sys.executable, "-m", "weft", "run", "--restart", "1", "-n", "3"]
+    text = output(*run, sys.executable, SMOKE.with_name("rejoining.py"))
+    assert text.count("['1', '0', '0']") == 3

@@ -306,6 +306,11 @@ static weft_status wait_as_user(weft_worker *worker, struct goal *goal) {
     return status;
 }
 
+/* Not inline, so that the short waits need no room for a goal. */
+static NOINLINE weft_status wait_as_user_for(const struct op *op, uint64_t timeout) {
+    return wait_as_user(op->worker, &(struct goal){.op = op, .deadline = timeout});
+}
+
 /* Most waits end within a few polls, which need none of the general loop. */
 static ALWAYS_INLINE bool spin_briefly(weft_worker *worker, const struct op *op) {
     if (UNLIKELY(worker->guarded))
@@ -333,8 +338,7 @@ static NOINLINE weft_status wait_for_op(weft_op *public) {
             return error_set(WEFT_ERR_INVALID,
                              "%s: the op has a callback, which owns its end; use weft_worker_wait",
                              "weft_wait");
-        if (!spin_briefly(op->worker, op) &&
-            wait_as_user(op->worker, &(struct goal){.op = op, .deadline = NEVER}) != WEFT_OK)
+        if (!spin_briefly(op->worker, op) && wait_as_user_for(op, NEVER) != WEFT_OK)
             return WEFT_ERR_CLOSED;
     }
     return LIKELY(op_status(op) == WEFT_OK) ? WEFT_OK : weft_test(public);
@@ -348,7 +352,7 @@ weft_status weft_wait_at_most(weft_op *public, uint64_t timeout_ns) {
     const struct op *op = (const struct op *)public;
     if (!op || op->callback || op_status(op) != WEFT_PENDING)
         return weft_wait(public);
-    weft_status status = wait_as_user(op->worker, &(struct goal){.op = op, .deadline = timeout_ns});
+    weft_status status = wait_as_user_for(op, timeout_ns);
     return status == WEFT_ERR_CLOSED ? status : weft_test(public);
 }
 

@@ -299,7 +299,7 @@ static void report_waits(struct report *report, weft_worker *worker) {
     report_about(report, NULL);
     if (worker->waiting.for_ops && !report->waits)
         report_wait(report, "other", true, all_traffic,
-                    "the program waits for an op such as a watch, a shrink or one on a stream");
+                    "the program waits for an op such as a watch or one on a stream");
     report_unmatched(report, matcher, true);
     report_unmatched(report, &worker->matchers[CHANNEL_AM], false);
 }

@@ -222,6 +222,23 @@ static void describe_call(struct report *report, struct call *call) {
                 *who ? ": " : "", who);
 }
 
+static void describe_shrink(struct report *report, const weft_team *team) {
+    char who[RANKS_TEXT + 96] = "";
+    uint8_t *presence = malloc((size_t)team->size);
+    if (!presence)
+        return;
+    for (int rank = 0; rank < team->size; rank++)
+        presence[rank] = shrink_awaits(team, rank) ? AWAITED : ENTERED;
+    list_ranks(who, presence, team->size, AWAITED, "is awaited", "are awaited");
+    if (*who) {
+        list_awaited(report->awaited, team, presence);
+        report_wait(report, "shrink", true, team->identity,
+                    "rank %d of %d waits for the members to agree on their next team: %s",
+                    team->rank, team->size, who);
+    }
+    free(presence);
+}
+
 void team_report_describe(struct extension *extension, struct report *report) {
     struct team_module *module = CONTAINER_OF(extension, struct team_module, extension);
     report->subject = "a new team";
@@ -241,6 +258,8 @@ void team_report_describe(struct extension *extension, struct report *report) {
                 (!call->whole && call->state == CALL_RUNNING && listed++ < CALLS_LISTED))
                 describe_call(report, call);
         }
+        if (team->shrink)
+            describe_shrink(report, team);
         if (!report->waits_only)
             describe_team(report, team);
     }

@@ -135,3 +135,11 @@ TEST(a_restarted_rank_that_nobody_admits_is_ended) {
     assert_contains(run.err, "rank 1 cannot join again");
     assert_counted(run.out, 0, 2, 3);
 }
+
+/* With so few descriptors, relays pass the output on; and more than 16 ranks meet in a tree. */
+TEST(a_larger_job_restarts_a_rank_of_a_relays_group) {
+    struct command run = command_run("ulimit -n 120; " RUN "--restart 1 -n 20 " STENCIL " 19");
+    assert_int_equal(run.status, 0);
+    assert_contains(run.err, "rank 19 was killed");
+    assert_contains(run.out, "equal to the serial result");
+}

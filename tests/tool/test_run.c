@@ -35,6 +35,7 @@ TEST(the_tool_explains_itself) {
     assert_fails(command_run(WEFT " run true"), 2, "number of ranks");
     assert_fails(command_run(WEFT " run -n 2"), 2, "give a program");
     assert_fails(command_run(WEFT " run -n"), 2, "-n needs a value");
+    assert_fails(command_run(WEFT " run -n 1 --restart true"), 2, "number of times");
     assert_fails(command_run(WEFT " run -n 0 true"), 2, "not \"0\"");
     assert_fails(command_run(WEFT " run -n 2x true"), 2, "not \"2x\"");
     assert_fails(command_run(WEFT " run --fast -n 2 true"), 2, "no option --fast");

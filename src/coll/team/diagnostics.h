@@ -19,3 +19,6 @@ void team_report_answer_query(const weft_team *team, weft_peer *from,
                               const struct team_control *control);
 /* Records a CONTROL_ARRIVAL_REPLY. */
 void team_report_record_reply(weft_team *team, const struct team_control *control);
+
+/* The other way: whether a pending shrink or grow waits for this member. */
+bool shrink_awaits(const weft_team *team, int rank);

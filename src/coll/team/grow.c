@@ -146,6 +146,9 @@ static void read_welcome(struct team_module *module, const struct team_control *
     if (make_grown(module, table, welcome->to, (int)welcome->value, welcome->tag, &team) != WEFT_OK)
         return;
     team->first_call = welcome->number;
+    /* A peer that nobody holds would be forgotten when it ends, and with it the proof. */
+    if (welcome->rank < team->size)
+        (void)team_peer(team, welcome->rank);
     list_append(&module->admissions, &team->admission);
     if (list_empty(&module->entries))
         return;

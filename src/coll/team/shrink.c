@@ -17,6 +17,7 @@
  * This file has what all members do, and leader.c the leader's part. */
 #include "coll/team/shrink.h"
 
+#include "coll/team/diagnostics.h"
 #include "coll/team/failure.h"
 #include "coll/team/grow.h"
 #include "coll/team/shrink_state.h"
@@ -190,6 +191,15 @@ static uint64_t first_unfinished(const weft_team *team) {
             return call->state == CALL_RUNNING ? TEAM_HEALTHY : call->number;
     }
     return first;
+}
+
+bool shrink_awaits(const weft_team *team, int rank) {
+    const struct shrink *shrink = team->shrink;
+    if (!shrink->op || !shrink->joined || shrink->successor)
+        return false;
+    if (!shrink->leadership)
+        return rank == shrink->leader;
+    return shrink->members[rank].status == (shrink->leadership->proposing ? JOINED : UNHEARD);
 }
 
 struct bytes shrink_report(const struct shrink *shrink) {

@@ -123,6 +123,11 @@ static void connect_ranks(struct troupe *troupe, int a, int b) {
                         0, 99, NULL));
 }
 
+static void keep_wait(void *text, const weft_fact *fact) {
+    if (fact->kind == WEFT_FACT_WAIT && strcmp(fact->name, "shrink") == 0)
+        *(const char **)text = test_format("%s %s", fact->value, fact->note);
+}
+
 TEST(a_member_that_computes_is_waited_for) {
     for (int busy = 0; busy < 3; busy++) {
         struct troupe *troupe = troupe_open(4, 1, NULL);
@@ -132,6 +137,9 @@ TEST(a_member_that_computes_is_waited_for) {
             if (rank != busy)
                 post_shrink(troupe, rank);
         sim_run(troupe->sim, 10 * PATIENCE);
+        const char *wait = "";
+        assert_ok(weft_worker_describe(troupe->actors[!busy].worker, keep_wait, (void *)&wait));
+        assert_contains(wait, test_format("rank %d is awaited", busy));
         sim_pause(troupe->actors[busy].transports, false);
         post_shrink(troupe, busy);
         assert_int_equal(await_agreement(troupe, 7, SECOND), 7);
