@@ -35,15 +35,15 @@ static void advance(uint64_t *cells, size_t count) {
 
 /* In the team's own space, a message from before a loss can never match a receive after it. A call
  * that fails at once leaves its error in the op. */
-static weft_status swap_halos(weft_team *world, uint32_t space, uint64_t *cells) {
+static weft_status swap_halos(weft_team *world, uint32_t space, struct state *state) {
     int rank = weft_rank(world);
     int size = weft_size(world);
     weft_peer *sides[] = {weft_team_peer(world, (rank + size - 1) % size),
                           weft_team_peer(world, (rank + 1) % size)};
     weft_op ops[4] = {0};
     for (int way = RIGHTWARD; way <= LEFTWARD; way++) {
-        weft_buffer in = {.base = &cells[way == RIGHTWARD ? 0 : CELLS + 1], .length = 8};
-        weft_buffer out = {.base = &cells[way == RIGHTWARD ? CELLS : 1], .length = 8};
+        weft_buffer in = {.base = &state->cells[way == RIGHTWARD ? 0 : CELLS + 1], .length = 8};
+        weft_buffer out = {.base = &state->cells[way == RIGHTWARD ? CELLS : 1], .length = 8};
         (void)!weft_recv_with(weft_team_worker(world),
                               WEFT_ARGS(weft_recv_args, .buffer = in, .source = sides[way],
                                         .tag = (uint64_t)way, .space = space),
@@ -89,7 +89,7 @@ static weft_status compute(weft_team *world, struct state *state) {
     for (int32_t step = state->saved_step; step < STEPS && status == WEFT_OK;) {
         if (step == state->dies_at)
             (void)raise(SIGKILL);
-        if ((status = swap_halos(world, space, state->cells)) != WEFT_OK)
+        if ((status = swap_halos(world, space, state)) != WEFT_OK)
             break;
         advance(state->cells, CELLS);
         if (++step % SAVE_EVERY)

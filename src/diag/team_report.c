@@ -224,7 +224,7 @@ static void describe_call(struct report *report, struct call *call) {
 
 static void describe_shrink(struct report *report, const weft_team *team) {
     char who[RANKS_TEXT + 96] = "";
-    uint8_t *presence = malloc((size_t)team->size);
+    uint8_t *presence = calloc((size_t)team->size, 1);
     if (!presence)
         return;
     for (int rank = 0; rank < team->size; rank++)
