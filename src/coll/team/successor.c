@@ -14,6 +14,8 @@ bool report_parse(struct bytes bytes, struct member_report *report) {
     struct cursor in = cursor_over(bytes.at, bytes.size);
     report->unfinished = cursor_get(&in, 8);
     size_t size = cursor_get(&in, 4) * sizeof(weft_address);
+    if (in.bad)
+        return false;
     report->newcomers = cursor_over(cursor_skip(&in, size), size);
     report->losses = in;
     return !in.bad && in.left % 4 == 0;

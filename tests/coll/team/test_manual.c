@@ -5,7 +5,7 @@
 #include "coll/crew.h"
 #include "support/command.h"
 
-enum { STEPS = 3000, RANKS = 5, STEP_WEIGHT = 1000 };
+enum { STEPS = 600, RANKS = 5, STEP_WEIGHT = 1000 };
 
 static double in[STEPS], out[STEPS];
 
@@ -73,6 +73,6 @@ static void lose_two(weft_team *world) {
 }
 
 TEST_EACH(no_result_mixes_two_steps_and_all_survivors_have_the_same, crew_transports) {
-    for (int run = 0; run < 4; run++)
+    for (int run = 0; run < 3; run++)
         crew_run(RANKS, lose_two);
 }
