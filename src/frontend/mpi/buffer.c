@@ -168,11 +168,17 @@ static char *staged_block(const struct buffer *buffer, int index) {
     return buffer->staging + (buffer->offsets ? buffer->offsets[index] : 0);
 }
 
+static uint64_t staged_bytes(const struct buffer *buffer, int index) {
+    return buffer->lengths ? buffer->lengths[index] : block_bytes(&buffer->blocks[index]);
+}
+
 int buffer_pack(const struct buffer *buffer) {
     int code = MPI_SUCCESS;
     for (int i = 0; buffer->staging && i < buffer->block_count && code == MPI_SUCCESS; i++) {
         const struct block *block = &buffer->blocks[i];
-        code = datatype_pack(&block->type, block->address, block->count, staged_block(buffer, i));
+        if (staged_bytes(buffer, i))
+            code =
+                datatype_pack(&block->type, block->address, block->count, staged_block(buffer, i));
     }
     return code;
 }
@@ -204,6 +210,25 @@ int buffer_unpack_block(const struct buffer *buffer, int index, uint64_t length)
 int buffer_unpack(const struct buffer *buffer) {
     int code = MPI_SUCCESS;
     for (int i = 0; buffer->staging && i < buffer->block_count && code == MPI_SUCCESS; i++)
-        code = buffer_unpack_block(buffer, i, block_bytes(&buffer->blocks[i]));
+        code = buffer_unpack_block(buffer, i, staged_bytes(buffer, i));
     return code;
+}
+
+int buffer_copy_block(const struct buffer *to, const struct buffer *from, int index) {
+    const struct block *target = &to->blocks[index];
+    const struct block *source = &from->blocks[index];
+    bool into_target = is_contiguous(&target->type, target->count);
+    bool from_source = is_contiguous(&source->type, source->count);
+    char *packed = from_source   ? displaced(source->address, source->type.start)
+                   : into_target ? displaced(target->address, target->type.start)
+                                 : staged_block(from, index);
+    if (from_source && into_target) {
+        memmove(displaced(target->address, target->type.start), packed, block_bytes(source));
+        return MPI_SUCCESS;
+    }
+    int code = from_source ? MPI_SUCCESS
+                           : datatype_pack(&source->type, source->address, source->count, packed);
+    return code || into_target
+               ? code
+               : datatype_unpack(&target->type, target->address, target->count, packed);
 }

@@ -62,11 +62,15 @@ bool buffer_is_contiguous(const struct buffer *buffer);
 int buffer_stage(struct buffer *buffer);
 /* For a call that outlasts its function, after which the program may free its types. */
 int buffer_hold_types(struct buffer *buffer);
-/* Copy between the program's memory and the staging, if there is any. */
+/* Copy between the program's memory and the staging, if there is any. They leave out a listed
+ * block whose length is 0. */
 int buffer_pack(const struct buffer *buffer);
 int buffer_unpack(const struct buffer *buffer);
 /* The same for the first `length` bytes of one listed block. */
 int buffer_unpack_block(const struct buffer *buffer, int index, uint64_t length);
+/* Copies a listed block of the same size on both sides, in host memory, once unless both have gaps.
+ */
+int buffer_copy_block(const struct buffer *to, const struct buffer *from, int index);
 void buffer_free(struct buffer *buffer);
 void staging_close(void);
 

@@ -166,34 +166,53 @@ int PMPI_Type_get_contents_c(MPI_Datatype, MPI_Count, MPI_Count, MPI_Count, MPI_
 #pragma weak PMPI_Type_get_envelope_c
 #pragma weak PMPI_Type_get_contents_c
 
-static int combiner_of(MPI_Datatype handle) {
-    int combiner = MPI_COMBINER_NAMED;
-    MPI_Count large[4];
-    int small[3];
-    if (PMPI_Type_get_envelope_c)
-        PMPI_Type_get_envelope_c(handle, &large[0], &large[1], &large[2], &large[3], &combiner);
-    else
-        PMPI_Type_get_envelope(handle, &small[0], &small[1], &small[2], &combiner);
-    return combiner;
+/* The lengths of a constructor's arguments. */
+struct envelope {
+    int combiner;
+    MPI_Count ints, addresses, large_counts, types;
+};
+
+static struct envelope envelope_of(MPI_Datatype handle) {
+    struct envelope found = {.combiner = MPI_COMBINER_NAMED};
+    int small[3] = {0};
+    if (PMPI_Type_get_envelope_c) {
+        PMPI_Type_get_envelope_c(handle, &found.ints, &found.addresses, &found.large_counts,
+                                 &found.types, &found.combiner);
+        return found;
+    }
+    PMPI_Type_get_envelope(handle, &small[0], &small[1], &small[2], &found.combiner);
+    return (struct envelope){found.combiner, small[0], small[1], 0, small[2]};
 }
 
-/* Whether it is a row of dense elements. */
-static bool repeats_dense_type(const struct datatype *type) {
-    int combiner = combiner_of(type->handle);
-    if (combiner != MPI_COMBINER_CONTIGUOUS && combiner != MPI_COMBINER_DUP)
-        return false;
-    int count;
-    MPI_Aint address;
-    MPI_Count large_count;
+/* The type of the elements, if the constructor lists them in ascending order, or else a null one.
+ */
+static MPI_Datatype ascending_element_of(MPI_Datatype outer) {
+    enum { MOST_ARGUMENTS = 64 };
+    struct envelope made = envelope_of(outer);
+    int ints[MOST_ARGUMENTS];
+    MPI_Aint addresses[2];
+    MPI_Count large_counts[MOST_ARGUMENTS];
     MPI_Datatype handle = MPI_DATATYPE_NULL;
+    if ((made.combiner != MPI_COMBINER_CONTIGUOUS && made.combiner != MPI_COMBINER_DUP &&
+         made.combiner != MPI_COMBINER_RESIZED && made.combiner != MPI_COMBINER_SUBARRAY) ||
+        made.ints > MOST_ARGUMENTS || made.large_counts > MOST_ARGUMENTS)
+        return handle;
     if (PMPI_Type_get_contents_c)
-        PMPI_Type_get_contents_c(type->handle, 1, 0, 1, 1, &count, &address, &large_count, &handle);
+        PMPI_Type_get_contents_c(outer, made.ints, made.addresses, made.large_counts, 1, ints,
+                                 addresses, large_counts, &handle);
     else
-        PMPI_Type_get_contents(type->handle, 1, 0, 1, &count, &address, &handle);
+        PMPI_Type_get_contents(outer, (int)made.ints, (int)made.addresses, 1, ints, addresses,
+                               &handle);
+    return handle;
+}
+
+/* Whether a type with no gap is a row of dense elements. */
+static bool repeats_dense_type(const struct datatype *type) {
+    MPI_Datatype handle = ascending_element_of(type->handle);
     struct datatype inner;
     if (handle == MPI_DATATYPE_NULL)
         return false;
-    int inner_combiner = combiner_of(handle);
+    int inner_combiner = envelope_of(handle).combiner;
     bool derived =
         inner_combiner != MPI_COMBINER_NAMED && inner_combiner != MPI_COMBINER_F90_INTEGER &&
         inner_combiner != MPI_COMBINER_F90_REAL && inner_combiner != MPI_COMBINER_F90_COMPLEX;

@@ -39,10 +39,11 @@ extern void *next_functions[FUNCTION_COUNT];
 /* ---- init.c ---- */
 
 struct job {
-    bool active;      /* every rank of MPI_COMM_WORLD has the front end, and uses it */
-    bool nonblocking; /* and at each, Weft makes progress while the program waits in the MPI */
-    bool reducers;    /* no rank has threads, so Weft's progress may call MPI_Reduce_local */
-    MPI_Comm self;    /* a private MPI_COMM_SELF, whose errors return */
+    bool active;       /* every rank of MPI_COMM_WORLD has the front end, and uses it */
+    bool nonblocking;  /* and at each, Weft makes progress while the program waits in the MPI */
+    bool reducers;     /* no rank has threads, so Weft's progress may call MPI_Reduce_local */
+    bool may_have_gpu; /* at this rank, so that a buffer may be in its memory */
+    MPI_Comm self;     /* a private MPI_COMM_SELF, whose errors return */
 };
 
 extern struct job job;

@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <glob.h>
 
+#include "frontend/gpu.h"
 #include "frontend/mpi/missing.h"
 #include "frontend/mpi/request.h"
 #include "frontend/ucx_settings.h"
@@ -125,6 +126,7 @@ static int activate(int rank, int size) {
     PMPI_Comm_set_errhandler(job.self, MPI_ERRORS_RETURN);
     PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, finalize, &key, NULL);
     PMPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
+    job.may_have_gpu = gpu_possible();
     datatypes_open();
     int code = communicators_open(world);
     job.active = code == MPI_SUCCESS;

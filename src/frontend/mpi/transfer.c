@@ -115,6 +115,9 @@ static weft_status post(struct transfer *transfer, bool awaited) {
 
 static int pack(const struct transfer *transfer) {
     int code = buffer_pack(&transfer->in);
+    if (code == MPI_SUCCESS && transfer->copies_own_block)
+        code =
+            buffer_copy_block(&transfer->out, &transfer->in, weft_rank(transfer->sequence->team));
     return code || !transfer->out_is_input ? code : buffer_pack(&transfer->out);
 }
 

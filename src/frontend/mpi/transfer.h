@@ -50,6 +50,7 @@ struct transfer {
     weft_collective_args args; /* with no kind if there are only messages */
     struct buffer in, out;
     bool out_is_input, out_is_output;
+    bool copies_own_block; /* of both lists, in which Weft sees it as empty */
     struct exchange exchange;
     struct reducer reducer;
     uint64_t *counts; /* of a reduce-scatter */

@@ -83,6 +83,17 @@ static int translate_allgatherv(struct transfer *transfer, const struct communic
     return code ? code : check_own_block(transfer, block_bytes(own));
 }
 
+/* Through the staging, a member's block for itself would be copied up to three times. */
+static void spare_own_block(struct transfer *transfer, const struct call *call, int rank) {
+    uint64_t *sent = &transfer->in.lengths[rank];
+    uint64_t *received = &transfer->out.lengths[rank];
+    transfer->copies_own_block =
+        *sent && *sent == *received && call->send.base != call->recv.base && !job.may_have_gpu &&
+        !(buffer_is_contiguous(&transfer->in) && buffer_is_contiguous(&transfer->out));
+    if (transfer->copies_own_block)
+        *sent = *received = 0;
+}
+
 static int translate_alltoallv(struct transfer *transfer, const struct communicator *comm,
                                const struct call *call) {
     transfer->out_is_input = call->send.base == MPI_IN_PLACE;
@@ -91,7 +102,10 @@ static int translate_alltoallv(struct transfer *transfer, const struct communica
     int code = buffer_describe_list(&transfer->out, &call->recv, comm->size, NULL);
     if (code != MPI_SUCCESS || transfer->out_is_input)
         return code;
-    return buffer_describe_list(&transfer->in, &call->send, comm->size, NULL);
+    code = buffer_describe_list(&transfer->in, &call->send, comm->size, NULL);
+    if (code == MPI_SUCCESS)
+        spare_own_block(transfer, call, comm->rank);
+    return code;
 }
 
 /* ---- Exchanges of messages ---- */

@@ -49,7 +49,7 @@ static struct layout draw_layout(void) {
     MPI_Datatype inner;
     MPI_Aint lower;
     MPI_Aint extent;
-    switch (own(9)) {
+    switch (own(12)) {
     case 0:
         MPI_Type_contiguous(UNIT, MPI_INT, &layout.type);
         break;
@@ -65,6 +65,17 @@ static struct layout draw_layout(void) {
     case 4:
         MPI_Type_contiguous(UNIT, MPI_INT, &inner);
         MPI_Type_create_resized(inner, 0, 8 * sizeof(int), &layout.type);
+        MPI_Type_free(&inner);
+        break;
+    case 5: /* whole rows of an array, which are dense, or columns, which are not */
+    case 6:
+        MPI_Type_create_subarray(2, (int[]){4, 2}, (int[]){3, 2}, (int[]){1, 0},
+                                 own(2) ? MPI_ORDER_C : MPI_ORDER_FORTRAN, MPI_INT, &layout.type);
+        break;
+    case 7: /* whole rows of elements that are out of order */
+        MPI_Type_create_indexed_block(2, 1, (int[]){1, 0}, MPI_INT, &inner);
+        MPI_Type_create_subarray(1, (int[]){4}, (int[]){3}, (int[]){1}, MPI_ORDER_C, inner,
+                                 &layout.type);
         MPI_Type_free(&inner);
         break;
     default:
