@@ -368,7 +368,7 @@ static weft_status check_ops(const char *call, weft_op *const *ops, size_t count
             continue;
         if (op->callback)
             return error_set(WEFT_ERR_INVALID,
-                             "%s: op %zu has a callback, which owns its end; use weft_worker_wait",
+                             "%s: op %zu has a callback, which owns its end; wait on its worker",
                              call, at);
         if (*first && op->worker != (*first)->worker)
             return error_set(WEFT_ERR_INVALID,
