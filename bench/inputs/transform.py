@@ -1,4 +1,4 @@
-"""Three-dimensional FFTs and their inverses. mpi4py-fft transposes by MPI_Alltoallw on subarrays."""
+"""FFTs in three dimensions and back. mpi4py-fft transposes by MPI_Alltoallw on subarrays."""
 
 import numpy as np
 from mpi4py import MPI
