@@ -53,10 +53,17 @@ static MPI_Count measure(MPI_Datatype handle, struct datatype *type) {
     return true_extent;
 }
 
+/* This call's errors go to our own communicator. Those of most calls on types go to the program's
+ * handlers, which we must not set even for a moment: MPICH tells unset ones from fatal ones. */
+static bool is_available(MPI_Datatype handle) {
+    int size;
+    return handle != MPI_DATATYPE_NULL && PMPI_Pack_size(1, handle, job.self, &size) == MPI_SUCCESS;
+}
+
 static void add_types(enum family family, uint32_t reductions, const MPI_Datatype *handles) {
     for (; *handles; handles++) {
         struct datatype layout;
-        if (*handles == MPI_DATATYPE_NULL)
+        if (!is_available(*handles))
             continue;
         MPI_Count true_extent = measure(*handles, &layout);
         layout.dense = true_extent == layout.size;
@@ -69,14 +76,8 @@ static void add_types(enum family family, uint32_t reductions, const MPI_Datatyp
 
 #define TYPES(...) ((const MPI_Datatype[]){__VA_ARGS__, 0})
 
-/* An MPI that was built without Fortran lacks these, and says so by an error. */
+/* An MPI that was built without Fortran lacks these. */
 static void add_fortran_types(void) {
-    MPI_Errhandler handlers[2];
-    const MPI_Comm comms[2] = {MPI_COMM_WORLD, MPI_COMM_SELF};
-    for (int i = 0; i < 2; i++) {
-        PMPI_Comm_get_errhandler(comms[i], &handlers[i]);
-        PMPI_Comm_set_errhandler(comms[i], MPI_ERRORS_RETURN);
-    }
     add_types(SIGNED, ORDERED | BITWISE,
               TYPES(MPI_INTEGER, MPI_INTEGER1, MPI_INTEGER2, MPI_INTEGER4, MPI_INTEGER8));
     add_types(FLOATING, ORDERED, TYPES(MPI_REAL, MPI_DOUBLE_PRECISION, MPI_REAL4, MPI_REAL8));
@@ -87,10 +88,6 @@ static void add_fortran_types(void) {
     add_types(OPAQUE, 0, TYPES(MPI_CHARACTER));
     add_types(UNSIGNED, LOGICAL, TYPES(MPI_CXX_BOOL));
     add_types(COMPLEX, ARITHMETIC, TYPES(MPI_CXX_FLOAT_COMPLEX, MPI_CXX_DOUBLE_COMPLEX));
-    for (int i = 0; i < 2; i++) {
-        PMPI_Comm_set_errhandler(comms[i], handlers[i]);
-        PMPI_Errhandler_free(&handlers[i]);
-    }
 }
 
 void datatypes_open(void) {

@@ -53,6 +53,7 @@ void check_errors(void) {
     job_build(&job, "front_end");
     const char *program = job.intel ? "$PWD/front_end blocking-errors" : "$PWD/front_end errors";
     assert_contains(front_end_run(&job, program).err, "disagree on the operation");
+    front_end_run(&job, "$PWD/front_end stray-error");
     /* A rank that ends early gives the job its status, as it does without Weft. */
     if (job.open_mpi)
         assert_int_equal(command_run(WEFT " exec %s $PWD/front_end exit", job.launcher).status, 7);

@@ -370,6 +370,17 @@ static void errors(int forms) {
     MPI_Errhandler_free(&handler);
 }
 
+/* Where nobody has set a handler on MPI_COMM_SELF, MPICH gives an error that has no communicator to
+ * that of MPI_COMM_WORLD. Open MPI 5 does not. */
+static void error_without_communicator(void) {
+#if !defined(OPEN_MPI) || OMPI_MAJOR_VERSION < 5
+    MPI_Datatype type;
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    CHECK(MPI_Type_contiguous(-1, MPI_INT, &type) != MPI_SUCCESS);
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
+#endif
+}
+
 /* ---- Several jobs ---- */
 
 static void spawn(MPI_Comm parent) {
@@ -405,6 +416,8 @@ int main(int argc, char **argv) {
         threads();
     else if (!strcmp(name, "errors") || !strcmp(name, "blocking-errors"))
         errors(*name == 'e' ? 2 : 1);
+    else if (!strcmp(name, "stray-error"))
+        error_without_communicator();
     else if (!strcmp(name, "spawn"))
         spawn(parent);
     else if (!strcmp(name, "exit") && rank == 1)
