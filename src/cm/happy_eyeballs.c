@@ -17,6 +17,7 @@
 
 #include "base/fd.h"
 #include "base/log.h"
+#include "cm/congestion.h"
 #include "cm/listener.h"
 
 #define BACKOFF_MIN (2 * MILLISECOND)
@@ -356,6 +357,8 @@ static void candidate_start(struct candidate *candidate) {
     }
     fd_begin();
     int fd = fd_end(socket(to->sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+    if (fd >= 0)
+        congestion_defer(fd);
     handshake_begin(candidate->handshake, fd, candidate->local);
     candidate->state = CANDIDATE_CONNECTING;
     if (fd >= 0 && is_bootstrap(eyeballs)) {

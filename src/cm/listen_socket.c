@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/fd.h"
+#include "cm/congestion.h"
 
 #define PAUSE (20 * MILLISECOND)
 
@@ -99,6 +100,7 @@ static bool listen_at(struct listen_socket *listen_socket, const struct sockaddr
         fd_end(socket(address->sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
     if (listen_socket->socket < 0)
         return false;
+    congestion_defer(listen_socket->socket);
     if (address->sa_family == AF_INET6)
         (void)setsockopt(listen_socket->socket, IPPROTO_IPV6, IPV6_V6ONLY, &no, sizeof no);
     /* A fixed port must be free again while the last run's connections are in TIME_WAIT. */

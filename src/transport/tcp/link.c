@@ -14,6 +14,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "cm/congestion.h"
 #include "cm/resume.h"
 #include "transport/linger.h"
 
@@ -182,9 +183,7 @@ void tcp_tune_socket(struct tcp_link *tcp) {
     set_option(tcp, TCP_KEEPINTVL, tcp_probe_seconds(tcp));
     set_option(tcp, TCP_KEEPCNT, PROBES_MAX);
     set_option(tcp, RTO_MAX_MS, 1000 * tcp_probe_seconds(tcp));
-    /* Inside one kernel nothing congests, and a pacing default such as BBR only stalls the link. */
-    if (tcp->connection->same_host)
-        (void)setsockopt(tcp->socket, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+    congestion_choose(tcp->socket, tcp->connection->same_host);
 }
 
 static void free_identity(struct link *link) {
