@@ -168,15 +168,19 @@ static void die_at_times(struct job *job) {
     kill_player(job->at);
 }
 
+static void post_shrink(int at) {
+    struct job *job = job_add(SHRINK, at, ANY, die_at_times);
+    job_equip(job, 0);
+    job_posted(job, weft_team_shrink(scripts[0].parts[at].team, &job->made, &job->op));
+}
+
 /* All survivors get one team, with all of them in it, however many die meanwhile. */
 static void shrink(void) {
     struct job *first = program.end;
     for (int at = 0; at < program.size; at++) {
         if (!alive(at))
             continue;
-        struct job *job = job_add(SHRINK, at, ANY, die_at_times);
-        job_equip(job, 0);
-        job_posted(job, weft_team_shrink(scripts[0].parts[at].team, &job->made, &job->op));
+        post_shrink(at);
         sim_run(program.sim, random_below(20 * MICROSECOND));
     }
     for (uint64_t kills = random_below(3); kills; kills--) {
@@ -185,6 +189,11 @@ static void shrink(void) {
     }
     come_to_rest();
     heap.fail_in = 0;
+    /* The others wait for a member that had no memory to take part. */
+    for (struct job *job = first, *end = program.end; job < end; job++)
+        if (job->kind == SHRINK && alive(job->at) && job->status == WEFT_ERR_NO_MEMORY)
+            post_shrink(job->at);
+    come_to_rest();
     uint64_t agreed = 0;
     for (struct job *job = first; job < program.end; job++) {
         if (job->kind != SHRINK || !alive(job->at))
