@@ -172,6 +172,18 @@ void acceptors_report_shortage(struct listen_socket *listen_socket, int error) {
 
 /* ---- CONN_REQ ---- */
 
+/* The peer may have lost the CONN_REP of the connection that it already has here. So the answer
+ * holds all that that did, and names the session. */
+static void decline_duplicate(struct acceptor *acceptor, const struct held_connection *held) {
+    struct conn_message conn_rep = {.answer = ANSWER_DUPLICATE};
+    if (held && held->connection.resumable && !held->connection.wireup) {
+        cm_worker_identify(held->cm_worker, &conn_rep);
+        conn_rep.token = held->session;
+        acceptor->handshake.credit_ticket = held->connection.ticket_given;
+    }
+    acceptor_reply(acceptor, &conn_rep);
+}
+
 static void decide_connection(struct timer *timer) {
     struct acceptor *acceptor = CONTAINER_OF(timer, struct acceptor, timer);
     struct cm_worker *cm_worker = open_target(acceptor);
@@ -181,11 +193,11 @@ static void decide_connection(struct timer *timer) {
         return;
     }
     bool crossed = connector_committed(cm_worker, identity);
+    const struct held_connection *held = map_get(&cm_worker->connected, identity);
     if (handshake_hung_up(&acceptor->handshake)) {
         drop(acceptor);
-    } else if (map_get(&cm_worker->connected, identity) ||
-               (crossed && cm_worker->identity <= identity)) {
-        decline(acceptor, ANSWER_DUPLICATE);
+    } else if (held || (crossed && cm_worker->identity <= identity)) {
+        decline_duplicate(acceptor, held);
     } else if (crossed) {
         /* Theirs wins, but only their CONN_REP to ours proves that no frame is on its way. */
         loop_recheck(loop_of(acceptor), timer, acceptor->since, decide_connection);
@@ -214,8 +226,14 @@ static void decide_rail(struct acceptor *acceptor) {
             &(struct conn_message){.answer = ANSWER_YES, .boot = cm_worker->cm->machine.boot});
 }
 
-/* A worker that is closing still takes these, since its links may linger. */
+/* A worker that is closing still takes these, since its links may linger. A connection whose
+ * CONN_REP has yet to reach us is not disowned. */
 static void decide_further(struct acceptor *acceptor) {
+    const struct cm_worker *cm_worker = find_target(acceptor);
+    if (cm_worker && connector_awaits(cm_worker, acceptor->conn_req.token)) {
+        refuse(acceptor, ANSWER_BUSY);
+        return;
+    }
     struct handshake *handshake = &acceptor->handshake;
     enum answer answer = ANSWER_YES;
     struct held_connection *held =

@@ -44,6 +44,7 @@ struct connection {
     const char *interface;
     /* Of TCP connections: see resume.h. */
     bool resumable;       /* it is trusted, and no rail */
+    bool starts_cut;      /* its socket failed before the CONN_REP, so the link needs another */
     bool has_other_paths; /* the peer has several IP addresses, on another host */
     bool may_add_flows;   /* it is resumable, and leaves our network namespace */
     _Atomic bool has_news;

@@ -290,7 +290,8 @@ static bool admit_tcp(struct held_connection *held, const struct admission *admi
     held->ip = *admission->ip;
     held->is_flow = admission->main && ip_equal(&held->ip, &held_of(admission->main)->ip);
     cm_worker->cm->flow_count += held->is_flow;
-    memcpy(&held->session, handshake->noise.hash, sizeof held->session);
+    held->session = handshake_session(handshake);
+    connection->starts_cut = admission->cut;
     ip_text(admission->ip, connection->where);
     notes_skip(&connection->notes, "shm", "%s", why_no_shm(cm_worker, connection, &peer->address));
     transport_context_choose(cm_worker->cm->transports, peer->transports, connection);

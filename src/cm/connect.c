@@ -67,6 +67,10 @@ static bool to_listener(const struct connector *connector) {
 
 static void drop(struct connector *connector) {
     struct cm_worker *cm_worker = connector->cm_worker;
+    const struct candidate *winner = eyeballs_winner(&connector->eyeballs);
+    /* The peer may have taken it for its liveness socket, and would read our death from a close. */
+    if (winner && connector->eyeballs.kind == CONN_LIVENESS && winner->handshake->socket >= 0)
+        socket_reset_on_close(winner->handshake->socket);
     eyeballs_stop(&connector->eyeballs);
     loop_unwatch(loop_of(connector), &connector->lookup_watch);
     loop_cancel(loop_of(connector), &connector->recheck);
@@ -128,11 +132,7 @@ void connector_drop(struct connector *connector) {
 }
 
 bool connector_is_accepted(const struct connector *connector) {
-    const struct eyeballs *eyeballs = &connector->eyeballs;
-    for (size_t i = 0; i < eyeballs->candidate_count; i++)
-        if (eyeballs->candidates[i].state == CANDIDATE_AUTH_SENT)
-            return true;
-    return eyeballs_winner(eyeballs);
+    return eyeballs_accepted(&connector->eyeballs);
 }
 
 void connector_abandon(struct cm_worker *cm_worker, uint64_t identity) {
@@ -177,6 +177,17 @@ bool cm_connect_cancel(struct cm_worker *cm_worker, uint64_t id) {
 bool connector_committed(const struct cm_worker *cm_worker, uint64_t identity) {
     struct connector *connector = map_get(&cm_worker->connecting, identity);
     return connector && eyeballs_winner(&connector->eyeballs);
+}
+
+bool connector_awaits(const struct cm_worker *cm_worker, uint64_t session) {
+    LIST_EACH (node, &cm_worker->connectors) {
+        const struct eyeballs *eyeballs = &connector_at(node)->eyeballs;
+        const struct candidate *winner = eyeballs_winner(eyeballs);
+        if ((winner && handshake_session(winner->handshake) == session) ||
+            eyeballs_cut(eyeballs, session))
+            return true;
+    }
+    return false;
 }
 
 bool connector_committed_to_listener(const struct cm_worker *cm_worker,
@@ -253,9 +264,18 @@ static void send_conn_req(struct connector *connector, struct candidate *candida
         candidate_error(candidate, errno);
 }
 
+/* The earlier try that the other side has admitted, if it names one in place of a yes. */
+static struct handshake *admitted_try(const struct connector *connector) {
+    return connector->conn_rep.answer == ANSWER_DUPLICATE
+               ? eyeballs_cut(&connector->eyeballs, connector->conn_rep.token)
+               : NULL;
+}
+
 static void admit(struct connector *connector) {
     const struct candidate *winner = eyeballs_winner(&connector->eyeballs);
-    struct admission admission = {.handshake = winner->handshake,
+    struct handshake *cut = admitted_try(connector);
+    struct admission admission = {.handshake = cut ? cut : winner->handshake,
+                                  .cut = cut,
                                   .peer = &connector->conn_rep,
                                   .ip = &winner->ip,
                                   .active = true,
@@ -333,7 +353,7 @@ static void on_conn_rep(struct candidate *candidate, const struct conn_message *
     else
         conn_rep->address = connector->address;
 
-    bool accepted = conn_rep->answer == ANSWER_YES ||
+    bool accepted = conn_rep->answer == ANSWER_YES || admitted_try(connector) ||
                     (conn_rep->answer == ANSWER_BY_ADDRESS && kind == CONN_KEYED);
     if (!accepted) {
         on_declined(candidate, conn_rep->answer);
@@ -472,6 +492,7 @@ struct connector *connector_start_further(struct held_connection *held, enum con
         return NULL;
     struct address_parts peer = address_unpack(&held->address);
     connector->further_for = held;
+    connector->eyeballs.proven = held->ip;
     aim_at_address(connector, &held->address, held->session);
     if (held->connection.active)
         eyeballs_add(&connector->eyeballs, &held->ip, ATTEMPT_DELAY);

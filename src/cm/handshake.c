@@ -90,6 +90,12 @@ int handshake_take_socket(struct handshake *handshake) {
     return socket;
 }
 
+uint64_t handshake_session(const struct handshake *handshake) {
+    uint64_t session;
+    memcpy(&session, handshake->noise.hash, sizeof session);
+    return session;
+}
+
 bool handshake_hung_up(const struct handshake *handshake) {
     struct pollfd poller = {.fd = handshake->socket, .events = POLLRDHUP};
     return poll(&poller, 1, 0) == 1;

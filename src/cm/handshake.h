@@ -136,6 +136,8 @@ void handshake_end(struct handshake *handshake);
 void handshake_guard(const struct handshake *handshake, uint64_t keepalive_ns);
 /* Gives the socket up, for frames. */
 int handshake_take_socket(struct handshake *handshake);
+/* What both sides call its connection, from the AUTH_REP on. */
+uint64_t handshake_session(const struct handshake *handshake);
 bool handshake_hung_up(const struct handshake *handshake);
 
 /* Reads on. After READ_WHOLE, the next call starts on the next message. */

@@ -40,13 +40,17 @@ static bool is_bootstrap(const struct eyeballs *eyeballs) {
     return eyeballs->kind == CONN_BOOTSTRAP;
 }
 
+static void free_handshake(struct handshake **handshake) {
+    if (*handshake)
+        handshake_end(*handshake);
+    free(*handshake);
+    *handshake = NULL;
+}
+
 static void candidate_close(struct candidate *candidate, enum candidate_state state) {
     loop_unwatch(loop_of(candidate->eyeballs), &candidate->watch);
     loop_cancel(loop_of(candidate->eyeballs), &candidate->timer);
-    if (candidate->handshake)
-        handshake_end(candidate->handshake);
-    free(candidate->handshake);
-    candidate->handshake = NULL;
+    free_handshake(&candidate->handshake);
     candidate->state = state;
 }
 
@@ -100,6 +104,17 @@ static void give_up(struct eyeballs *eyeballs) {
     eyeballs->ops->failed(eyeballs, status, why);
 }
 
+/* Where the address that had worked has refused for long, those that never answer do not count. */
+static bool is_refused_where_proven(const struct eyeballs *eyeballs) {
+    for (size_t i = 0; eyeballs->kind == CONN_RESUME && i < eyeballs->candidate_count; i++) {
+        const struct candidate *candidate = &eyeballs->candidates[i];
+        if (candidate->state == CANDIDATE_FAILED && candidate->refused_since &&
+            ip_equal(&candidate->ip, &eyeballs->proven))
+            return !eyeballs_accepted(eyeballs);
+    }
+    return false;
+}
+
 /* Starts the next candidate, or ends the search if all have failed. */
 static void advance(struct timer *timer) {
     struct eyeballs *eyeballs = CONTAINER_OF(timer, struct eyeballs, next);
@@ -113,7 +128,13 @@ static void advance(struct timer *timer) {
         }
         running |= candidate->state != CANDIDATE_FAILED;
     }
-    if (!running)
+    if (running && !is_refused_where_proven(eyeballs))
+        return;
+    /* A peer that cannot be dialled at all gets as long to dial us. */
+    uint64_t spent = clock_now() - eyeballs->started;
+    if (eyeballs->kind == CONN_RESUME && spent < REFUSALS_LAST)
+        loop_after(loop_of(eyeballs), &eyeballs->next, REFUSALS_LAST - spent, advance);
+    else
         give_up(eyeballs);
 }
 
@@ -287,6 +308,15 @@ static void on_message(struct candidate *candidate) {
     }
 }
 
+/* It takes the handshake from the candidate, and leaves errno alone. */
+static void keep_cut(struct candidate *candidate) {
+    struct eyeballs *eyeballs = candidate->eyeballs;
+    struct handshake **place = &eyeballs->cut[eyeballs->cut_count++ % CUT_HANDSHAKES_MAX];
+    free_handshake(place);
+    *place = candidate->handshake;
+    candidate->handshake = NULL;
+}
+
 static void on_readable(struct watch *watch) {
     struct candidate *candidate = CONTAINER_OF(watch, struct candidate, watch);
     char cause[CAUSE_MAX];
@@ -297,6 +327,9 @@ static void on_readable(struct watch *watch) {
         on_message(candidate);
         break;
     case READ_ENDED:
+        if (candidate->state == CANDIDATE_WON && candidate->eyeballs->kind == CONN_TCP &&
+            !candidate->local)
+            keep_cut(candidate);
         if (errno != ECONNRESET || is_bootstrap(candidate->eyeballs) || outlasts_outages(candidate))
             candidate_error(candidate, errno);
         else if (candidate->hang_ups++ < HANG_UPS_MAX)
@@ -450,8 +483,24 @@ void eyeballs_start(struct eyeballs *eyeballs) {
 void eyeballs_stop(struct eyeballs *eyeballs) {
     for (size_t i = 0; i < eyeballs->candidate_count; i++)
         candidate_close(&eyeballs->candidates[i], CANDIDATE_UNTRIED);
+    for (size_t i = 0; i < CUT_HANDSHAKES_MAX; i++)
+        free_handshake(&eyeballs->cut[i]);
     loop_cancel(loop_of(eyeballs), &eyeballs->next);
     loop_cancel(loop_of(eyeballs), &eyeballs->deadline);
+}
+
+bool eyeballs_accepted(const struct eyeballs *eyeballs) {
+    for (size_t i = 0; i < eyeballs->candidate_count; i++)
+        if (eyeballs->candidates[i].state == CANDIDATE_AUTH_SENT)
+            return true;
+    return eyeballs_winner(eyeballs);
+}
+
+struct handshake *eyeballs_cut(const struct eyeballs *eyeballs, uint64_t session) {
+    for (size_t i = 0; i < CUT_HANDSHAKES_MAX; i++)
+        if (eyeballs->cut[i] && handshake_session(eyeballs->cut[i]) == session)
+            return eyeballs->cut[i];
+    return NULL;
 }
 
 const struct candidate *eyeballs_winner(const struct eyeballs *eyeballs) {

@@ -7,7 +7,7 @@
 
 #define ATTEMPT_DELAY (25 * MILLISECOND)
 
-enum { CANDIDATES_MAX = ADDRESS_IPS + 3 };
+enum { CANDIDATES_MAX = ADDRESS_IPS + 3, CUT_HANDSHAKES_MAX = 4 };
 
 struct eyeballs;
 
@@ -56,11 +56,16 @@ struct eyeballs {
     uint8_t key[NOISE_KEY], secret[ADDRESS_SECRET];
     const char *advice;   /* ends the error string if no candidate works; may be NULL */
     uint64_t retry_until; /* of CONN_BOOTSTRAP, in place of WEFT_CONNECT_TIMEOUT */
+    union ip proven;      /* of CONN_RESUME: where the other side is known to have been */
 
     struct candidate candidates[CANDIDATES_MAX];
     size_t candidate_count;
     uint64_t started;
     bool encryption_differs;
+    /* The latest that failed between CONN_REQ and CONN_REP. The other side may have admitted one.
+     */
+    struct handshake *cut[CUT_HANDSHAKES_MAX];
+    unsigned cut_count;
     struct timer next, deadline;
 };
 
@@ -71,6 +76,10 @@ void eyeballs_start(struct eyeballs *eyeballs);
 void eyeballs_stop(struct eyeballs *eyeballs);
 /* The candidate that has won, or NULL. */
 const struct candidate *eyeballs_winner(const struct eyeballs *eyeballs);
+/* Whether the other kernel has accepted one of the sockets. */
+bool eyeballs_accepted(const struct eyeballs *eyeballs);
+/* The handshake of this session, if it was cut before its CONN_REP; or NULL. */
+struct handshake *eyeballs_cut(const struct eyeballs *eyeballs, uint64_t session);
 /* Until `retry_until`. */
 uint64_t eyeballs_time_left(const struct eyeballs *eyeballs);
 /* The other side is known to be there, so WEFT_CONNECT_TIMEOUT counts anew. */

@@ -18,13 +18,13 @@ static struct loop *loop_of(const struct held_connection *held) {
     return &held->cm_worker->cm->loop;
 }
 
-static void reset_on_close(int socket) {
+void socket_reset_on_close(int socket) {
     (void)setsockopt(socket, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
 }
 
 void socket_abort(int *socket) {
     if (*socket >= 0)
-        reset_on_close(*socket);
+        socket_reset_on_close(*socket);
     fd_close(socket);
 }
 
@@ -200,9 +200,9 @@ struct resume_news cm_take_news(struct connection *connection) {
 void cm_abort(struct connection *connection) {
     struct held_connection *held = held_of(connection);
     loop_lock(loop_of(held));
-    reset_on_close(connection->socket);
+    socket_reset_on_close(connection->socket);
     if (held->resume.liveness_socket >= 0)
-        reset_on_close(held->resume.liveness_socket);
+        socket_reset_on_close(held->resume.liveness_socket);
     resume_stop(held);
     connection->resumable = false;
     loop_unlock(loop_of(held));

@@ -16,7 +16,7 @@ struct resume_news {
     int sockets[2];
     bool on_first_path[2]; /* it leads to the IP address that the connection first led to */
     bool peer_hung_up;     /* its liveness socket has closed in order; this one stays set */
-    bool refused;          /* our dial has ended: every path refuses it */
+    bool refused;          /* our dial has ended: it is refused, and no path accepts it */
     bool disowned;         /* our dial has ended: the peer knows the connection no more */
 };
 
@@ -32,5 +32,6 @@ bool cm_worker_take_has_news(struct cm_worker *cm_worker);
 struct resume_news cm_take_news(struct connection *connection);
 /* Has the connection's sockets close by a reset, so that the peer does not take us for dead. */
 void cm_abort(struct connection *connection);
-/* The same for one socket, which it closes. */
+/* The same for one socket. The second also closes it. */
+void socket_reset_on_close(int socket);
 void socket_abort(int *socket);

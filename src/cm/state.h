@@ -175,6 +175,7 @@ struct admission {
     const union ip *ip;
     bool active, trusted;
     bool keyed; /* it was made by host and port, with the job's key */
+    bool cut;   /* the handshake's socket has failed */
     struct event *prelude;
     struct connection *main; /* this and the next are a rail's */
     const char *interface;
@@ -261,6 +262,8 @@ void connector_start_flow(struct held_connection *held, unsigned number);
 void connectors_abandon_rails(struct cm_worker *cm_worker, const struct connection *main);
 /* Whether a CONN_REQ is out to that identity, so that the other side may be counting on it. */
 bool connector_committed(const struct cm_worker *cm_worker, uint64_t identity);
+/* Whether a connector still lacks the CONN_REP of this session. */
+bool connector_awaits(const struct cm_worker *cm_worker, uint64_t session);
 /* Whether a CONN_REQ is out to a listener of the context at this address. Its CONN_REP may be on
  * the way, and bring a connection with any worker there. */
 bool connector_committed_to_listener(const struct cm_worker *cm_worker,

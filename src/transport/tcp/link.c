@@ -34,12 +34,13 @@ static bool has_lingered(struct tcp_link *tcp, uint64_t now) {
     size_t left = tcp_unacknowledged(tcp) + tcp->out.end - tcp->out.start;
     if (left && !tcp->resume.broken)
         tcp_check_socket(tcp);
+    /* A goodbye alone is no data that could be lost. */
+    bool has_data = left > TCP_SEAL_HEAD * (tcp->ciphers != NULL) + TCP_HEAD;
     if (tcp->error == ETIMEDOUT && left && linger->since)
         linger_give_up(linger, "because its host has fallen silent");
-    if (tcp->error || !left)
-        return true;
-    /* A goodbye alone is no data that could be lost. */
-    if (left <= TCP_SEAL_HEAD * (tcp->ciphers != NULL) + TCP_HEAD && !linger->limit_ns)
+    if (tcp->error == ECONNREFUSED && has_data && linger->since)
+        linger_give_up(linger, "because new connections to it are refused");
+    if (tcp->error || !left || (!has_data && !linger->limit_ns))
         return true;
     return linger_expired(linger, now);
 }

@@ -26,6 +26,7 @@
 #define RETURN_PAUSE (2 * SECOND)
 /* The kernel tries a path once a second at the least, so an outage is seen to be over this late. */
 #define NOTICE_DELAY (1250 * MILLISECOND)
+#define STOPPED_AFTER SECOND /* between two looks at a link in trouble */
 
 enum { CHECKS_PER_KEEPALIVE = 16, STATE_CLOSED = 7 };
 enum { PROBES_PER_KEEPALIVE = 15, PROBE_SECONDS_MAX = 120 };
@@ -67,8 +68,10 @@ static void drop_candidates(struct tcp_resume *resume) {
 /* ---- Trouble ---- */
 
 static void begin_trouble(struct tcp_link *tcp, uint64_t since) {
-    if (!tcp->resume.troubled_since)
+    if (!tcp->resume.troubled_since) {
         tcp->resume.troubled_since = since;
+        tcp->resume.handled_at = clock_now();
+    }
     attend(tcp);
 }
 
@@ -121,8 +124,7 @@ static int swap_socket(struct tcp_link *tcp, int socket, uint64_t their_start, b
     if (their_start > resume->received)
         return ENODATA;
     (void)poll_set_watch(tcp->poll_set, EPOLL_CTL_DEL, tcp->socket, 0, NULL);
-    (void)setsockopt(tcp->socket, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0},
-                     sizeof(struct linger));
+    socket_reset_on_close(tcp->socket);
     if (dup3(socket, tcp->socket, O_CLOEXEC) < 0)
         return errno;
     resume->to_skip = resume->received - their_start + 1;
@@ -147,7 +149,7 @@ static void adopt(struct tcp_link *tcp, bool dialled, uint64_t their_start) {
     cm_stop_redial(tcp->connection);
     log_line(LOG_INFO, "the link to %s goes on over a new connection", tcp->link.where);
     tcp_tune_socket(tcp);
-    resume->broken = false;
+    resume->broken = resume->patient = false;
     resume->troubled_since = resume->unanswered_since = 0;
     resume->detoured = tcp->connection->active && !candidate->on_first_path;
     resume->next_dial = resume->detoured ? clock_now() + RETURN_PAUSE : 0;
@@ -249,6 +251,16 @@ static uint64_t latest_first_probe(const struct tcp_link *tcp, const struct tcp_
     return now - quiet + tcp_probe_seconds(tcp) * SECOND;
 }
 
+/* Frequent retransmissions use up the kernel's count of them before WEFT_KEEPALIVE is over. A time
+ * replaces that count, but only while they last, since it would also end a full window. */
+static void set_patient(struct tcp_link *tcp, bool patient) {
+    uint64_t keepalive_ms = keepalive_of(tcp) / MILLISECOND + NOTICE_DELAY / MILLISECOND;
+    int limit_ms = patient ? (int)min_u64(2 * keepalive_ms, INT32_MAX) : 0;
+    if (patient != tcp->resume.patient)
+        (void)setsockopt(tcp->socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &limit_ms, sizeof limit_ms);
+    tcp->resume.patient = patient;
+}
+
 /* A host is silent while nothing comes from it though the kernel is asking. A full window gets
  * answers. It counts from the first question, so a shorter outage is never enough. */
 static void check_silence(struct tcp_link *tcp, uint64_t now) {
@@ -263,6 +275,7 @@ static void check_silence(struct tcp_link *tcp, uint64_t now) {
         resume->troubled_since = resume->unanswered_since = 0;
     }
     resume->segments = info.tcpi_segs_in;
+    set_patient(tcp, info.tcpi_retransmits);
     if (resume->unanswered_since && now > resume->checked_at)
         begin_trouble(tcp, resume->unanswered_since);
     else if (unanswered)
@@ -291,6 +304,10 @@ static void check_all(struct list *links, uint64_t now) {
 
 static void handle_trouble(struct tcp_link *tcp, uint64_t now) {
     struct tcp_resume *resume = &tcp->resume;
+    /* A process that was stopped has not been dialling, nor answering the peer's dials. */
+    if (resume->broken && now > resume->handled_at + STOPPED_AFTER)
+        resume->troubled_since = min_u64(resume->troubled_since + (now - resume->handled_at), now);
+    resume->handled_at = now;
     if (resume->possible && cm_redial_is_accepted(tcp->connection))
         resume->accepted_at = now;
     uint64_t since = resume->broken ? max_u64(resume->troubled_since, resume->accepted_at)
@@ -365,6 +382,7 @@ void tcp_resume_init(struct tcp_link *tcp) {
     struct tcp_resume *resume = &tcp->resume;
     *resume = (struct tcp_resume){.possible = tcp->connection->resumable,
                                   .wants_checks = tcp->connection->has_other_paths,
+                                  .path_failed = tcp->connection->starts_cut,
                                   .candidates = {{.socket = -1}, {.socket = -1}},
                                   .reading = PTHREAD_MUTEX_INITIALIZER};
     list_init(&resume->attended);

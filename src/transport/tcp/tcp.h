@@ -64,6 +64,7 @@ struct tcp_resume {
     bool broken;       /* the socket is given up for writing, and another is sought */
     bool detoured;     /* we connected first, and the socket takes another path than that did */
     bool peer_hung_up; /* as in struct resume_news */
+    bool patient;      /* the kernel retransmits for longer than it would */
     bool wants_checks; /* the next write is to call tcp_check_often() */
     _Atomic bool unconfirmed; /* the peer dialled the socket, and may not have taken it yet */
     struct replay replay;
@@ -71,7 +72,7 @@ struct tcp_resume {
     uint32_t segments;         /* that had come in at the last check */
     uint64_t unanswered_since; /* when a probe or retransmission first was; or 0 */
     uint64_t troubled_since;   /* when it broke or fell silent; or 0 */
-    uint64_t checked_at;
+    uint64_t checked_at, handled_at;
     uint64_t accepted_at; /* when the peer's kernel last held our dial */
     uint64_t next_dial;
     struct tcp_candidate candidates[2]; /* by whether we dialled it */

@@ -1,7 +1,9 @@
 /* TCP links that outlive their sockets, and what tells a death from an outage. */
+#include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "cm/resume.h"
 #include "cm/rig.h"
 #include "cm/side.h"
 #include "cm/tracks.h"
@@ -134,6 +136,110 @@ TEST(a_first_dial_waits_for_a_link_that_is_down) {
     run_on_two_hosts(meet_in_an_outage);
 }
 
+/* The second segment with data that reaches rank 0 is the CONN_REP. Rank 1 has its connection by
+ * then, and answers on it. */
+static void lose_the_conn_rep(int rank, void *unused) {
+    (void)unused;
+    if (rank == 0)
+        firewall(0, "chain input { type filter hook input priority 0; tcp flags & psh != 0 "
+                    "numgen inc mod 1000000 == 1 reject with tcp reset; }");
+    netns_enter(rank);
+    struct side *side = side_open(test_variant());
+    weft_peer *peer = side_pair(side, !rank);
+    if (rank == 0)
+        assert_ok(weft_send(peer, "first", 5, 9, NULL));
+    else
+        assert_ok(weft_recv(side->worker, NULL, (char[5]){0}, 5, 9, NULL));
+    side_exchange(side, peer, 300000);
+    link_down(side, peer);
+}
+
+TEST_EACH(a_reset_at_the_end_of_the_first_handshake_is_survived, settings) {
+    run_on_two_hosts(lose_the_conn_rep);
+}
+
+static void stop_in_an_outage(int rank, void *unused) {
+    (void)unused;
+    struct side *side;
+    weft_peer *peer = link_up(rank, &side, "WEFT_KEEPALIVE=1s");
+    if (rank == 0) {
+        resets_begin();
+        netns_enter(0);
+        assert_ok(weft_send(peer, "cut", 3, 9, NULL));
+        sleep_ms(200);
+        assert_int_equal(raise(SIGSTOP), 0);
+    } else {
+        ranks_await_stop(0);
+        resets_end();
+        netns_enter(1);
+        sleep_ms(3000);
+        assert_int_equal(kill(ranks_pid(0), SIGCONT), 0);
+        assert_ok(weft_recv(side->worker, peer, (char[3]){0}, 3, 9, NULL));
+    }
+    side_exchange(side, peer, 8);
+    link_down(side, peer);
+}
+
+TEST(time_spent_stopped_does_not_count_as_silence) {
+    run_on_two_hosts(stop_in_an_outage);
+}
+
+/* As between containers that have the same IP address and port: the client's address leads the
+ * server to itself. */
+static void be_reachable_one_way(int rank, void *unused) {
+    (void)unused;
+    netns_enter(rank);
+    struct side *side = side_open("WEFT_PORT=7000", "WEFT_ADVERTISE=10.99.0.1",
+                                  "WEFT_KEY=0123456789abcdef0123456789abcdef");
+    uint16_t port = side_serve(side, rank, 0);
+    weft_peer *peer = rank ? side_connect(side, "10.99.0.1", port, 0) : side_accept(side);
+    side_exchange(side, peer, 8);
+    side_meet(side);
+    if (rank == 1)
+        resets_begin();
+    ranks_meet();
+    if (rank == 1) {
+        sleep_ms(300);
+        resets_end();
+        netns_enter(1);
+    }
+    side_exchange(side, peer, 8);
+    link_down(side, peer);
+}
+
+TEST(a_server_that_cannot_dial_its_client_waits_to_be_dialled) {
+    run_on_two_hosts(be_reachable_one_way);
+}
+
+/* By its own count of retransmissions the kernel would give up early. The test lowers that count.
+ */
+static void sit_out_silence_without_a_key(int rank, void *unused) {
+    (void)unused;
+    netns_run(rank, "echo 2 >/proc/sys/net/ipv4/tcp_retries2");
+    netns_enter(rank);
+    struct side *side = side_open("WEFT_KEEPALIVE=4s", test_format("WEFT_KEY=%032d", rank + 1));
+    uint16_t port = side_serve(side, rank, WEFT_KEYLESS);
+    weft_peer *peer =
+        rank ? side_connect(side, "10.99.0.1", port, WEFT_KEYLESS) : side_accept(side);
+    side_exchange(side, peer, 8);
+    side_meet(side);
+    assert_false(tcp_of(peer->link)->resume.possible);
+    if (rank == 1)
+        firewall(1, "chain input { type filter hook input priority 0; policy drop; }");
+    ranks_meet();
+    if (rank == 1) {
+        sleep_ms(3000);
+        resets_end();
+        netns_enter(1);
+    }
+    side_exchange(side, peer, 8);
+    link_down(side, peer);
+}
+
+TEST(a_keyless_link_sits_out_silence_with_data_in_flight) {
+    run_on_two_hosts(sit_out_silence_without_a_key);
+}
+
 static bool is_detoured(weft_peer *peer) {
     struct tcp_link *tcp = tcp_of(peer->link);
     pthread_mutex_lock(&tcp->links->lock);
@@ -211,4 +317,71 @@ static void meet_lasting_resets(int rank, void *unused) {
 
 TEST(lasting_resets_lose_the_peer_but_do_not_show_it_dead) {
     run_on_two_hosts(meet_lasting_resets);
+}
+
+/* Rank 1 also has an address from which nothing comes back, as of a container bridge. */
+static void be_refused_beside_a_dead_end(int rank, void *unused) {
+    (void)unused;
+    netns_run(rank, rank ? "ip address add 10.99.0.77/24 dev eth0"
+                         : "ip neighbour add 10.99.0.77 lladdr 02:00:00:00:00:77 dev eth0");
+    struct side *side;
+    weft_peer *peer = link_up(rank, &side, NULL);
+    if (rank == 0) {
+        resets_begin();
+        netns_enter(0);
+        assert_ok(weft_send(peer, "lost", 4, 1, NULL));
+        assert_contains(peer_ends(peer, WEFT_ERR_PEER_LOST), "refused");
+        resets_end();
+    }
+    ranks_meet();
+    link_down(side, peer);
+}
+
+TEST(an_address_that_never_answers_does_not_delay_the_loss) {
+    run_on_two_hosts(be_refused_beside_a_dead_end);
+}
+
+static void close_in_lasting_resets(int rank, void *unused) {
+    (void)unused;
+    struct side *side;
+    weft_peer *peer = link_up(rank, &side, NULL);
+    if (rank == 0) {
+        resets_begin();
+        netns_enter(0);
+        assert_ok(weft_send(peer, "lost", 4, 1, NULL));
+        capture_errors();
+        link_down(side, peer);
+        assert_contains(captured_errors(), "the last data sent to it may be lost");
+    }
+    ranks_meet();
+    if (rank == 1)
+        link_down(side, peer);
+}
+
+TEST(a_close_that_gives_up_on_refusals_says_so) {
+    run_on_two_hosts(close_in_lasting_resets);
+}
+
+/* The fourth segment with data that reaches rank 0 is the liveness socket's CONN_REP. */
+static void give_up_while_dialling(int rank, void *unused) {
+    (void)unused;
+    if (rank == 0)
+        firewall(0, "chain input { type filter hook input priority 0; tcp flags & psh != 0 "
+                    "numgen inc mod 1000000 3-999999 drop; }");
+    netns_enter(rank);
+    struct rig *rig = rig_open(TRANSPORT_TCP);
+    const weft_address *all = rig_share(rig);
+    struct connection *connection = rank ? rig_connected(rig) : rig_connect(rig, &all[1]);
+    sleep_ms(200);
+    if (rank == 0)
+        cm_abort(connection);
+    ranks_meet();
+    sleep_ms(200);
+    assert_false(cm_take_news(connection).peer_hung_up);
+    ranks_meet();
+    rig_close(rig);
+}
+
+TEST(a_liveness_dial_that_is_given_up_shows_no_death) {
+    run_on_two_hosts(give_up_while_dialling);
 }
