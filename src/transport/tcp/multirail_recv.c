@@ -260,7 +260,9 @@ static void check_stall(struct multirail *rails, const struct item *marker, uint
     rails->check_at = now + STALL_CHECK_PAUSE;
     if (rails->idle_checks < IDLE_CHECKS_MAX)
         return;
-    if (rails->all[0].ended)
+    if (link_peer_may_be_alive(rails->ending))
+        end_now(rails, rails->ending, rails->why);
+    else if (rails->all[0].ended)
         end_now(rails, WEFT_ERR_PEER_LOST, "it ended with data still on a rail that has stalled");
     rails->stalled = rails->ack_pending = true;
 }

@@ -23,7 +23,8 @@ static bool variant_has(const char *word) {
 
 static void begin(int rank) {
     netns_enter(rank);
-    side = side_open(variant_has("encrypted") ? "WEFT_ENCRYPT=on" : "WEFT_ENCRYPT=off");
+    side = side_open(variant_has("encrypted") ? "WEFT_ENCRYPT=on" : "WEFT_ENCRYPT=off",
+                     variant_has("cut off") ? "WEFT_KEEPALIVE=2s" : NULL);
     peer = side_pair(side, !rank);
 }
 
@@ -190,6 +191,7 @@ static bool piece_is_stranded(void) {
 static void end_with_pieces_under_way(int rank, void *arg) {
     _Atomic bool *stranded = arg;
     bool killed = variant_has("killed"), full = variant_has("full");
+    bool cut_off = variant_has("cut off"), lost = killed || cut_off;
     begin_warm(rank);
     char *bytes = test_alloc(MIB);
     if (rank == 0) {
@@ -201,6 +203,10 @@ static void end_with_pieces_under_way(int rank, void *arg) {
         assert_ok(weft_send(peer, bytes, MIB, 3, NULL));
         *stranded = piece_is_stranded();
         assert_true(*stranded || full);
+        if (cut_off) {
+            sleep_ms(100); /* for the marker */
+            netns_run(0, "ip link set eth0 down");
+        }
         ranks_expect_kill(rank);
         if (killed)
             raise(*stranded ? SIGKILL
@@ -209,14 +215,17 @@ static void end_with_pieces_under_way(int rank, void *arg) {
         weft_status status = weft_recv(side->worker, peer, bytes, MIB, 3, NULL);
         if (killed && status == WEFT_OK)
             ranks_kill(0);
-        assert_status(status, *stranded && killed ? WEFT_ERR_PEER_LOST : WEFT_OK);
+        assert_status(status, *stranded && lost ? WEFT_ERR_PEER_LOST : WEFT_OK);
         assert_pattern(bytes, status == WEFT_OK ? MIB : 0, 3);
-        peer_ends(peer, killed ? WEFT_ERR_PEER_LOST : WEFT_ERR_PEER_CLOSED);
+        peer_ends(peer, lost ? WEFT_ERR_PEER_LOST : WEFT_ERR_PEER_CLOSED);
+        assert_int_equal(peer->may_be_alive, cut_off);
     }
+    if (cut_off)
+        ranks_meet();
     finish();
 }
 
-static const char *const endings[] = {"closes", "killed", "killed, with the rail full"};
+static const char *const endings[] = {"closes", "killed", "killed, with the rail full", "cut off"};
 
 TEST_EACH(receive_ends_when_the_sender_leaves_pieces_on_a_dead_rail, endings) {
     tracks_lay(400, 400);
