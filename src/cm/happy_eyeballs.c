@@ -2,7 +2,7 @@
  * none works.
  *
  * A worker that is known by its address is tried again after any error of the network, and for a
- * few seconds after refusals, which a firewall may send.
+ * few seconds after refusals, which a firewall may send. So is a listener, until it is refused.
  *
  * A bootstrap listener may not be open yet. So there a candidate that gets no answer is retried
  * until the deadline, and any other failure ends the whole search. */
@@ -188,8 +188,19 @@ static bool outlasts_outages(const struct candidate *candidate) {
             !candidate->local && !ip_is_loopback(&candidate->ip));
 }
 
+/* A host that has refused us is up, and has no listener there. */
+static bool listener_may_be_cut_off(const struct candidate *candidate) {
+    const struct eyeballs *eyeballs = candidate->eyeballs;
+    for (size_t i = 0; i < eyeballs->candidate_count; i++)
+        if (eyeballs->candidates[i].state == CANDIDATE_FAILED && eyeballs->candidates[i].refused)
+            return false;
+    return conn_to_listener(eyeballs->kind) && !ip_is_loopback(&candidate->ip);
+}
+
 static bool is_worth_another_try(struct candidate *candidate, int error) {
     const struct machine *machine = &candidate->eyeballs->cm->machine;
+    if ((error == ENETUNREACH || error == EHOSTUNREACH) && listener_may_be_cut_off(candidate))
+        return machine_has_family(machine, &candidate->ip);
     if (!outlasts_outages(candidate) || error == EAFNOSUPPORT)
         return false;
     if (error != ECONNREFUSED && error != ECONNRESET && error != EPIPE) {

@@ -136,6 +136,49 @@ TEST(a_first_dial_waits_for_a_link_that_is_down) {
     run_on_two_hosts(meet_in_an_outage);
 }
 
+static void reach_a_listener_in_an_outage(int rank, void *unused) {
+    (void)unused;
+    netns_enter(rank);
+    struct side *side = side_open("WEFT_KEY=0123456789abcdef0123456789abcdef");
+    uint16_t port = side_serve(side, rank, 0);
+    if (rank == 1)
+        netns_run(1, "ip link set eth0 down; (sleep 1; ip link set eth0 up) >/dev/null 2>&1 &");
+    weft_peer *peer = rank ? side_connect(side, "10.99.0.1", port, 0) : side_accept(side);
+    side_exchange(side, peer, 8);
+    link_down(side, peer);
+}
+
+TEST(a_dial_to_a_listener_waits_for_a_link_that_is_down) {
+    run_on_two_hosts(reach_a_listener_in_an_outage);
+}
+
+/* Rank 1 stays away for longer than an offer lasts, and than the keepalive. */
+static void reset_before_the_first_call(int rank, void *unused) {
+    (void)unused;
+    netns_enter(rank);
+    struct side *side = side_open("WEFT_KEEPALIVE=1s");
+    weft_peer *peer = side_pair(side, !rank);
+    if (rank == 0) {
+        assert_ok(weft_send(peer, "a", 1, 9, NULL));
+        resets_begin();
+        assert_ok(weft_send(peer, "b", 1, 9, NULL));
+        resets_end();
+        netns_enter(0);
+        sleep_ms(3000);
+    }
+    ranks_meet();
+    for (char wanted = 'a', got; rank == 1 && wanted <= 'b'; wanted++) {
+        assert_ok(weft_recv(side->worker, peer, &got, 1, 9, NULL));
+        assert_int_equal(got, wanted);
+    }
+    side_exchange(side, peer, 8);
+    link_down(side, peer);
+}
+
+TEST(a_link_resumes_when_its_other_owner_first_comes) {
+    run_on_two_hosts(reset_before_the_first_call);
+}
+
 /* The second segment with data that reaches rank 0 is the CONN_REP. Rank 1 has its connection by
  * then, and answers on it. */
 static void lose_the_conn_rep(int rank, void *unused) {
