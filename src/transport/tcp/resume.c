@@ -85,7 +85,7 @@ static void freeze(struct tcp_link *tcp) {
 void tcp_break(struct tcp_link *tcp) {
     if (tcp->resume.broken)
         return;
-    log_line(LOG_INFO, "the connection to %s has failed; connecting anew", tcp->link.where);
+    log_line(LOG_INFO, "the connection to %s has failed; connecting anew", tcp->connection->where);
     freeze(tcp);
     tcp_request_async(tcp->links);
 }
@@ -147,7 +147,7 @@ static void adopt(struct tcp_link *tcp, bool dialled, uint64_t their_start) {
     fd_close(&candidate->socket);
     drop_candidates(resume);
     cm_stop_redial(tcp->connection);
-    log_line(LOG_INFO, "the link to %s goes on over a new connection", tcp->link.where);
+    log_line(LOG_INFO, "the link to %s goes on over a new connection", tcp->connection->where);
     tcp_tune_socket(tcp);
     resume->broken = resume->patient = false;
     resume->troubled_since = resume->unanswered_since = 0;
