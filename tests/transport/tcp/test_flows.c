@@ -46,6 +46,7 @@ static void stream(int rank, void *capped) {
         assert_non_null(multirail_of(peer->link));
         assert_false(multirail_stripes(multirail_of(peer->link)));
     }
+    side_meet(side); /* a peer that has closed has no flows */
     weft_peer_release(peer);
     side_close(side);
 }
