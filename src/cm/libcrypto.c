@@ -63,9 +63,24 @@ struct gcm *libcrypto_open(const uint8_t key[32], bool encrypts) {
     return NULL;
 }
 
+/* libcrypto can free nothing after its own exit handler, so this stays until the process ends. */
+static void keep_to_the_end(struct gcm *gcm) {
+    static _Atomic(struct kept *) all;
+    struct kept {
+        struct kept *next;
+        struct gcm *gcm;
+    } *kept = malloc(sizeof *kept);
+    if (!kept)
+        return;
+    kept->gcm = gcm;
+    kept->next = atomic_exchange(&all, kept);
+}
+
 void libcrypto_close(struct gcm *gcm) {
     if (gcm && loaded)
         evp.close(gcm);
+    else if (gcm)
+        keep_to_the_end(gcm);
 }
 
 static bool run(struct gcm *gcm, const uint8_t nonce[12], void *to, const void *from, size_t size) {

@@ -11,6 +11,9 @@ TEST_EACH(a_first_small_send_arrives_while_its_sender_is_away, real_transports) 
     parties_open(3, NULL);
     struct post *sends[] = {start_send(a.b, SMALL, 1, 0), start_send(a.b, SMALL, 2, 0),
                             start_send(a.c, SMALL, 3, 0)};
+    weft_status at_last_call[COUNT_OF(sends)]; /* a later send may have ended an earlier one */
+    for (size_t i = 0; i < COUNT_OF(sends); i++)
+        at_last_call[i] = weft_test(&sends[i]->op);
     for (uint64_t tag = 1; tag <= 3; tag++) {
         const struct party *at = tag < 3 ? &b : &c;
         struct post *receive = start_recv(at, NULL, SMALL, tag);
@@ -19,7 +22,7 @@ TEST_EACH(a_first_small_send_arrives_while_its_sender_is_away, real_transports) 
     }
     for (size_t i = 0; i < COUNT_OF(sends); i++) {
         assert_true(sends[i]->posted == WEFT_OK || strcmp(test_variant(), "shm") != 0);
-        assert_status(weft_test(&sends[i]->op), sends[i]->posted);
+        assert_status(weft_test(&sends[i]->op), at_last_call[i]);
     }
     for (size_t i = 0; i < COUNT_OF(sends); i++)
         assert_ends(sends[i], WEFT_OK);

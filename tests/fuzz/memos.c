@@ -159,6 +159,7 @@ static void close_world(void) {
     cm_worker_close(poll_set.transports.cm_worker);
     rdma_transport.close(&links.iface);
     map_free(&cm.cm_workers);
+    map_free(&cm.sessions);
     close(cm.loop.epoll_fd);
     close(far_end);
 }

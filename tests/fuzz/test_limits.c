@@ -116,7 +116,7 @@ TEST(letters_from_a_client_without_the_key_cost_nothing) {
                              &team, NULL));
     for (uint8_t keyless = 0; keyless < 2; keyless++) {
         size_t records = team->module->registry.records.count, fetches = to_client->ops.count;
-        uint8_t news[43] = {3, CONTROL_FAILED, [6] = keyless};
+        uint8_t news[43] = {4, CONTROL_FAILED, [6] = keyless};
         uint64_t envelope[] = {1 + keyless, 10 * MIB, 0};
         to_client->keyless = keyless;
         send_frame(wire_head(FRAME_MESSAGE, CHANNEL_TEAM, 0, 0), news, sizeof news);
