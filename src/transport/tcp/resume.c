@@ -67,10 +67,11 @@ static void drop_candidates(struct tcp_resume *resume) {
 
 /* ---- Trouble ---- */
 
+/* A silence that is found late, as after a stop, still leaves time for a dial. */
 static void begin_trouble(struct tcp_link *tcp, uint64_t since) {
     if (!tcp->resume.troubled_since) {
-        tcp->resume.troubled_since = since;
-        tcp->resume.handled_at = clock_now();
+        uint64_t now = tcp->resume.handled_at = clock_now();
+        tcp->resume.troubled_since = max_u64(since, now - min_u64(keepalive_of(tcp), now));
     }
     attend(tcp);
 }
@@ -305,13 +306,12 @@ static void check_all(struct list *links, uint64_t now) {
 static void handle_trouble(struct tcp_link *tcp, uint64_t now) {
     struct tcp_resume *resume = &tcp->resume;
     /* A process that was stopped has not been dialling, nor answering the peer's dials. */
-    if (resume->broken && now > resume->handled_at + STOPPED_AFTER)
+    if (now > resume->handled_at + STOPPED_AFTER)
         resume->troubled_since = min_u64(resume->troubled_since + (now - resume->handled_at), now);
     resume->handled_at = now;
     if (resume->possible && cm_redial_is_accepted(tcp->connection))
         resume->accepted_at = now;
-    uint64_t since = resume->broken ? max_u64(resume->troubled_since, resume->accepted_at)
-                                    : resume->troubled_since;
+    uint64_t since = max_u64(resume->troubled_since, resume->accepted_at);
     if (resume->broken && resume->peer_hung_up)
         give_up(tcp, EPIPE);
     else if (now >= clock_after(since + NOTICE_DELAY, keepalive_of(tcp)))

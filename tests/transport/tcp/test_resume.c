@@ -320,6 +320,28 @@ TEST(a_link_moves_to_the_second_interface_and_back) {
     ranks_run(2, lose_the_first_interface, test_alloc_shared(sizeof(int)));
 }
 
+static void lose_an_interface_while_stopped(int rank, void *unused) {
+    (void)unused;
+    struct side *side;
+    weft_peer *peer = link_up(rank, &side, "WEFT_KEEPALIVE=1s");
+    if (rank == 1) {
+        assert_int_equal(raise(SIGSTOP), 0);
+    } else {
+        ranks_await_stop(1);
+        netns_run(1, "ip link set eth0 down");
+        sleep_ms(4500);
+        assert_int_equal(kill(ranks_pid(1), SIGCONT), 0);
+    }
+    side_exchange(side, peer, 8);
+    link_down(side, peer);
+}
+
+TEST(a_stopped_peer_is_waited_for_on_the_second_interface) {
+    test_skip_under_qemu_user("cuts TCP_INFO to four bytes");
+    tracks_lay(0, 0);
+    ranks_run(2, lose_an_interface_while_stopped, NULL);
+}
+
 /* ---- Death, or not ---- */
 
 /* Rank 1 has unread data, so its kernel resets the link. */
