@@ -44,6 +44,13 @@ TEST(random_programs_keep_the_rules) {
 }
 
 /* The second time, the heap is in another state and hands out other addresses. */
+/* In these, one member's shrink goes on after the others' have found no majority. */
+TEST(members_whose_shrink_was_refused_keep_no_other_waiting) {
+    const uint64_t seeds[] = {1796, 1836, 6805};
+    for (size_t i = 0; i < COUNT_OF(seeds); i++)
+        assert_int_equal(run_until_failure(seeds[i], 1), 1);
+}
+
 TEST(a_seed_replays_exactly) {
     uint64_t digests[RUNS / 8];
     for (size_t i = 0; i < COUNT_OF(digests); i++)

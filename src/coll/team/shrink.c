@@ -73,6 +73,7 @@ void shrink_close(weft_team *team) {
 
 void shrink_refuse(struct shrink *shrink, int silent_rank) {
     const weft_team *team = shrink->team;
+    shrink->refused = true;
     shrink_end(shrink, error_set(WEFT_ERR_PEER_LOST,
                                  "%s is silent but may be alive, and those that answer are no "
                                  "majority of the %d members; the others may go on",
@@ -360,8 +361,8 @@ void shrink_read(weft_team *team, const struct team_control *control) {
     if (read_decided(team, from, control) || !shrink)
         return;
     uint8_t *status = &shrink->members[control->rank].status;
-    if (control->rank < shrink->leader && control_awaits_decision(control) &&
-        control->kind != CONTROL_JOIN) {
+    bool superseded = control->rank < shrink->leader && control->kind != CONTROL_JOIN;
+    if (control_awaits_decision(control) && (superseded || shrink->refused)) {
         decline(team, from);
     } else if (!shrink->op || !shrink->joined) {
         return;
@@ -426,7 +427,7 @@ static weft_status shrink_prepare(weft_team *team, const struct bytes *newcomers
         return error_no_memory("a team");
     shrink->team = team;
     shrink->growing = newcomers != NULL;
-    shrink->joined = shrink->has_rival = shrink->check_due = false;
+    shrink->joined = shrink->has_rival = shrink->check_due = shrink->refused = false;
     memset(shrink->members, 0, members_size);
     restart_beats(shrink);
     return WEFT_OK;

@@ -33,6 +33,7 @@ struct shrink {
     struct op *op; /* NULL between tries */
     weft_team **made;
     weft_team *successor; /* while it is being told of */
+    bool refused; /* its op found no majority, so the others are not to wait for this member */
     bool growing;
     struct bytes newcomers;
     struct timer timer;
