@@ -17,6 +17,9 @@ static struct {
     int (*update)(struct gcm *gcm, void *to, int *written, const void *from, int size);
     int (*final)(struct gcm *gcm, void *to, int *written);
     int (*control)(struct gcm *gcm, int request, int size, void *bytes);
+    /* Setting a cipher up leaves state for the thread, which libcrypto frees only for threads that
+     * end before its exit handler. Ours may not. */
+    void (*free_thread_state)(void);
 } evp;
 static _Atomic bool loaded;
 
@@ -29,10 +32,11 @@ static void load(void) {
     const struct {
         void *place;
         const char *name;
-    } symbols[] = {{&evp.aes_256_gcm, "EVP_aes_256_gcm"}, {&evp.open, "EVP_CIPHER_CTX_new"},
-                   {&evp.close, "EVP_CIPHER_CTX_free"},   {&evp.init, "EVP_CipherInit_ex"},
-                   {&evp.update, "EVP_CipherUpdate"},     {&evp.final, "EVP_CipherFinal_ex"},
-                   {&evp.control, "EVP_CIPHER_CTX_ctrl"}};
+    } symbols[] = {
+        {&evp.aes_256_gcm, "EVP_aes_256_gcm"}, {&evp.open, "EVP_CIPHER_CTX_new"},
+        {&evp.close, "EVP_CIPHER_CTX_free"},   {&evp.init, "EVP_CipherInit_ex"},
+        {&evp.update, "EVP_CipherUpdate"},     {&evp.final, "EVP_CipherFinal_ex"},
+        {&evp.control, "EVP_CIPHER_CTX_ctrl"}, {&evp.free_thread_state, "OPENSSL_thread_stop"}};
     void *library = dlopen("libcrypto.so.3", RTLD_NOW | RTLD_LOCAL);
     if (!library && !(library = dlopen("libcrypto.so.1.1", RTLD_NOW | RTLD_LOCAL)))
         return;
@@ -44,6 +48,7 @@ static void load(void) {
     loaded = first && evp.init(first, evp.aes_256_gcm(), NULL, NULL, NULL, 1) == 1 &&
              atexit(stop_using) == 0;
     evp.close(first);
+    evp.free_thread_state();
 }
 
 void libcrypto_load(void) {
@@ -57,7 +62,9 @@ bool libcrypto_is_loaded(void) {
 
 struct gcm *libcrypto_open(const uint8_t key[32], bool encrypts) {
     struct gcm *gcm = evp.open();
-    if (gcm && evp.init(gcm, evp.aes_256_gcm(), NULL, key, NULL, encrypts) == 1)
+    bool ready = gcm && evp.init(gcm, evp.aes_256_gcm(), NULL, key, NULL, encrypts) == 1;
+    evp.free_thread_state();
+    if (ready)
         return gcm;
     libcrypto_close(gcm);
     return NULL;

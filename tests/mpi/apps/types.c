@@ -25,7 +25,7 @@ static MPI_Datatype particle_type(void) {
 static void particles(int count, int packed) {
     MPI_Datatype type = particle_type();
     struct particle *out = calloc(count, sizeof *out), *in = calloc(count, sizeof *in);
-    char *bytes = malloc(count * sizeof *out);
+    char *bytes = calloc(1, (size_t)(count * sizeof *out));
     int length = 0;
     CHECK(out && in && bytes);
     for (int i = 0; i < count; i++)
