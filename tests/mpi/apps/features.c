@@ -146,12 +146,13 @@ static void freed_sends(void) {
     exit(0);
 }
 
+/* Open MPI 5 takes pthread keys for each window, and crashes when they run out, on UCX too. */
 static void many_windows(void) {
-    enum { WINDOWS = 1100 };
+    enum { WINDOWS = 300 };
     static MPI_Win windows[WINDOWS];
     struct rlimit limit;
     CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
-    limit.rlim_cur = 1024;
+    limit.rlim_cur = 192;
     CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
     for (long i = 0; i < WINDOWS; i++) {
         long *cell;
